@@ -1,0 +1,28 @@
+"""Loss operators with fast, correct backward passes. These names take NumPy arrays."""
+
+from dloss.backends import backend
+from dloss.numpy.bridge import value_and_grad, vjp
+from dloss.numpy.functional import (
+    binary_cross_entropy_with_logits,
+    cross_entropy,
+    dropout,
+    hsigmoid_loss,
+    kl_div,
+    nll_loss,
+)
+from dloss.ops.base import SparseRows
+from dloss.ops.hsigmoid.tree import Tree
+
+__all__ = [
+    "SparseRows",
+    "Tree",
+    "backend",
+    "binary_cross_entropy_with_logits",
+    "cross_entropy",
+    "dropout",
+    "hsigmoid_loss",
+    "kl_div",
+    "nll_loss",
+    "value_and_grad",
+    "vjp",
+]

@@ -1,0 +1,89 @@
+"""Keep compiled kernels on disk, one file each, named after everything that went into them.
+
+Numba's own cache misses edits in other files, shares an index between processes that race, and
+raises where nothing is writable. Loading from this one does not even import Numba.
+"""
+
+import contextlib
+import ctypes
+import functools
+import hashlib
+import importlib.metadata
+import os
+import tempfile
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import llvmlite
+import llvmlite.binding as llvm
+import platformdirs
+
+from dloss.cpu import target
+from dloss.cpu.frames import Variant
+
+_ENTRY = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+_DIGEST = hashlib.sha256().digest_size
+_loaded: dict[tuple[Any, Variant], tuple[Any, llvm.ExecutionEngine]] = {}
+_lock = threading.RLock()
+if hasattr(os, "register_at_fork"):  # A child must not inherit a compilation half done.
+    os.register_at_fork(
+        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+    )
+
+
+def directory() -> Path:
+    return Path(os.environ.get("DLOSS_CACHE_DIR") or platformdirs.user_cache_dir("dloss"))
+
+
+def _sources() -> bytes:
+    """A digest of all code that can end up in a kernel."""
+    root = Path(__file__).parent.parent
+    files = sorted([*root.glob("cpu/*.py"), *root.glob("ops/**/*cpu*.py")])
+    return hashlib.sha256(b"\0".join(file.read_bytes() for file in files)).digest()
+
+
+# Read on import, as the kernels are: files edited later must not lend their name to older code.
+_SOURCES = _sources()
+
+
+@functools.cache
+def _toolchain() -> tuple[Any, ...]:
+    return importlib.metadata.version("numba"), llvmlite.__version__, target.processor()
+
+
+def _read(path: Path) -> bytes | None:
+    with contextlib.suppress(OSError):
+        data = path.read_bytes()
+        if hashlib.sha256(data[_DIGEST:]).digest() == data[:_DIGEST]:
+            return data[_DIGEST:]
+    return None
+
+
+def _write(path: Path, code: bytes) -> None:
+    with contextlib.suppress(OSError):  # Without a cache, every process compiles for itself.
+        path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+            draft = Path(scratch, path.name)
+            draft.write_bytes(hashlib.sha256(code).digest() + code)
+            draft.replace(path)
+
+
+def entry(body: Callable[..., None], variant: Variant) -> Any:
+    """The compiled kernel, as a C function of its frame."""
+    with _lock:
+        if (body, variant) not in _loaded:
+            key = repr((_SOURCES, _toolchain(), body.__module__, body.__qualname__, variant))
+            path = directory() / f"{hashlib.sha256(key.encode()).hexdigest()[:40]}.kernel"
+            code = _read(path)
+            if code is None:
+                from dloss.cpu.compiler import compile_kernel
+
+                code = target.machine().emit_object(compile_kernel(body, variant))
+                _write(path, code)
+            engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target.machine())
+            engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+            engine.finalize_object()
+            _loaded[body, variant] = _ENTRY(engine.get_function_address("dloss_entry")), engine
+        return _loaded[body, variant][0]

@@ -1,0 +1,131 @@
+"""Compile a kernel's body with Numba, behind an entry point that any thread can call."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import llvmlite.binding as llvm
+import numba
+from llvmlite import ir
+from numba.core import cgutils
+from numba.core.registry import cpu_target
+
+from dloss.cpu import frames, lowering, target
+from dloss.cpu.cursors import Task, Tiles
+from dloss.cpu.frames import ArraySlot, Variant
+from dloss.cpu.values import F32, F64, I32, I64, Value, call, emit, stack_slot
+from dloss.cpu.views import Accumulator, View
+
+_POINTER = ir.PointerType()
+_FLUSH_TO_ZERO = 0x8000  # the bit in x86's MXCSR
+
+
+def _word(block: Any, index: Any) -> Any:
+    index = index.llvm if isinstance(index, Value) else I64(index)
+    return emit().gep(block, [index], source_etype=I64)
+
+
+def _read(block: Any, index: int, kind: Any = I64) -> Value:
+    return Value(emit().load(_word(block, index), typ=kind))
+
+
+def _arguments(frame: Any, variant: Variant, task: Value) -> list[Any]:
+    """Unpack the frame into the arguments of one task."""
+    block = _read(frame, frames.GEOMETRY, _POINTER).llvm
+    geometry = (_read(block, i) for i in itertools.count())
+    items, tasks = next(geometry), next(geometry)
+    totals = _word(frame, task * frames.TOTALS + frames.HEADER + len(variant.slots))
+    work = F64 if variant.double else F32
+    common = items * task // tasks, items * (task + 1) // tasks, Value(totals), variant.lanes, work
+    arguments: list[Any] = [Task(*common)]
+    if variant.ndim:
+        pieces, span, *shape = itertools.islice(geometry, 2 + variant.ndim)
+        arguments = [Tiles(*common, tuple(shape), pieces, span, variant.across)]
+    for i, slot in enumerate(variant.slots, frames.HEADER):
+        if isinstance(slot, ArraySlot):
+            arguments.append(_view(slot, _read(frame, i, _POINTER), geometry, work, task))
+        elif isinstance(slot, str):
+            arguments.append(_read(frame, i) if slot == "int" else _read(frame, i, F64).to(work))
+        else:
+            arguments.append(slot)
+    return arguments
+
+
+def _view(
+    slot: ArraySlot, address: Value, geometry: Iterator[Value], work: Any, task: Value
+) -> View | Accumulator:
+    plane = next(geometry) if slot.summed else None
+    *outer, last = itertools.islice(geometry, slot.ndim)
+    strides = (*outer, last if slot.last_stride is None else slot.last_stride)
+    if plane is None:
+        return View(address, strides, slot.dtype, I64 if slot.integer else work)
+    planes = View(address, strides, "float64", F64)
+    high, low = (Value(planes.pointer((task * 2 + k) * plane)) for k in (0, 1))
+    return Accumulator(replace(planes, address=high), replace(planes, address=low))
+
+
+@contextmanager
+def _flushing_to_zero() -> Iterator[None]:
+    """On x86 a subnormal result can cost a hundred cycles, here and in whatever reads it."""
+    if not target.is_x86():
+        yield
+        return
+    b, before, during = emit(), stack_slot(I32), stack_slot(I32)
+    call("llvm.x86.sse.stmxcsr", ir.VoidType(), before)
+    b.store(b.or_(b.load(before), I32(_FLUSH_TO_ZERO)), during)
+    call("llvm.x86.sse.ldmxcsr", ir.VoidType(), during)
+    yield
+    call("llvm.x86.sse.ldmxcsr", ir.VoidType(), before)
+
+
+@contextmanager
+def _claiming_tasks(frame: Any) -> Iterator[Value]:
+    """Loop over the tasks of each share that this thread claims.
+
+    A share is one run of tasks, so that threads do not fault in the same huge page.
+    """
+    b = emit()
+    claim, done = b.append_basic_block("claim"), b.append_basic_block("done")
+    shares = _read(frame, frames.SHARES)
+    tasks = _read(_read(frame, frames.GEOMETRY, _POINTER).llvm, 1)
+    b.branch(claim)
+    b.position_at_end(claim)
+    share = Value(b.atomic_rmw("add", _word(frame, frames.NEXT_SHARE), I64(1), "monotonic"))
+    with b.if_then((share >= shares).llvm):
+        b.branch(done)
+    first, last = (tasks * (share + k) // shares for k in (0, 1))
+    with cgutils.for_range(b, last.llvm, first.llvm, I64) as loop:
+        yield Value(loop.index)
+    b.branch(claim)
+    b.position_at_end(done)
+
+
+def compile_kernel(body: Callable[..., None], variant: Variant) -> llvm.ModuleRef:
+    """An optimised module that defines `void dloss_entry(frame)`."""
+    lowering.register_marked()
+    module = ir.Module()
+    entry = ir.Function(module, ir.FunctionType(ir.VoidType(), [_POINTER]), "dloss_entry")
+    b, frame = ir.IRBuilder(entry.append_basic_block()), entry.args[0]
+    with lowering.building(b), _flushing_to_zero(), _claiming_tasks(frame) as task:
+        arguments = _arguments(frame, variant, task)
+        kinds = [lowering.numba_type(argument) for argument in arguments]
+        options = {"error_model": "numpy", "forceinline": True, "_nrt": False}
+        compiled = numba.cfunc(numba.void(*kinds), **options)(body)
+        context = cpu_target.target_context
+        values = [lowering.to_numba(context, *pair) for pair in zip(kinds, arguments, strict=True)]
+        call(compiled.native_name, context.get_value_type(numba.void), *values)
+    b.ret_void()
+
+    linked = llvm.parse_assembly(compiled.inspect_llvm())
+    module.triple, module.data_layout = linked.triple, linked.data_layout
+    linked.link_in(llvm.parse_assembly(str(module)))
+    for function in linked.functions:
+        if function.name != entry.name and not function.is_declaration:
+            function.linkage = "internal"
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_global_dead_code_eliminate_pass()
+    passes.run(linked, llvm.create_pass_builder(target.machine(), llvm.PipelineTuningOptions()))
+    linked.verify()
+    return linked

@@ -1,0 +1,135 @@
+"""Lay a kernel's arrays out on one grid, with as few axes as their strides allow."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+# Elements in an elementwise tile: enough to hide the cost of finding it.
+_SPAN = 4096
+# Below this length, vectors along an axis would be mostly empty.
+_SHORT = 8
+
+
+class Layout(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in elements
+
+
+class Axis(NamedTuple):
+    size: int
+    strides: tuple[int, ...]  # one for each array
+
+
+class Grid(NamedTuple):
+    strides: list[tuple[int, ...]]  # each array's, on the grid
+    items: int
+    cost: int  # in elements
+    shape: tuple[int, ...] = ()  # empty if the kernel indexes its arrays itself
+    span: int = 0
+    across: bool = False
+
+    @property
+    def pieces(self) -> int:
+        return _pieces(self.shape[-1], self.span)
+
+
+def _pieces(length: int, span: int) -> int:
+    return max(1, -(-length // span))
+
+
+def _broadcast(shape: Sequence[int], strides: Sequence[int], onto: Sequence[int]) -> list[int]:
+    """Strides that repeat an array over `onto`. Every access in a tiled kernel rests on this."""
+    if np.broadcast_shapes(tuple(shape), tuple(onto)) != tuple(onto):
+        raise ValueError(f"an array of shape {tuple(shape)} does not fit {tuple(onto)}")
+    own = [stride if size != 1 else 0 for size, stride in zip(shape, strides, strict=True)]
+    return [0] * (len(onto) - len(shape)) + own
+
+
+def _axes(shape: Sequence[int], strides: Sequence[Sequence[int]]) -> list[Axis]:
+    return [Axis(size, tuple(s[i] for s in strides)) for i, size in enumerate(shape)]
+
+
+def _merged(axes: Sequence[Axis], arrays: int) -> list[Axis]:
+    """Order axes as the first array that spans them lies in memory, and join what adjoins."""
+    long = [axis for axis in axes if axis.size != 1]
+    leader = next((i for i in range(arrays) if all(axis.strides[i] for axis in long)), 0)
+    merged: list[Axis] = []
+    for axis in sorted(long, key=lambda axis: -abs(axis.strides[leader])):
+        if merged and merged[-1].strides == tuple(s * axis.size for s in axis.strides):
+            axis = Axis(merged.pop().size * axis.size, axis.strides)
+        merged.append(axis)
+    if merged and merged[-1].size < _SHORT:
+        merged.append(merged.pop(max(range(len(merged)), key=lambda i: (merged[i].size, i))))
+    return merged or [Axis(1, (1,) * arrays)]
+
+
+def _tiled(axes: list[Axis], span: int, across: bool = False) -> Grid:
+    shape = tuple(axis.size for axis in axes)
+    items = math.prod(shape[: -2 if across else -1]) * _pieces(shape[-1], span)
+    if not shape[-1]:
+        items = 0
+    strides = list(zip(*(axis.strides for axis in axes), strict=True))
+    return Grid(strides, items, math.prod(shape), shape, span, across)
+
+
+@dataclass(frozen=True)
+class Elements:
+    """Every array is broadcast to one shape, and tiles cover it in any order."""
+
+    lanes: int = 16
+
+    def arrange(self, arrays: Sequence[Layout]) -> Grid:
+        shape = np.broadcast_shapes(*(a.shape for a in arrays))
+        axes = _axes(shape, [_broadcast(a.shape, a.strides, shape) for a in arrays])
+        return _tiled(_merged(axes, len(arrays)), _SPAN)
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A tile is one row of the first array's classes, or one row a lane.
+
+    The classes are axis 1, or the only axis. Arrays named in `per_class` have that axis alone;
+    other arrays of lower rank have every axis but that one.
+    """
+
+    per_class: tuple[str, ...] = ()
+    lanes: int = 16
+
+    def arrange(self, arrays: Sequence[Layout]) -> Grid:
+        shape = arrays[0].shape
+        c = min(1, len(shape) - 1)
+        strides = []
+        for a in arrays:
+            if a.name in self.per_class:
+                after = len(shape) - c - 1
+                full = _broadcast(a.shape + (1,) * after, a.strides + (0,) * after, shape)
+            elif len(a.shape) == len(shape):
+                full = _broadcast(a.shape, a.strides, shape)
+            else:
+                full = _broadcast(a.shape, a.strides, shape[:c] + shape[c + 1 :])
+                full.insert(c, 0)
+            strides.append(full)
+        axes = _axes(shape, strides)
+        classes = axes.pop(c)
+        rows = _merged(axes, len(arrays))
+        nearer = abs(rows[-1].strides[0]) < abs(classes.strides[0]) and rows[-1].size >= _SHORT
+        if classes.size <= self.lanes or nearer:
+            return _tiled([*rows[:-1], classes, rows[-1]], self.lanes, across=True)
+        return _tiled([*rows, classes], classes.size)
+
+
+@dataclass(frozen=True)
+class Items:
+    """One item for each index of the first array's first axis. The kernel keeps within bounds."""
+
+    cost_of: tuple[str, ...] = ()  # the product of these arrays' last axes is an item's cost
+    lanes: int = 32
+
+    def arrange(self, arrays: Sequence[Layout]) -> Grid:
+        items = arrays[0].shape[0]
+        each = math.prod(a.shape[-1] for a in arrays if a.name in self.cost_of)
+        return Grid([a.strides or (0,) for a in arrays], items, items * each)

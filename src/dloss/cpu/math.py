@@ -1,0 +1,138 @@
+"""Vector arithmetic for kernels. The polynomials come from tools/fit_polynomials.py."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from dloss.cpu.tracing import traced
+from dloss.cpu.values import I32, I64, Value, emit, intrinsic, ir, unify
+
+# expm1(r) / r on |r| <= log(2) / 2. Error 4.6e-7 in float32, 1.8e-17 in float64.
+EXPM1_RATIO = {
+    32: (0.008363177629994445, 0.041875676371095294, 0.16666576998242924, 0.49999371946968935, 1.0),
+    64: (
+        2.5105214474751413e-08, 2.7626367775723217e-07, 2.7557255406285044e-06,
+        2.4801504321690158e-05, 0.00019841269874815834, 0.0013888888932508548,
+        0.008333333333326136, 0.041666666666573086, 0.1666666666666667, 0.5000000000000006, 1.0,
+    ),
+}  # fmt: skip
+# atanh(s) / s as a polynomial in s^2 <= 1/9. Error 4.2e-9 in float32, 1.3e-18 in float64.
+ATANH_RATIO = {
+    32: (
+        0.1407888918155454, 0.13982578872598633, 0.20012297615351873, 0.33333160820688884,
+        1.0000000038408794,
+    ),
+    64: (
+        0.08522081781390699, 0.04162253255930411, 0.06055084364034609, 0.06650187016337313,
+        0.07693307021152004, 0.09090870416252403, 0.11111112040373837, 0.14285714272727057,
+        0.20000000000092874, 0.33333333333333076, 1.0,
+    ),
+}  # fmt: skip
+# log(2) in two parts. The first has 15 bits, so its product with any exponent is exact.
+_LN2_HIGH, _LN2_LOW = 0.693145751953125, 1.4286068203094173e-06
+# By width: the integer type, the mantissa's bits and the exponent's bias.
+_FORMAT = {32: (I32, 23, 127), 64: (I64, 52, 1023)}
+
+
+@traced
+def where(condition: Value, a: Any, b: Any) -> Value:
+    a, b = unify(a, b)
+    lanes = max(condition.lanes, a.lanes)
+    return Value(emit().select(condition.llvm, a.spread(lanes).llvm, b.spread(lanes).llvm))
+
+
+@traced
+def at_least(x: Value, floor: Any) -> Value:
+    """The larger of the two, and `x` if either is NaN."""
+    return where(x < floor, floor, x)
+
+
+@traced
+def at_most(x: Value, ceiling: Any) -> Value:
+    return where(x > ceiling, ceiling, x)
+
+
+@traced
+def fma(a: Any, b: Any, c: Any) -> Value:
+    """a·b + c, fused where the host can."""
+    return intrinsic("fmuladd", a, b, c)
+
+
+@traced
+def times(a: Value | None, b: Value) -> Value:
+    """a·b with 0 × inf = 0. NaN still propagates, and an absent factor is 1."""
+    if a is None:
+        return b
+    a, b = unify(a, b)
+    product = a * b
+    numbers = Value(emit().fcmp_ordered("ord", a.llvm, b.llvm))
+    return where(numbers & (product != product), 0.0, product)
+
+
+@traced
+def any_lane(condition: Value) -> Value:
+    if not condition.lanes:
+        return condition
+    return Value(emit().bitcast(condition.llvm, ir.IntType(condition.lanes))) != 0
+
+
+def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    result: Any = coefficients[0]
+    for coefficient in coefficients[1:]:
+        result = fma(result, x, coefficient)
+    return result
+
+
+def exp(x: Value, rate: float = 1.0, lift: int = 0) -> Value:
+    """e^(rate·x) · 2^lift, for `rate` a power of two. It flushes to 0 and must not overflow."""
+    integer, mantissa, bias = _FORMAT[x.bits]
+    x = at_least(x, -(bias + lift) * math.log(2) / rate)
+    # Adding this rounds to an integer n, and leaves the exponent field of 2^(n+lift) in the low bits.
+    magic = 1.5 * 2**mantissa + bias + lift
+    shifted = fma(x, rate / math.log(2), magic)
+    n = shifted - magic
+    r = fma(n, -_LN2_LOW / rate, fma(n, -_LN2_HIGH / rate, x))
+    series = (*EXPM1_RATIO[x.bits], 1.0)
+    near_one = _polynomial(r, [c * rate ** (len(series) - 1 - i) for i, c in enumerate(series)])
+    return near_one * (shifted.view(integer) << mantissa).view(x.dtype)
+
+
+@traced
+def root_exp(x: Value) -> Value:
+    """h = e^(x/2), for x <= 0. Unlike c·e^x, (c·h)·h underflows only if its true value does."""
+    return exp(x, rate=0.5)
+
+
+def full_root_exp(x: Value) -> Value:
+    """`root_exp` for any x."""
+    bias = _FORMAT[x.bits][2]
+    return root_exp(at_most(x, 2 * (bias + 1) * math.log(2)))
+
+
+def log1p_ratio(e: Value) -> Value:
+    """log(1 + e) / e for 0 <= e <= 1."""
+    factor = 1.0 / fma(e, 0.5, 1.0)
+    twice_s = e * factor
+    series = ATANH_RATIO[e.bits]
+    scaled = [c / 4 ** (len(series) - 1 - i) for i, c in enumerate(series)]
+    return factor * _polynomial(twice_s * twice_s, scaled)
+
+
+def log(x: Value) -> Value:
+    """The logarithm, of subnormal numbers too. At 0 it is finite, for callers to mask."""
+    integer, mantissa, bias = _FORMAT[x.bits]
+    subnormal = x < 2.0 ** (1 - bias)
+    bits = where(subnormal, x * 2.0**mantissa, x).view(integer)
+    # Split x into m·2^n with m in [0.75, 1.5), so that nothing cancels near x = 1.
+    field = (bits + (1 << (mantissa - 1))) >> mantissa
+    m = (bits - ((field - bias) << mantissa)).view(x.dtype)
+    n = (field.to(I32) - bias).to(x.dtype)
+    n = where(subnormal, n - mantissa, n)
+    s = (m - 1.0) / (m + 1.0)
+    result = fma(n, math.log(2), s * _polynomial(s * s, [2 * c for c in ATANH_RATIO[x.bits]]))
+    return where(x < 0.0, math.nan, where(x < math.inf, result, x))
+
+
+@traced
+def sqrt(x: Value) -> Value:
+    return intrinsic("sqrt", x)

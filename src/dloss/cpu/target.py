@@ -1,0 +1,32 @@
+"""The processor that kernels are compiled for: the host, unless Numba's variables say otherwise."""
+
+import functools
+import os
+
+import llvmlite.binding as llvm
+
+
+@functools.cache
+def processor() -> tuple[str, str, str]:
+    """LLVM's triple, CPU name and feature list."""
+    name = os.environ.get("NUMBA_CPU_NAME", llvm.get_host_cpu_name())
+    default = "" if name == "generic" else llvm.get_host_cpu_features().flatten()
+    return llvm.get_process_triple(), name, os.environ.get("NUMBA_CPU_FEATURES", default)
+
+
+def is_x86() -> bool:
+    return processor()[0].startswith("x86_64")
+
+
+def has_float16() -> bool:
+    """Whether the processor converts float16 itself."""
+    triple, _, features = processor()
+    return "+f16c" in features.split(",") or triple.startswith(("aarch64", "arm64"))
+
+
+def machine() -> llvm.TargetMachine:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    triple, name, features = processor()
+    target = llvm.Target.from_triple(triple)
+    return target.create_target_machine(name, features, opt=3, codemodel="jitdefault", jit=True)

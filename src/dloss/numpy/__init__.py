@@ -1,0 +1,1 @@
+"""The NumPy front end. Its names are exported by `dloss` itself."""

@@ -1,0 +1,145 @@
+"""Run operators on NumPy arrays, and give their gradients on request."""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, ParamSpec
+
+import numpy as np
+
+from dloss.backends import choice
+from dloss.cpu.host import Host
+from dloss.ops import checks
+from dloss.ops.base import Call, SparseRows
+
+P = ParamSpec("P")
+_HOST = Host()
+_BINDERS: dict[Callable[..., Any], Callable[..., "Bound"]] = {}
+
+
+class Bound(NamedTuple):
+    call: Call
+    into: np.ndarray | None = None  # where the value goes, if not to a new array
+
+
+def as_array(name: str, value: Any, floats: Any = None) -> Any:
+    """An array that kernels can address. Python numbers take the dtype `floats`, if given."""
+    if value is None:
+        return None
+    if isinstance(value, np.ma.MaskedArray):
+        raise TypeError(f"{name} is a masked array, whose mask would be lost; use ignore_index")
+    array = np.asarray(value, None if hasattr(value, "dtype") else floats)
+    whole_steps = array.flags.aligned and not any(s % (array.itemsize or 1) for s in array.strides)
+    return array if whole_steps and array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def operator(bind: Callable[P, Bound]) -> Callable[P, Any]:
+    """Turn a function that checks an operator's arguments into the operator."""
+
+    @functools.wraps(bind)
+    def run(*args: P.args, **kwargs: P.kwargs) -> Any:
+        return _forward(bind(*args, **kwargs), choice.name)[0]
+
+    run.__signature__ = inspect.signature(bind).replace(return_annotation=np.ndarray)  # type: ignore[attr-defined]
+    _BINDERS[run] = bind
+    return run
+
+
+def _forward(bound: Bound, backend: str) -> tuple[Any, list[np.ndarray]]:
+    (op, arrays, options), into = bound
+    if backend == "formula":
+        with np.errstate(all="ignore"):
+            value, saved, suspect = np.asarray(op.evaluate(np, arrays, options)), [], True
+        if into is not None:
+            into[...], value = value, into
+    elif backend in ("auto", "cpu"):
+        results = [_HOST.empty(*r) for r in op.results(arrays, options)] if into is None else [into]
+        suspect = op.cpu.forward(_HOST, arrays, results, options)
+        value, *saved = results
+    else:
+        raise RuntimeError(f"backend {backend!r} cannot run NumPy arrays; use 'cpu' or 'formula'")
+    if suspect and op.check_indices:
+        op.check_indices(np, *arrays, options)
+    return value if value.ndim or into is not None else value[()], saved
+
+
+def _backward(
+    call: Call, backend: str, saved: list[np.ndarray], g: np.ndarray, wanted: list[bool]
+) -> list[Any]:
+    op, arrays, options = call
+    if op.linear:
+        return [_forward(Bound(Call(op, (g, *arrays[1:]), options)), backend)[0]]
+    if backend == "formula":
+        with np.errstate(all="ignore"):
+            return op.differentiate(np, g, arrays, options, wanted)
+    gradients: list[Any] = [None] * len(arrays)
+    for i in np.flatnonzero(wanted):
+        a, sparse = arrays[i], op.is_sparse(i, options)
+        gradients[i] = SparseRows(a.shape) if sparse else _HOST.empty(a.shape, a.dtype, a)
+    op.cpu.backward(_HOST, g, arrays, saved, gradients, options)
+    return gradients
+
+
+def _binder(function: Callable[..., Any]) -> Callable[..., Bound]:
+    if isinstance(function, functools.partial):
+        return functools.partial(_binder(function.func), *function.args, **function.keywords)
+    if function not in _BINDERS:
+        raise TypeError(f"expected one of dloss's NumPy operators or a partial of one, got {function!r}")
+    return _BINDERS[function]
+
+
+def _position(call: Call, bind: Callable[..., Bound], argnum: int) -> int:
+    """Where among the call's arrays the operator's argument number `argnum` is."""
+    names = list(inspect.signature(bind).parameters)
+    name = names[checks.check_integer("argnums", argnum, 0, len(names) - 1)]
+    array = dict(zip(call.op.arrays, call.arrays, strict=True)).get(name)
+    if array is None or checks.dtype_of(array) not in checks.FLOATS:
+        raise TypeError(f"argnums {argnum} is {name}, which has no gradient: it is no float array")
+    return call.op.arrays.index(name)
+
+
+def vjp(
+    function: Callable[..., Any], *args: Any, argnums: int | Sequence[int] = 0, **kwargs: Any
+) -> tuple[Any, Callable[[Any], Any]]:
+    """Call an operator, and return its value with a function from upstream to input gradients.
+
+    `argnums` counts in the operator's signature, also for arguments passed by name. The pullback
+    may run many times. It reads the inputs again, so leave them unchanged until it has.
+
+    >>> out, pullback = vjp(dloss.dropout, x, p=0.1, seed=7)
+    >>> dx = pullback(dy)
+    """
+    bind, backend = _binder(function), choice.name
+    bound, several = bind(*args, **kwargs), isinstance(argnums, Sequence)
+    positions = [_position(bound.call, bind, n) for n in np.atleast_1d(np.asarray(argnums, object))]
+    wanted = [i in positions for i in range(len(bound.call.arrays))]
+    value, saved = _forward(bound, backend)
+
+    def pullback(upstream: Any) -> Any:
+        g = as_array("the upstream gradient", upstream, value.dtype)
+        checks.check_array("the upstream gradient", g, checks.NUMBERS)
+        checks.check_shape("the upstream gradient", g, value.shape, "the shape of the value")
+        if checks.dtype_of(g) not in checks.FLOATS:
+            g = g.astype(value.dtype)
+        gradients = _backward(bound.call, backend, saved, g, wanted)
+        return tuple(gradients[i] for i in positions) if several else gradients[positions[0]]
+
+    return value, pullback
+
+
+def value_and_grad(
+    function: Callable[..., Any], argnums: int | Sequence[int] = 0
+) -> Callable[..., tuple[Any, Any]]:
+    """Make an operator return its scalar value and the gradients of the arguments `argnums`.
+
+    >>> loss, grad = value_and_grad(dloss.cross_entropy)(logits, labels)
+    """
+    _binder(function)
+
+    def both(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        value, pullback = vjp(function, *args, argnums=argnums, **kwargs)
+        if value.ndim:
+            raise ValueError(f"the value has shape {value.shape}; reduce it to a scalar, or use vjp")
+        return value, pullback(1.0)
+
+    return both

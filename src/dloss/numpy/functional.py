@@ -1,0 +1,145 @@
+"""The operators on NumPy arrays. docs/operators.md defines them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from dloss.numpy.bridge import Bound, as_array, operator
+from dloss.ops import bce, checks, hsigmoid, nll
+from dloss.ops import cross_entropy as _cross_entropy
+from dloss.ops import dropout as _dropout
+from dloss.ops import kl_div as _kl_div
+from dloss.ops.hsigmoid.tree import Tree
+
+
+def _floats(input: ArrayLike, **others: ArrayLike | None) -> list[Any]:
+    """The input, then arguments that take its dtype if they are lists or Python numbers."""
+    x = as_array("input", input, np.float64)
+    dtype = x.dtype if x is not None and checks.dtype_of(x) in checks.FLOATS else None
+    return [x, *(as_array(name, other, dtype) for name, other in others.items())]
+
+
+@operator
+def binary_cross_entropy_with_logits(
+    input: ArrayLike,
+    target: ArrayLike,
+    weight: ArrayLike | None = None,
+    reduction: str = "mean",
+    pos_weight: ArrayLike | None = None,
+    *,
+    ignore_index: int | None = None,
+    normalize: bool = False,
+) -> Bound:
+    """weight·(pos_weight·y·softplus(−x) + (1−y)·softplus(x)), for logits x and targets y.
+
+    Elements whose target is `ignore_index` are left out. `normalize` divides by the number kept.
+    """
+    x, y, w, p = _floats(input, target=target, weight=weight, pos_weight=pos_weight)
+    return Bound(bce.bind(x, y, w, reduction, p, ignore_index, normalize))
+
+
+@operator
+def cross_entropy(
+    input: ArrayLike,
+    target: ArrayLike,
+    weight: ArrayLike | None = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+) -> Bound:
+    """−log softmax(input)[target], for logits [C] or [N, C, ...].
+
+    `target` holds class indices, or probabilities in the shape of `input`.
+    """
+    x, w = _floats(input, weight=weight)
+    t = _floats(x, target=target)[1] if np.ndim(target) == np.ndim(x) > 1 else None
+    t = as_array("target", target) if t is None else t
+    return Bound(_cross_entropy.bind(x, t, w, ignore_index, reduction, label_smoothing))
+
+
+@operator
+def nll_loss(
+    input: ArrayLike,
+    target: ArrayLike,
+    weight: ArrayLike | None = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+) -> Bound:
+    """−input[target], for log-probabilities [C] or [N, C, ...] and class indices."""
+    x, w = _floats(input, weight=weight)
+    return Bound(nll.bind(x, as_array("target", target), w, ignore_index, reduction))
+
+
+@operator
+def kl_div(
+    input: ArrayLike, target: ArrayLike, reduction: str = "mean", log_target: bool = False
+) -> Bound:
+    """t·(log t − input), for log-probabilities `input` and probabilities t.
+
+    `reduction="batchmean"` gives the divergence per sample; `"mean"` divides by every element.
+    """
+    x, t = _floats(input, target=target)
+    return Bound(_kl_div.bind(x, t, reduction, log_target))
+
+
+@operator
+def hsigmoid_loss(
+    input: ArrayLike,
+    target: ArrayLike | None,
+    weight: ArrayLike,
+    bias: ArrayLike | None = None,
+    *,
+    tree: Tree | None = None,
+    path_table: ArrayLike | None = None,
+    path_code: ArrayLike | None = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    clip: float | None = None,
+    sparse: bool = False,
+) -> Bound:
+    """−log P(target | input), where each node on the target's path is a logistic regression.
+
+    `input` is [N, D], `weight` [nodes, D] and `bias` [nodes]. The paths come from `tree`, from
+    `path_table` and `path_code` (one row a sample), or else from the complete tree. With `sparse`,
+    the gradients of `weight` and `bias` are `SparseRows`.
+    """
+    x, w, b = _floats(input, weight=weight, bias=bias)
+    table, code = as_array("path_table", path_table), as_array("path_code", path_code)
+    call = hsigmoid.bind(
+        x, as_array("target", target), w, b, tree, table, code,
+        ignore_index, reduction, clip, sparse, Tree.all_links,
+    )  # fmt: skip
+    return Bound(call)
+
+
+@operator
+def dropout(
+    input: ArrayLike,
+    p: float = 0.5,
+    training: bool = True,
+    inplace: bool = False,
+    *,
+    mode: str = "upscale_in_train",
+    axis: int | Sequence[int] | None = None,
+    seed: int | None = None,
+) -> Bound:
+    """Zero each element with probability `p`.
+
+    `"upscale_in_train"` divides the rest by 1 − p in training; `"downscale_in_infer"` multiplies by
+    1 − p in evaluation. The mask varies along `axis`, by default all axes. Without a `seed`, one is
+    drawn from `numpy.random`.
+    """
+
+    def make_key() -> np.ndarray:
+        if seed is None:
+            return np.random.randint(2**32, size=2, dtype=np.int64)
+        return np.array(_dropout.seed_words(seed), np.int64)
+
+    x = as_array("input", input, np.float64)
+    call = _dropout.bind(x, p, training, mode, axis, make_key)
+    checks.check_array("input", x, checks.FLOATS)
+    if inplace and not (x is input and x.flags.writeable and not _dropout.repeats(x.shape, x.strides)):
+        raise ValueError("inplace=True needs a writable, aligned, native array that repeats no element")
+    return Bound(call, x if inplace else None)

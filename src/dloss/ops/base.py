@@ -1,0 +1,98 @@
+"""What an operator is, to the front ends."""
+
+import functools
+import importlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dloss.ops.checks import FLOATS, dtype_of, work_dtype
+from dloss.ops.primitives import Array, Namespace, cast, unbroadcast
+
+Arrays = Sequence[Array]  # None stands for one that was left out
+
+
+class Result(NamedTuple):
+    """An array that the forward kernels fill."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    like: Array | None = None  # an input of the same shape, whose layout it follows
+
+
+@dataclass
+class SparseRows:
+    """An array of `shape` that is zero but for its sorted, distinct `rows`, which hold `values`."""
+
+    shape: tuple[int, ...]
+    rows: Array = None
+    values: Array = None
+
+    def to_dense(self) -> np.ndarray:
+        dense = np.zeros(self.shape, self.values.dtype)
+        dense[self.rows] = self.values
+        return dense
+
+
+@dataclass(frozen=True, eq=False)
+class Operator:
+    """An operator's folder has `formula.py`, and a module of kernels for each back end.
+
+    formula.forward(xp, *arrays, options) gives the value, and must be right under autodiff.
+    formula.backward(xp, g, *arrays, options) gives a function for each array's gradient.
+    kernels.forward(host, arrays, results, options) fills `results`, and tells if an index was bad.
+    kernels.backward(host, g, arrays, saved, gradients, options) fills the gradients not None.
+    """
+
+    name: str
+    package: str
+    arrays: tuple[str, ...]
+    options: type  # a NamedTuple of constants, with the value's `dtype` among them
+    results: Callable[[Arrays, Any], list[Result]]  # the value, then what is saved for backward
+    formula: ModuleType
+    check_indices: Callable[..., None] | None = None  # (xp, *arrays, options): IndexError if bad
+    linear: bool = False  # in its first array, and its own transpose: so forward is backward too
+    sparse: tuple[str, ...] = ()  # arrays whose gradients are SparseRows if `options.sparse`
+
+    @functools.cached_property
+    def cpu(self) -> ModuleType:
+        return importlib.import_module(f"{self.package}.cpu")
+
+    def is_sparse(self, index: int, options: Any) -> bool:
+        return self.arrays[index] in self.sparse and options.sparse
+
+    def evaluate(self, xp: Namespace, arrays: Arrays, options: Any) -> Array:
+        """The formula's value, computed in float32 or wider and rounded once."""
+        value = self.formula.forward(xp, *_widened(xp, arrays), options)
+        return cast(xp, value, getattr(xp, options.dtype, arrays[0].dtype))
+
+    def differentiate(
+        self, xp: Namespace, g: Array, arrays: Arrays, options: Any, wanted: Sequence[bool]
+    ) -> list[Any]:
+        """The formula's gradients, each with its input's shape and dtype, or None."""
+        makers = self.formula.backward(xp, *_widened(xp, (g, *arrays)), options)
+        gradients: list[Any] = [None] * len(arrays)
+        for i, array in enumerate(arrays):
+            if wanted[i]:
+                gradients[i] = gradient = makers[i]()
+                if isinstance(gradient, SparseRows):
+                    gradient.values = cast(xp, gradient.values, array.dtype)
+                else:
+                    gradients[i] = cast(xp, unbroadcast(xp, gradient, array.shape), array.dtype)
+        return gradients
+
+
+class Call(NamedTuple):
+    """An operator with checked arguments, as each operator's `bind` returns it."""
+
+    op: Operator
+    arrays: tuple[Array | None, ...]
+    options: Any
+
+
+def _widened(xp: Namespace, arrays: Arrays) -> list[Array | None]:
+    work = getattr(xp, work_dtype(*arrays))
+    return [cast(xp, a, work) if a is not None and dtype_of(a) in FLOATS else a for a in arrays]

@@ -1,0 +1,64 @@
+"""Binary cross entropy with logits."""
+
+from typing import NamedTuple
+
+from dloss.ops import checks
+from dloss.ops.base import Arrays, Call, Operator, Result
+from dloss.ops.bce import formula
+from dloss.ops.primitives import Array
+
+
+class Options(NamedTuple):
+    dtype: str
+    reduction: str
+    ignore_index: int | None
+    normalize: bool
+
+
+def results(arrays: Arrays, options: Options) -> list[Result]:
+    """The loss and, if elements can be ignored, the number kept."""
+    x = arrays[0]
+    unreduced = options.reduction == "none"
+    loss = Result(x.shape, options.dtype, x) if unreduced else Result((), options.dtype)
+    return [loss] if options.ignore_index is None else [loss, Result((), "float64")]
+
+
+OP = Operator(
+    "binary_cross_entropy_with_logits",
+    __name__,
+    ("input", "target", "weight", "pos_weight"),
+    Options,
+    results,
+    formula,
+)
+
+
+def bind(
+    input: Array,
+    target: Array,
+    weight: Array | None,
+    reduction: str,
+    pos_weight: Array | None,
+    ignore_index: int | None,
+    normalize: bool,
+) -> Call:
+    dtype = checks.promote(
+        checks.check_array("input", input, checks.FLOATS),
+        checks.check_array("target", target, checks.NUMBERS),
+    )
+    checks.check_shape("target", target, input.shape, "the shape of input")
+    for name, factor in ("weight", weight), ("pos_weight", pos_weight):
+        if factor is not None:
+            checks.check_array(name, factor, checks.NUMBERS)
+            if checks.broadcast_shape(input.shape, factor.shape) != tuple(input.shape):
+                raise ValueError(
+                    f"{name} has shape {tuple(factor.shape)}; "
+                    f"it must broadcast to the shape of input, {tuple(input.shape)}"
+                )
+    checks.check_choice("reduction", reduction, checks.REDUCTIONS)
+    if normalize and reduction == "mean":
+        raise ValueError("normalize=True takes reduction 'none' or 'sum': 'mean' would divide twice")
+    if ignore_index is not None:  # Past 2^24, float32 could not tell it from its neighbours.
+        ignore_index = checks.check_integer("ignore_index", ignore_index, 1 - 2**24, 2**24 - 1)
+    options = Options(dtype, reduction, ignore_index, bool(normalize))
+    return Call(OP, (input, target, weight, pos_weight), options)

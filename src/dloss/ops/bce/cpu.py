@@ -1,0 +1,109 @@
+"""With e = exp(−|x|): sp(±x) = max(±x, 0) + log1p(e), and s(±x) is 1/(1+e) or e/(1+e)."""
+
+import math
+
+from dloss.cpu.cursors import Tiles, inside
+from dloss.cpu.grids import Elements
+from dloss.cpu.host import Host
+from dloss.cpu.kernel import kernel
+from dloss.cpu.math import fma, log1p_ratio, root_exp, times, where
+from dloss.cpu.sums import new_total, report
+from dloss.cpu.tracing import traced
+from dloss.cpu.values import Value
+from dloss.cpu.views import View
+from dloss.ops.base import Arrays
+from dloss.ops.bce import Options
+from dloss.ops.primitives import Array
+from dloss.ops.reductions_cpu import reduced, share
+
+
+@traced
+def _unless_ignored(value: Value, y: Value, ignore: Value | None) -> Value:
+    return value if ignore is None else where(y == ignore, 0.0, value)
+
+
+def _softplus_pair(x: Value, factor: Value | None, a: Value | None, b: Value | None) -> Value:
+    """factor·(a·sp(−x) + b·sp(x))."""
+    h = root_exp(-abs(x))
+    slope, tail = times(factor, where(x > 0.0, b, a)), times(factor, a + b)
+    return fma(tail * log1p_ratio(h * h) * h, h, times(slope, abs(x)))
+
+
+@traced
+def _loss(x: Value, y: Value, w: Value | None, p: Value | None, scale: Value | None) -> Value:
+    return _softplus_pair(x, w if scale is None else times(w, scale), times(p, y), 1.0 - y)
+
+
+@traced
+def _gradients(
+    g: Value, x: Value, y: Value, w: Value | None, p: Value | None, ignore: Value | None
+) -> tuple[Value, ...]:
+    gw, up, down = times(w, g), 1.0 - y, -times(p, y)
+    h = root_exp(-abs(x))
+    k = gw / fma(h, h, 1.0)
+    dx = fma(k * where(x > 0.0, down, up) * h, h, k * where(x > 0.0, up, down))
+    one = y.like(1.0)
+    dy = _softplus_pair(x, gw, one if p is None else p, -one)
+    dw = _softplus_pair(x, g, -down, up)
+    dp = _softplus_pair(x, gw, y, y.like(0.0))
+    return tuple(_unless_ignored(d, y, ignore) for d in (dx, dy, dw, dp))
+
+
+@traced
+def _count(kept: Value, at: Value, y: Value, ignore: Value | None) -> Value:
+    return kept if ignore is None else kept + inside(at, where(y == ignore, 0.0, y.like(1.0)))
+
+
+@kernel(Elements())
+def _forward(
+    tiles: Tiles, x: View, y: View, w: View, p: View, out: View, ignore: Value, scale: Value
+) -> None:
+    total, kept = new_total(tiles), new_total(tiles)
+    for tile in tiles:
+        for at in tile:
+            target = y[at]
+            loss = _unless_ignored(_loss(x[at], target, w[at], p[at], scale), target, ignore)
+            out[at] = loss
+            total += inside(at, loss)
+            kept = _count(kept, at, target, ignore)
+    report(tiles, total, kept)
+
+
+@kernel(Elements(), sums=("dw", "dp"))
+def _backward(
+    tiles: Tiles, x: View, y: View, w: View, p: View, g: View,
+    dx: View, dy: View, dw: View, dp: View, ignore: Value, scale: Value,
+) -> None:  # fmt: skip
+    for tile in tiles:
+        for at in tile:
+            gradients = _gradients(g[at] * scale, x[at], y[at], w[at], p[at], ignore)
+            dx[at], dy[at], dw[at], dp[at] = gradients
+
+
+def _ignore(options: Options) -> float | None:
+    return None if options.ignore_index is None else float(options.ignore_index)
+
+
+def forward(host: Host, arrays: Arrays, results: Arrays, options: Options) -> bool:
+    loss, ignore, unreduced = results[0], _ignore(options), options.reduction == "none"
+    out = loss if unreduced and not options.normalize else None
+    total, count, _ = _forward(host, *arrays, out, ignore, None)
+    if ignore is None:
+        count = math.prod(arrays[0].shape)
+    else:
+        host.write(results[1], count)
+    if options.normalize and unreduced:  # Only now is the divisor known.
+        _forward(host, *arrays, loss, ignore, share("mean", count))
+    elif options.normalize:
+        host.write(loss, total * share("mean", count))
+    elif not unreduced:
+        host.write(loss, reduced(total, options.reduction, count))
+    return False
+
+
+def backward(
+    host: Host, g: Array, arrays: Arrays, saved: Arrays, gradients: Arrays, options: Options
+) -> None:
+    count = saved[0].item() if saved else math.prod(arrays[0].shape)
+    scale = share("mean" if options.normalize else options.reduction, count)
+    _backward(host, *arrays, g, *gradients, _ignore(options), scale)

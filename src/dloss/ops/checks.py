@@ -1,0 +1,90 @@
+"""Argument checks that work on any framework's arrays, and on symbolic shapes."""
+
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+from dloss.ops.primitives import Array, Namespace
+
+FLOATS = ("float32", "float64", "bfloat16", "float16")
+INDICES = ("int64", "int32", "int16", "int8", "uint8", "uint16", "uint32")
+NUMBERS = (*FLOATS, *INDICES, "uint64", "bool")
+REDUCTIONS = ("none", "mean", "sum")
+
+
+def dtype_of(array: Array) -> str:
+    return str(array.dtype).rpartition(".")[2]
+
+
+def work_dtype(*arrays: Array) -> str:
+    """What an operator computes in."""
+    for array in arrays:
+        if array is not None and dtype_of(array) == "float64":
+            return "float64"
+    return "float32"
+
+
+def promote(first: str, *others: str | None) -> str:
+    """The narrowest float dtype that holds all the float dtypes given."""
+    for other in others:
+        if other != first and other in FLOATS:
+            first = "float64" if "float64" in (first, other) else "float32"
+    return first
+
+
+def check_array(name: str, array: Array, dtypes: Sequence[str]) -> str:
+    """Return the array's dtype."""
+    if not hasattr(array, "dtype"):
+        raise TypeError(f"{name} must be an array, got {type(array).__name__}")
+    dtype = dtype_of(array)
+    if dtype not in dtypes:
+        raise TypeError(f"{name} has dtype {dtype}; allowed are {', '.join(dtypes)}")
+    return dtype
+
+
+def check_shape(name: str, array: Array, shape: Sequence[int], why: str) -> None:
+    if tuple(array.shape) != tuple(shape):
+        raise ValueError(f"{name} has shape {tuple(array.shape)}; expected {tuple(shape)}, {why}")
+
+
+def broadcast_shape(first: Sequence[int], second: Sequence[int]) -> tuple[int, ...] | None:
+    rank = max(len(first), len(second))
+    shape = []
+    for a, b in zip(*((1,) * (rank - len(s)) + tuple(s) for s in (first, second)), strict=True):
+        if a != b and a != 1 and b != 1:
+            return None
+        shape.append(b if a == 1 else a)
+    return tuple(shape)
+
+
+def check_choice(name: str, value: str, choices: Sequence[str]) -> str:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {tuple(choices)}, got {value!r}")
+    return value
+
+
+def check_integer(name: str, value: Any, low: int = -(2**63), high: int = 2**63 - 1) -> int:
+    if not isinstance(value, int) and not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    if not low <= value <= high:
+        raise ValueError(f"{name} must be between {low} and {high}, got {value}")
+    return int(value)
+
+
+def check_number(name: str, value: Any, low: float, high: float) -> float:
+    if not isinstance(value, (float, numbers.Real)) and getattr(value, "shape", None) != ():
+        raise TypeError(f"{name} must be a number, got {value!r}")
+    if getattr(value, "requires_grad", False):
+        raise TypeError(f"{name} must be a constant, got a tensor that requires a gradient")
+    if not low <= value <= high:
+        raise ValueError(f"{name} must be between {low} and {high}, got {value}")
+    return float(value)
+
+
+def raise_first(xp: Namespace, name: str, values: Array, bad: Array, allowed: str) -> None:
+    """Raise an IndexError that names the first of `values` that is `bad`, if there is one."""
+    if xp.any(bad):
+        found = xp.nonzero(bad) if bad.ndim else ()
+        place = tuple(int(axis[0]) for axis in found)
+        at = f"[{', '.join(map(str, place))}]" if place else ""
+        raise IndexError(f"{name}{at} is {int(values[place])}, out of bounds: {allowed}")

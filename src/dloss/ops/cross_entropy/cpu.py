@@ -1,0 +1,209 @@
+"""Each row saves its maximum `top`, and the root of `rest`: Σ exp(x − top) without one maximum.
+
+So softmax(x) = exp(x − top) / (1 + rest), and −log softmax(x) = (top − x) + log1p(rest). The root
+stays in range where `rest` would underflow. Plain labels have kernels of their own; smoothing,
+probabilities and the gradient of the weights take the general ones.
+"""
+
+import math
+
+from dloss.cpu.cursors import Cursor, Tiles, filled, next_tile
+from dloss.cpu.grids import Rows
+from dloss.cpu.host import Host
+from dloss.cpu.kernel import kernel
+from dloss.cpu.math import at_least, exp, fma, log, root_exp, sqrt, times, where
+from dloss.cpu.sums import Sum, in_row, new_row_total, new_sum, report, row_max, row_sum
+from dloss.cpu.tracing import loop, traced
+from dloss.cpu.values import Value
+from dloss.cpu.views import View, pick, prefetch, put
+from dloss.ops.base import Arrays
+from dloss.ops.cross_entropy import Options
+from dloss.ops.labels import class_axis
+from dloss.ops.labels_cpu import add_row, finish, is_label, read_labels
+from dloss.ops.primitives import Array
+from dloss.ops.reductions_cpu import share
+
+_ROWS = Rows(per_class=("w", "dw"))
+_LIFT = 64  # `rest` is summed times 2^64, which leaves room for 2^63 terms
+
+
+@traced
+def _below(x: Value, top: Value) -> Value:
+    """top − x, which is 0 at the maximum even if that is infinite."""
+    return where(x == top, 0.0, top - x)
+
+
+@traced
+def _add_exp(rest: Sum, ties: Sum, x: Value, top: Value) -> tuple[Sum, Sum]:
+    is_top = x == top
+    return rest + where(is_top, 0.0, exp(x - top, lift=_LIFT)), ties + where(is_top, 1.0, x.like(0))
+
+
+@traced
+def _root(tile: Cursor, rest: Sum, ties: Sum, top: Value) -> Value:
+    others = at_least(row_sum(tile, ties) - 1.0, 0.0)
+    root = sqrt(fma(others, 2.0**_LIFT, row_sum(tile, rest))) * 2.0 ** (-_LIFT // 2)
+    return where((abs(top) == math.inf) & (others > 0.0), math.nan, root)  # There is no limit.
+
+
+@traced
+def _log1p_rest(factor: Value, root: Value) -> Value:
+    """factor·log1p(root²). Dividing by `whole − 1` undoes the rounding of `whole`."""
+    whole = fma(root, root, 1.0)
+    return times(factor, where(whole == 1.0, 1.0, log(whole) / (whole - 1.0)) * root) * root
+
+
+@traced
+def _softmax_times(factor: Value, x: Value, top: Value) -> Value:
+    """factor·exp(x − top)."""
+    h = root_exp(-_below(x, top))
+    return factor * h * h
+
+
+@traced
+def _slope(g: Value, x: Value, q: Value, mass: Value, top: Value, root: Value) -> Value:
+    """g·(mass·softmax(x) − q). At the maximum, 1 − softmax(x) comes from `rest`."""
+    k = g / fma(root, root, 1.0)
+    h = root_exp(x - top)
+    at_top = fma(-(k * q * root), root, k * (mass - q))
+    return where(x == top, at_top, fma(k * mass * h, h, -(g * q)))
+
+
+@loop
+def _row_top(tiles: Tiles, tile: Cursor, x: View) -> Value:
+    top = filled(tiles, -math.inf)
+    for at in tile:
+        top = at_least(top, in_row(at, x[at], -math.inf))
+    return row_max(tile, top)
+
+
+@kernel(_ROWS, integers=("labels",))
+def _forward_labels(
+    tiles: Tiles, x: View, labels: View, w: View, out: View, tops: View, roots: View, ignore: Value
+) -> None:
+    total, count = new_row_total(tiles), new_row_total(tiles)
+    for tile in tiles:
+        label, kept, valid, a = read_labels(tile, x, labels, w, ignore)
+        top, rest, ties = _row_top(tiles, tile, x), new_sum(tiles), new_sum(tiles)
+        for at in tile:
+            prefetch(x, next_tile(at))
+            rest, ties = _add_exp(rest, ties, in_row(at, x[at], -math.inf), top)
+        root = _root(tile, rest, ties, top)
+        loss = times(a, _below(pick(x, tile, label, valid), top)) + _log1p_rest(a, root)
+        loss = where(kept, loss, 0.0)
+        out[tile], tops[tile], roots[tile] = loss, top, root
+        total, count = add_row(total, count, tile, loss, a)
+    report(tiles, total, count)
+
+
+@kernel(_ROWS, integers=("labels",))
+def _backward_labels(
+    tiles: Tiles, x: View, labels: View, w: View, g: View, tops: View, roots: View, dx: View,
+    ignore: Value, scale: Value,
+) -> None:  # fmt: skip
+    for tile in tiles:
+        label, kept, valid, a = read_labels(tile, x, labels, w, ignore)
+        upstream, top, root = g[tile] * scale, tops[tile], roots[tile]
+        factor = upstream * a / fma(root, root, 1.0)
+        own = _slope(upstream, pick(x, tile, label, valid), a, a, top, root)
+        for at in tile:
+            dx[at] = where(kept, _softmax_times(factor, x[at], top), 0.0)
+        put(dx, tile, label, valid, own)
+
+
+@traced
+def _smoothed(
+    at: Cursor, label: Value | None, t: Value | None, a: Value, keep: Value, floor: Value
+) -> Value:
+    """u = (1−ε)·t + ε/C, or NaN if the label is out of range."""
+    if label is None:
+        return fma(keep, t, floor)
+    floor = where(a != a, a, floor)
+    return where(is_label(at, label), keep + floor, floor)
+
+
+@kernel(_ROWS, integers=("labels",))
+def _forward(
+    tiles: Tiles, x: View, labels: View, t: View, w: View, out: View, tops: View, roots: View,
+    ignore: Value, keep: Value, floor: Value,
+) -> None:  # fmt: skip
+    total, count = new_row_total(tiles), new_row_total(tiles)
+    for tile in tiles:
+        label, kept, _, a = read_labels(tile, x, labels, w, ignore)
+        top, rest, ties = _row_top(tiles, tile, x), new_sum(tiles), new_sum(tiles)
+        mass, gaps = new_sum(tiles), new_sum(tiles)
+        for at in tile:
+            prefetch(x, next_tile(at))
+            logit = in_row(at, x[at], -math.inf)
+            rest, ties = _add_exp(rest, ties, logit, top)
+            q = in_row(at, times(w[at], _smoothed(at, label, t[at], a, keep, floor)))
+            mass += q
+            gaps += times(q, _below(logit, top))
+        root = _root(tile, rest, ties, top)
+        loss = where(kept, row_sum(tile, gaps) + _log1p_rest(row_sum(tile, mass), root), 0.0)
+        out[tile], tops[tile], roots[tile] = loss, top, root
+        total, count = add_row(total, count, tile, loss, a)
+    report(tiles, total, count)
+
+
+@traced
+def _surprise(factor: Value, x: Value, top: Value, root: Value) -> Value:
+    """−factor·log softmax(x)."""
+    return times(factor, _below(x, top)) + _log1p_rest(factor, root)
+
+
+@traced
+def _through_divisor(at: Cursor, label: Value | None, change: Value) -> Value:
+    """A mean divides by the labels' weights, so their gradient has a second part."""
+    return change.like(0) if label is None else where(is_label(at, label), change, 0.0)
+
+
+@kernel(_ROWS, integers=("labels",), sums=("dw",))
+def _backward(
+    tiles: Tiles, x: View, labels: View, t: View, w: View, g: View, tops: View, roots: View,
+    dx: View, dt: View, dw: View, ignore: Value, keep: Value, floor: Value, scale: Value, mean: Value,
+) -> None:  # fmt: skip
+    for tile in tiles:
+        label, kept, _, a = read_labels(tile, x, labels, w, ignore)
+        upstream, top, root, masses = g[tile] * scale, tops[tile], roots[tile], new_sum(tiles)
+        for at in tile:
+            masses += in_row(at, times(w[at], _smoothed(at, label, t[at], a, keep, floor)))
+        mass = row_sum(tile, masses)
+        for at in tile:
+            prefetch(t, next_tile(at))
+            logit, weight, u = x[at], w[at], _smoothed(at, label, t[at], a, keep, floor)
+            dx[at] = where(kept, _slope(upstream, logit, times(weight, u), mass, top, root), 0.0)
+            dt[at] = _surprise(times(weight, upstream * keep), logit, top, root)
+            direct = _surprise(upstream * u, logit, top, root)
+            dw[at] = where(kept, direct - _through_divisor(at, label, upstream * mean), 0.0)
+
+
+def _targets(x: Array, target: Array, options: Options) -> tuple[Array, Array, float, float]:
+    """The labels or None, the probabilities or None, 1 − ε and ε/C."""
+    labels, t = (None, target) if target.ndim == x.ndim else (target, None)
+    smoothing = options.label_smoothing
+    return labels, t, 1 - smoothing, smoothing / max(x.shape[class_axis(x)], 1)
+
+
+def forward(host: Host, arrays: Arrays, results: Arrays, options: Options) -> bool:
+    (x, target, w), ignore = arrays, options.ignore_index
+    outputs = results[0] if options.reduction == "none" else None, results[1], results[2]
+    if target.ndim < x.ndim and not options.label_smoothing:
+        totals = _forward_labels(host, x, target, w, *outputs, ignore)
+    else:
+        labels, t, keep, floor = _targets(x, target, options)
+        totals = _forward(host, x, labels, t, w, *outputs, ignore, keep, floor)
+    return finish(host, totals, results, options.reduction)
+
+
+def backward(
+    host: Host, g: Array, arrays: Arrays, saved: Arrays, gradients: Arrays, options: Options
+) -> None:
+    (x, target, w), (dx, dt, dw), ignore = arrays, gradients, options.ignore_index
+    count, mean = saved[2].tolist() if options.reduction == "mean" else (1.0, 0.0)
+    scale, given = share(options.reduction, count), (w, g, saved[0], saved[1])
+    if target.ndim < x.ndim and not options.label_smoothing and dw is None:
+        _backward_labels(host, x, target, *given, dx, ignore, scale)
+    else:
+        labels, t, keep, floor = _targets(x, target, options)
+        _backward(host, x, labels, t, *given, dx, dt, dw, ignore, keep, floor, scale, mean)

@@ -1,0 +1,85 @@
+"""One kernel for both directions, which makes the mask in registers."""
+
+from dloss.cpu.cursors import Cursor, Tiles
+from dloss.cpu.grids import Elements
+from dloss.cpu.host import Host
+from dloss.cpu.kernel import Positions, kernel
+from dloss.cpu.math import times, where
+from dloss.cpu.tracing import traced
+from dloss.cpu.values import I32, I64, Value, branch, iota
+from dloss.cpu.views import View
+from dloss.ops.base import Arrays
+from dloss.ops.dropout import Options
+from dloss.ops.dropout.formula import KEY_STEPS, MULTIPLIERS, ROUNDS, mask_shape
+
+_LOW = 0xFFFFFFFF
+
+
+def _philox(counter: Value, k0: Value, k1: Value) -> tuple[Value, ...]:
+    """Each word is the low half of a 64-bit lane, where one instruction gives a whole product."""
+    c0, c1, c2, c3 = counter, counter >> 32, counter * 0, counter * 0
+    for _ in range(ROUNDS):
+        first, second = (c0 & _LOW) * MULTIPLIERS[0], (c2 & _LOW) * MULTIPLIERS[1]
+        c0, c1, c2, c3 = (second >> 32) ^ (c1 ^ k0), second, (first >> 32) ^ (c3 ^ k1), first
+        k0, k1 = k0 + KEY_STEPS[0], k1 + KEY_STEPS[1]
+    return c0, c1, c2, c3
+
+
+def _words_at(index: Value, k0: Value, k1: Value) -> Value:
+    """A counter for each lane, of whose four words one is used."""
+    c0, c1, c2, c3 = _philox(index >> 2, k0, k1)
+    odd = (index & 1) != 0
+    return where((index & 2) != 0, where(odd, c3, c2), where(odd, c1, c0)).to(I32)
+
+
+def _words_from(counter: Value, lanes: int, k0: Value, k1: Value) -> Value:
+    """Consecutive words, four from each counter."""
+    count = lanes // 4
+    c0, c1, c2, c3 = _philox(counter + iota(count, I64), k0, k1)
+    early, late = (c0 & _LOW) | (c1 << 32), (c2 & _LOW) | (c3 << 32)
+    return early.shuffle([i // 2 + i % 2 * count for i in range(2 * count)], late).view(I32)
+
+
+def _words(positions: View, at: Cursor, k0: Value, k1: Value) -> Value:
+    first = positions.offset(at.index)
+    if positions.shared:
+        return _words_at(first, k0, k1)
+    if not positions.contiguous:
+        return _words_at(first + iota(at.lanes, I64) * positions.strides[-1], k0, k1)
+
+    def unaligned() -> Value:
+        body = _words_from(first >> 2, at.lanes, k0, k1)
+        after = _words_from((first + at.lanes) >> 2, 4, k0, k1).shuffle([0, 1, 2, 3] * (at.lanes // 4))
+        one, two, three = (body.shuffle(range(k, k + at.lanes), after) for k in (1, 2, 3))
+        return where(first & 3 == 1, one, where(first & 3 == 2, two, three))
+
+    return branch(first & 3 == 0, lambda: _words_from(first >> 2, at.lanes, k0, k1), unaligned)
+
+
+@traced
+def _dropped(
+    x: Value, positions: View | None, at: Cursor, k0: Value, k1: Value, threshold: Value, scale: Value
+) -> Value:
+    if positions is None:
+        return times(x, scale)
+    sign = -(2**31)  # Flipping it makes a signed comparison of an unsigned one.
+    kept = (_words(positions, at, k0, k1) ^ sign) > ((threshold - 1).to(I32) ^ sign)
+    return where(kept, x * scale, 0.0)
+
+
+@kernel(Elements(lanes=32))
+def _drop(
+    tiles: Tiles, x: View, out: View, positions: View, k0: Value, k1: Value, threshold: Value,
+    scale: Value,
+) -> None:  # fmt: skip
+    for tile in tiles:
+        for at in tile:
+            out[at] = _dropped(x[at], positions, at, k0, k1, threshold, scale)
+
+
+def forward(host: Host, arrays: Arrays, results: Arrays, options: Options) -> bool:
+    x, key = arrays
+    positions = None if key is None else Positions(mask_shape(x, options.shared))
+    k0, k1 = (0, 0) if key is None else key.tolist()
+    _drop(host, x, results[0], positions, k0, k1, options.threshold, options.scale)
+    return False

@@ -1,0 +1,241 @@
+"""Forward saves each step as a key, (node, sample, level, bit) in one integer, with its slope.
+
+Sorting the keys groups the steps by node. So each row of the weight's gradient is summed by one
+thread, in one order, and written once.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from dloss.cpu.cursors import Cursor, Task, following, inside, vectors
+from dloss.cpu.grids import Items
+from dloss.cpu.host import Host
+from dloss.cpu.kernel import kernel
+from dloss.cpu.math import at_least, at_most, fma, log1p_ratio, root_exp, times, where
+from dloss.cpu.sums import add_product, lane_sums, new_row_total, new_sum, report, row_sum, value_of
+from dloss.cpu.tracing import loop, traced
+from dloss.cpu.values import Value, constant
+from dloss.cpu.views import View, prefetch
+from dloss.ops.base import Arrays, SparseRows
+from dloss.ops.checks import dtype_of
+from dloss.ops.hsigmoid import Options
+from dloss.ops.primitives import Array
+from dloss.ops.reductions_cpu import reduced, share
+
+# The weight's gradient is cut into parts with at most this fraction of its rows and of the steps.
+_PARTS = 64
+
+
+@traced
+def softplus(u: Value) -> Value:
+    h = root_exp(-abs(u))
+    return fma(log1p_ratio(h * h) * h, h, at_least(u, 0.0))
+
+
+@traced
+def plus_bias(z: Value, bias: Value | None) -> Value:
+    return z if bias is None else z + bias
+
+
+@traced
+def clipped(u: Value, clip: Value | None) -> Value:
+    return u if clip is None else at_most(at_least(u, -clip), clip)
+
+
+@loop
+def dot(task: Task, x: View, i: int, weight: View, node: int, width: int, soon: int) -> Value:
+    """x[i]·weight[node], while weight[soon] is fetched."""
+    row, products = vectors(task, width), new_sum(task)
+    for at in row:
+        prefetch(weight, (soon, at))
+        products = add_product(products, inside(at, x[i, at]), inside(at, weight[node, at]))
+    z = row_sum(row, products)
+    if z != z:  # Perhaps only 0 × inf.
+        products = new_sum(task)
+        for at in row:
+            products += inside(at, times(x[i, at], weight[node, at]))
+        z = row_sum(row, products)
+    return z
+
+
+@traced
+def _start(label: Value | None, links: View | None, nodes: Value, classes: Value, ignore: Value) -> Any:
+    """Whether the sample is kept, whether its label is out of range, and its leaf."""
+    if label is None:
+        return nodes == nodes, nodes != nodes, nodes
+    bad = (label != ignore) & (classes > 0) & ((label < 0) | (label >= classes))
+    return label != ignore, bad, label + (classes if links is None else nodes)
+
+
+@traced
+def _step(place: Value, i: Value, level: Value, links: Any, table: Any, code: Any) -> Any:
+    """The next node, negative at the path's end; its bit; and the place to go on from."""
+    if table is not None:
+        return table[i, level], where(code[i, level] != 0, constant(1), 0), place
+    link = place - 2 if links is None else links[place]
+    node = where(link < 0, -1, link >> 1)
+    return node, link & 1, node + 1 if links is None else node
+
+
+@traced
+def _loss_and_slope(at: Cursor, z: Value, key: Value, clip: Value | None) -> tuple[Value, Value]:
+    u = where((key & 1) == 1, -z, z)
+    e = root_exp(-abs(u)) * root_exp(-abs(u))
+    slope = where(u > 0.0, 1.0, e) / (1.0 + e)
+    if clip is not None:
+        slope = where(abs(u) > clip, 0.0, slope)
+    loss = inside(at, where(key < 0, 0.0, softplus(clipped(u, clip))))
+    return loss, where((key & 1) == 1, -slope, slope)
+
+
+@kernel(Items(("x", "keys")), integers=("target", "links", "table", "code", "keys"))
+def _forward(
+    task: Task, x: View, target: View, weight: View, bias: View, links: View, table: View,
+    code: View, out: View, keys: View, slopes: View, width: int, depth: int, nodes: int,
+    classes: int, ignore: int, clip: Value, sample_shift: int, node_shift: int,
+) -> None:  # fmt: skip
+    total, count, faults = new_row_total(task), 0, 0
+    for i in task:
+        kept, bad, place = _start(target[i], links, nodes, classes, ignore)
+        live = kept and not bad
+        for level in range(depth):
+            key = -1
+            if live:
+                node, bit, place = _step(place, i, level, links, table, code)
+                live, bad = 0 <= node < nodes, node >= nodes
+                if live:
+                    key = node << node_shift | i << sample_shift | level << 1 | bit
+            keys[i, level] = key
+            slopes[i, level] = 0.0
+        if bad:  # A first step whose logit is NaN spreads to the loss and the gradients.
+            keys[i, 0], slopes[i, 0] = i << sample_shift, math.nan
+        count, faults = count + kept, faults + bad
+    for i in task:
+        for level in range(depth):
+            node, soon = keys[i, level] >> node_shift, keys[following(task, i), level] >> node_shift
+            if node >= 0:
+                prefetch(bias, soon)
+                z = dot(task, x, i, weight, node, width, max(soon, 0))
+                slopes[i, level] += plus_bias(z, bias[node])
+        path, losses = vectors(task, depth), new_sum(task)
+        for at in path:
+            terms, slopes[i, at] = _loss_and_slope(at, slopes[i, at], keys[i, at], clip)
+            losses += terms
+        loss = row_sum(path, losses)
+        out[i] = loss
+        total += loss
+    report(task, total, count, faults)
+
+
+@kernel(Items(("dx", "keys"), lanes=64), integers=("keys",))
+def _backward_input(
+    task: Task, dx: View, weight: View, keys: View, slopes: View, g: View,
+    width: int, depth: int, node_shift: int, scale: Value,
+) -> None:  # fmt: skip
+    for i in task:
+        for at in vectors(task, width):
+            terms = new_sum(task)
+            for level in range(depth):
+                prefetch(weight, (max(keys[following(task, i), level] >> node_shift, 0), at))
+                node, dz = keys[i, level] >> node_shift, g[i] * scale * slopes[i, level]
+                if node >= 0 and dz != 0.0:
+                    terms = add_product(terms, dz, weight[node, at])
+            dx[i, at] = lane_sums(terms)
+
+
+@traced
+def _sample_and_level(key: Value, sample_shift: Value, node_shift: Value) -> tuple[Any, Any]:
+    one = constant(1)
+    return (key & ((one << node_shift) - 1)) >> sample_shift, (key & ((one << sample_shift) - 1)) >> 1
+
+
+@kernel(Items(("keys", "x"), lanes=64), integers=("parts", "keys"))
+def _backward_nodes(
+    task: Task, parts: View, keys: View, x: View, slopes: View, g: View, dweight: View, dbias: View,
+    width: int, sample_shift: int, node_shift: int, scale: Value,
+) -> None:  # fmt: skip
+    for part in task:
+        stop = parts[part, 2]
+        for row in range(parts[part, 0], parts[part, 1]):
+            start, total = stop, new_row_total(task)
+            while stop < parts[part, 3] and keys[stop] >> node_shift == row:
+                i, level = _sample_and_level(keys[stop], sample_shift, node_shift)
+                total += g[i] * scale * slopes[i, level]
+                stop += 1
+            dbias[row] = value_of(total)
+            for at in vectors(task, width):
+                terms = new_sum(task)
+                for k in range(start, stop):
+                    i, level = _sample_and_level(keys[k], sample_shift, node_shift)
+                    dz = g[i] * scale * slopes[i, level]
+                    if dz != 0.0:
+                        terms = add_product(terms, dz, x[i, at])
+                dweight[row, at] = lane_sums(terms)
+
+
+def _shifts(keys: Array) -> tuple[int, int]:
+    """Where the sample and the node begin in a key."""
+    samples, depth = keys.shape
+    return 1 + depth.bit_length(), 1 + depth.bit_length() + samples.bit_length()
+
+
+def forward(host: Host, arrays: Arrays, results: Arrays, options: Options) -> bool:
+    (x, _, weight, _, links, _, _), (loss, keys, slopes, kept) = arrays, results
+    nodes = weight.shape[0] if links is None else links.shape[0] - options.classes
+    total, count, faults = _forward(
+        host, *arrays, loss if options.reduction == "none" else None, keys, slopes, x.shape[1],
+        keys.shape[1], nodes, options.classes, options.ignore_index, options.clip, *_shifts(keys),
+    )  # fmt: skip
+    host.write(kept, count)
+    if options.reduction != "none":
+        host.write(loss, reduced(total, options.reduction, count))
+    return faults > 0
+
+
+def _renumber(order: np.ndarray, node_shift: int) -> np.ndarray:
+    """Replace each sorted key's node by its rank among the distinct nodes, and return those."""
+    node = order >> node_shift
+    new = np.diff(node, prepend=-1) != 0
+    order += (np.cumsum(new) - 1 - node) << node_shift
+    return node[new]
+
+
+def _parts(order: np.ndarray, rows: int, node_shift: int) -> np.ndarray:
+    """Runs of rows and their keys, as [first row, end, first key, end]."""
+    by_steps = order[:: len(order) // _PARTS + 1] >> node_shift
+    cuts = np.union1d(np.arange(_PARTS + 1) * rows // _PARTS, by_steps)
+    starts = np.searchsorted(order, cuts << node_shift)
+    return np.stack([cuts[:-1], cuts[1:], starts[:-1], starts[1:]], axis=1)
+
+
+def backward(
+    host: Host, g: Array, arrays: Arrays, saved: Arrays, gradients: Arrays, options: Options
+) -> None:
+    (x, _, weight, bias, *_), (dx, _, dweight, dbias, *_), (keys, slopes, kept) = arrays, gradients, saved
+    scale, (sample_shift, node_shift) = share(options.reduction, kept.item()), _shifts(keys)
+    if dx is not None:
+        _backward_input(host, dx, weight, keys, slopes, g, x.shape[1], keys.shape[1], node_shift, scale)
+    if dweight is None and dbias is None:
+        return
+    order = np.sort(host.numpy(keys), axis=None)
+    order, rows = order[np.searchsorted(order, 0) :], weight.shape[0]
+    if options.sparse:
+        distinct = _renumber(order, node_shift)
+        dweight, dbias = _sparse(host, dweight, weight, distinct), _sparse(host, dbias, bias, distinct)
+        rows = len(distinct)
+    _backward_nodes(
+        host, _parts(order, rows, node_shift), order, x, slopes, g, dweight, dbias,
+        0 if dweight is None else x.shape[1], sample_shift, node_shift, scale,
+    )  # fmt: skip
+
+
+def _sparse(host: Host, gradient: SparseRows | None, of: Array, rows: np.ndarray) -> Array:
+    """Give a sparse gradient its rows, and return its values for the kernel to fill."""
+    if gradient is None:
+        return None
+    gradient.rows = host.empty(rows.shape, "int64")
+    host.write(gradient.rows, rows)
+    gradient.values = host.empty((len(rows), *of.shape[1:]), dtype_of(of))
+    return gradient.values

@@ -1,0 +1,20 @@
+"""The probabilities of all classes at once."""
+
+from dloss.ops.hsigmoid.tree import Tree
+from dloss.ops.primitives import Array, Namespace, arange, softplus
+
+
+def log_prob(xp: Namespace, logits: Array, links: Array, tree: Tree, clip: float | None) -> Array:
+    """From each node's logit [N, nodes] and `tree.all_links()`, to [N, classes]."""
+    z = logits.T  # Gathers then move whole rows.
+    if clip is not None:
+        z = xp.clip(z, -clip, clip)
+    turns = xp.reshape(xp.stack([softplus(xp, z), softplus(xp, -z)], axis=1), (2 * z.shape[0], z.shape[1]))
+    inner, leaves = links[: tree.num_nodes], links[tree.num_nodes :]
+    # cost[n] is the loss of the turns between n and top[n]. Each round doubles that stretch.
+    is_root = inner < 0
+    cost = xp.where(is_root[:, None], 0.0, turns[xp.where(is_root, 0, inner)])
+    top = xp.where(is_root, arange(xp, tree.num_nodes, links), inner >> 1)
+    for _ in range(max(tree.depth - 2, 0).bit_length()):
+        cost, top = cost + cost[top], top[top]
+    return -(cost[leaves >> 1] + turns[leaves]).T

@@ -1,0 +1,53 @@
+"""Class labels, as cross entropy, NLL and the hierarchical sigmoid take them."""
+
+from typing import Any
+
+from dloss.ops import checks
+from dloss.ops.primitives import Array, Namespace, as_index
+
+
+def class_axis(x: Array) -> int:
+    return min(1, x.ndim - 1)
+
+
+def row_shape(x: Array) -> tuple[int, ...]:
+    """The shape of `x` without its classes."""
+    return (x.shape[0], *x.shape[2:]) if x.ndim > 1 else ()
+
+
+def check_scores(input: Array, weight: Array | None) -> str:
+    """Return the input's dtype."""
+    dtype = checks.check_array("input", input, checks.FLOATS)
+    if input.ndim == 0:
+        raise ValueError("input has shape (); expected [C], [N, C] or [N, C, d1, ...]")
+    if weight is not None:
+        checks.check_array("weight", weight, checks.NUMBERS)
+        checks.check_shape("weight", weight, (input.shape[class_axis(input)],), "one for each class")
+    return dtype
+
+
+def check_labels(input: Array, target: Array) -> Array:
+    """Return the labels, one for each row."""
+    checks.check_array("target", target, checks.INDICES)
+    if input.ndim == 1 and tuple(target.shape) == (1,):  # PyTorch allows it.
+        target = target.reshape(())
+    checks.check_shape("target", target, row_shape(input), "the shape of input without its classes")
+    return target
+
+
+def classify(xp: Namespace, label: Array, classes: int, ignore_index: int) -> tuple[Array, ...]:
+    """The labels with 0 for those that name no class; which are kept; which are out of range."""
+    label = as_index(xp, label)
+    kept = label != ignore_index
+    bad = kept & ((label < 0) | (label >= classes))
+    return xp.where(kept & ~bad, label, 0), kept, bad
+
+
+def check_range(xp: Namespace, label: Array, classes: int, ignore_index: int) -> None:
+    allowed = f"allowed are 0 to {classes - 1}, and ignore_index {ignore_index}"
+    checks.raise_first(xp, "target", label, classify(xp, label, classes, ignore_index)[2], allowed)
+
+
+def check_indices(xp: Namespace, x: Array, target: Array, weight: Array, options: Any) -> None:
+    if target.ndim < x.ndim:
+        check_range(xp, target, x.shape[class_axis(x)], options.ignore_index)

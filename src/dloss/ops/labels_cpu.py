@@ -1,0 +1,53 @@
+"""What the cross entropy and NLL kernels do with each row's label."""
+
+import math
+
+from dloss.cpu.cursors import Cursor
+from dloss.cpu.host import Host
+from dloss.cpu.math import at_least, at_most, where
+from dloss.cpu.sums import of_rows
+from dloss.cpu.tracing import traced
+from dloss.cpu.values import I32, Value, constant, iota
+from dloss.cpu.views import View, pick
+from dloss.ops.base import Arrays
+from dloss.ops.reductions_cpu import reduced
+
+
+@traced
+def read_labels(
+    tile: Cursor, x: View, labels: View | None, weight: View | None, ignore: Value
+) -> tuple[Value | None, Value, Value, Value]:
+    """Each row's label; whether it is kept; whether it names a class; and its weight, which is 0
+    if it is ignored and NaN if it is out of range. Rows without labels have weight 1."""
+    one = constant(1, x.work)
+    if labels is None:
+        return None, one == one, one != one, one
+    label = labels[tile]
+    kept = label != ignore
+    valid = kept & (label >= 0) & (label < tile.length)
+    factor = one if weight is None else pick(weight, tile, label, valid)
+    return label, kept, valid, where(valid, factor, where(kept, math.nan, one.like(0)))
+
+
+@traced
+def is_label(at: Cursor, label: Value) -> Value:
+    """Which lanes hold their row's label."""
+    if at.across:
+        return label == at.index[-2]
+    return iota(at.lanes) == at_most(at_least(label - at.index[-1], -1), at.lanes).to(I32)
+
+
+@traced
+def add_row(total: Value, count: Value, tile: Cursor, loss: Value, weight: Value) -> tuple[Value, Value]:
+    return total + of_rows(tile, loss), count + of_rows(tile, weight)
+
+
+def finish(host: Host, totals: list[float], results: Arrays, reduction: str) -> bool:
+    """Write the reduced loss, and save a mean with its divisor. Tell if a label may be bad."""
+    total, count, _ = totals
+    if reduction != "none":
+        loss = reduced(total, reduction, count)
+        host.write(results[0], loss)
+        if reduction == "mean":
+            host.write(results[-1], (count, loss if count else 0.0))
+    return math.isnan(count)

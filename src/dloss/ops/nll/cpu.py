@@ -1,0 +1,58 @@
+"""Forward reads one element of each row. Backward writes one, among zeros."""
+
+from dloss.cpu.cursors import Tiles
+from dloss.cpu.grids import Rows
+from dloss.cpu.host import Host
+from dloss.cpu.kernel import kernel
+from dloss.cpu.math import times, where
+from dloss.cpu.sums import new_row_total, report
+from dloss.cpu.values import Value
+from dloss.cpu.views import View, pick, put
+from dloss.ops.base import Arrays
+from dloss.ops.labels_cpu import add_row, finish, is_label, read_labels
+from dloss.ops.nll import Options
+from dloss.ops.primitives import Array
+from dloss.ops.reductions_cpu import share
+
+_ROWS = Rows(per_class=("w", "dw"))
+
+
+@kernel(_ROWS, integers=("labels",))
+def _forward(tiles: Tiles, x: View, labels: View, w: View, out: View, ignore: Value) -> None:
+    total, count = new_row_total(tiles), new_row_total(tiles)
+    for tile in tiles:
+        label, _, valid, a = read_labels(tile, x, labels, w, ignore)
+        loss = times(a, 0.0 - pick(x, tile, label, valid))
+        out[tile] = loss
+        total, count = add_row(total, count, tile, loss, a)
+    report(tiles, total, count)
+
+
+@kernel(_ROWS, integers=("labels",), sums=("dw",))
+def _backward(
+    tiles: Tiles, x: View, labels: View, w: View, g: View, dx: View, dw: View,
+    ignore: Value, scale: Value, mean: Value,
+) -> None:  # fmt: skip
+    for tile in tiles:
+        label, _, valid, a = read_labels(tile, x, labels, w, ignore)
+        upstream = g[tile] * scale
+        own = times(upstream, -pick(x, tile, label, valid) - mean)
+        others = where(valid, 0.0, a)
+        for at in tile:
+            dx[at] = others
+            dw[at] = where(valid & is_label(at, label), own, others)
+        put(dx, tile, label, valid, -times(upstream, a))
+
+
+def forward(host: Host, arrays: Arrays, results: Arrays, options: Options) -> bool:
+    out = results[0] if options.reduction == "none" else None
+    totals = _forward(host, *arrays, out, options.ignore_index)
+    return finish(host, totals, results, options.reduction)
+
+
+def backward(
+    host: Host, g: Array, arrays: Arrays, saved: Arrays, gradients: Arrays, options: Options
+) -> None:
+    count, mean = saved[0].tolist() if saved else (1.0, 0.0)
+    dx, _, dw = gradients
+    _backward(host, *arrays, g, dx, dw, options.ignore_index, share(options.reduction, count), mean)

@@ -1,0 +1,32 @@
+"""The operators for PyTorch, with the signatures of `torch.nn.functional` and `torch.nn`."""
+
+import importlib.util
+
+if importlib.util.find_spec("torch") is None:
+    raise ImportError("dloss.torch needs PyTorch: install dloss with its extra, dloss[torch]")
+
+from dloss.torch.functional import (
+    binary_cross_entropy_with_logits,
+    cross_entropy,
+    dropout,
+    hsigmoid_loss,
+    kl_div,
+    nll_loss,
+)
+from dloss.torch.hsigmoid import HSigmoid
+from dloss.torch.modules import BCEWithLogitsLoss, CrossEntropyLoss, Dropout, KLDivLoss, NLLLoss
+
+__all__ = [
+    "BCEWithLogitsLoss",
+    "CrossEntropyLoss",
+    "Dropout",
+    "HSigmoid",
+    "KLDivLoss",
+    "NLLLoss",
+    "binary_cross_entropy_with_logits",
+    "cross_entropy",
+    "dropout",
+    "hsigmoid_loss",
+    "kl_div",
+    "nll_loss",
+]

@@ -1,0 +1,128 @@
+"""The one link between PyTorch's autograd and every operator."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from dloss.backends import choice
+from dloss.ops import bce, cross_entropy, dropout, hsigmoid, kl_div, nll
+from dloss.ops.base import Arrays, Call
+from dloss.torch import engines, library, routes
+
+
+def _remember(ctx: Any, call: Call, backend: str, saved: Arrays) -> None:
+    ctx.op, arrays, ctx.options = call
+    ctx.backend = backend
+    ctx.save_for_backward(None if call.op.linear else arrays[0], *arrays[1:], *saved)
+
+
+def _gradients(ctx: Any, g: torch.Tensor, wanted: Sequence[bool]) -> Sequence[Any]:
+    op, backend, tensors = ctx.op, ctx.backend, ctx.saved_tensors
+    arrays, saved = tensors[: len(op.arrays)], tensors[len(op.arrays) :]
+    if op.linear:
+        rest = arrays[1:]
+        return _run(Call(op, (g, *rest), ctx.options), backend, False), *[None] * len(rest)
+    call, engine = Call(op, arrays, ctx.options), routes.engine_for(backend, g.device)
+    route = routes.DIRECT if routes.is_everyday((g,)) else routes.choose((g,), engine)
+    if torch.is_grad_enabled() or route == routes.AUTODIFF:
+        engine = "formula"  # This pass is itself being differentiated or transformed.
+    elif route == routes.TRACED and not (op.sparse and ctx.options.sparse and routes.is_concrete(g)):
+        return library.backward(call, backend, saved, g, wanted)
+    return engines.backward(call, engine, saved, g, wanted)
+
+
+class Dloss(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, how: tuple[Call, str, str], *arrays: Any) -> torch.Tensor:
+        call, backend, engine = how
+        value, *saved = engines.forward(call, engine)
+        _remember(ctx, call, backend, saved)
+        return value
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: torch.Tensor) -> Any:
+        return None, *_gradients(ctx, upstream[0], ctx.needs_input_grad[1:])
+
+
+class DlossInPlace(torch.autograd.Function):
+    """Autograd wants a tensor that is changed in place to be the first argument."""
+
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, call: Call, backend: str, engine: str) -> torch.Tensor:
+        engines.forward(call, engine, inplace=True)
+        ctx.mark_dirty(x)
+        _remember(ctx, call, backend, ())
+        return x
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: torch.Tensor) -> Any:
+        return _gradients(ctx, upstream[0], (True,))[0], None, None, None
+
+
+class DlossOp(Dloss):
+    """The derivative of an operator in `torch.ops.dloss`, which returns what it saves too."""
+
+    @staticmethod
+    def forward(ctx: Any, how: tuple[Call, str], *arrays: Any) -> Any:  # type: ignore[override]
+        with torch._C._AutoDispatchBelowAutograd():
+            value, *saved = library.forward(*how)
+        _remember(ctx, *how, saved)
+        ctx.mark_non_differentiable(*saved)
+        return value, *saved
+
+
+def _op_with_autograd(call: Call, backend: str) -> list[torch.Tensor]:
+    if routes.transformed():
+        return [engines.evaluate(call), *library.empty_results(call)[1:]]
+    return list(DlossOp.apply((call, backend), *call.arrays))
+
+
+for _module in bce, cross_entropy, dropout, hsigmoid, kl_div, nll:
+    library.define(_module.OP, _op_with_autograd)
+
+
+def _run(call: Call, backend: str, inplace: bool) -> torch.Tensor:
+    arrays = call.arrays
+    if routes.is_everyday(arrays) and backend in ("auto", "cpu"):
+        route, engine = routes.DIRECT, "cpu"
+    else:
+        routes.check_tensors(call.op, arrays)
+        engine = routes.engine_for(backend, arrays[0].device)
+        route = routes.choose(arrays, engine)
+    if route != routes.DIRECT:
+        value = library.forward(call, backend)[0] if route == routes.TRACED else engines.evaluate(call)
+        return arrays[0].copy_(value) if inplace else value
+    if inplace:
+        # Copying a tensor onto itself moves nothing, but raises wherever changing it is forbidden.
+        return DlossInPlace.apply(arrays[0].copy_(arrays[0]), call, backend, engine)
+    if torch.is_grad_enabled() and torch._C._any_requires_grad(*arrays):
+        return Dloss.apply((call, backend, engine), *arrays)
+    return engines.forward(call, engine)[0]
+
+
+def run(call: Call, inplace: bool = False) -> torch.Tensor:
+    """Run a call on the chosen back end, under whatever autograd needs."""
+    backend = choice.name
+    if backend not in ("auto", "formula"):
+        routes.check_tensors(call.op, call.arrays)
+        if routes.choose(call.arrays, backend) == routes.AUTODIFF:
+            raise RuntimeError(
+                f"backend {backend!r} cannot run under torch.func or forward mode, or on tensor "
+                "subclasses; use 'auto' or 'formula'"
+            )
+    if call.op.sparse and call.options.sparse and torch.compiler.is_dynamo_compiling():
+        return _run_outside_graph(call, backend, inplace)
+    return _run(call, backend, inplace)
+
+
+_run_outside_graph = torch._disable_dynamo(_run)
+
+
+def run_loss(call: Call) -> torch.Tensor:
+    """Like PyTorch's losses, give float32 under autocast. The inputs need no cast for that."""
+    if call.options.dtype in ("float16", "bfloat16") and isinstance(call.arrays[0], torch.Tensor):
+        kind = call.arrays[0].device.type
+        if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+            call = Call(call.op, call.arrays, call.options._replace(dtype="float32"))
+    return run(call)

@@ -1,0 +1,62 @@
+"""Run one pass of an operator on one back end. Nothing here records a graph by itself."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import array_api_compat.torch as xp
+import torch
+
+from dloss.ops.base import Arrays, Call, SparseRows
+from dloss.ops.checks import dtype_of
+from dloss.torch import routes
+from dloss.torch.host import HOST
+
+
+def evaluate(call: Call) -> torch.Tensor:
+    """The formula's value. Where a bad index cannot raise, it gives NaN."""
+    op, arrays, options = call
+    indices = [a for a in arrays if a is not None and not a.is_floating_point()]
+    if op.check_indices and all(routes.has_values(a) for a in indices):
+        op.check_indices(xp, *arrays, options)
+    return op.evaluate(xp, arrays, options)
+
+
+def forward(call: Call, engine: str, inplace: bool = False) -> list[torch.Tensor]:
+    """The value, then what the back end saves for its backward pass."""
+    if engine == "formula":
+        value = evaluate(call)
+        return [call.arrays[0].copy_(value) if inplace else value.clone()]
+    op, arrays, options = call
+    results: Any = arrays[:1] if inplace else [HOST.empty(*r) for r in op.results(arrays, options)]
+    if op.cpu.forward(HOST, arrays, results, options) and op.check_indices:
+        op.check_indices(xp, *arrays, options)
+    return results
+
+
+def backward(
+    call: Call, engine: str, saved: Arrays, g: torch.Tensor, wanted: Sequence[bool]
+) -> list[Any]:
+    op, arrays, options = call
+    if engine == "formula":
+        if op.sparse and not routes.is_concrete(g):
+            options = options._replace(sparse=False)
+        gradients = op.differentiate(xp, g, arrays, options, wanted)
+    else:
+        gradients = [None] * len(arrays)
+        for i, a in enumerate(arrays):
+            if a is not None and wanted[i]:
+                sparse = op.is_sparse(i, options)
+                gradients[i] = SparseRows(a.shape) if sparse else HOST.empty(a.shape, dtype_of(a), a)
+        op.cpu.backward(HOST, g, arrays, saved, gradients, options)
+    return [_coo(d) if isinstance(d, SparseRows) else d for d in gradients] if op.sparse else gradients
+
+
+def _coo(gradient: SparseRows) -> torch.Tensor:
+    return torch.sparse_coo_tensor(
+        gradient.rows[None],
+        gradient.values,
+        gradient.shape,
+        device=gradient.values.device,
+        is_coalesced=True,
+        check_invariants=False,
+    )

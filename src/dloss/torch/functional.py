@@ -1,0 +1,160 @@
+"""The operators as functions. docs/operators.md defines them."""
+
+import weakref
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn._reduction import legacy_get_string
+
+from dloss.ops import bce, hsigmoid, nll
+from dloss.ops import cross_entropy as _cross_entropy
+from dloss.ops import dropout as _dropout
+from dloss.ops import kl_div as _kl_div
+from dloss.ops.hsigmoid.tree import Tree
+from dloss.torch import routes
+from dloss.torch.bridge import run, run_loss
+
+_links: weakref.WeakKeyDictionary[Tree, dict[torch.device, Tensor]] = weakref.WeakKeyDictionary()
+
+
+def _reduction(size_average: bool | None, reduce: bool | None, reduction: str) -> str:
+    if size_average is None and reduce is None:
+        return reduction
+    return legacy_get_string(size_average, reduce)
+
+
+def links_on(tree: Tree, like: Tensor) -> Tensor:
+    """A tree's links on a tensor's device, where they are copied only once."""
+    if not routes.is_concrete(like):
+        return torch.as_tensor(tree.links, device=like.device)
+    copies = _links.setdefault(tree, {})
+    if like.device not in copies:
+        with torch.inference_mode(False):  # A later training step must be able to save it.
+            copies[like.device] = torch.as_tensor(tree.links, device=like.device)
+    return copies[like.device]
+
+
+def binary_cross_entropy_with_logits(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    pos_weight: Tensor | None = None,
+    *,
+    ignore_index: int | None = None,
+    normalize: bool = False,
+) -> Tensor:
+    """weight·(pos_weight·y·softplus(−x) + (1−y)·softplus(x)), for logits x and targets y.
+
+    Elements whose target is `ignore_index` are left out. `normalize` divides by the number kept.
+    """
+    reduction = _reduction(size_average, reduce, reduction)
+    return run_loss(bce.bind(input, target, weight, reduction, pos_weight, ignore_index, normalize))
+
+
+def cross_entropy(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    size_average: bool | None = None,
+    ignore_index: int = -100,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+) -> Tensor:
+    """−log softmax(input)[target], for logits [C] or [N, C, ...].
+
+    `target` holds class indices, or probabilities in the shape of `input`.
+    """
+    reduction = _reduction(size_average, reduce, reduction)
+    return run_loss(_cross_entropy.bind(input, target, weight, ignore_index, reduction, label_smoothing))
+
+
+def nll_loss(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    size_average: bool | None = None,
+    ignore_index: int = -100,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+) -> Tensor:
+    """−input[target], for log-probabilities [C] or [N, C, ...] and class indices."""
+    reduction = _reduction(size_average, reduce, reduction)
+    return run_loss(nll.bind(input, target, weight, ignore_index, reduction))
+
+
+def kl_div(
+    input: Tensor,
+    target: Tensor,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    log_target: bool = False,
+) -> Tensor:
+    """t·(log t − input), for log-probabilities `input` and probabilities t.
+
+    `reduction="batchmean"` gives the divergence per sample; `"mean"` divides by every element.
+    """
+    reduction = _reduction(size_average, reduce, reduction)
+    return run_loss(_kl_div.bind(input, target, reduction, log_target))
+
+
+def hsigmoid_loss(
+    input: Tensor,
+    target: Tensor | None,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    tree: Tree | None = None,
+    path_table: Tensor | None = None,
+    path_code: Tensor | None = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    clip: float | None = None,
+    sparse: bool = False,
+) -> Tensor:
+    """−log P(target | input), where each node on the target's path is a logistic regression.
+
+    `input` is [N, D], `weight` [nodes, D] and `bias` [nodes]. The paths come from `tree`, from
+    `path_table` and `path_code` (one row a sample), or else from the complete tree. With `sparse`,
+    the gradients of `weight` and `bias` are sparse tensors.
+    """
+    call = hsigmoid.bind(
+        input, target, weight, bias, tree, path_table, path_code,
+        ignore_index, reduction, clip, sparse, lambda tree: links_on(tree, input),
+    )  # fmt: skip
+    return run_loss(call)
+
+
+def dropout(
+    input: Tensor,
+    p: float = 0.5,
+    training: bool = True,
+    inplace: bool = False,
+    *,
+    mode: str = "upscale_in_train",
+    axis: int | Sequence[int] | None = None,
+    seed: int | None = None,
+) -> Tensor:
+    """Zero each element with probability `p`.
+
+    `"upscale_in_train"` divides the rest by 1 − p in training; `"downscale_in_infer"` multiplies by
+    1 − p in evaluation. The mask varies along `axis`, by default all axes. Without a `seed`, one is
+    drawn from PyTorch's generator.
+    """
+
+    def make_key() -> Tensor:
+        if seed is None:
+            return torch.randint(2**32, (2,), device=input.device)
+        return torch.tensor(_dropout.seed_words(seed), device=input.device)
+
+    call = _dropout.bind(input, p, training, mode, axis, make_key)
+    if _dropout.is_identity(call):
+        return input
+    if inplace and routes.is_concrete(input) and _dropout.repeats(input.shape, input.stride()):
+        raise ValueError(f"inplace=True needs elements that share no memory; strides are {input.stride()}")
+    return run(call, inplace)

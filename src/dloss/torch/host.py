@@ -1,0 +1,52 @@
+"""Tensors and threads, for the CPU kernels.
+
+Kernels get a tensor's address, because `Tensor.numpy()` would freeze the size of its storage.
+"""
+
+import ctypes
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from dloss.cpu.host import HUGE, Described, Host, ask_for_huge_pages
+from dloss.cpu.threads import openmp_team
+
+
+class TorchHost(Host):
+    team = openmp_team(torch._C.__file__)
+
+    def threads(self) -> int:
+        return torch.get_num_threads()
+
+    def describe(self, array: Any) -> Described:
+        if type(array) is np.ndarray:
+            return super().describe(array)
+        return array.data_ptr(), (array.dtype, array.shape, array.stride())
+
+    def empty(self, shape: Sequence[int], dtype: str, like: Any = None) -> torch.Tensor:
+        tensor = allocate(shape, dtype, like, "cpu")
+        if tensor.nbytes >= HUGE:
+            ask_for_huge_pages(tensor.data_ptr(), tensor.nbytes)
+        return tensor
+
+    def write(self, array: Any, values: float | tuple[float, ...] | np.ndarray) -> None:
+        if isinstance(values, np.ndarray):
+            array.copy_(torch.from_numpy(values))
+        elif isinstance(values, tuple):
+            (ctypes.c_double * len(values)).from_address(array.data_ptr())[:] = values
+        elif array.dtype is torch.float32:  # Several times faster than `fill_`.
+            ctypes.c_float.from_address(array.data_ptr()).value = values
+        else:
+            array.copy_(torch.scalar_tensor(values, dtype=torch.float64, device="cpu"))
+
+
+def allocate(shape: Sequence[int], dtype: str, like: Any, device: Any) -> torch.Tensor:
+    """The one rule for a result's layout, which fake tensors follow too."""
+    if like is None:
+        return torch.empty(shape, dtype=getattr(torch, dtype), device=device)
+    return torch.empty_like(like, dtype=getattr(torch, dtype))
+
+
+HOST = TorchHost()

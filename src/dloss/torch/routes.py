@@ -1,0 +1,108 @@
+"""Decide how a call runs, from its tensors and from what PyTorch is doing to them."""
+
+import torch
+from torch._C import _functorch
+from torch._subclasses import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import forward_ad
+
+from dloss.ops.base import Arrays, Operator
+
+DIRECT = "direct"  # plain tensors: a back end's forward and its hand-written backward
+TRACED = "traced"  # something is recording: the same, as operators in torch.ops.dloss
+AUTODIFF = "autodiff"  # the formula in PyTorch operations, which every transform understands
+
+
+def _plain_keys() -> frozenset[int]:
+    """The dispatch keys of CPU tensors whose memory holds just what they stand for."""
+    with torch.inference_mode():
+        inference = torch._C._dispatch_keys(torch.empty(0, device="cpu"))
+    autograd = (torch._C.DispatchKey.AutogradCPU, torch._C.DispatchKey.ADInplaceOrView)
+    return frozenset((inference.raw_repr(), inference.add(autograd[0]).add(autograd[1]).raw_repr()))
+
+
+_PLAIN = _plain_keys()
+
+
+def transformed() -> bool:
+    """Whether forward mode or a `torch.func` transform is at work."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def recording() -> bool:
+    return bool(torch._C._len_torch_dispatch_stack() or torch._C._is_tracing())
+
+
+def plain_cpu(arrays: Arrays) -> bool:
+    for a in arrays:
+        if a is not None and not (
+            isinstance(a, torch.Tensor) and torch._C._dispatch_keys(a).raw_repr() in _PLAIN
+        ):
+            return False
+    return True
+
+
+def check_tensors(op: Operator, arrays: Arrays) -> None:
+    for name, a in zip(op.arrays, arrays, strict=True):
+        if a is None:
+            continue
+        if not isinstance(a, torch.Tensor):
+            raise TypeError(f"{name} must be a torch.Tensor, got {type(a).__name__}")
+        if a.layout != torch.strided:
+            raise TypeError(f"{name} has layout {a.layout}; allowed is torch.strided")
+        if a.device != arrays[0].device:
+            raise ValueError(f"{name} is on {a.device}; expected {arrays[0].device}, as input is")
+
+
+def has_values(a: torch.Tensor) -> bool:
+    """Whether Python can look at the tensor's elements without waiting for a device."""
+    if torch.compiler.is_compiling() or recording():
+        return False
+    while _functorch.is_gradtrackingtensor(a):
+        a = _functorch.get_unwrapped(a)
+    return plain_cpu([a])
+
+
+def _is_wrapper(a: torch.Tensor) -> bool:
+    """Whether the tensor is not simply its memory: batched, lazily negated, a DTensor and so on."""
+    if isinstance(a, (FakeTensor, FunctionalTensor)):
+        return False
+    keys = torch._C._dispatch_keys(a)
+    lazy = a.is_neg() or a._is_zerotensor() or keys.has(torch._C.DispatchKey.Python)
+    return lazy or _functorch.is_legacy_batchedtensor(a) or _functorch.is_functorch_wrapped_tensor(a)
+
+
+def engine_for(backend: str, device: torch.device) -> str:
+    """The back end that runs on this device: "formula", or the name of a kernel module."""
+    if backend == "auto":
+        return "cpu" if device.type == "cpu" else "formula"
+    if backend == "cpu" and device.type != "cpu":
+        raise RuntimeError(f"backend 'cpu' cannot run tensors on {device}; use 'auto' or 'formula'")
+    return backend
+
+
+def choose(arrays: Arrays, engine: str) -> str:
+    compiling = torch.compiler.is_compiling()
+    if transformed():
+        return AUTODIFF
+    if compiling:
+        subclass = torch.compiler.is_dynamo_compiling() and any(
+            hasattr(a, "__tensor_flatten__") for a in arrays
+        )
+        return AUTODIFF if engine == "formula" or subclass else TRACED
+    if any(a is not None and _is_wrapper(a) for a in arrays):
+        return AUTODIFF
+    if recording() or any(isinstance(a, FakeTensor) for a in arrays):
+        return AUTODIFF if engine == "formula" else TRACED
+    return DIRECT
+
+
+def is_everyday(arrays: Arrays) -> bool:
+    """A quick test for the commonest DIRECT call."""
+    return not (torch.compiler.is_compiling() or transformed() or recording()) and plain_cpu(arrays)
+
+
+def is_concrete(a: torch.Tensor) -> bool:
+    """Whether shapes may depend on the tensor's values, as those of a sparse gradient do."""
+    abstract = torch.compiler.is_compiling() or isinstance(a, (FakeTensor, FunctionalTensor))
+    return not (abstract or transformed() or a.is_meta or _is_wrapper(a))
