@@ -23,7 +23,7 @@ import platformdirs
 from dloss.cpu import target
 from dloss.cpu.frames import Variant
 
-_ENTRY = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+_ENTRY = ctypes.CFUNCTYPE(None)  # Its one argument is a ctypes array, which needs no conversion.
 _DIGEST = hashlib.sha256().digest_size
 _loaded: dict[tuple[Any, Variant], tuple[Any, llvm.ExecutionEngine]] = {}
 _lock = threading.RLock()

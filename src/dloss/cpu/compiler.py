@@ -1,6 +1,7 @@
 """Compile a kernel's body with Numba, behind an entry point that any thread can call."""
 
 import itertools
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -111,14 +112,18 @@ def compile_kernel(body: Callable[..., None], variant: Variant) -> llvm.ModuleRe
     with lowering.building(b), _flushing_to_zero(), _claiming_tasks(frame) as task:
         arguments = _arguments(frame, variant, task)
         kinds = [lowering.numba_type(argument) for argument in arguments]
-        options = {"error_model": "numpy", "forceinline": True, "_nrt": False}
-        compiled = numba.cfunc(numba.void(*kinds), **options)(body)
+        compiled = numba.cfunc(numba.void(*kinds), **lowering.OPTIONS)(body)
         context = cpu_target.target_context
         values = [lowering.to_numba(context, *pair) for pair in zip(kinds, arguments, strict=True)]
         call(compiled.native_name, context.get_value_type(numba.void), *values)
     b.ret_void()
 
-    linked = llvm.parse_assembly(compiled.inspect_llvm())
+    # Without a frame pointer LLVM cannot align the vectors that it spills, and one that straddles
+    # two pages can halve a thread's speed.
+    code = re.sub(
+        r"(?m)^attributes #\d+ = {", r'\g<0> "frame-pointer"="all"', compiled.inspect_llvm()
+    )
+    linked = llvm.parse_assembly(code)
     module.triple, module.data_layout = linked.triple, linked.data_layout
     linked.link_in(llvm.parse_assembly(str(module)))
     for function in linked.functions:

@@ -130,7 +130,9 @@ def following(task: Task, item: Any) -> Any:
 def next_tile(at: Cursor) -> Cursor:
     """The same place in the next row, or in the next rows if each lane has one."""
     *outer, before, last = at.index
-    return replace(at, index=(*outer, *((before, last + at.lanes) if at.across else (before + 1, last))))
+    return replace(
+        at, index=(*outer, *((before, last + at.lanes) if at.across else (before + 1, last)))
+    )
 
 
 @traced

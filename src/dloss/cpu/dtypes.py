@@ -25,8 +25,8 @@ def encode(value: Value, dtype: str) -> Value:
     if dtype == "bfloat16":
         value = value.to(F32)
         bits = value.view(I32)
-        rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
-        return where(value != value, 0x7FC0, rounded).to(I16)
+        rounded = bits + 0x7FFF + ((bits >> 16) & 1)
+        return (where(value != value, -1, rounded) >> 16).to(I16)
     if dtype == "float16":
         value = value.to(F32)
         return value.to(F16).view(I16) if has_float16() else _to_float16(value)

@@ -1,7 +1,7 @@
 """Lay a kernel's arrays out on one grid, with as few axes as their strides allow."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,6 +11,8 @@ import numpy as np
 _SPAN = 4096
 # Below this length, vectors along an axis would be mostly empty.
 _SHORT = 8
+# Lanes. Several registers to a vector hide the latency of exp and log.
+_NARROW, _WIDE = 16, 32
 
 
 class Layout(NamedTuple):
@@ -28,6 +30,7 @@ class Grid(NamedTuple):
     strides: list[tuple[int, ...]]  # each array's, on the grid
     items: int
     cost: int  # in elements
+    lanes: int
     shape: tuple[int, ...] = ()  # empty if the kernel indexes its arrays itself
     span: int = 0
     across: bool = False
@@ -67,25 +70,24 @@ def _merged(axes: Sequence[Axis], arrays: int) -> list[Axis]:
     return merged or [Axis(1, (1,) * arrays)]
 
 
-def _tiled(axes: list[Axis], span: int, across: bool = False) -> Grid:
+def _tiled(axes: list[Axis], lanes: int, span: int, across: bool = False) -> Grid:
     shape = tuple(axis.size for axis in axes)
     items = math.prod(shape[: -2 if across else -1]) * _pieces(shape[-1], span)
     if not shape[-1]:
         items = 0
     strides = list(zip(*(axis.strides for axis in axes), strict=True))
-    return Grid(strides, items, math.prod(shape), shape, span, across)
+    return Grid(strides, items, math.prod(shape), lanes, shape, span, across)
 
 
 @dataclass(frozen=True)
 class Elements:
     """Every array is broadcast to one shape, and tiles cover it in any order."""
 
-    lanes: int = 16
-
     def arrange(self, arrays: Sequence[Layout]) -> Grid:
         shape = np.broadcast_shapes(*(a.shape for a in arrays))
         axes = _axes(shape, [_broadcast(a.shape, a.strides, shape) for a in arrays])
-        return _tiled(_merged(axes, len(arrays)), _SPAN)
+        axes = _merged(axes, len(arrays))
+        return _tiled(axes, _WIDE if axes[-1].size > _NARROW else _NARROW, _SPAN)
 
 
 @dataclass(frozen=True)
@@ -97,7 +99,6 @@ class Rows:
     """
 
     per_class: tuple[str, ...] = ()
-    lanes: int = 16
 
     def arrange(self, arrays: Sequence[Layout]) -> Grid:
         shape = arrays[0].shape
@@ -117,19 +118,18 @@ class Rows:
         classes = axes.pop(c)
         rows = _merged(axes, len(arrays))
         nearer = abs(rows[-1].strides[0]) < abs(classes.strides[0]) and rows[-1].size >= _SHORT
-        if classes.size <= self.lanes or nearer:
-            return _tiled([*rows[:-1], classes, rows[-1]], self.lanes, across=True)
-        return _tiled([*rows, classes], classes.size)
+        if classes.size <= _NARROW or (nearer and classes.size < 2**31):  # Lanes count in int32.
+            return _tiled([*rows[:-1], classes, rows[-1]], _NARROW, _NARROW, across=True)
+        return _tiled([*rows, classes], _WIDE, classes.size)
 
 
 @dataclass(frozen=True)
 class Items:
     """One item for each index of the first array's first axis. The kernel keeps within bounds."""
 
-    cost_of: tuple[str, ...] = ()  # the product of these arrays' last axes is an item's cost
-    lanes: int = 32
+    cost: Callable[[dict[str, tuple[int, ...]]], int]  # of all items, from the arrays' shapes
+    lanes: int = _WIDE
 
     def arrange(self, arrays: Sequence[Layout]) -> Grid:
-        items = arrays[0].shape[0]
-        each = math.prod(a.shape[-1] for a in arrays if a.name in self.cost_of)
-        return Grid([a.strides or (0,) for a in arrays], items, items * each)
+        cost = self.cost({a.name: a.shape for a in arrays})
+        return Grid([a.strides or (0,) for a in arrays], arrays[0].shape[0], cost, self.lanes)

@@ -3,12 +3,12 @@
 import ctypes
 import mmap
 import os
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-Described = tuple[int, tuple[Hashable, tuple[int, ...], tuple[int, ...]]]
+from dloss.cpu.arguments import Scratch
 
 _HUGE_PAGE = 2 << 20
 HUGE = 2 * _HUGE_PAGE  # the least size that is sure to hold a whole huge page
@@ -27,11 +27,6 @@ class Host:
             return len(os.sched_getaffinity(0))
         return os.cpu_count() or 1
 
-    def describe(self, array: Any) -> Described:
-        """The address of an aligned array, then its dtype, shape and strides in elements."""
-        strides = tuple([stride // array.itemsize for stride in array.strides])
-        return array.ctypes.data, (array.dtype, array.shape, strides)
-
     def empty(self, shape: Sequence[int], dtype: str, like: Any = None) -> Any:
         """A new array, with its axes in the same order in memory as `like`'s if that is given."""
         if like is not None and all(like.strides):
@@ -40,7 +35,11 @@ class Host:
 
     def numpy(self, array: Any) -> np.ndarray:
         """An integer array that dloss made, as NumPy sees it."""
-        return np.asarray(array)
+        return (
+            np.ndarray(array.shape, array.dtype, array.items)
+            if type(array) is Scratch
+            else np.asarray(array)
+        )
 
     def write(self, array: Any, values: float | tuple[float, ...] | np.ndarray) -> None:
         """Fill an array with a number, a few numbers or a NumPy array."""

@@ -12,36 +12,46 @@ from typing import Any
 import numpy as np
 
 from dloss.cpu import cache, threads
+from dloss.cpu.arguments import reader, row_major
 from dloss.cpu.frames import HEADER, TOTALS, ArraySlot, Variant
 from dloss.cpu.grids import Elements, Items, Layout, Rows
 from dloss.cpu.host import Host
 
 # Elements that make a task worth waking a thread for.
-_GRAIN = 16384
+_GRAIN = 32768
 # Tasks depend on the shape alone, and their totals are added in order: so any number of threads
 # gives the same bits.
 _MOST_TASKS = 256
 
 
-@dataclass(frozen=True)
-class Positions:
-    """In an array's place: one that has no memory, and whose offsets are row-major indices."""
-
-    shape: tuple[int, ...]
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class _Plan:
     entry: Any
     tasks: int
     geometry: Any
+    address: int  # of the geometry
     frame: Any
     pack: Callable[..., None]
     summed: tuple[int, ...]
 
 
-def _row_major(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(math.prod(shape[i + 1 :]) for i in range(len(shape)))
+def _launch(plan: _Plan, host: Host, args: tuple[Any, ...], words: list[Any]) -> list[float]:
+    planes = []
+    for i in plan.summed:
+        planes.append(np.zeros((plan.tasks, 2, *args[i].shape)))
+        words[i] = planes[-1].ctypes.data
+    count, frame = host.threads() if plan.tasks > 1 else 1, plan.frame()
+    plan.pack(frame, 0, 0, min(count, plan.tasks), plan.address, *words)
+    if count == 1:
+        plan.entry(frame)
+    else:
+        threads.run(plan.entry, frame, count, host.team, (plan, args, planes))
+    for i, plane in zip(plan.summed, planes, strict=True):
+        with np.errstate(invalid="ignore", over="ignore"):
+            high, low = plane.sum(0)
+            host.write(args[i], np.where(np.isfinite(high), high + low, high))
+    totals = frame[HEADER + len(args) :]
+    return [sum(totals[0::TOTALS]), sum(totals[1::TOTALS]), sum(totals[2::TOTALS])]
 
 
 class Kernel:
@@ -62,39 +72,14 @@ class Kernel:
         self.plan = functools.lru_cache(1024)(self._plan)
 
     def __call__(self, host: Host, *args: Any) -> list[float]:
-        words: list[Any] = []
-        kinds: list[Any] = []
-        for arg in args:
-            kind = type(arg)
-            if arg is None or kind is bool:
-                word, kind = 0, arg
-            elif kind is float or kind is int:
-                word = arg
-            elif kind is Positions:
-                word, kind = 0, ("int64", arg.shape, _row_major(arg.shape))
-            else:
-                word, kind = host.describe(arg)
-            words.append(word)
-            kinds.append(kind)
+        words, kinds = reader(*map(type, args))(*args)
         plan = self.plan(*kinds)
-        planes = {i: np.zeros((plan.tasks, 2, *args[i].shape)) for i in plan.summed}
-        for i, plane in planes.items():
-            words[i] = plane.ctypes.data
-
-        count = host.threads() if plan.tasks > 1 else 1
+        if plan.tasks > 1 or plan.summed:
+            return _launch(plan, host, args, words)
         frame = plan.frame()
-        plan.pack(frame, 0, 0, min(count, plan.tasks), ctypes.addressof(plan.geometry), *words)
-        if count == 1:
-            plan.entry(frame)
-        else:
-            threads.run(plan.entry, frame, count, host.team, (plan, args, planes))
-
-        for i, plane in planes.items():
-            with np.errstate(invalid="ignore", over="ignore"):
-                high, low = plane.sum(0)
-                host.write(args[i], np.where(np.isfinite(high), high + low, high))
-        totals = frame[HEADER + len(args) :]
-        return totals if plan.tasks == 1 else [sum(totals[i::TOTALS]) for i in range(TOTALS)]
+        plan.pack(frame, 0, 0, 1, plan.address, *words)
+        plan.entry(frame)
+        return frame[-TOTALS:]
 
     def _plan(self, *kinds: Any) -> _Plan:
         arrays = {
@@ -108,26 +93,34 @@ class Kernel:
         tasks = min(_MOST_TASKS, grid.items, grid.cost // _GRAIN)
         if summed:
             for i in summed:
-                arrays[i] = arrays[i]._replace(strides=_row_major(arrays[i].shape))
+                arrays[i] = arrays[i]._replace(strides=row_major(arrays[i].shape))
             grid = self.grid.arrange(list(arrays.values()))
             # Each task sums into planes of its own, which must stay small beside the input.
             tasks = min(tasks, grid.items, grid.cost // (64 * sum(summed.values()) or 1))
         tasks = max(1, tasks)
 
-        geometry = [grid.items, tasks, *((grid.pieces, grid.span, *grid.shape) if grid.shape else ())]
+        geometry = [
+            grid.items,
+            tasks,
+            *((grid.pieces, grid.span, *grid.shape) if grid.shape else ()),
+        ]
         slots = [kind.__name__ if kind in (int, float) else kind for kind in kinds]
         for i, strides in zip(arrays, grid.strides, strict=True):
             dtype = str(kinds[i][0]).rpartition(".")[2]
             last = strides[-1] if strides[-1] in (0, 1) else None
-            slots[i] = ArraySlot(dtype, len(strides), last, self.names[i] in self.integers, i in summed)
+            slots[i] = ArraySlot(
+                dtype, len(strides), last, self.names[i] in self.integers, i in summed
+            )
             geometry += [summed[i], *strides] if i in summed else strides
         double = any(slots[i].dtype == "float64" for i in arrays)
-        variant = Variant(tuple(slots), double, len(grid.shape), self.grid.lanes, grid.across)
+        variant = Variant(tuple(slots), double, len(grid.shape), grid.lanes, grid.across)
         layout = "qqQ" + "".join({"int": "q", "float": "d"}.get(slot, "Q") for slot in slots)
+        words = (ctypes.c_int64 * len(geometry))(*geometry)
         return _Plan(
             cache.entry(self.body, variant),
             tasks,
-            (ctypes.c_int64 * len(geometry))(*geometry),
+            words,
+            ctypes.addressof(words),
             ctypes.c_double * (HEADER + len(kinds) + TOTALS * tasks),
             struct.Struct(layout).pack_into,
             tuple(summed),

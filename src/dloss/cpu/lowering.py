@@ -18,6 +18,7 @@ from numba.core.typing import templates
 from dloss.cpu import tracing
 from dloss.cpu.values import BOOL, BUILDER, F64, I64, Value
 
+OPTIONS = {"error_model": "numpy", "forceinline": True, "_nrt": False}
 _current = operator.methodcaller("current")
 
 
@@ -136,7 +137,11 @@ def _result_type(function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
 
 
 def _is_traced(kind: Any) -> bool:
-    return any(map(_is_traced, kind)) if isinstance(kind, types.BaseTuple) else isinstance(kind, Traced)
+    return (
+        any(map(_is_traced, kind))
+        if isinstance(kind, types.BaseTuple)
+        else isinstance(kind, Traced)
+    )
 
 
 def _register(target: Any, function: Callable[..., Any], *patterns: tuple[Any, ...]) -> None:
@@ -202,4 +207,4 @@ def register_marked() -> None:
         function = tracing.TRACED.pop()
         _register(function, function)
     while tracing.LOOPS:
-        extending.register_jitable(inline="always")(tracing.LOOPS.pop())
+        extending.register_jitable(**OPTIONS)(tracing.LOOPS.pop())

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from dloss.cpu.target import has_fma
 from dloss.cpu.tracing import traced
 from dloss.cpu.values import I32, I64, Value, emit, intrinsic, ir, unify
 
@@ -52,6 +53,10 @@ def at_most(x: Value, ceiling: Any) -> Value:
     return where(x > ceiling, ceiling, x)
 
 
+def sign_bit(x: Value) -> Value:
+    return x.view(_FORMAT[x.bits][0]) < 0
+
+
 @traced
 def fma(a: Any, b: Any, c: Any) -> Value:
     """a·b + c, fused where the host can."""
@@ -73,7 +78,15 @@ def times(a: Value | None, b: Value) -> Value:
 def any_lane(condition: Value) -> Value:
     if not condition.lanes:
         return condition
-    return Value(emit().bitcast(condition.llvm, ir.IntType(condition.lanes))) != 0
+    return _packed(condition) != 0
+
+
+def count_lanes(condition: Value) -> Value:
+    return intrinsic("ctpop", _packed(condition)).to(I64, signed=False)
+
+
+def _packed(condition: Value) -> Value:
+    return Value(emit().bitcast(condition.llvm, ir.IntType(condition.lanes)))
 
 
 def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
@@ -91,7 +104,10 @@ def exp(x: Value, rate: float = 1.0, lift: int = 0) -> Value:
     magic = 1.5 * 2**mantissa + bias + lift
     shifted = fma(x, rate / math.log(2), magic)
     n = shifted - magic
-    r = fma(n, -_LN2_LOW / rate, fma(n, -_LN2_HIGH / rate, x))
+    if x.bits == 32 and has_fma():  # log(2) is within 2e-9 of a float32, so one exact product does.
+        r = intrinsic("fma", n, -math.log(2) / rate, x)
+    else:
+        r = fma(n, -_LN2_LOW / rate, fma(n, -_LN2_HIGH / rate, x))
     series = (*EXPM1_RATIO[x.bits], 1.0)
     near_one = _polynomial(r, [c * rate ** (len(series) - 1 - i) for i, c in enumerate(series)])
     return near_one * (shifted.view(integer) << mantissa).view(x.dtype)

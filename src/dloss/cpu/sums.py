@@ -8,12 +8,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from dloss.cpu.cursors import Cursor, Task, Tiles, inside
-from dloss.cpu.math import at_least, fma, where
+from dloss.cpu.math import any_lane, at_least, fma, where
 from dloss.cpu.tracing import traced
 from dloss.cpu.values import F64, I32, Value, branch, constant, emit
 
 # Terms added in working precision before they move on. 32 roundings stay under 2e-6 in float32.
-_BATCH = 32
+BATCH = 32
+_TOTAL_LANES = 8
 
 
 def two_sum(a: Value, b: Value) -> tuple[Value, Value]:
@@ -23,11 +24,12 @@ def two_sum(a: Value, b: Value) -> tuple[Value, Value]:
     return total, (a - (total - from_b)) + (b - from_b)
 
 
-def fold_lanes(value: Value, combine: Callable[[Value, Value], Value]) -> Value:
-    while value.lanes > 1:
+def fold_lanes(value: Value, combine: Callable[[Value, Value], Value], lanes: int = 0) -> Value:
+    """Combine halves until `lanes` are left, or a scalar."""
+    while value.lanes > max(lanes, 1):
         half = value.lanes // 2
         value = combine(value.shuffle(range(half)), value.shuffle(range(half, 2 * half)))
-    return value.lane(0)
+    return value if lanes else value.lane(0)
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,13 @@ class Total:
         return Total(zero, zero if work == F64 else None)
 
     def __add__(self, term: Value) -> Total:
+        if term.lanes > self.high.lanes:
+            narrow = fold_lanes(term, Value.__add__, self.high.lanes)
+            term = branch(  # Widening fewer lanes is cheaper, unless adding them has overflowed.
+                ~any_lane(abs(narrow) == math.inf),
+                lambda: narrow.to(F64),
+                lambda: fold_lanes(term.to(F64), Value.__add__, self.high.lanes),
+            )
         if self.low is None:
             return Total(self.high + term.to(F64), None)
         high, error = two_sum(self.high, term)
@@ -75,7 +84,7 @@ class Sum:
 
         terms, empty = self.terms + 1, constant(0, batch.dtype).spread(batch.lanes)
         batch, high, *low = branch(
-            terms % _BATCH != 0,
+            terms % BATCH != 0,
             lambda: parts(batch, self.total),
             lambda: parts(empty, self.total + batch),
         )
@@ -88,7 +97,7 @@ class Sum:
             return (fold_lanes(value, Value.__add__) if fold else value).to(self.batch.dtype)
 
         return branch(
-            self.terms < _BATCH,
+            self.terms < BATCH,
             lambda: finish(self.batch),
             lambda: finish((self.total + self.batch).value()),
         )
@@ -102,6 +111,11 @@ def new_sum(task: Task) -> Sum:
 @traced
 def new_total(task: Task) -> Total:
     """A total with one term an element."""
+    return Total.zero(task.work, _TOTAL_LANES)
+
+
+@traced
+def new_lane_totals(task: Task) -> Total:
     return Total.zero(task.work, task.lanes)
 
 
@@ -131,11 +145,6 @@ def add_product(running: Sum, a: Value, b: Value) -> Sum:
 @traced
 def value_of(total: Total) -> Value:
     return total.value()
-
-
-@traced
-def lane_sums(running: Sum) -> Value:
-    return running.value(fold=False)
 
 
 @traced

@@ -18,10 +18,19 @@ def is_x86() -> bool:
     return processor()[0].startswith("x86_64")
 
 
+def _has(x86_feature: str) -> bool:
+    """For features that every 64-bit Arm has."""
+    triple, _, features = processor()
+    return f"+{x86_feature}" in features.split(",") or triple.startswith(("aarch64", "arm64"))
+
+
 def has_float16() -> bool:
     """Whether the processor converts float16 itself."""
-    triple, _, features = processor()
-    return "+f16c" in features.split(",") or triple.startswith(("aarch64", "arm64"))
+    return _has("f16c")
+
+
+def has_fma() -> bool:
+    return _has("fma")
 
 
 def machine() -> llvm.TargetMachine:

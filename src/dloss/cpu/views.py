@@ -21,6 +21,7 @@ from dloss.cpu.values import (
     branch,
     call,
     emit,
+    iota,
     mangled,
     stack_slot,
 )
@@ -135,40 +136,20 @@ def gather(pointers: list[Any], element: Any) -> Value:
     return Value(vector)
 
 
-def _chosen(view: View, tile: Cursor, column: Value, valid: Value) -> list[Any]:
-    """A pointer for each row of the tile to its element `column`, or to a spare 0 if not valid."""
+@traced
+def pick(view: View, tile: Cursor, column: Value, valid: Value) -> Value:
+    """One element of each of the tile's rows. Where not `valid`, it reads a spare 0 instead."""
     b, spare = emit(), stack_slot(I64)
     b.store(I64(0), spare)
     spare = b.bitcast(spare, view.address.llvm.type)
-    if tile.across:
-        valid = valid & tile.mask()
-    first = view.offset(tile.index)
-    return [
-        b.select(
-            valid.lane(k).llvm,
-            view.pointer(first + view.strides[-1] * k + column.lane(k) * view.strides[tile.axis]),
-            spare,
-        )
-        for k in range(tile.lanes if tile.across else 1)
-    ]
-
-
-@traced
-def pick(view: View, tile: Cursor, column: Value, valid: Value) -> Value:
-    """One element of each of the tile's rows, or 0 where not `valid`."""
-    pointers = _chosen(view, tile, column, valid)
+    offset = view.offset(tile.index) + column * view.strides[tile.axis]
     if not tile.across:
-        return view.read(pointers[0])
+        return view.read(b.select(valid.llvm, view.pointer(offset), spare))
+    offset += iota(tile.lanes, I64) * view.strides[-1]
+    valid &= tile.mask()
+    lanes = range(tile.lanes)
+    pointers = [b.select(valid.lane(k).llvm, view.pointer(offset.lane(k)), spare) for k in lanes]
     return view.decoded(gather(pointers, STORAGE[view.dtype]).llvm)
-
-
-@traced
-def put(view: View | None, tile: Cursor, column: Value, valid: Value, value: Value) -> None:
-    """Write one element of each of the tile's rows, where `valid`."""
-    if view is not None:
-        stored = encode(value, view.dtype)
-        for k, pointer in enumerate(_chosen(view, tile, column, valid)):
-            emit().store(stored.lane(k).llvm, pointer)
 
 
 @traced

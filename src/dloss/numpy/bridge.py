@@ -30,7 +30,11 @@ def as_array(name: str, value: Any, floats: Any = None) -> Any:
         raise TypeError(f"{name} is a masked array, whose mask would be lost; use ignore_index")
     array = np.asarray(value, None if hasattr(value, "dtype") else floats)
     whole_steps = array.flags.aligned and not any(s % (array.itemsize or 1) for s in array.strides)
-    return array if whole_steps and array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+    return (
+        array
+        if whole_steps and array.dtype.isnative
+        else array.astype(array.dtype.newbyteorder("="))
+    )
 
 
 def operator(bind: Callable[P, Bound]) -> Callable[P, Any]:
@@ -84,7 +88,9 @@ def _binder(function: Callable[..., Any]) -> Callable[..., Bound]:
     if isinstance(function, functools.partial):
         return functools.partial(_binder(function.func), *function.args, **function.keywords)
     if function not in _BINDERS:
-        raise TypeError(f"expected one of dloss's NumPy operators or a partial of one, got {function!r}")
+        raise TypeError(
+            f"expected one of dloss's NumPy operators or a partial of one, got {function!r}"
+        )
     return _BINDERS[function]
 
 
@@ -139,7 +145,9 @@ def value_and_grad(
     def both(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
         value, pullback = vjp(function, *args, argnums=argnums, **kwargs)
         if value.ndim:
-            raise ValueError(f"the value has shape {value.shape}; reduce it to a scalar, or use vjp")
+            raise ValueError(
+                f"the value has shape {value.shape}; reduce it to a scalar, or use vjp"
+            )
         return value, pullback(1.0)
 
     return both

@@ -140,6 +140,10 @@ def dropout(
     x = as_array("input", input, np.float64)
     call = _dropout.bind(x, p, training, mode, axis, make_key)
     checks.check_array("input", x, checks.FLOATS)
-    if inplace and not (x is input and x.flags.writeable and not _dropout.repeats(x.shape, x.strides)):
-        raise ValueError("inplace=True needs a writable, aligned, native array that repeats no element")
+    if inplace and not (
+        x is input and x.flags.writeable and not _dropout.repeats(x.shape, x.strides)
+    ):
+        raise ValueError(
+            "inplace=True needs a writable, aligned, native array that repeats no element"
+        )
     return Bound(call, x if inplace else None)

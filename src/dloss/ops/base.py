@@ -89,7 +89,7 @@ class Call(NamedTuple):
     """An operator with checked arguments, as each operator's `bind` returns it."""
 
     op: Operator
-    arrays: tuple[Array | None, ...]
+    arrays: tuple[Array, ...]
     options: Any
 
 

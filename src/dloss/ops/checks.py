@@ -48,6 +48,8 @@ def check_shape(name: str, array: Array, shape: Sequence[int], why: str) -> None
 
 
 def broadcast_shape(first: Sequence[int], second: Sequence[int]) -> tuple[int, ...] | None:
+    if first == second:
+        return tuple(first)
     rank = max(len(first), len(second))
     shape = []
     for a, b in zip(*((1,) * (rank - len(s)) + tuple(s) for s in (first, second)), strict=True):

@@ -12,7 +12,8 @@ def class_axis(x: Array) -> int:
 
 def row_shape(x: Array) -> tuple[int, ...]:
     """The shape of `x` without its classes."""
-    return (x.shape[0], *x.shape[2:]) if x.ndim > 1 else ()
+    shape = tuple(x.shape)
+    return shape[:1] + shape[2:] if len(shape) > 1 else ()
 
 
 def check_scores(input: Array, weight: Array | None) -> str:
@@ -22,7 +23,9 @@ def check_scores(input: Array, weight: Array | None) -> str:
         raise ValueError("input has shape (); expected [C], [N, C] or [N, C, d1, ...]")
     if weight is not None:
         checks.check_array("weight", weight, checks.NUMBERS)
-        checks.check_shape("weight", weight, (input.shape[class_axis(input)],), "one for each class")
+        checks.check_shape(
+            "weight", weight, (input.shape[class_axis(input)],), "one for each class"
+        )
     return dtype
 
 

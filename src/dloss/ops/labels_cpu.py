@@ -1,13 +1,14 @@
 """What the cross entropy and NLL kernels do with each row's label."""
 
 import math
+from typing import Any
 
 from dloss.cpu.cursors import Cursor
 from dloss.cpu.host import Host
 from dloss.cpu.math import at_least, at_most, where
-from dloss.cpu.sums import of_rows
+from dloss.cpu.sums import Total, of_rows
 from dloss.cpu.tracing import traced
-from dloss.cpu.values import I32, Value, constant, iota
+from dloss.cpu.values import I32, Value, branch, constant, iota
 from dloss.cpu.views import View, pick
 from dloss.ops.base import Arrays
 from dloss.ops.reductions_cpu import reduced
@@ -16,7 +17,7 @@ from dloss.ops.reductions_cpu import reduced
 @traced
 def read_labels(
     tile: Cursor, x: View, labels: View | None, weight: View | None, ignore: Value
-) -> tuple[Value | None, Value, Value, Value]:
+) -> tuple[Any, Value, Value, Value]:
     """Each row's label; whether it is kept; whether it names a class; and its weight, which is 0
     if it is ignored and NaN if it is out of range. Rows without labels have weight 1."""
     one = constant(1, x.work)
@@ -33,12 +34,27 @@ def read_labels(
 def is_label(at: Cursor, label: Value) -> Value:
     """Which lanes hold their row's label."""
     if at.across:
-        return label == at.index[-2]
+        return at_most(at_least(label, -1), at.length).to(I32) == at.index[-2].to(I32)
     return iota(at.lanes) == at_most(at_least(label - at.index[-1], -1), at.lanes).to(I32)
 
 
 @traced
-def add_row(total: Value, count: Value, tile: Cursor, loss: Value, weight: Value) -> tuple[Value, Value]:
+def with_label(at: Cursor, label: Value, own: Value, others: Value) -> Value:
+    """With `put_label`, gives each row `own` at its label. This one serves rows across lanes."""
+    return where(is_label(at, label), own, others) if at.across else others
+
+
+@traced
+def put_label(view: View | None, tile: Cursor, label: Value, valid: Value, own: Value) -> None:
+    """Along a single row, one more store is cheaper than a choice in every vector."""
+    if view is not None and not tile.across:
+        branch(valid, lambda: view.__setitem__((*tile.index[:-1], label), own), lambda: None)
+
+
+@traced
+def add_row(
+    total: Total, count: Total, tile: Cursor, loss: Value, weight: Value
+) -> tuple[Total, Total]:
     return total + of_rows(tile, loss), count + of_rows(tile, weight)
 
 

@@ -6,28 +6,31 @@ from typing import Any
 import torch
 
 from dloss.backends import choice
+from dloss.cpu.arguments import Scratch
 from dloss.ops import bce, cross_entropy, dropout, hsigmoid, kl_div, nll
 from dloss.ops.base import Arrays, Call
 from dloss.torch import engines, library, routes
 
 
 def _remember(ctx: Any, call: Call, backend: str, saved: Arrays) -> None:
-    ctx.op, arrays, ctx.options = call
-    ctx.backend = backend
-    ctx.save_for_backward(None if call.op.linear else arrays[0], *arrays[1:], *saved)
+    op, arrays, options = call
+    scratch, tensors = (saved, ()) if saved and type(saved[0]) is Scratch else ((), saved)
+    ctx.how = op, options, backend, scratch
+    ctx.save_for_backward(None if op.linear else arrays[0], *arrays[1:], *tensors)
 
 
 def _gradients(ctx: Any, g: torch.Tensor, wanted: Sequence[bool]) -> Sequence[Any]:
-    op, backend, tensors = ctx.op, ctx.backend, ctx.saved_tensors
-    arrays, saved = tensors[: len(op.arrays)], tensors[len(op.arrays) :]
+    (op, options, backend, scratch), tensors = ctx.how, ctx.saved_tensors
+    arrays, saved = tensors[: len(op.arrays)], scratch or tensors[len(op.arrays) :]
     if op.linear:
         rest = arrays[1:]
-        return _run(Call(op, (g, *rest), ctx.options), backend, False), *[None] * len(rest)
-    call, engine = Call(op, arrays, ctx.options), routes.engine_for(backend, g.device)
-    route = routes.DIRECT if routes.is_everyday((g,)) else routes.choose((g,), engine)
-    if torch.is_grad_enabled() or route == routes.AUTODIFF:
-        engine = "formula"  # This pass is itself being differentiated or transformed.
-    elif route == routes.TRACED and not (op.sparse and ctx.options.sparse and routes.is_concrete(g)):
+        return _run(Call(op, (g, *rest), options), backend, False), *[None] * len(rest)
+    call, (route, engine) = Call(op, arrays, options), routes.choose(op, (g,), backend)
+    if route == routes.TRACED and op.sparse and options.sparse and routes.is_concrete(g):
+        route = routes.DIRECT
+    if torch.is_grad_enabled() or route == routes.AUTODIFF or (route == routes.TRACED and scratch):
+        engine = "formula"  # This pass is itself being differentiated, transformed or traced.
+    elif route == routes.TRACED:
         return library.backward(call, backend, saved, g, wanted)
     return engines.backward(call, engine, saved, g, wanted)
 
@@ -43,6 +46,10 @@ class Dloss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *upstream: torch.Tensor) -> Any:
         return None, *_gradients(ctx, upstream[0], ctx.needs_input_grad[1:])
+
+
+# `Function.apply` only adds work for `torch.func`, whose calls take another route.
+_apply = super(torch.autograd.Function, Dloss).apply  # type: ignore[misc]
 
 
 class DlossInPlace(torch.autograd.Function):
@@ -84,33 +91,29 @@ for _module in bce, cross_entropy, dropout, hsigmoid, kl_div, nll:
 
 def _run(call: Call, backend: str, inplace: bool) -> torch.Tensor:
     arrays = call.arrays
-    if routes.is_everyday(arrays) and backend in ("auto", "cpu"):
-        route, engine = routes.DIRECT, "cpu"
-    else:
-        routes.check_tensors(call.op, arrays)
-        engine = routes.engine_for(backend, arrays[0].device)
-        route = routes.choose(arrays, engine)
+    route, engine = routes.choose(call.op, arrays, backend)
     if route != routes.DIRECT:
-        value = library.forward(call, backend)[0] if route == routes.TRACED else engines.evaluate(call)
+        value = (
+            library.forward(call, backend)[0] if route == routes.TRACED else engines.evaluate(call)
+        )
         return arrays[0].copy_(value) if inplace else value
     if inplace:
         # Copying a tensor onto itself moves nothing, but raises wherever changing it is forbidden.
         return DlossInPlace.apply(arrays[0].copy_(arrays[0]), call, backend, engine)
     if torch.is_grad_enabled() and torch._C._any_requires_grad(*arrays):
-        return Dloss.apply((call, backend, engine), *arrays)
+        return _apply((call, backend, engine), *arrays)
     return engines.forward(call, engine)[0]
 
 
 def run(call: Call, inplace: bool = False) -> torch.Tensor:
     """Run a call on the chosen back end, under whatever autograd needs."""
     backend = choice.name
-    if backend not in ("auto", "formula"):
-        routes.check_tensors(call.op, call.arrays)
-        if routes.choose(call.arrays, backend) == routes.AUTODIFF:
-            raise RuntimeError(
-                f"backend {backend!r} cannot run under torch.func or forward mode, or on tensor "
-                "subclasses; use 'auto' or 'formula'"
-            )
+    named = backend not in ("auto", "formula")
+    if named and routes.choose(call.op, call.arrays, backend)[0] == routes.AUTODIFF:
+        raise RuntimeError(
+            f"backend {backend!r} cannot run under torch.func or forward mode, or on tensor "
+            "subclasses; use 'auto' or 'formula'"
+        )
     if call.op.sparse and call.options.sparse and torch.compiler.is_dynamo_compiling():
         return _run_outside_graph(call, backend, inplace)
     return _run(call, backend, inplace)

@@ -1,15 +1,20 @@
 """Run one pass of an operator on one back end. Nothing here records a graph by itself."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import array_api_compat.torch as xp
 import torch
 
+from dloss.cpu.arguments import Scratch
 from dloss.ops.base import Arrays, Call, SparseRows
 from dloss.ops.checks import dtype_of
 from dloss.torch import routes
 from dloss.torch.host import HOST
+
+# Saved arrays up to this size are not worth freeing early, or offering to autograd's hooks.
+_SMALL = 2**14
 
 
 def evaluate(call: Call) -> torch.Tensor:
@@ -21,13 +26,17 @@ def evaluate(call: Call) -> torch.Tensor:
     return op.evaluate(xp, arrays, options)
 
 
-def forward(call: Call, engine: str, inplace: bool = False) -> list[torch.Tensor]:
-    """The value, then what the back end saves for its backward pass."""
+def forward(call: Call, engine: str, inplace: bool = False, tensors: bool = False) -> list[Any]:
+    """The value, then what the back end saves: as Scratch if small, unless `tensors` are needed."""
     if engine == "formula":
         value = evaluate(call)
         return [call.arrays[0].copy_(value) if inplace else value.clone()]
     op, arrays, options = call
-    results: Any = arrays[:1] if inplace else [HOST.empty(*r) for r in op.results(arrays, options)]
+    value, *saved = op.results(arrays, options)
+    results: list[Any] = [arrays[0] if inplace else HOST.empty(*value)]
+    small = saved and not tensors and math.prod(saved[0].shape) <= _SMALL
+    for shape, dtype, _ in saved:
+        results.append(Scratch(shape, dtype) if small else HOST.empty(shape, dtype))
     if op.cpu.forward(HOST, arrays, results, options) and op.check_indices:
         op.check_indices(xp, *arrays, options)
     return results
@@ -43,12 +52,16 @@ def backward(
         gradients = op.differentiate(xp, g, arrays, options, wanted)
     else:
         gradients = [None] * len(arrays)
-        for i, a in enumerate(arrays):
-            if a is not None and wanted[i]:
-                sparse = op.is_sparse(i, options)
-                gradients[i] = SparseRows(a.shape) if sparse else HOST.empty(a.shape, dtype_of(a), a)
+        for i, want in enumerate(wanted):
+            if want:
+                a, sparse = arrays[i], op.sparse and op.is_sparse(i, options)
+                gradients[i] = (
+                    SparseRows(a.shape) if sparse else HOST.empty(a.shape, dtype_of(a), a)
+                )
         op.cpu.backward(HOST, g, arrays, saved, gradients, options)
-    return [_coo(d) if isinstance(d, SparseRows) else d for d in gradients] if op.sparse else gradients
+    return (
+        [_coo(d) if isinstance(d, SparseRows) else d for d in gradients] if op.sparse else gradients
+    )
 
 
 def _coo(gradient: SparseRows) -> torch.Tensor:

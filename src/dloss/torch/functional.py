@@ -70,7 +70,9 @@ def cross_entropy(
     `target` holds class indices, or probabilities in the shape of `input`.
     """
     reduction = _reduction(size_average, reduce, reduction)
-    return run_loss(_cross_entropy.bind(input, target, weight, ignore_index, reduction, label_smoothing))
+    return run_loss(
+        _cross_entropy.bind(input, target, weight, ignore_index, reduction, label_smoothing)
+    )
 
 
 def nll_loss(
@@ -156,5 +158,7 @@ def dropout(
     if _dropout.is_identity(call):
         return input
     if inplace and routes.is_concrete(input) and _dropout.repeats(input.shape, input.stride()):
-        raise ValueError(f"inplace=True needs elements that share no memory; strides are {input.stride()}")
+        raise ValueError(
+            f"inplace=True needs elements that share no memory; strides are {input.stride()}"
+        )
     return run(call, inplace)

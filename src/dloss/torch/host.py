@@ -10,29 +10,29 @@ from typing import Any
 import numpy as np
 import torch
 
-from dloss.cpu.host import HUGE, Described, Host, ask_for_huge_pages
+from dloss.cpu.arguments import Scratch
+from dloss.cpu.host import HUGE, Host, ask_for_huge_pages
 from dloss.cpu.threads import openmp_team
+from dloss.ops.checks import FLOATS
+
+_DTYPES = {name: getattr(torch, name) for name in (*FLOATS, "int64")}
+_CPU = torch.device("cpu")
 
 
 class TorchHost(Host):
     team = openmp_team(torch._C.__file__)
-
-    def threads(self) -> int:
-        return torch.get_num_threads()
-
-    def describe(self, array: Any) -> Described:
-        if type(array) is np.ndarray:
-            return super().describe(array)
-        return array.data_ptr(), (array.dtype, array.shape, array.stride())
+    threads = staticmethod(torch.get_num_threads)
 
     def empty(self, shape: Sequence[int], dtype: str, like: Any = None) -> torch.Tensor:
-        tensor = allocate(shape, dtype, like, "cpu")
+        tensor = allocate(shape, dtype, like, _CPU)
         if tensor.nbytes >= HUGE:
             ask_for_huge_pages(tensor.data_ptr(), tensor.nbytes)
         return tensor
 
     def write(self, array: Any, values: float | tuple[float, ...] | np.ndarray) -> None:
-        if isinstance(values, np.ndarray):
+        if type(array) is Scratch:
+            array.items[:] = values if type(values) is tuple else (values,)
+        elif isinstance(values, np.ndarray):
             array.copy_(torch.from_numpy(values))
         elif isinstance(values, tuple):
             (ctypes.c_double * len(values)).from_address(array.data_ptr())[:] = values
@@ -45,8 +45,8 @@ class TorchHost(Host):
 def allocate(shape: Sequence[int], dtype: str, like: Any, device: Any) -> torch.Tensor:
     """The one rule for a result's layout, which fake tensors follow too."""
     if like is None:
-        return torch.empty(shape, dtype=getattr(torch, dtype), device=device)
-    return torch.empty_like(like, dtype=getattr(torch, dtype))
+        return torch.empty(shape, dtype=_DTYPES[dtype], device=device)
+    return torch.empty_like(like, dtype=_DTYPES[dtype])
 
 
 HOST = TorchHost()

@@ -116,7 +116,9 @@ class HSigmoid(nn.Module):
     def _stored_tree(self, state: Tensor) -> Tree:
         tree = Tree.from_array(state.numpy(force=True))
         if (tree.num_classes, tree.num_nodes) != (self.num_classes, self.tree.num_nodes):
-            raise ValueError(f"the state dict holds {tree}, but this layer was made for {self.tree}")
+            raise ValueError(
+                f"the state dict holds {tree}, but this layer was made for {self.tree}"
+            )
         return tree
 
     def _load_from_state_dict(self, state: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
@@ -125,4 +127,6 @@ class HSigmoid(nn.Module):
         super()._load_from_state_dict(state, prefix, *args, **kwargs)
 
     def extra_repr(self) -> str:
-        return f"{self.in_features}, {self.tree}, bias={self.bias is not None}, sparse={self.sparse}"
+        return (
+            f"{self.in_features}, {self.tree}, bias={self.bias is not None}, sparse={self.sparse}"
+        )

@@ -41,13 +41,17 @@ def _engine(call: Call, backend: str) -> str:
     routes.check_tensors(call.op, call.arrays)
     engine = routes.engine_for(backend, call.arrays[0].device)
     if engine == "formula":
-        raise RuntimeError(f"dloss has no kernel for {call.arrays[0].device}: trace the model there")
+        raise RuntimeError(
+            f"dloss has no kernel for {call.arrays[0].device}: trace the model there"
+        )
     return engine
 
 
 def define(op: Operator, autograd: Callable[[Call, str], list[torch.Tensor]]) -> None:
     """Register `op`, with `autograd` as its forward pass wherever derivatives may be wanted."""
-    options = [f"{_SCHEMA_TYPES[t]} {name}" for name, t in typing.get_type_hints(op.options).items()]
+    options = [
+        f"{_SCHEMA_TYPES[t]} {name}" for name, t in typing.get_type_hints(op.options).items()
+    ]
     arguments = ", ".join([*(f"Tensor? {name}" for name in op.arrays), *options, "str backend"])
 
     def parse(args: Sequence[Any]) -> tuple[Call, str]:
@@ -56,7 +60,7 @@ def define(op: Operator, autograd: Callable[[Call, str], list[torch.Tensor]]) ->
 
     def run_forward(*args: Any) -> list[torch.Tensor]:
         call, backend = parse(args)
-        return engines.forward(call, _engine(call, backend))
+        return engines.forward(call, _engine(call, backend), tensors=True)
 
     def run_backward(g: torch.Tensor, saved: Arrays, wanted: list[bool], *args: Any) -> list[Any]:
         call, backend = parse(args)
@@ -76,4 +80,9 @@ def define(op: Operator, autograd: Callable[[Call, str], list[torch.Tensor]]) ->
     add(op.name, "", run_forward, lambda *args: empty_results(parse(args)[0]))
     _LIBRARY.impl(op.name, lambda *args: autograd(*parse(args)), "Autograd")
     if not op.linear:
-        add(f"{op.name}_backward", "Tensor g, Tensor[] saved, bool[] wanted, ", run_backward, fake_backward)
+        add(
+            f"{op.name}_backward",
+            "Tensor g, Tensor[] saved, bool[] wanted, ",
+            run_backward,
+            fake_backward,
+        )

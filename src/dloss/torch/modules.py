@@ -65,7 +65,9 @@ class KLDivLoss(nn.KLDivLoss):
     """See `kl_div`."""
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        return functional.kl_div(input, target, reduction=self.reduction, log_target=self.log_target)
+        return functional.kl_div(
+            input, target, reduction=self.reduction, log_target=self.log_target
+        )
 
 
 class Dropout(nn.Dropout):

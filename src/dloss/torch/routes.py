@@ -5,6 +5,7 @@ from torch._C import _functorch
 from torch._subclasses import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 
 from dloss.ops.base import Arrays, Operator
 
@@ -12,16 +13,7 @@ DIRECT = "direct"  # plain tensors: a back end's forward and its hand-written ba
 TRACED = "traced"  # something is recording: the same, as operators in torch.ops.dloss
 AUTODIFF = "autodiff"  # the formula in PyTorch operations, which every transform understands
 
-
-def _plain_keys() -> frozenset[int]:
-    """The dispatch keys of CPU tensors whose memory holds just what they stand for."""
-    with torch.inference_mode():
-        inference = torch._C._dispatch_keys(torch.empty(0, device="cpu"))
-    autograd = (torch._C.DispatchKey.AutogradCPU, torch._C.DispatchKey.ADInplaceOrView)
-    return frozenset((inference.raw_repr(), inference.add(autograd[0]).add(autograd[1]).raw_repr()))
-
-
-_PLAIN = _plain_keys()
+_PLAIN = torch.Tensor, torch.nn.Parameter
 
 
 def transformed() -> bool:
@@ -34,16 +26,20 @@ def recording() -> bool:
 
 
 def plain_cpu(arrays: Arrays) -> bool:
-    for a in arrays:
-        if a is not None and not (
-            isinstance(a, torch.Tensor) and torch._C._dispatch_keys(a).raw_repr() in _PLAIN
-        ):
-            return False
+    """Whether these are CPU tensors whose memory holds just what they stand for."""
+    try:
+        for a in arrays:
+            if a is not None and not (
+                type(a) in _PLAIN and a.is_cpu and not a.is_neg() and (a.data_ptr() or not a.numel())
+            ):
+                return False
+    except RuntimeError:  # It has no memory of its own: it is sparse or batched.
+        return False
     return True
 
 
 def check_tensors(op: Operator, arrays: Arrays) -> None:
-    for name, a in zip(op.arrays, arrays, strict=True):
+    for name, a in zip(op.arrays, arrays, strict=False):
         if a is None:
             continue
         if not isinstance(a, torch.Tensor):
@@ -56,7 +52,7 @@ def check_tensors(op: Operator, arrays: Arrays) -> None:
 
 def has_values(a: torch.Tensor) -> bool:
     """Whether Python can look at the tensor's elements without waiting for a device."""
-    if torch.compiler.is_compiling() or recording():
+    if is_compiling() or recording():
         return False
     while _functorch.is_gradtrackingtensor(a):
         a = _functorch.get_unwrapped(a)
@@ -69,7 +65,9 @@ def _is_wrapper(a: torch.Tensor) -> bool:
         return False
     keys = torch._C._dispatch_keys(a)
     lazy = a.is_neg() or a._is_zerotensor() or keys.has(torch._C.DispatchKey.Python)
-    return lazy or _functorch.is_legacy_batchedtensor(a) or _functorch.is_functorch_wrapped_tensor(a)
+    return (
+        lazy or _functorch.is_legacy_batchedtensor(a) or _functorch.is_functorch_wrapped_tensor(a)
+    )
 
 
 def engine_for(backend: str, device: torch.device) -> str:
@@ -81,8 +79,17 @@ def engine_for(backend: str, device: torch.device) -> str:
     return backend
 
 
-def choose(arrays: Arrays, engine: str) -> str:
-    compiling = torch.compiler.is_compiling()
+def choose(op: Operator, arrays: Arrays, backend: str) -> tuple[str, str]:
+    """The route and the engine."""
+    if backend == "auto" and is_everyday(arrays):
+        return DIRECT, "cpu"
+    check_tensors(op, arrays)
+    engine = engine_for(backend, arrays[0].device)
+    return _route(arrays, engine), engine
+
+
+def _route(arrays: Arrays, engine: str) -> str:
+    compiling = is_compiling()
     if transformed():
         return AUTODIFF
     if compiling:
@@ -99,10 +106,10 @@ def choose(arrays: Arrays, engine: str) -> str:
 
 def is_everyday(arrays: Arrays) -> bool:
     """A quick test for the commonest DIRECT call."""
-    return not (torch.compiler.is_compiling() or transformed() or recording()) and plain_cpu(arrays)
+    return not (is_compiling() or transformed() or recording()) and plain_cpu(arrays)
 
 
 def is_concrete(a: torch.Tensor) -> bool:
     """Whether shapes may depend on the tensor's values, as those of a sparse gradient do."""
-    abstract = torch.compiler.is_compiling() or isinstance(a, (FakeTensor, FunctionalTensor))
+    abstract = is_compiling() or isinstance(a, (FakeTensor, FunctionalTensor))
     return not (abstract or transformed() or a.is_meta or _is_wrapper(a))

@@ -57,7 +57,9 @@ def bind(
                 )
     checks.check_choice("reduction", reduction, checks.REDUCTIONS)
     if normalize and reduction == "mean":
-        raise ValueError("normalize=True takes reduction 'none' or 'sum': 'mean' would divide twice")
+        raise ValueError(
+            "normalize=True takes reduction 'none' or 'sum': 'mean' would divide twice"
+        )
     if ignore_index is not None:  # Past 2^24, float32 could not tell it from its neighbours.
         ignore_index = checks.check_integer("ignore_index", ignore_index, 1 - 2**24, 2**24 - 1)
     options = Options(dtype, reduction, ignore_index, bool(normalize))

@@ -6,7 +6,7 @@ from dloss.cpu.cursors import Tiles, inside
 from dloss.cpu.grids import Elements
 from dloss.cpu.host import Host
 from dloss.cpu.kernel import kernel
-from dloss.cpu.math import fma, log1p_ratio, root_exp, times, where
+from dloss.cpu.math import fma, log1p_ratio, root_exp, sign_bit, times, where
 from dloss.cpu.sums import new_total, report
 from dloss.cpu.tracing import traced
 from dloss.cpu.values import Value
@@ -22,16 +22,22 @@ def _unless_ignored(value: Value, y: Value, ignore: Value | None) -> Value:
     return value if ignore is None else where(y == ignore, 0.0, value)
 
 
-def _softplus_pair(x: Value, factor: Value | None, a: Value | None, b: Value | None) -> Value:
-    """factor·(a·sp(−x) + b·sp(x))."""
+def _softplus_pair(
+    x: Value, factor: Value | None, a: Value, b: Value, convex: bool = False
+) -> Value:
+    """factor·(a·sp(−x) + b·sp(x)). `convex` says that a + b is 1."""
     h = root_exp(-abs(x))
-    slope, tail = times(factor, where(x > 0.0, b, a)), times(factor, a + b)
-    return fma(tail * log1p_ratio(h * h) * h, h, times(slope, abs(x)))
+    slope = times(factor, where(sign_bit(x), a, b))
+    tail = factor if convex else times(factor, a + b)
+    line = where(slope == 0.0, 0.0, slope * abs(x))
+    e = h * h
+    return fma(log1p_ratio(e), e if tail is None else tail * h * h, line)
 
 
 @traced
 def _loss(x: Value, y: Value, w: Value | None, p: Value | None, scale: Value | None) -> Value:
-    return _softplus_pair(x, w if scale is None else times(w, scale), times(p, y), 1.0 - y)
+    factor = w if scale is None else times(w, scale)
+    return _softplus_pair(x, factor, times(p, y), 1.0 - y, convex=p is None)
 
 
 @traced
@@ -41,7 +47,7 @@ def _gradients(
     gw, up, down = times(w, g), 1.0 - y, -times(p, y)
     h = root_exp(-abs(x))
     k = gw / fma(h, h, 1.0)
-    dx = fma(k * where(x > 0.0, down, up) * h, h, k * where(x > 0.0, up, down))
+    dx = fma(k * where(sign_bit(x), up, down) * h, h, k * where(sign_bit(x), down, up))
     one = y.like(1.0)
     dy = _softplus_pair(x, gw, one if p is None else p, -one)
     dw = _softplus_pair(x, g, -down, up)

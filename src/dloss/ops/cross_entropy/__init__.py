@@ -52,7 +52,9 @@ def bind(
         checks.check_shape("target", target, input.shape, why)
         if ignore_index >= 0:
             raise ValueError(f"ignore_index is {ignore_index}, but needs class indices as target")
-        dtype = checks.promote(dtype, target_dtype, None if weight is None else checks.dtype_of(weight))
+        dtype = checks.promote(
+            dtype, target_dtype, None if weight is None else checks.dtype_of(weight)
+        )
     else:
         target = labels.check_labels(input, target)
     options = Options(

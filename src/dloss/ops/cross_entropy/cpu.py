@@ -11,15 +11,26 @@ from dloss.cpu.cursors import Cursor, Tiles, filled, next_tile
 from dloss.cpu.grids import Rows
 from dloss.cpu.host import Host
 from dloss.cpu.kernel import kernel
-from dloss.cpu.math import at_least, exp, fma, log, root_exp, sqrt, times, where
+from dloss.cpu.math import (
+    any_lane,
+    at_least,
+    count_lanes,
+    exp,
+    fma,
+    log,
+    root_exp,
+    sqrt,
+    times,
+    where,
+)
 from dloss.cpu.sums import Sum, in_row, new_row_total, new_sum, report, row_max, row_sum
 from dloss.cpu.tracing import loop, traced
-from dloss.cpu.values import Value
-from dloss.cpu.views import View, pick, prefetch, put
+from dloss.cpu.values import I32, Value, branch, constant
+from dloss.cpu.views import View, pick, prefetch
 from dloss.ops.base import Arrays
 from dloss.ops.cross_entropy import Options
 from dloss.ops.labels import class_axis
-from dloss.ops.labels_cpu import add_row, finish, is_label, read_labels
+from dloss.ops.labels_cpu import add_row, finish, is_label, put_label, read_labels, with_label
 from dloss.ops.primitives import Array
 from dloss.ops.reductions_cpu import share
 
@@ -34,14 +45,27 @@ def _below(x: Value, top: Value) -> Value:
 
 
 @traced
-def _add_exp(rest: Sum, ties: Sum, x: Value, top: Value) -> tuple[Sum, Sum]:
-    is_top = x == top
-    return rest + where(is_top, 0.0, exp(x - top, lift=_LIFT)), ties + where(is_top, 1.0, x.like(0))
+def _no_ties(tiles: Tiles) -> Value:
+    return constant(0, I32).spread(tiles.lanes) if tiles.across else constant(0)
 
 
 @traced
-def _root(tile: Cursor, rest: Sum, ties: Sum, top: Value) -> Value:
-    others = at_least(row_sum(tile, ties) - 1.0, 0.0)
+def _add_exp(rest: Sum, ties: Value, x: Value, top: Value) -> tuple[Sum, Value]:
+    """Add exp(x − top) to `rest`, but count the maxima instead."""
+    is_top = x == top
+    if ties.lanes:
+        return rest + where(is_top, 0.0, exp(x - top, lift=_LIFT)), ties + is_top.to(I32)
+    x, ties = branch(
+        ~any_lane(is_top),
+        lambda: (x, ties),
+        lambda: (where(is_top, -math.inf, x), ties + count_lanes(is_top)),
+    )
+    return rest + exp(x - top, lift=_LIFT), ties
+
+
+@traced
+def _root(tile: Cursor, rest: Sum, ties: Value, top: Value) -> Value:
+    others = at_least(ties - 1, 0).to(top.dtype)
     root = sqrt(fma(others, 2.0**_LIFT, row_sum(tile, rest))) * 2.0 ** (-_LIFT // 2)
     return where((abs(top) == math.inf) & (others > 0.0), math.nan, root)  # There is no limit.
 
@@ -55,8 +79,9 @@ def _log1p_rest(factor: Value, root: Value) -> Value:
 
 @traced
 def _softmax_times(factor: Value, x: Value, top: Value) -> Value:
-    """factor·exp(x − top)."""
-    h = root_exp(-_below(x, top))
+    """factor·exp(x − top). A NaN in x has reached `factor` already; one from inf − inf means 0."""
+    gap = x - top
+    h = root_exp(where(gap < 0.0, gap, 0.0))
     return factor * h * h
 
 
@@ -67,6 +92,14 @@ def _slope(g: Value, x: Value, q: Value, mass: Value, top: Value, root: Value) -
     h = root_exp(x - top)
     at_top = fma(-(k * q * root), root, k * (mass - q))
     return where(x == top, at_top, fma(k * mass * h, h, -(g * q)))
+
+
+@traced
+def _fetch_ahead(at: Cursor, *views: View) -> None:
+    """With a stream of memory for each class, the processor's own prefetcher falls behind."""
+    if at.across:
+        for view in views:
+            prefetch(view, next_tile(next_tile(at)))
 
 
 @loop
@@ -84,7 +117,7 @@ def _forward_labels(
     total, count = new_row_total(tiles), new_row_total(tiles)
     for tile in tiles:
         label, kept, valid, a = read_labels(tile, x, labels, w, ignore)
-        top, rest, ties = _row_top(tiles, tile, x), new_sum(tiles), new_sum(tiles)
+        top, rest, ties = _row_top(tiles, tile, x), new_sum(tiles), _no_ties(tiles)
         for at in tile:
             prefetch(x, next_tile(at))
             rest, ties = _add_exp(rest, ties, in_row(at, x[at], -math.inf), top)
@@ -105,10 +138,13 @@ def _backward_labels(
         label, kept, valid, a = read_labels(tile, x, labels, w, ignore)
         upstream, top, root = g[tile] * scale, tops[tile], roots[tile]
         factor = upstream * a / fma(root, root, 1.0)
-        own = _slope(upstream, pick(x, tile, label, valid), a, a, top, root)
+        own = where(kept, _slope(upstream, pick(x, tile, label, valid), a, a, top, root), 0.0)
         for at in tile:
-            dx[at] = where(kept, _softmax_times(factor, x[at], top), 0.0)
-        put(dx, tile, label, valid, own)
+            _fetch_ahead(at, x, dx)
+            dx[at] = with_label(
+                at, label, own, where(kept, _softmax_times(factor, x[at], top), 0.0)
+            )
+        put_label(dx, tile, label, valid, own)
 
 
 @traced
@@ -130,7 +166,7 @@ def _forward(
     total, count = new_row_total(tiles), new_row_total(tiles)
     for tile in tiles:
         label, kept, _, a = read_labels(tile, x, labels, w, ignore)
-        top, rest, ties = _row_top(tiles, tile, x), new_sum(tiles), new_sum(tiles)
+        top, rest, ties = _row_top(tiles, tile, x), new_sum(tiles), _no_ties(tiles)
         mass, gaps = new_sum(tiles), new_sum(tiles)
         for at in tile:
             prefetch(x, next_tile(at))

@@ -51,7 +51,9 @@ def bind(
     else:
         scale = 1.0 if upscale else 1 - p
     threshold = math.ceil(p * 2**32) if training else 0
-    dtype = checks.check_array("input", input, checks.FLOATS if threshold or scale != 1 else checks.NUMBERS)
+    dtype = checks.check_array(
+        "input", input, checks.FLOATS if threshold or scale != 1 else checks.NUMBERS
+    )
     shared, rank = 0, input.ndim
     if axis is not None:
         shared = (1 << rank) - 1
@@ -64,7 +66,9 @@ def bind(
 def repeats(shape: Sequence[int], strides: Sequence[int]) -> bool:
     """Whether elements may share memory, so that writing in place would go wrong."""
     reach = 0
-    for stride, size in sorted((abs(stride), size) for stride, size in zip(strides, shape, strict=True)):
+    for stride, size in sorted(
+        (abs(stride), size) for stride, size in zip(strides, shape, strict=True)
+    ):
         if size > 1 and stride <= reach:
             return 0 not in shape
         reach += stride * (size - 1)

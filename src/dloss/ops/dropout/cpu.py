@@ -1,9 +1,10 @@
 """One kernel for both directions, which makes the mask in registers."""
 
+from dloss.cpu.arguments import positions_in
 from dloss.cpu.cursors import Cursor, Tiles
 from dloss.cpu.grids import Elements
 from dloss.cpu.host import Host
-from dloss.cpu.kernel import Positions, kernel
+from dloss.cpu.kernel import kernel
 from dloss.cpu.math import times, where
 from dloss.cpu.tracing import traced
 from dloss.cpu.values import I32, I64, Value, branch, iota
@@ -49,7 +50,9 @@ def _words(positions: View, at: Cursor, k0: Value, k1: Value) -> Value:
 
     def unaligned() -> Value:
         body = _words_from(first >> 2, at.lanes, k0, k1)
-        after = _words_from((first + at.lanes) >> 2, 4, k0, k1).shuffle([0, 1, 2, 3] * (at.lanes // 4))
+        after = _words_from((first + at.lanes) >> 2, 4, k0, k1).shuffle(
+            [0, 1, 2, 3] * (at.lanes // 4)
+        )
         one, two, three = (body.shuffle(range(k, k + at.lanes), after) for k in (1, 2, 3))
         return where(first & 3 == 1, one, where(first & 3 == 2, two, three))
 
@@ -58,7 +61,13 @@ def _words(positions: View, at: Cursor, k0: Value, k1: Value) -> Value:
 
 @traced
 def _dropped(
-    x: Value, positions: View | None, at: Cursor, k0: Value, k1: Value, threshold: Value, scale: Value
+    x: Value,
+    positions: View | None,
+    at: Cursor,
+    k0: Value,
+    k1: Value,
+    threshold: Value,
+    scale: Value,
 ) -> Value:
     if positions is None:
         return times(x, scale)
@@ -67,7 +76,7 @@ def _dropped(
     return where(kept, x * scale, 0.0)
 
 
-@kernel(Elements(lanes=32))
+@kernel(Elements())
 def _drop(
     tiles: Tiles, x: View, out: View, positions: View, k0: Value, k1: Value, threshold: Value,
     scale: Value,
@@ -79,7 +88,7 @@ def _drop(
 
 def forward(host: Host, arrays: Arrays, results: Arrays, options: Options) -> bool:
     x, key = arrays
-    positions = None if key is None else Positions(mask_shape(x, options.shared))
+    positions = None if key is None else positions_in(mask_shape(x, options.shared))
     k0, k1 = (0, 0) if key is None else key.tolist()
     _drop(host, x, results[0], positions, k0, k1, options.threshold, options.scale)
     return False

@@ -16,6 +16,8 @@ KEY_STEPS = 0x9E3779B9, 0xBB67AE85
 
 
 def mask_shape(x: Array, shared: int) -> tuple[int, ...]:
+    if not shared:
+        return tuple(x.shape)
     return tuple(1 if shared >> axis & 1 else size for axis, size in enumerate(x.shape))
 
 

@@ -9,12 +9,21 @@ from typing import Any
 
 import numpy as np
 
-from dloss.cpu.cursors import Cursor, Task, following, inside, vectors
+from dloss.cpu.cursors import Cursor, Task, filled, following, inside, vectors
 from dloss.cpu.grids import Items
 from dloss.cpu.host import Host
 from dloss.cpu.kernel import kernel
 from dloss.cpu.math import at_least, at_most, fma, log1p_ratio, root_exp, times, where
-from dloss.cpu.sums import add_product, lane_sums, new_row_total, new_sum, report, row_sum, value_of
+from dloss.cpu.sums import (
+    BATCH,
+    add_product,
+    new_lane_totals,
+    new_row_total,
+    new_sum,
+    report,
+    row_sum,
+    value_of,
+)
 from dloss.cpu.tracing import loop, traced
 from dloss.cpu.values import Value, constant
 from dloss.cpu.views import View, prefetch
@@ -24,8 +33,9 @@ from dloss.ops.hsigmoid import Options
 from dloss.ops.primitives import Array
 from dloss.ops.reductions_cpu import reduced, share
 
-# The weight's gradient is cut into parts with at most this fraction of its rows and of the steps.
-_PARTS = 64
+# A gradient is cut into parts with at most 1/64 of its rows and of the steps, unless those are few.
+_PARTS, _FEW = 64, 1024
+_AHEAD = 8  # steps between fetching a row and reading it
 
 
 @traced
@@ -61,7 +71,9 @@ def dot(task: Task, x: View, i: int, weight: View, node: int, width: int, soon: 
 
 
 @traced
-def _start(label: Value | None, links: View | None, nodes: Value, classes: Value, ignore: Value) -> Any:
+def _start(
+    label: Value | None, links: View | None, nodes: Value, classes: Value, ignore: Value
+) -> Any:
     """Whether the sample is kept, whether its label is out of range, and its leaf."""
     if label is None:
         return nodes == nodes, nodes != nodes, nodes
@@ -90,7 +102,10 @@ def _loss_and_slope(at: Cursor, z: Value, key: Value, clip: Value | None) -> tup
     return loss, where((key & 1) == 1, -slope, slope)
 
 
-@kernel(Items(("x", "keys")), integers=("target", "links", "table", "code", "keys"))
+@kernel(
+    Items(lambda shape: math.prod(shape["keys"]) * shape["x"][1]),
+    integers=("target", "links", "table", "code", "keys"),
+)
 def _forward(
     task: Task, x: View, target: View, weight: View, bias: View, links: View, table: View,
     code: View, out: View, keys: View, slopes: View, width: int, depth: int, nodes: int,
@@ -129,50 +144,59 @@ def _forward(
     report(task, total, count, faults)
 
 
-@kernel(Items(("dx", "keys"), lanes=64), integers=("keys",))
-def _backward_input(
-    task: Task, dx: View, weight: View, keys: View, slopes: View, g: View,
-    width: int, depth: int, node_shift: int, scale: Value,
+@loop
+def _batch_sum(
+    task: Task, at: Cursor, source: View, keys: View, dz: View, start: int, stop: int, end: int,
+    shift: int, mask: int,
+) -> Value:  # fmt: skip
+    """Σ dz[k]·source[the row that keys[k] names], for k from `start` to `stop`."""
+    terms = filled(task, 0.0)
+    for k in range(start, stop):
+        prefetch(source, (keys[min(k + _AHEAD, end - 1)] >> shift & mask, at))
+        if dz[k] != 0.0:  # 0 × inf is 0.
+            terms = fma(dz[k], source[keys[k] >> shift & mask, at], terms)
+    return terms
+
+
+@kernel(
+    Items(
+        lambda shape: shape["keys"][0] * shape["source"][1] + math.prod(shape.get("out", ())), 64
+    ),
+    integers=("parts", "keys"),
+)
+def _backward(
+    task: Task, parts: View, keys: View, slopes: View, g: View, dz: View, source: View, out: View,
+    dbias: View, width: int, sample_shift: int, node_shift: int, by_node: int, scale: Value,
 ) -> None:  # fmt: skip
-    for i in task:
-        for at in vectors(task, width):
-            terms = new_sum(task)
-            for level in range(depth):
-                prefetch(weight, (max(keys[following(task, i), level] >> node_shift, 0), at))
-                node, dz = keys[i, level] >> node_shift, g[i] * scale * slopes[i, level]
-                if node >= 0 and dz != 0.0:
-                    terms = add_product(terms, dz, weight[node, at])
-            dx[i, at] = lane_sums(terms)
+    """Each row of `out` sums dz times a row of `source` over its steps, whose keys adjoin.
 
-
-@traced
-def _sample_and_level(key: Value, sample_shift: Value, node_shift: Value) -> tuple[Any, Any]:
-    one = constant(1)
-    return (key & ((one << node_shift) - 1)) >> sample_shift, (key & ((one << sample_shift) - 1)) >> 1
-
-
-@kernel(Items(("keys", "x"), lanes=64), integers=("parts", "keys"))
-def _backward_nodes(
-    task: Task, parts: View, keys: View, x: View, slopes: View, g: View, dweight: View, dbias: View,
-    width: int, sample_shift: int, node_shift: int, scale: Value,
-) -> None:  # fmt: skip
+    By node, that takes the input to the weight's gradient; by sample, the weight to the input's.
+    """
+    samples, levels = (1 << node_shift - sample_shift) - 1, (1 << sample_shift - 1) - 1
+    own_shift, own_mask = (node_shift, -1) if by_node else (sample_shift, samples)
+    shift, mask = (sample_shift, samples) if by_node else (node_shift, -1)
     for part in task:
-        stop = parts[part, 2]
+        stop, end = parts[part, 2], parts[part, 3]
+        for k in range(stop, end):
+            i, level = keys[k] >> sample_shift & samples, keys[k] >> 1 & levels
+            dz[k] = g[i] * scale * slopes[i, level]
         for row in range(parts[part, 0], parts[part, 1]):
             start, total = stop, new_row_total(task)
-            while stop < parts[part, 3] and keys[stop] >> node_shift == row:
-                i, level = _sample_and_level(keys[stop], sample_shift, node_shift)
-                total += g[i] * scale * slopes[i, level]
+            while stop < end and keys[stop] >> own_shift & own_mask == row:
+                total += dz[stop]
                 stop += 1
             dbias[row] = value_of(total)
             for at in vectors(task, width):
-                terms = new_sum(task)
-                for k in range(start, stop):
-                    i, level = _sample_and_level(keys[k], sample_shift, node_shift)
-                    dz = g[i] * scale * slopes[i, level]
-                    if dz != 0.0:
-                        terms = add_product(terms, dz, x[i, at])
-                dweight[row, at] = lane_sums(terms)
+                if stop - start <= BATCH:
+                    out[row, at] = _batch_sum(
+                        task, at, source, keys, dz, start, stop, end, shift, mask
+                    )
+                    continue
+                totals = new_lane_totals(task)
+                for first in range(start, stop, BATCH):
+                    last = min(first + BATCH, stop)
+                    totals += _batch_sum(task, at, source, keys, dz, first, last, end, shift, mask)
+                out[row, at] = value_of(totals)
 
 
 def _shifts(keys: Array) -> tuple[int, int]:
@@ -202,33 +226,41 @@ def _renumber(order: np.ndarray, node_shift: int) -> np.ndarray:
     return node[new]
 
 
-def _parts(order: np.ndarray, rows: int, node_shift: int) -> np.ndarray:
-    """Runs of rows and their keys, as [first row, end, first key, end]."""
-    by_steps = order[:: len(order) // _PARTS + 1] >> node_shift
-    cuts = np.union1d(np.arange(_PARTS + 1) * rows // _PARTS, by_steps)
-    starts = np.searchsorted(order, cuts << node_shift)
+def _parts(owners: np.ndarray, rows: int) -> np.ndarray:
+    """From each step's row, sorted, to runs of rows: [first row, end, first step, end]."""
+    if len(owners) + rows < _FEW:
+        return np.array([[0, rows, 0, len(owners)]])
+    cuts = np.union1d(np.arange(_PARTS + 1) * rows // _PARTS, owners[:: len(owners) // _PARTS + 1])
+    starts = np.searchsorted(owners, cuts)
     return np.stack([cuts[:-1], cuts[1:], starts[:-1], starts[1:]], axis=1)
 
 
 def backward(
     host: Host, g: Array, arrays: Arrays, saved: Arrays, gradients: Arrays, options: Options
 ) -> None:
-    (x, _, weight, bias, *_), (dx, _, dweight, dbias, *_), (keys, slopes, kept) = arrays, gradients, saved
-    scale, (sample_shift, node_shift) = share(options.reduction, kept.item()), _shifts(keys)
+    (x, _, weight, bias, *_), (dx, _, dweight, dbias, *_) = arrays, gradients
+    keys, slopes, kept = host.numpy(saved[0]), saved[1], saved[2].item()
+    scale, (sample_shift, node_shift) = share(options.reduction, kept), _shifts(keys)
+    keys = keys[keys >= 0]
+    given = keys, slopes, g, np.empty(len(keys), dtype_of(slopes))
     if dx is not None:
-        _backward_input(host, dx, weight, keys, slopes, g, x.shape[1], keys.shape[1], node_shift, scale)
+        parts = _parts((keys & (1 << node_shift) - 1) >> sample_shift, x.shape[0])
+        _backward(
+            host, parts, *given, weight, dx, None, x.shape[1], sample_shift, node_shift, 0, scale
+        )
     if dweight is None and dbias is None:
         return
-    order = np.sort(host.numpy(keys), axis=None)
-    order, rows = order[np.searchsorted(order, 0) :], weight.shape[0]
+    keys.sort()
+    rows, width = weight.shape[0], 0 if dweight is None else x.shape[1]
     if options.sparse:
-        distinct = _renumber(order, node_shift)
-        dweight, dbias = _sparse(host, dweight, weight, distinct), _sparse(host, dbias, bias, distinct)
+        distinct = _renumber(keys, node_shift)
+        dweight, dbias = (
+            _sparse(host, dweight, weight, distinct),
+            _sparse(host, dbias, bias, distinct),
+        )
         rows = len(distinct)
-    _backward_nodes(
-        host, _parts(order, rows, node_shift), order, x, slopes, g, dweight, dbias,
-        0 if dweight is None else x.shape[1], sample_shift, node_shift, scale,
-    )  # fmt: skip
+    parts = _parts(keys >> node_shift, rows)
+    _backward(host, parts, *given, x, dweight, dbias, width, sample_shift, node_shift, 1, scale)
 
 
 def _sparse(host: Host, gradient: SparseRows | None, of: Array, rows: np.ndarray) -> Array:

@@ -115,7 +115,9 @@ def backward(
         shape = (weight.shape[0], *steps.shape[2:])
         if options.sparse:
             distinct, rank = xp.unique_inverse(paths.node[paths.live])
-            return SparseRows(shape, distinct, add_rows(xp, distinct.shape[0], rank, steps[paths.live]))
+            return SparseRows(
+                shape, distinct, add_rows(xp, distinct.shape[0], rank, steps[paths.live])
+            )
         flat = xp.reshape(steps, (math.prod(steps.shape[:2]), *shape[1:]))
         return add_rows(xp, shape[0], xp.reshape(paths.node, (-1,)), flat)
 

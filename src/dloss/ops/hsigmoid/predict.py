@@ -9,7 +9,9 @@ def log_prob(xp: Namespace, logits: Array, links: Array, tree: Tree, clip: float
     z = logits.T  # Gathers then move whole rows.
     if clip is not None:
         z = xp.clip(z, -clip, clip)
-    turns = xp.reshape(xp.stack([softplus(xp, z), softplus(xp, -z)], axis=1), (2 * z.shape[0], z.shape[1]))
+    turns = xp.reshape(
+        xp.stack([softplus(xp, z), softplus(xp, -z)], axis=1), (2 * z.shape[0], z.shape[1])
+    )
     inner, leaves = links[: tree.num_nodes], links[tree.num_nodes :]
     # cost[n] is the loss of the turns between n and top[n]. Each round doubles that stretch.
     is_root = inner < 0

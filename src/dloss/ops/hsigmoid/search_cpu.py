@@ -60,7 +60,10 @@ def _replace_worst(costs: View, found: View, i: int, k: int, cost: Value, label:
     costs[i, hole], found[i, hole] = cost, label
 
 
-@kernel(Items(("x", "stack")), integers=("children", "found", "stack"))
+@kernel(
+    Items(lambda shape: math.prod(shape["stack"]) * shape["x"][1]),
+    integers=("children", "found", "stack"),
+)
 def _search(
     task: Task, x: View, weight: View, bias: View, children: View, found: View, costs: View,
     stack: View, stack_costs: View, width: int, nodes: int, root: int, k: int, clip: Value,
@@ -75,7 +78,9 @@ def _search(
             if place < 0 or (count == k and cost >= costs[i, 0]):
                 continue
             if place < nodes:
-                z = clipped(plus_bias(dot(task, x, i, weight, place, width, place), bias[place]), clip)
+                z = clipped(
+                    plus_bias(dot(task, x, i, weight, place, width, place), bias[place]), clip
+                )
                 likely = 1 if z > 0.0 else 0
                 for bit in (1 - likely, likely):
                     stack[i, size] = _child(children, place, bit)

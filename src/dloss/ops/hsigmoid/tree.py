@@ -100,7 +100,9 @@ class Tree:
         return Tree.from_array, (self.to_array(),)
 
     def __repr__(self) -> str:
-        return f"Tree(num_classes={self.num_classes}, num_nodes={self.num_nodes}, depth={self.depth})"
+        return (
+            f"Tree(num_classes={self.num_classes}, num_nodes={self.num_nodes}, depth={self.depth})"
+        )
 
 
 def _huffman_links(counts: np.ndarray) -> np.ndarray:
@@ -144,7 +146,9 @@ def _links_of_paths(table: np.ndarray, bit: np.ndarray) -> np.ndarray:
     links = np.full(node.max() + 1, -1)
     links[node] = above
     for k in np.flatnonzero(links[node] != above)[:1]:
-        raise ValueError(f"node {node[k]} of class {owner[k]} has two places: the paths are no tree")
+        raise ValueError(
+            f"node {node[k]} of class {owner[k]} has two places: the paths are no tree"
+        )
     leaves = steps[np.cumsum(lengths) - 1]
     ends_at = np.full(2 * len(links), -1)
     ends_at[leaves] = np.arange(len(leaves))
@@ -158,7 +162,9 @@ def _links_of_paths(table: np.ndarray, bit: np.ndarray) -> np.ndarray:
 def _checked_depth(links: np.ndarray, nodes: int) -> int:
     """The longest path, if the links make one tree."""
     if nodes < 1:
-        raise ValueError(f"a tree of {len(links) - nodes} classes needs more than {len(links)} links")
+        raise ValueError(
+            f"a tree of {len(links) - nodes} classes needs more than {len(links)} links"
+        )
     least = np.where(np.arange(len(links)) < nodes, -1, 0)
     for k in np.flatnonzero((links < least) | (links >= 2 * nodes))[:1]:
         raise ValueError(f"link {k} names node {links[k] >> 1}, out of range: 0 to {nodes - 1}")

@@ -35,7 +35,9 @@ def backward(
     xp: Namespace, g: Array, x: Array, target: Array, options: Any
 ) -> tuple[Callable[[], Array], ...]:
     t, absent, gap = _terms(xp, x, target, options.log_target)
-    g = xp.broadcast_to(unreduce(xp, g, options.reduction, divisor(x, t, options.reduction)), gap.shape)
+    g = xp.broadcast_to(
+        unreduce(xp, g, options.reduction, divisor(x, t, options.reduction)), gap.shape
+    )
     return (
         lambda: -times(xp, g, t),
         lambda: times(

@@ -31,7 +31,9 @@ OP = Operator(
 )
 
 
-def bind(input: Array, target: Array, weight: Array | None, ignore_index: int, reduction: str) -> Call:
+def bind(
+    input: Array, target: Array, weight: Array | None, ignore_index: int, reduction: str
+) -> Call:
     options = Options(
         labels.check_scores(input, weight),
         checks.check_choice("reduction", reduction, checks.REDUCTIONS),

@@ -7,9 +7,9 @@ from dloss.cpu.kernel import kernel
 from dloss.cpu.math import times, where
 from dloss.cpu.sums import new_row_total, report
 from dloss.cpu.values import Value
-from dloss.cpu.views import View, pick, put
+from dloss.cpu.views import View, pick
 from dloss.ops.base import Arrays
-from dloss.ops.labels_cpu import add_row, finish, is_label, read_labels
+from dloss.ops.labels_cpu import add_row, finish, is_label, put_label, read_labels, with_label
 from dloss.ops.nll import Options
 from dloss.ops.primitives import Array
 from dloss.ops.reductions_cpu import share
@@ -37,11 +37,11 @@ def _backward(
         label, _, valid, a = read_labels(tile, x, labels, w, ignore)
         upstream = g[tile] * scale
         own = times(upstream, -pick(x, tile, label, valid) - mean)
-        others = where(valid, 0.0, a)
+        slope, others = where(valid, -times(upstream, a), a), where(valid, 0.0, a)
         for at in tile:
-            dx[at] = others
+            dx[at] = with_label(at, label, slope, others)
             dw[at] = where(valid & is_label(at, label), own, others)
-        put(dx, tile, label, valid, -times(upstream, a))
+        put_label(dx, tile, label, valid, slope)
 
 
 def forward(host: Host, arrays: Arrays, results: Arrays, options: Options) -> bool:

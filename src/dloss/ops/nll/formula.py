@@ -29,7 +29,11 @@ def read_rows(xp: Namespace, x: Array, target: Array, w: Array, ignore_index: in
     classes = x.shape[-1]
     label, kept, bad = labels.classify(xp, target[..., None], classes, ignore_index)
     valid = xp.where(bad, math.nan, cast(xp, kept, x.dtype))
-    a = valid if w is None or not classes else xp.where(kept, valid * cast(xp, w, x.dtype)[label], 0.0)
+    a = (
+        valid
+        if w is None or not classes
+        else xp.where(kept, valid * cast(xp, w, x.dtype)[label], 0.0)
+    )
     return Rows((arange(xp, classes, x) == label) & kept, kept, valid, total(xp, a))
 
 

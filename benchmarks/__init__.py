@@ -1,0 +1,1 @@
+"""Benchmarks of dloss beside its peers. docs/benchmarks.md has the method and the figures."""

@@ -1,0 +1,202 @@
+"""The work that is timed: forward plus backward, in dloss and in each peer."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+import paddle
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import dloss.torch as L
+from benchmarks.timing import Step
+from dloss import Tree
+from dloss.ops.checks import dtype_of
+from dloss.torch.host import HOST
+
+OURS, FLOOR = "dloss", "bytes alone"
+
+
+class Case(NamedTuple):
+    name: str
+    steps: Callable[[], dict[str, Step]]  # each returns its value and gradients
+    targets: tuple[float, float]  # times the peer's speed: as installed, and with huge pages
+    against: str | None = None  # the peer that the targets name, if not the fastest
+    comparable: bool = True  # whether the peers' results should equal dloss's
+
+
+def torch_step(function: Callable[..., Tensor], *args: Any, upstream: Tensor | None = None) -> Step:
+    leaves = [a for a in args if isinstance(a, Tensor) and a.requires_grad]
+
+    def step() -> Sequence[Tensor]:
+        value = function(*args)
+        value.backward(upstream)
+        results = [value, *(leaf.grad for leaf in leaves)]
+        for leaf in leaves:
+            leaf.grad = None
+        return results
+
+    return step
+
+
+def torch_steps(
+    ours: Any, theirs: Any, *args: Any, upstream: Tensor | None = None
+) -> dict[str, Step]:
+    compiled = torch.compile(lambda *args: theirs(*args), fullgraph=True, dynamic=False)
+    functions = {OURS: ours, "torch eager": theirs, "torch.compile": compiled}
+    return {name: torch_step(f, *args, upstream=upstream) for name, f in functions.items()}
+
+
+def to_jax(a: Tensor) -> jax.Array:
+    values = a.detach().float() if a.is_floating_point() else a
+    return jnp.array(values.numpy(), dtype_of(a) if a.is_floating_point() else "int32")
+
+
+def jax_step(loss: Callable[..., jax.Array], *args: Tensor, wrt: tuple[int, ...] = (0,)) -> Step:
+    run, arrays = jax.jit(jax.value_and_grad(loss, wrt)), [to_jax(a) for a in args]
+    return lambda: jax.tree.leaves(jax.block_until_ready(run(*arrays)))
+
+
+def fresh(like: Tensor) -> Tensor:
+    return HOST.empty(like.shape, dtype_of(like), like)
+
+
+def moving(forward: Sequence[Tensor], backward: Sequence[Tensor]) -> Step:
+    """Read `forward`; then read `backward` and write one array of that size into fresh memory."""
+
+    def words(a: Tensor) -> Tensor:  # PyTorch moves float32 at the memory's speed.
+        return a.detach().as_strided((a.numel(),), (1,)).view(torch.float32)
+
+    first, second = [words(a) for a in forward], [words(a) for a in backward]
+    combine = torch.neg if len(second) == 1 else torch.add
+    return lambda: ([a.sum() for a in first], combine(*second, out=fresh(second[0])))
+
+
+def bce(*shape: int) -> dict[str, Step]:
+    x, y = (3 * torch.randn(shape)).requires_grad_(), torch.rand(shape).round()
+    steps = torch_steps(
+        L.binary_cross_entropy_with_logits, F.binary_cross_entropy_with_logits, x, y
+    )
+    steps["JAX"] = jax_step(lambda x, y: optax.sigmoid_binary_cross_entropy(x, y).mean(), x, y)
+    return steps | {FLOOR: moving([x, y], [x, y])}
+
+
+def cross_entropy(*shape: int, dtype: torch.dtype = torch.float32) -> dict[str, Step]:
+    x = (3 * torch.randn(shape)).to(dtype).requires_grad_()
+    labels = torch.randint(shape[1], (shape[0], *shape[2:]))
+    theirs = partial(optax.softmax_cross_entropy_with_integer_labels, axis=1)
+    steps = torch_steps(L.cross_entropy, F.cross_entropy, x, labels)
+    steps["JAX"] = jax_step(lambda x, labels: theirs(x, labels).mean(), x, labels)
+    return steps | {FLOOR: moving([x], [x])}
+
+
+def sequence_cross_entropy(batch: int, length: int, classes: int) -> dict[str, Step]:
+    x = (3 * torch.randn(batch, length, classes)).requires_grad_()
+    steps = torch_steps(
+        lambda x, labels: L.cross_entropy(x.transpose(1, 2), labels),
+        lambda x, labels: F.cross_entropy(x.transpose(1, 2), labels),
+        x,
+        torch.randint(classes, (batch, length)),
+    )
+    return steps | {FLOOR: moving([x], [x])}
+
+
+def kl(*shape: int) -> dict[str, Step]:
+    x, t = torch.randn(shape).log_softmax(1).requires_grad_(), torch.randn(shape).softmax(1)
+    steps = torch_steps(*(partial(m.kl_div, reduction="batchmean") for m in (L, F)), x, t)
+    steps["JAX"] = jax_step(lambda x, t: optax.losses.kl_divergence(x, t).mean(), x, t)
+    return steps | {FLOOR: moving([x, t], [t])}
+
+
+def dropout(*shape: int, p: float) -> dict[str, Step]:
+    x, g = torch.randn(shape, requires_grad=True), torch.randn(shape)
+
+    @jax.jit
+    def in_jax(key: jax.Array, x: jax.Array, g: jax.Array) -> tuple[jax.Array, ...]:
+        kept = jax.random.bernoulli(key, 1 - p, x.shape)
+        out, pullback = jax.vjp(lambda x: jnp.where(kept, x / (1 - p), 0), x)
+        return out, *pullback(g)
+
+    steps = torch_steps(partial(L.dropout, p=p), partial(F.dropout, p=p), x, upstream=g)
+    arrays, passes = (jax.random.key(0), to_jax(x), to_jax(g)), (moving([], [x]), moving([], [g]))
+    steps["JAX"] = lambda: jax.block_until_ready(in_jax(*arrays))
+    return steps | {FLOOR: lambda: [move() for move in passes]}
+
+
+def hsigmoid(samples: int, width: int, classes: int) -> dict[str, Step]:
+    x, labels = torch.randn(samples, width, requires_grad=True), torch.randint(classes, (samples,))
+    weight = (torch.randn(classes - 1, width) / width**0.5).requires_grad_()
+    bias = torch.randn(classes - 1, requires_grad=True)
+    table, code = map(torch.from_numpy, Tree.complete(classes).paths())
+    nodes, bits, live = (
+        table.clamp(min=0)[labels],
+        code[labels].float(),
+        (table >= 0)[labels].float(),
+    )
+
+    def gather_and_bmm(x: Tensor, labels: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        z = torch.bmm(F.embedding(nodes, weight), x[:, :, None])[..., 0] + bias[nodes]
+        return F.binary_cross_entropy_with_logits(z, bits, live, reduction="sum") / samples
+
+    def in_jax(x: Any, weight: Any, bias: Any, nodes: Any, bits: Any, live: Any) -> jax.Array:
+        z = jnp.einsum("nld,nd->nl", weight[nodes], x) + bias[nodes]
+        return (optax.sigmoid_binary_cross_entropy(z, bits) * live).sum() / samples
+
+    leaves = [
+        paddle.to_tensor(a.detach().numpy(), stop_gradient=False)
+        for a in (x, weight, bias[:, None])
+    ]
+    paddle_labels = paddle.to_tensor(labels[:, None].numpy())
+
+    def in_paddle() -> Sequence[Any]:
+        loss = paddle.nn.functional.hsigmoid_loss(
+            leaves[0], paddle_labels, classes, *leaves[1:]
+        ).mean()
+        return [loss, *paddle.grad(loss, leaves)]
+
+    visited, features, rows = nodes.unique(), x.detach(), weight.detach()
+    bags = torch.arange(0, len(visited), 64)
+
+    def floor() -> object:  # Each pass reads the input and the visited rows once.
+        reads = [(features.sum(), F.embedding_bag(visited, rows, bags, mode="sum")) for _ in "fb"]
+        return reads, fresh(features).zero_(), fresh(rows).zero_()
+
+    steps = torch_steps(L.hsigmoid_loss, gather_and_bmm, x, labels, weight, bias)
+    steps["JAX"] = jax_step(in_jax, x, weight, bias, nodes, bits, live, wrt=(0, 1, 2))
+    return steps | {"Paddle": in_paddle, FLOOR: floor}
+
+
+CASES = [
+    Case("BCE 4096×4096", partial(bce, 4096, 4096), (3.5, 1.5)),
+    Case("cross entropy 1024×50257", partial(cross_entropy, 1024, 50257), (4, 1.8)),
+    Case("KL 512×32000", partial(kl, 512, 32000), (3, 1.5)),
+    Case("dropout 4096×4096", partial(dropout, 4096, 4096, p=0.1), (12, 8), comparable=False),
+    Case("hsigmoid 8192×256, 100,000 classes", partial(hsigmoid, 8192, 256, 100_000), (5, 5)),
+    Case("BCE 256×1000", partial(bce, 256, 1000), (2, 2)),
+    Case("cross entropy 256×1000", partial(cross_entropy, 256, 1000), (2, 2)),
+    Case("cross entropy 65536×10", partial(cross_entropy, 65536, 10), (1.5, 1.5)),
+    Case("cross entropy 8×21×256×256", partial(cross_entropy, 8, 21, 256, 256), (1.5, 1.5)),
+    Case("BCE 32×10", partial(bce, 32, 10), (0.5, 0.5), "torch eager"),
+    Case("cross entropy 32×10", partial(cross_entropy, 32, 10), (0.5, 0.5), "torch eager"),
+    Case("KL 32×10", partial(kl, 32, 10), (0.5, 0.5), "torch eager"),
+    Case("dropout 32×10", partial(dropout, 32, 10, p=0.1), (0.5, 0.5), "torch eager", False),
+    Case("hsigmoid 32×10, 10 classes", partial(hsigmoid, 32, 10, 10), (0.5, 0.5), "torch eager"),
+    *(
+        Case(
+            f"cross entropy 1024×50257 {name}",
+            partial(cross_entropy, 1024, 50257, dtype=getattr(torch, name)),
+            (3, 3),
+        )
+        for name in ("bfloat16", "float16")
+    ),
+    Case(
+        "cross entropy 8×128×8000 transposed",
+        partial(sequence_cross_entropy, 8, 128, 8000),
+        (1, 1),
+        "torch eager",
+    ),
+]

@@ -1,0 +1,94 @@
+"""Time dloss.torch beside its peers on the CPU: python -m benchmarks.cpu [words in a case's name]"""
+
+import argparse
+import json
+import multiprocessing
+import os
+import sys
+from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+THREADS = 2
+# PyTorch reads the variable when it starts, so each setting needs a process of its own.
+SETTINGS = {"as installed": "0", "peers with huge pages": "1"}
+
+
+def _check(steps: dict[str, Any]) -> None:
+    """Refuse to time a wrong result."""
+    import torch
+
+    for ours, theirs in zip(steps["dloss"](), steps["torch.compile"](), strict=True):
+        bound = max(1e-4, 2 * torch.finfo(ours.dtype).eps) * theirs.abs().max().item()
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=bound)
+
+
+def _measure(setting: str, words: Sequence[str]) -> list[dict[str, Any]]:
+    import paddle
+    import torch
+
+    from benchmarks import cases, timing
+
+    paddle.base.core.set_num_threads(THREADS)
+    torch.set_num_threads(THREADS)
+    rows = []
+    for case in cases.CASES:
+        if words and not any(word in case.name for word in words):
+            continue
+        torch.manual_seed(0)
+        torch.compiler.reset()
+        steps = case.steps()
+        if case.comparable:
+            _check(steps)
+        ms = timing.medians(steps)
+        peers = {name: t for name, t in ms.items() if name not in (cases.OURS, cases.FLOOR)}
+        peer = case.against or min(peers, key=peers.__getitem__)
+        row = {
+            "case": case.name,
+            "setting": setting,
+            "ms": ms,
+            "peak_mib": {name: timing.peak_mib(step) for name, step in steps.items()},
+            "peer": peer,
+            "speedup": ms[peer] / ms[cases.OURS],
+            "target": case.targets[list(SETTINGS).index(setting)],
+            "over_floor": ms[cases.OURS] / ms[cases.FLOOR],
+        }
+        _show(row)
+        rows.append(row)
+    return rows
+
+
+def _show(row: dict[str, Any]) -> None:
+    verdict = "met" if row["speedup"] >= row["target"] else "MISSED"
+    print(
+        f"{row['case']}: {row['speedup']:.2f}× {row['peer']} (target {row['target']}, {verdict}), "
+        f"{row['over_floor']:.2f}× the time of its bytes alone"
+    )
+    for name, ms in row["ms"].items():
+        peak = "" if row["peak_mib"][name] is None else f"{row['peak_mib'][name]:8.0f} MiB"
+        print(f"    {name:14}{ms:10.3f} ms{ms / row['ms']['dloss']:8.2f}×{peak}", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("words", nargs="*", help="run only cases with one of these in their name")
+    parser.add_argument("--setting", choices=SETTINGS, help="run only this one")
+    parser.add_argument("--json", type=Path, help="also write the results here")
+    args = parser.parse_args()
+    if hasattr(os, "sched_setaffinity"):  # JAX takes every core that it can see.
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:THREADS])
+    rows = []
+    for setting in [args.setting] if args.setting else SETTINGS:
+        print(f"\n== {setting}: forward plus backward on {THREADS} threads ==", flush=True)
+        os.environ["THP_MEM_ALLOC_ENABLE"] = SETTINGS[setting]
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            rows += process.submit(_measure, setting, args.words).result()
+    if not rows:
+        sys.exit(f"no case has any of {args.words} in its name")
+    if args.json:
+        args.json.write_text(json.dumps(rows, indent=1))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,50 @@
+"""Time rivals in turns, so that a drift in the machine's speed reaches them all."""
+
+import ctypes
+import gc
+import re
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+Step = Callable[[], object]
+_TURN = 0.04  # seconds: long enough for another framework's idle threads to stop spinning
+
+
+def _turn(step: Step) -> list[float]:
+    """Time steps for one turn. Those in its first half only warm up, unless there is no other."""
+    times, begun = [], time.perf_counter()
+    while (start := time.perf_counter()) - begun < 2 * _TURN:
+        step()
+        times.append(time.perf_counter() - start)
+    return times[len(times) // 2 :]
+
+
+def medians(steps: Mapping[str, Step], rounds: int = 9) -> dict[str, float]:
+    """Each step's median time in milliseconds, after calls that let it compile."""
+    for step in steps.values():
+        step()
+        step()
+    turns: dict[str, list[float]] = {name: [] for name in steps}
+    for _ in range(rounds):
+        for name, step in steps.items():
+            turns[name].append(statistics.median(_turn(step)))
+    return {name: 1e3 * statistics.median(times) for name, times in turns.items()}
+
+
+def peak_mib(step: Step) -> float | None:
+    """How far one step raises resident memory. Only Linux can reset the high-water mark."""
+    status = Path("/proc/self/status")
+    if not status.exists():
+        return None
+
+    def mib(field: str) -> float:
+        return int(re.findall(rf"{field}:\s*(\d+)", status.read_text())[0]) / 1024
+
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
+    before = mib("VmRSS")
+    step()
+    return max(0.0, mib("VmHWM") - before)
