@@ -1,4 +1,4 @@
-"""Time dloss.torch beside its peers on the CPU: python -m benchmarks.cpu [words in a case's name]"""
+"""Time dloss.torch beside its peers on the CPU: python -m benchmarks.cpu [words]"""
 
 import argparse
 import json

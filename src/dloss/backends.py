@@ -4,7 +4,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-NAMES = ("auto", "formula", "cpu")
+NAMES = ("auto", "formula", "cpu", "triton")
 
 
 class _Choice(threading.local):
@@ -18,8 +18,9 @@ choice = _Choice()
 def backend(name: str) -> Iterator[None]:
     """Run this thread's operators on one back end, which either runs or raises.
 
-    `"cpu"` names the Numba kernels and `"formula"` the definitions in array operations. `"auto"`,
-    the default, takes a kernel where there is one. A backward pass runs where its forward did.
+    `"cpu"` names the Numba kernels, `"triton"` the GPU's, and `"formula"` the definitions in array
+    operations. `"auto"`, the default, takes a kernel where there is one. A backward pass runs where
+    its forward did.
     """
     if name not in NAMES:
         raise ValueError(f"backend must be one of {NAMES}, got {name!r}")

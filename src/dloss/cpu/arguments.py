@@ -3,13 +3,16 @@
 import ctypes
 import functools
 import math
-from collections.abc import Callable, Sequence
-from types import NoneType
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-_C_TYPES = {"float32": ctypes.c_float, "float64": ctypes.c_double, "int64": ctypes.c_int64}
+_C_TYPES: dict[str, Any] = {
+    "float32": ctypes.c_float,
+    "float64": ctypes.c_double,
+    "int64": ctypes.c_int64,
+}
 
 
 def row_major(shape: Sequence[int]) -> tuple[int, ...]:
@@ -46,33 +49,26 @@ def positions_in(shape: tuple[int, ...]) -> Scratch:
     return positions
 
 
-def _numpy_kind(array: np.ndarray) -> tuple[Any, ...]:
-    return array.dtype, array.shape, tuple([stride // array.itemsize for stride in array.strides])
+def read(args: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    """Each argument's word in the frame, and its kind, which selects a plan.
 
-
-# For each type, expressions of an argument `a`: its word in the frame, and its kind, which selects
-# a plan. An array's kind is its dtype, shape and strides in elements, so it must be aligned.
-_READERS = {
-    NoneType: ("0", "None"),
-    bool: ("0", "{a}"),
-    int: ("{a}", "int"),
-    float: ("{a}", "float"),
-    Scratch: ("{a}.address", "{a}.kind"),
-    np.ndarray: ("{a}.ctypes.data", "numpy_kind({a})"),
-    object: ("{a}.data_ptr()", "({a}.dtype, {a}.shape, {a}.stride())"),  # a tensor
-}
-
-
-@functools.cache
-def reader(*types: type) -> Callable[..., tuple[list[Any], tuple[Any, ...]]]:
-    """A function from arguments of these types to their words and their kinds.
-
-    It is written out, because a loop that tests each type costs a small call a fifth of its time.
+    An array's kind is its dtype, shape and strides in elements, so it must be aligned.
     """
-    names = [f"a{i}" for i in range(len(types))]
-    readers = [next(_READERS[base] for base in t.__mro__ if base in _READERS) for t in types]
-    words, kinds = (
-        "".join(f"{text.format(a=name)}, " for name, text in zip(names, column, strict=True))
-        for column in zip(*readers, strict=True)
-    )
-    return eval(f"lambda {', '.join(names)}: ([{words}], ({kinds}))", {"numpy_kind": _numpy_kind})
+    words: list[Any] = []
+    kinds: list[Any] = []
+    for a in args:
+        cls = type(a)
+        if a is None or cls is bool:
+            word, kind = 0, a
+        elif cls is float or cls is int:
+            word, kind = a, cls
+        elif cls is Scratch:
+            word, kind = a.address, a.kind
+        elif cls is np.ndarray:
+            strides = tuple([stride // a.itemsize for stride in a.strides])
+            word, kind = a.ctypes.data, (a.dtype, a.shape, strides)
+        else:  # a tensor
+            word, kind = a.data_ptr(), (a.dtype, a.shape, a.stride())
+        words.append(word)
+        kinds.append(kind)
+    return words, kinds

@@ -37,17 +37,6 @@ def directory() -> Path:
     return Path(os.environ.get("DLOSS_CACHE_DIR") or platformdirs.user_cache_dir("dloss"))
 
 
-def _sources() -> bytes:
-    """A digest of all code that can end up in a kernel."""
-    root = Path(__file__).parent.parent
-    files = sorted([*root.glob("cpu/*.py"), *root.glob("ops/**/*cpu*.py")])
-    return hashlib.sha256(b"\0".join(file.read_bytes() for file in files)).digest()
-
-
-# Read on import, as the kernels are: files edited later must not lend their name to older code.
-_SOURCES = _sources()
-
-
 @functools.cache
 def _toolchain() -> tuple[Any, ...]:
     return importlib.metadata.version("numba"), llvmlite.__version__, target.processor()
@@ -70,11 +59,11 @@ def _write(path: Path, code: bytes) -> None:
             draft.replace(path)
 
 
-def entry(body: Callable[..., None], variant: Variant) -> Any:
-    """The compiled kernel, as a C function of its frame."""
+def entry(body: Callable[..., None], sources: bytes, variant: Variant) -> Any:
+    """The compiled kernel, as a C function of its frame. `sources` is its module's digest."""
     with _lock:
         if (body, variant) not in _loaded:
-            key = repr((_SOURCES, _toolchain(), body.__module__, body.__qualname__, variant))
+            key = repr((sources, _toolchain(), body.__module__, body.__qualname__, variant))
             path = directory() / f"{hashlib.sha256(key.encode()).hexdigest()[:40]}.kernel"
             code = _read(path)
             if code is None:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from dloss.cpu.math import at_most, where
 from dloss.cpu.tracing import traced
-from dloss.cpu.values import I32, Value, branch, constant, iota
+from dloss.cpu.values import I32, Int, Value, branch, constant, iota
 
 
 @dataclass(frozen=True)
@@ -115,13 +115,13 @@ def _divide(a: Value, b: Value) -> Any:
 
 
 @traced
-def vectors(task: Task, length: Value) -> Cursor:
+def vectors(task: Task, length: Int) -> Cursor:
     """A cursor along one axis, for kernels that index their arrays themselves."""
     return Cursor((constant(0),), length, task.lanes)
 
 
 @traced
-def following(task: Task, item: Any) -> Any:
+def following(task: Task, item: Int) -> Int:
     """The task's next item, or its last one."""
     return at_most(item + 1, task.last - 1)
 

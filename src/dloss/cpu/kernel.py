@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from dloss.cpu import cache, threads
-from dloss.cpu.arguments import reader, row_major
+from dloss.cpu import cache, sources, threads
+from dloss.cpu.arguments import read, row_major
 from dloss.cpu.frames import HEADER, TOTALS, ArraySlot, Variant
 from dloss.cpu.grids import Elements, Items, Layout, Rows
 from dloss.cpu.host import Host
@@ -69,10 +69,11 @@ class Kernel:
     ) -> None:
         self.body, self.grid, self.integers, self.sums = body, grid, integers, sums
         self.names = list(inspect.signature(body).parameters)[1:]
+        self.sources = sources.digest(body.__module__)
         self.plan = functools.lru_cache(1024)(self._plan)
 
     def __call__(self, host: Host, *args: Any) -> list[float]:
-        words, kinds = reader(*map(type, args))(*args)
+        words, kinds = read(args)
         plan = self.plan(*kinds)
         if plan.tasks > 1 or plan.summed:
             return _launch(plan, host, args, words)
@@ -117,7 +118,7 @@ class Kernel:
         layout = "qqQ" + "".join({"int": "q", "float": "d"}.get(slot, "Q") for slot in slots)
         words = (ctypes.c_int64 * len(geometry))(*geometry)
         return _Plan(
-            cache.entry(self.body, variant),
+            cache.entry(self.body, self.sources, variant),
             tasks,
             words,
             ctypes.addressof(words),

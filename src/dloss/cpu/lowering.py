@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import hashlib
 import operator
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -18,11 +18,11 @@ from numba.core.typing import templates
 from dloss.cpu import tracing
 from dloss.cpu.values import BOOL, BUILDER, F64, I64, Value
 
-OPTIONS = {"error_model": "numpy", "forceinline": True, "_nrt": False}
+OPTIONS: dict[str, Any] = {"error_model": "numpy", "forceinline": True, "_nrt": False}
 _current = operator.methodcaller("current")
 
 
-def _outline(obj: Any, leaves: list[Any]) -> Hashable:
+def _outline(obj: Any, leaves: list[Any]) -> tuple[Any, ...]:
     """Return what is known of `obj` at compile time, and append its run-time parts to `leaves`."""
     if isinstance(obj, Value):
         leaves.append(obj.llvm)
@@ -108,9 +108,9 @@ def _from_numba(kind: Any, value: Any) -> Any:
     builder = BUILDER.get()
     if kind == types.none:
         return None
-    if isinstance(kind, types.BaseTuple):
+    if isinstance(kind, (types.Tuple, types.UniTuple)):
         items = (value and builder.extract_value(value, i) for i in range(len(kind)))
-        return tuple(_from_numba(*pair) for pair in zip(kind, items, strict=True))
+        return tuple(_from_numba(*pair) for pair in zip(kind.types, items, strict=True))
     if isinstance(kind, Traced):
         value = value or kind.struct(ir.Undefined)
         count = len(kind.struct.elements)
@@ -136,12 +136,8 @@ def _result_type(function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
         return numba_type(function(*(_from_numba(arg, None) for arg in args)))
 
 
-def _is_traced(kind: Any) -> bool:
-    return (
-        any(map(_is_traced, kind))
-        if isinstance(kind, types.BaseTuple)
-        else isinstance(kind, Traced)
-    )
+def _is_ours(args: tuple[Any, ...]) -> bool:
+    return args[0] == types.none or any(isinstance(kind, Traced) for kind in args)
 
 
 def _register(target: Any, function: Callable[..., Any], *patterns: tuple[Any, ...]) -> None:
@@ -151,7 +147,7 @@ def _register(target: Any, function: Callable[..., Any], *patterns: tuple[Any, .
     class Typing(templates.AbstractTemplate):
         def generic(self, args: Any, keywords: Any) -> Any:
             args = tuple(types.unliteral(arg) for arg in args)
-            if keywords or (patterns and not any(map(_is_traced, args))):
+            if keywords or (patterns and not _is_ours(args)):
                 return None
             return _result_type(function, args)(*args)
 
@@ -193,7 +189,21 @@ def _store(view: Any, at: Any, value: Any) -> None:
 # An argument that was left out is None: reading it gives None, and writing to it does nothing.
 _register(operator.getitem, _load, (Traced, types.Any), (types.none, types.Any))
 _register(operator.setitem, _store, *((k, types.Any, types.Any) for k in (Traced, types.none)))
-for _name in "add iadd sub mul truediv lt le gt ge eq ne and_ or_".split():
+for _name in (
+    "add",
+    "iadd",
+    "sub",
+    "mul",
+    "truediv",
+    "lt",
+    "le",
+    "gt",
+    "ge",
+    "eq",
+    "ne",
+    "and_",
+    "or_",
+):
     _operator = getattr(operator, _name)
     _mixed = [p for k in (types.Number, types.Boolean) for p in ((Traced, k), (k, Traced))]
     _register(_operator, _operator, (Traced, Traced), *_mixed)

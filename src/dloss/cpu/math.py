@@ -100,7 +100,7 @@ def exp(x: Value, rate: float = 1.0, lift: int = 0) -> Value:
     """e^(rate·x) · 2^lift, for `rate` a power of two. It flushes to 0 and must not overflow."""
     integer, mantissa, bias = _FORMAT[x.bits]
     x = at_least(x, -(bias + lift) * math.log(2) / rate)
-    # Adding this rounds to an integer n, and leaves the exponent field of 2^(n+lift) in the low bits.
+    # Adding this rounds to an integer n, and leaves 2^(n+lift)'s exponent field in the low bits.
     magic = 1.5 * 2**mantissa + bias + lift
     shifted = fma(x, rate / math.log(2), magic)
     n = shifted - magic

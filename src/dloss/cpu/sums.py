@@ -10,7 +10,7 @@ from typing import Any
 from dloss.cpu.cursors import Cursor, Task, Tiles, inside
 from dloss.cpu.math import any_lane, at_least, fma, where
 from dloss.cpu.tracing import traced
-from dloss.cpu.values import F64, I32, Value, branch, constant, emit
+from dloss.cpu.values import F64, I32, Int, Value, branch, constant, emit
 
 # Terms added in working precision before they move on. 32 roundings stay under 2e-6 in float32.
 BATCH = 32
@@ -158,7 +158,7 @@ def row_max(tile: Cursor, running: Value) -> Value:
 
 
 @traced
-def report(task: Task, *totals: Total | Value) -> None:
+def report(task: Task, *totals: Total | Int) -> None:
     """Hand the task's totals to the caller, who gets their sums over all tasks."""
     for slot, total in enumerate(totals):
         value = total.value() if isinstance(total, Total) else total.to(F64)

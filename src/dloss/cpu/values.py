@@ -21,6 +21,8 @@ _FLOAT_BITS = {"half": 16, "float": 32, "double": 64}
 BUILDER: ContextVar[ir.IRBuilder] = ContextVar("builder")
 emit = BUILDER.get
 
+Int = Any  # a kernel's integer: an int in its body, and a Value in the traced code that it calls
+
 
 def _binary(on_ints: str, on_floats: str = "", swap: bool = False) -> Callable[[Any, Any], Value]:
     def method(self: Any, other: Any) -> Value:

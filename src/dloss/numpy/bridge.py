@@ -77,7 +77,7 @@ def _backward(
         with np.errstate(all="ignore"):
             return op.differentiate(np, g, arrays, options, wanted)
     gradients: list[Any] = [None] * len(arrays)
-    for i in np.flatnonzero(wanted):
+    for i in np.flatnonzero(wanted).tolist():
         a, sparse = arrays[i], op.is_sparse(i, options)
         gradients[i] = SparseRows(a.shape) if sparse else _HOST.empty(a.shape, a.dtype, a)
     op.cpu.backward(_HOST, g, arrays, saved, gradients, options)

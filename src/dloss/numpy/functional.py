@@ -140,8 +140,8 @@ def dropout(
     x = as_array("input", input, np.float64)
     call = _dropout.bind(x, p, training, mode, axis, make_key)
     checks.check_array("input", x, checks.FLOATS)
-    if inplace and not (
-        x is input and x.flags.writeable and not _dropout.repeats(x.shape, x.strides)
+    if inplace and (
+        not x.flags.writeable or _dropout.repeats(x.shape, x.strides) or x is not input
     ):
         raise ValueError(
             "inplace=True needs a writable, aligned, native array that repeats no element"

@@ -43,8 +43,9 @@ class Operator:
 
     formula.forward(xp, *arrays, options) gives the value, and must be right under autodiff.
     formula.backward(xp, g, *arrays, options) gives a function for each array's gradient.
-    kernels.forward(host, arrays, results, options) fills `results`, and tells if an index was bad.
-    kernels.backward(host, g, arrays, saved, gradients, options) fills the gradients not None.
+    cpu.forward(host, arrays, results, options) fills `results`, and tells if an index was bad.
+    cpu.backward(host, g, arrays, saved, gradients, options) fills the gradients that are not None.
+    gpu.forward and gpu.backward do the same without a host, and give NaN for a bad index.
     """
 
     name: str
@@ -60,6 +61,10 @@ class Operator:
     @functools.cached_property
     def cpu(self) -> ModuleType:
         return importlib.import_module(f"{self.package}.cpu")
+
+    @functools.cached_property
+    def gpu(self) -> ModuleType:
+        return importlib.import_module(f"{self.package}.gpu")
 
     def is_sparse(self, index: int, options: Any) -> bool:
         return self.arrays[index] in self.sparse and options.sparse

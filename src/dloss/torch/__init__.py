@@ -1,9 +1,8 @@
 """The operators for PyTorch, with the signatures of `torch.nn.functional` and `torch.nn`."""
 
-import importlib.util
+from dloss.extras import require
 
-if importlib.util.find_spec("torch") is None:
-    raise ImportError("dloss.torch needs PyTorch: install dloss with its extra, dloss[torch]")
+require("torch", "torch")
 
 from dloss.torch.functional import (
     binary_cross_entropy_with_logits,

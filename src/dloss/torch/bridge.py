@@ -7,8 +7,7 @@ import torch
 
 from dloss.backends import choice
 from dloss.cpu.arguments import Scratch
-from dloss.ops import bce, cross_entropy, dropout, hsigmoid, kl_div, nll
-from dloss.ops.base import Arrays, Call
+from dloss.ops.base import Arrays, Call, Operator
 from dloss.torch import engines, library, routes
 
 
@@ -25,12 +24,13 @@ def _gradients(ctx: Any, g: torch.Tensor, wanted: Sequence[bool]) -> Sequence[An
     if op.linear:
         rest = arrays[1:]
         return _run(Call(op, (g, *rest), options), backend, False), *[None] * len(rest)
-    call, (route, engine) = Call(op, arrays, options), routes.choose(op, (g,), backend)
+    call, route = Call(op, arrays, options), routes.choose(op, (g,), "auto")[0]
+    engine = routes.engine_for(backend, arrays)
     if route == routes.TRACED and op.sparse and options.sparse and routes.is_concrete(g):
         route = routes.DIRECT
     if torch.is_grad_enabled() or route == routes.AUTODIFF or (route == routes.TRACED and scratch):
         engine = "formula"  # This pass is itself being differentiated, transformed or traced.
-    elif route == routes.TRACED:
+    elif route == routes.TRACED and engine != "formula":
         return library.backward(call, backend, saved, g, wanted)
     return engines.backward(call, engine, saved, g, wanted)
 
@@ -49,7 +49,7 @@ class Dloss(torch.autograd.Function):
 
 
 # `Function.apply` only adds work for `torch.func`, whose calls take another route.
-_apply = super(torch.autograd.Function, Dloss).apply  # type: ignore[misc]
+_apply = super(torch.autograd.Function, Dloss).apply
 
 
 class DlossInPlace(torch.autograd.Function):
@@ -81,12 +81,14 @@ class DlossOp(Dloss):
 
 def _op_with_autograd(call: Call, backend: str) -> list[torch.Tensor]:
     if routes.transformed():
-        return [engines.evaluate(call), *library.empty_results(call)[1:]]
+        return [engines.evaluate(call), *engines.empty_results(call)[1:]]
     return list(DlossOp.apply((call, backend), *call.arrays))
 
 
-for _module in bce, cross_entropy, dropout, hsigmoid, kl_div, nll:
-    library.define(_module.OP, _op_with_autograd)
+def register(*operators: Operator) -> None:
+    """Define the operators in `torch.ops.dloss`."""
+    for op in operators:
+        library.define(op, _op_with_autograd)
 
 
 def _run(call: Call, backend: str, inplace: bool) -> torch.Tensor:

@@ -9,9 +9,8 @@ import torch
 
 from dloss.cpu.arguments import Scratch
 from dloss.ops.base import Arrays, Call, SparseRows
-from dloss.ops.checks import dtype_of
 from dloss.torch import routes
-from dloss.torch.host import HOST
+from dloss.torch.host import HOST, allocate
 
 # Saved arrays up to this size are not worth freeing early, or offering to autograd's hooks.
 _SMALL = 2**14
@@ -26,14 +25,22 @@ def evaluate(call: Call) -> torch.Tensor:
     return op.evaluate(xp, arrays, options)
 
 
+def empty_results(call: Call) -> list[torch.Tensor]:
+    device = call.arrays[0].device
+    return [allocate(*result, device) for result in call.op.results(call.arrays, call.options)]
+
+
 def forward(call: Call, engine: str, inplace: bool = False, tensors: bool = False) -> list[Any]:
     """The value, then what the back end saves: as Scratch if small, unless `tensors` are needed."""
     if engine == "formula":
-        value = evaluate(call)
-        return [call.arrays[0].copy_(value) if inplace else value.clone()]
+        return [call.arrays[0].copy_(evaluate(call)) if inplace else evaluate(call).clone()]
     op, arrays, options = call
+    if engine == "triton":
+        results: list[Any] = [arrays[0]] if inplace else empty_results(call)
+        op.gpu.forward(arrays, results, options)
+        return results
     value, *saved = op.results(arrays, options)
-    results: list[Any] = [arrays[0] if inplace else HOST.empty(*value)]
+    results = [arrays[0] if inplace else HOST.empty(*value)]
     small = saved and not tensors and math.prod(saved[0].shape) <= _SMALL
     for shape, dtype, _ in saved:
         results.append(Scratch(shape, dtype) if small else HOST.empty(shape, dtype))
@@ -53,12 +60,14 @@ def backward(
     else:
         gradients = [None] * len(arrays)
         for i, want in enumerate(wanted):
-            if want:
-                a, sparse = arrays[i], op.sparse and op.is_sparse(i, options)
-                gradients[i] = (
-                    SparseRows(a.shape) if sparse else HOST.empty(a.shape, dtype_of(a), a)
-                )
-        op.cpu.backward(HOST, g, arrays, saved, gradients, options)
+            if want and op.sparse and op.is_sparse(i, options):
+                gradients[i] = SparseRows(arrays[i].shape)
+            elif want:
+                gradients[i] = HOST.empty_like(arrays[i])
+        if engine == "cpu":
+            op.cpu.backward(HOST, g, arrays, saved, gradients, options)
+        else:
+            op.gpu.backward(g, arrays, saved, gradients, options)
     return (
         [_coo(d) if isinstance(d, SparseRows) else d for d in gradients] if op.sparse else gradients
     )

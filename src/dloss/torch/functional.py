@@ -13,7 +13,9 @@ from dloss.ops import dropout as _dropout
 from dloss.ops import kl_div as _kl_div
 from dloss.ops.hsigmoid.tree import Tree
 from dloss.torch import routes
-from dloss.torch.bridge import run, run_loss
+from dloss.torch.bridge import register, run, run_loss
+
+register(bce.OP, _cross_entropy.OP, nll.OP, _kl_div.OP, hsigmoid.OP, _dropout.OP)
 
 _links: weakref.WeakKeyDictionary[Tree, dict[torch.device, Tensor]] = weakref.WeakKeyDictionary()
 

@@ -21,13 +21,13 @@ _CPU = torch.device("cpu")
 
 class TorchHost(Host):
     team = openmp_team(torch._C.__file__)
-    threads = staticmethod(torch.get_num_threads)
+    threads: Any = staticmethod(torch.get_num_threads)
 
     def empty(self, shape: Sequence[int], dtype: str, like: Any = None) -> torch.Tensor:
-        tensor = allocate(shape, dtype, like, _CPU)
-        if tensor.nbytes >= HUGE:
-            ask_for_huge_pages(tensor.data_ptr(), tensor.nbytes)
-        return tensor
+        return _on_huge_pages(allocate(shape, dtype, like, _CPU))
+
+    def empty_like(self, like: torch.Tensor) -> torch.Tensor:
+        return _on_huge_pages(torch.empty_like(like))
 
     def write(self, array: Any, values: float | tuple[float, ...] | np.ndarray) -> None:
         if type(array) is Scratch:
@@ -35,11 +35,17 @@ class TorchHost(Host):
         elif isinstance(values, np.ndarray):
             array.copy_(torch.from_numpy(values))
         elif isinstance(values, tuple):
-            (ctypes.c_double * len(values)).from_address(array.data_ptr())[:] = values
+            (ctypes.c_double * len(values)).from_address(array.data_ptr())[:] = list(values)
         elif array.dtype is torch.float32:  # Several times faster than `fill_`.
             ctypes.c_float.from_address(array.data_ptr()).value = values
         else:
             array.copy_(torch.scalar_tensor(values, dtype=torch.float64, device="cpu"))
+
+
+def _on_huge_pages(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.nbytes >= HUGE and tensor.is_cpu:
+        ask_for_huge_pages(tensor.data_ptr(), tensor.nbytes)
+    return tensor
 
 
 def allocate(shape: Sequence[int], dtype: str, like: Any, device: Any) -> torch.Tensor:

@@ -44,7 +44,7 @@ class HSigmoid(nn.Module):
         super().__init__()
         if isinstance(num_classes, Tree) and tree is None:
             num_classes, tree = None, num_classes
-        if tree is None and num_classes is not None:
+        elif tree is None and num_classes is not None and not isinstance(num_classes, Tree):
             tree = Tree.complete(num_classes)
         if not isinstance(tree, Tree) or num_classes not in (None, tree.num_classes):
             raise ValueError(f"give num_classes or a dloss.Tree; got {num_classes!r} and {tree!r}")
@@ -121,10 +121,11 @@ class HSigmoid(nn.Module):
             )
         return tree
 
-    def _load_from_state_dict(self, state: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        state, prefix = args[:2]
         if (stored := state.get(f"{prefix}_extra_state")) is not None:
             self._stored_tree(stored)  # Refuse a bad tree before any weight is overwritten.
-        super()._load_from_state_dict(state, prefix, *args, **kwargs)
+        super()._load_from_state_dict(*args, **kwargs)
 
     def extra_repr(self) -> str:
         return (

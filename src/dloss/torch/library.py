@@ -12,9 +12,8 @@ from dloss.torch import engines, routes
 from dloss.torch.host import allocate
 
 _LIBRARY = torch.library.Library("dloss", "DEF")
-_SCHEMA_TYPES = {
-    str: "str", bool: "bool", int: "int", float: "float", int | None: "int?", float | None: "float?",
-}  # fmt: skip
+_SCHEMA_TYPES: dict[Any, str] = {t: t.__name__ for t in (str, bool, int, float)}
+_SCHEMA_TYPES |= {int | None: "int?", float | None: "float?"}
 
 
 def forward(call: Call, backend: str) -> list[torch.Tensor]:
@@ -32,14 +31,9 @@ def backward(
     return [gradients.pop(0) if want else None for want in wanted]
 
 
-def empty_results(call: Call) -> list[torch.Tensor]:
-    device = call.arrays[0].device
-    return [allocate(*result, device) for result in call.op.results(call.arrays, call.options)]
-
-
 def _engine(call: Call, backend: str) -> str:
     routes.check_tensors(call.op, call.arrays)
-    engine = routes.engine_for(backend, call.arrays[0].device)
+    engine = routes.engine_for(backend, call.arrays)
     if engine == "formula":
         raise RuntimeError(
             f"dloss has no kernel for {call.arrays[0].device}: trace the model there"
@@ -77,7 +71,7 @@ def define(op: Operator, autograd: Callable[[Call, str], list[torch.Tensor]]) ->
         _LIBRARY.impl(name, torch._disable_dynamo(run), "CompositeExplicitAutograd")
         torch.library.register_fake(f"dloss::{name}", fake, lib=_LIBRARY)
 
-    add(op.name, "", run_forward, lambda *args: empty_results(parse(args)[0]))
+    add(op.name, "", run_forward, lambda *args: engines.empty_results(parse(args)[0]))
     _LIBRARY.impl(op.name, lambda *args: autograd(*parse(args)), "Autograd")
     if not op.linear:
         add(

@@ -1,5 +1,7 @@
 """Decide how a call runs, from its tensors and from what PyTorch is doing to them."""
 
+import importlib.util
+
 import torch
 from torch._C import _functorch
 from torch._subclasses import FakeTensor
@@ -7,13 +9,16 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
+from dloss.extras import require
 from dloss.ops.base import Arrays, Operator
+from dloss.ops.checks import work_dtype
 
 DIRECT = "direct"  # plain tensors: a back end's forward and its hand-written backward
 TRACED = "traced"  # something is recording: the same, as operators in torch.ops.dloss
 AUTODIFF = "autodiff"  # the formula in PyTorch operations, which every transform understands
 
 _PLAIN = torch.Tensor, torch.nn.Parameter
+_HAS_TRITON = importlib.util.find_spec("triton") is not None
 
 
 def transformed() -> bool:
@@ -30,7 +35,10 @@ def plain_cpu(arrays: Arrays) -> bool:
     try:
         for a in arrays:
             if a is not None and not (
-                type(a) in _PLAIN and a.is_cpu and not a.is_neg() and (a.data_ptr() or not a.numel())
+                type(a) in _PLAIN
+                and a.is_cpu
+                and not a.is_neg()
+                and (a.data_ptr() or not a.numel())
             ):
                 return False
     except RuntimeError:  # It has no memory of its own: it is sparse or batched.
@@ -70,10 +78,18 @@ def _is_wrapper(a: torch.Tensor) -> bool:
     )
 
 
-def engine_for(backend: str, device: torch.device) -> str:
-    """The back end that runs on this device: "formula", or the name of a kernel module."""
+def engine_for(backend: str, arrays: Arrays) -> str:
+    """The back end that runs these tensors: "cpu", "triton" or "formula"."""
+    device = arrays[0].device
+    if backend == "auto" and device.type == "cpu":
+        return "cpu"
     if backend == "auto":
-        return "cpu" if device.type == "cpu" else "formula"
+        kernels = device.type == "cuda" and _HAS_TRITON and work_dtype(*arrays) == "float32"
+        return "triton" if kernels else "formula"
+    if backend == "triton" and not _HAS_TRITON:
+        require("gpu", "triton")
+    if backend == "triton" and work_dtype(*arrays) == "float64":
+        raise RuntimeError("backend 'triton' cannot run float64; use 'auto' or 'formula'")
     if backend == "cpu" and device.type != "cpu":
         raise RuntimeError(f"backend 'cpu' cannot run tensors on {device}; use 'auto' or 'formula'")
     return backend
@@ -84,7 +100,7 @@ def choose(op: Operator, arrays: Arrays, backend: str) -> tuple[str, str]:
     if backend == "auto" and is_everyday(arrays):
         return DIRECT, "cpu"
     check_tensors(op, arrays)
-    engine = engine_for(backend, arrays[0].device)
+    engine = engine_for(backend, arrays)
     return _route(arrays, engine), engine
 
 

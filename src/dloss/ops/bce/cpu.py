@@ -2,12 +2,12 @@
 
 import math
 
-from dloss.cpu.cursors import Tiles, inside
+from dloss.cpu.cursors import Cursor, Tiles, inside
 from dloss.cpu.grids import Elements
 from dloss.cpu.host import Host
 from dloss.cpu.kernel import kernel
 from dloss.cpu.math import fma, log1p_ratio, root_exp, sign_bit, times, where
-from dloss.cpu.sums import new_total, report
+from dloss.cpu.sums import Total, new_total, report
 from dloss.cpu.tracing import traced
 from dloss.cpu.values import Value
 from dloss.cpu.views import View
@@ -56,7 +56,7 @@ def _gradients(
 
 
 @traced
-def _count(kept: Value, at: Value, y: Value, ignore: Value | None) -> Value:
+def _count(kept: Total, at: Cursor, y: Value, ignore: Value | None) -> Total:
     return kept if ignore is None else kept + inside(at, where(y == ignore, 0.0, y.like(1.0)))
 
 

@@ -197,7 +197,8 @@ def _through_divisor(at: Cursor, label: Value | None, change: Value) -> Value:
 @kernel(_ROWS, integers=("labels",), sums=("dw",))
 def _backward(
     tiles: Tiles, x: View, labels: View, t: View, w: View, g: View, tops: View, roots: View,
-    dx: View, dt: View, dw: View, ignore: Value, keep: Value, floor: Value, scale: Value, mean: Value,
+    dx: View, dt: View, dw: View, ignore: Value, keep: Value, floor: Value,
+    scale: Value, mean: Value,
 ) -> None:  # fmt: skip
     for tile in tiles:
         label, kept, _, a = read_labels(tile, x, labels, w, ignore)

@@ -46,10 +46,8 @@ def bind(
 ) -> Call:
     p = checks.check_number("p", p, 0, 1)
     upscale = checks.check_choice("mode", mode, MODES) == MODES[0]
-    if training:
-        scale = 1 / (1 - p) if upscale and p < 1 else 1.0
-    else:
-        scale = 1.0 if upscale else 1 - p
+    in_training, in_evaluation = (1 / (1 - p) if p < 1 else 1.0, 1.0) if upscale else (1.0, 1 - p)
+    scale = in_training if training else in_evaluation
     threshold = math.ceil(p * 2**32) if training else 0
     dtype = checks.check_array(
         "input", input, checks.FLOATS if threshold or scale != 1 else checks.NUMBERS

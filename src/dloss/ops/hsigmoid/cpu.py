@@ -25,7 +25,7 @@ from dloss.cpu.sums import (
     value_of,
 )
 from dloss.cpu.tracing import loop, traced
-from dloss.cpu.values import Value, constant
+from dloss.cpu.values import Int, Value, constant
 from dloss.cpu.views import View, prefetch
 from dloss.ops.base import Arrays, SparseRows
 from dloss.ops.checks import dtype_of
@@ -71,9 +71,7 @@ def dot(task: Task, x: View, i: int, weight: View, node: int, width: int, soon: 
 
 
 @traced
-def _start(
-    label: Value | None, links: View | None, nodes: Value, classes: Value, ignore: Value
-) -> Any:
+def _start(label: Value | None, links: View | None, nodes: Int, classes: Int, ignore: Int) -> Any:
     """Whether the sample is kept, whether its label is out of range, and its leaf."""
     if label is None:
         return nodes == nodes, nodes != nodes, nodes
@@ -82,7 +80,7 @@ def _start(
 
 
 @traced
-def _step(place: Value, i: Value, level: Value, links: Any, table: Any, code: Any) -> Any:
+def _step(place: Int, i: Int, level: Int, links: Any, table: Any, code: Any) -> Any:
     """The next node, negative at the path's end; its bit; and the place to go on from."""
     if table is not None:
         return table[i, level], where(code[i, level] != 0, constant(1), 0), place

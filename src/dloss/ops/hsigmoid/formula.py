@@ -31,7 +31,7 @@ class Paths(NamedTuple):
     bit: Array
     live: Array  # false past the path's end and in ignored rows
     bad: Array  # true where a label or node is out of range
-    count: Array | int  # of the rows kept
+    rows_kept: Array | int
 
 
 def climb(xp: Namespace, label: Array, links: Array, classes: int, depth: int) -> Array:
@@ -98,7 +98,7 @@ def forward(
     if clip is not None:
         u = xp.where(u > clip, clip, xp.where(u < -clip, -clip, u))
     loss = total(xp, xp.where(paths.live, softplus(xp, u), 0.0), -1)
-    return reduce(xp, loss, options.reduction, paths.count)
+    return reduce(xp, loss, options.reduction, paths.rows_kept)
 
 
 def backward(
@@ -108,7 +108,7 @@ def backward(
     paths = _paths(xp, target, weight.shape[0], links, table, code, options)
     u, x, rows = _signed_logits(xp, x, weight, bias, paths)
     moving = paths.live if options.clip is None else paths.live & ~(xp.abs(u) > options.clip)
-    g = unreduce(xp, g, options.reduction, paths.count)[..., None]
+    g = unreduce(xp, g, options.reduction, paths.rows_kept)[..., None]
     dz = xp.where(moving, g, 0.0) * sigmoid(xp, u) * (1 - 2 * cast(xp, paths.bit, u.dtype))
 
     def by_node(steps: Array) -> Array | SparseRows:

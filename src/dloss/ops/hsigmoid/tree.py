@@ -106,7 +106,7 @@ class Tree:
 
 
 def _huffman_links(counts: np.ndarray) -> np.ndarray:
-    """Join the two lightest of two sorted queues, classes and finished nodes. The root is node 0."""
+    """Join the two lightest of two sorted queues, classes and finished nodes. Node 0 is root."""
     classes, order = len(counts), np.argsort(counts, kind="stable")
     leaves, joined = counts[order].tolist(), []  # type: list[float], list[float]
     leaf_links, node_links = [], []  # type: list[int], list[int]

@@ -1,0 +1,10 @@
+"""The message for a front end whose framework is not installed."""
+
+import importlib.util
+
+
+def require(extra: str, *modules: str) -> None:
+    for module in modules:
+        if importlib.util.find_spec(module) is None:
+            message = f"{module} is not installed: install dloss with its extra, dloss[{extra}]"
+            raise ModuleNotFoundError(message, name=module)
