@@ -254,6 +254,66 @@ add("scalar", lambda r: dict(input=array(-1.0), target=array(0.25), reduction="b
 add("empty", lambda r: dict(input=logits(r, 0, 3), target=bits(r, 0, 3), reduction="sum"))
 
 
+def two_models(r, *shape, **options):
+    return dict(student_logits=logits(r, *shape), teacher_logits=logits(r, *shape)) | options
+
+
+add = _adder("distillation_loss")
+for divergence in "forward_kl", "reverse_kl", "jensen_shannon":
+    half = DTYPES if divergence == "forward_kl" else ("float32", "float64")
+    add(
+        f"{divergence} of wide rows",
+        lambda r, d=divergence: two_models(
+            r, 3, 133, divergence=d, temperature=1.7, mask=array([True, False, True])
+        ),
+        dtypes=half,
+    )
+    add(
+        f"{divergence} of narrow rows",
+        lambda r, d=divergence: two_models(r, 2, 19, 3, divergence=d, reduction="none"),
+        dtypes=("float32",),
+    )
+    add(
+        f"{divergence} of tails and masked classes",
+        lambda r, d=divergence: dict(
+            student_logits=np.c_[TAILS, np.zeros(19), np.full(19, -inf)][None],
+            teacher_logits=np.c_[np.ones(19), np.roll(TAILS, 1), np.full(19, -inf)][None],
+            divergence=d, reduction="none",
+        ),
+        dtypes=("float32",),
+    )  # fmt: skip
+for divergence, name in ("forward_kl", "teacher_logits"), ("jensen_shannon", "student_logits"):
+    add(
+        f"{divergence} with classes masked on one side",
+        lambda r, d=divergence, name=name: (
+            two_models(r, 3, 133, divergence=d, temperature=0.5)
+            | {name: np.c_[np.full((3, 100), -inf), logits(r, 3, 33)], "mask": np.full(3, True)}
+        ),
+    )
+add(
+    "frozen teacher of large logits",
+    lambda r: two_models(r, 2, 1031, teacher_logits=logits(r, 2, 1031) + 1e4, reduction="sum"),
+    frozen=("teacher_logits",),
+    dtypes=("float32",),
+)
+add(
+    "masked tokens hold anything",
+    lambda r: dict(
+        student_logits=array([[nan, inf, 1], [1, 2, 3], [-inf, -inf, -inf]]),
+        teacher_logits=logits(r, 3, 3), mask=array([0, 1, 0]),
+    ),
+    dtypes=("float32",),
+)  # fmt: skip
+add("all masked", lambda r: two_models(r, 3, 3, mask=np.zeros(3, int)), dtypes=("float32",))
+add(
+    "NaN propagates",
+    lambda r: two_models(r, 2, 3, student_logits=array([[0, nan, 1], [1, 2, 3]]), reduction="none"),
+    dtypes=("float32",),
+)
+add("one row", lambda r: two_models(r, 37), dtypes=("float32",))
+add("empty", lambda r: two_models(r, 0, 3, reduction="sum"), dtypes=("float32",))
+
+
 def layer(r, samples, width, nodes, **options):
     weight = r.standard_normal((nodes, width)) / width**0.5
     return dict(input=logits(r, samples, width), weight=weight, bias=logits(r, nodes)) | options

@@ -168,6 +168,41 @@ def kl_div(input, target, reduction="mean", log_target=False):
     return value, gradients
 
 
+def distillation_loss(
+    student_logits, teacher_logits, divergence="forward_kl", temperature=1.0, mask=None,
+    reduction="mean",
+):  # fmt: skip
+    kept = np.full(student_logits.shape[:-1], True) if mask is None else np.asarray(mask != 0, bool)
+    rate, kept = 1 / mp.mpf(temperature), kept[..., None]
+    names = ["teacher_logits", "student_logits"]
+    logs = [_log_softmax(np.where(kept, x, ZERO) * rate) for x in (teacher_logits, student_logits)]
+    if divergence == "reverse_kl":
+        names, logs = names[::-1], logs[::-1]
+
+    def kl(log_p, log_q):
+        """KL(p‖q), and its gradient by p's logits."""
+        p = exp(log_p)
+        parts = terms(times(p, log_p), times(p, -log_q))
+        whole = parts.sum(-1, keepdims=True)
+        return whole, parts + whole.by(-p)
+
+    if divergence == "jensen_shannon":
+        high, low = np.maximum(*logs), np.minimum(*logs)
+        apart = np.where(high == -mp.inf, ZERO, low - high)
+        log_m = high + log1p(expm1(apart) / 2)
+        (first, by_p), (second, by_q) = (kl(each, log_m) for each in logs)
+        loss, by_p, by_q = (a.by(ONE / 2) for a in (first + second, by_p, by_q))
+    else:
+        (loss, by_p), by_q = kl(*logs), terms(exp(logs[1]), -exp(logs[0]))
+    value, share = _reduced(loss.where(kept).sum(-1), reduction, int(kept.sum()))
+
+    def gradients(g):
+        g = np.asarray(g * share * rate, object)[..., None]
+        return {name: d.by(g).where(kept) for name, d in zip(names, (by_p, by_q), strict=True)}
+
+    return value, gradients
+
+
 def _default_path(label, classes):
     v = label + classes
     while v > 1:

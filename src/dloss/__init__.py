@@ -5,6 +5,7 @@ from dloss.numpy.bridge import value_and_grad, vjp
 from dloss.numpy.functional import (
     binary_cross_entropy_with_logits,
     cross_entropy,
+    distillation_loss,
     dropout,
     hsigmoid_loss,
     kl_div,
@@ -19,6 +20,7 @@ __all__ = [
     "backend",
     "binary_cross_entropy_with_logits",
     "cross_entropy",
+    "distillation_loss",
     "dropout",
     "hsigmoid_loss",
     "kl_div",

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from dloss.numpy.bridge import Bound, as_array, operator
-from dloss.ops import bce, checks, hsigmoid, nll
+from dloss.ops import bce, checks, distillation, hsigmoid, nll
 from dloss.ops import cross_entropy as _cross_entropy
 from dloss.ops import dropout as _dropout
 from dloss.ops import kl_div as _kl_div
@@ -82,6 +82,28 @@ def kl_div(
     """
     x, t = _floats(input, target=target)
     return Bound(_kl_div.bind(x, t, reduction, log_target))
+
+
+@operator
+def distillation_loss(
+    student_logits: ArrayLike,
+    teacher_logits: ArrayLike,
+    *,
+    divergence: str = "forward_kl",
+    temperature: float = 1.0,
+    mask: ArrayLike | None = None,
+    reduction: str = "mean",
+) -> Bound:
+    """How far softmax(student_logits / T) is from softmax(teacher_logits / T), for [..., C] logits.
+
+    `divergence` is "forward_kl", KL(teacher‖student); "reverse_kl"; or "jensen_shannon". It is
+    never negative, and is not multiplied by T². Tokens where `mask` is 0 are left out, also of the
+    mean's count. A class is masked by a logit of −inf.
+    """
+    s, t = _floats(student_logits, teacher_logits=teacher_logits)
+    return Bound(
+        distillation.bind(s, t, as_array("mask", mask), divergence, temperature, reduction)
+    )
 
 
 @operator

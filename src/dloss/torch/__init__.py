@@ -7,12 +7,14 @@ require("torch", "torch")
 from dloss.torch.functional import (
     binary_cross_entropy_with_logits,
     cross_entropy,
+    distillation_loss,
     dropout,
     hsigmoid_loss,
     kl_div,
     nll_loss,
 )
 from dloss.torch.hsigmoid import HSigmoid
+from dloss.torch.linear.functional import linear_cross_entropy
 from dloss.torch.modules import BCEWithLogitsLoss, CrossEntropyLoss, Dropout, KLDivLoss, NLLLoss
 
 __all__ = [
@@ -24,8 +26,10 @@ __all__ = [
     "NLLLoss",
     "binary_cross_entropy_with_logits",
     "cross_entropy",
+    "distillation_loss",
     "dropout",
     "hsigmoid_loss",
     "kl_div",
+    "linear_cross_entropy",
     "nll_loss",
 ]

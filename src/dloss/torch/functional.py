@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn._reduction import legacy_get_string
 
-from dloss.ops import bce, hsigmoid, nll
+from dloss.ops import bce, distillation, hsigmoid, nll
 from dloss.ops import cross_entropy as _cross_entropy
 from dloss.ops import dropout as _dropout
 from dloss.ops import kl_div as _kl_div
@@ -15,7 +15,7 @@ from dloss.ops.hsigmoid.tree import Tree
 from dloss.torch import routes
 from dloss.torch.bridge import register, run, run_loss
 
-register(bce.OP, _cross_entropy.OP, nll.OP, _kl_div.OP, hsigmoid.OP, _dropout.OP)
+register(bce.OP, _cross_entropy.OP, nll.OP, _kl_div.OP, distillation.OP, hsigmoid.OP, _dropout.OP)
 
 _links: weakref.WeakKeyDictionary[Tree, dict[torch.device, Tensor]] = weakref.WeakKeyDictionary()
 
@@ -105,6 +105,26 @@ def kl_div(
     """
     reduction = _reduction(size_average, reduce, reduction)
     return run_loss(_kl_div.bind(input, target, reduction, log_target))
+
+
+def distillation_loss(
+    student_logits: Tensor,
+    teacher_logits: Tensor,
+    *,
+    divergence: str = "forward_kl",
+    temperature: float = 1.0,
+    mask: Tensor | None = None,
+    reduction: str = "mean",
+) -> Tensor:
+    """How far softmax(student_logits / T) is from softmax(teacher_logits / T), for [..., C] logits.
+
+    `divergence` is "forward_kl", KL(teacher‖student); "reverse_kl"; or "jensen_shannon". It is
+    never negative, and is not multiplied by T². Tokens where `mask` is 0 are left out, also of the
+    mean's count. A class is masked by a logit of −inf.
+    """
+    return run_loss(
+        distillation.bind(student_logits, teacher_logits, mask, divergence, temperature, reduction)
+    )
 
 
 def hsigmoid_loss(

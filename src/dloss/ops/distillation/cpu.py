@@ -1,0 +1,232 @@
+"""The forward pass reads a row three times, from cache after the first: for the maxima, the sums,
+and the divergence. The backward pass reads it once, and may write its gradients over it.
+
+δ = log(q / p) comes from the logits' exact difference. The sums' rounding shifts every δ of a row
+by one ε, which Σ (q − p) measures: it adds ε²/2 to a KL, and ε²/8 to Jensen-Shannon.
+"""
+
+import math
+from dataclasses import dataclass
+
+from dloss.cpu.cursors import Cursor, Tiles, filled, next_tile
+from dloss.cpu.grids import Rows
+from dloss.cpu.host import Host
+from dloss.cpu.kernel import kernel
+from dloss.cpu.math import (
+    any_lane,
+    at_least,
+    exp,
+    fma,
+    log,
+    log1p_ratio,
+    root_exp,
+    times,
+    where,
+)
+from dloss.cpu.sums import Sum, in_row, new_row_total, new_sum, report, row_max, row_sum, two_sum
+from dloss.cpu.tracing import traced
+from dloss.cpu.values import Value, constant
+from dloss.cpu.views import View, prefetch
+from dloss.ops.base import Arrays
+from dloss.ops.distillation import STATISTICS, Options, in_order
+from dloss.ops.labels_cpu import add_row, finish
+from dloss.ops.primitives import Array
+from dloss.ops.reductions_cpu import share
+from dloss.ops.softmax.excess_cpu import excess
+
+
+@dataclass(frozen=True)
+class _Row:
+    """What turns a row's logits into log p, log q and δ."""
+
+    p_top: Value
+    q_top: Value
+    p_log_sum: Value
+    q_log_sum: Value
+    rate: Value  # 1 / temperature
+    shift: tuple[Value, Value]  # q_top − p_top, and its rounding error
+
+
+@traced
+def _row(p_top: Value, q_top: Value, p_log_sum: Value, q_log_sum: Value, rate: Value) -> _Row:
+    return _Row(p_top, q_top, p_log_sum, q_log_sum, rate, two_sum(q_top, -p_top))
+
+
+@traced
+def _kept(tile: Cursor, mask: View | None) -> Value:
+    return constant(1) != 0 if mask is None else mask[tile] != 0
+
+
+@traced
+def _term(x: Value, top: Value, rate: Value) -> Value:
+    return exp(where(x == top, 0.0, x - top) * rate)
+
+
+@traced
+def _log_sum(tile: Cursor, terms: Sum, top: Value) -> Value:
+    """Several infinite maxima have no limit."""
+    total = row_sum(tile, terms)
+    return where((abs(top) == math.inf) & (total > 1.0), math.nan, log(total))
+
+
+def _logs(row: _Row, x: Value, y: Value) -> tuple[Value, Value, Value]:
+    """log p, log q and δ."""
+    log_p = fma(where(x == row.p_top, 0.0, x - row.p_top), row.rate, -row.p_log_sum)
+    log_q = fma(where(y == row.q_top, 0.0, y - row.q_top), row.rate, -row.q_log_sum)
+    high, low = two_sum(y, -x)
+    apart = (high - row.shift[0]) + (low - row.shift[1])
+    delta = fma(apart, row.rate, row.p_log_sum - row.q_log_sum)
+    rough = where(log_p == log_q, 0.0, log_q - log_p)  # Infinite logits have no exact difference.
+    return log_p, log_q, where(delta == delta, delta, rough)
+
+
+def _to_middle(delta: Value) -> tuple[Value, Value, Value, Value]:
+    """log(p/m) and log(q/m); then a class's divergence and q − p, over the larger of p and q."""
+    size = abs(delta)
+    near, ratio = size < 1.0, exp(-size)
+    fall = where(near, size - excess(-size), 1.0 - ratio)
+    # With t = |q − p| / (q + p), this is −log(1 − t²) if near, and otherwise log(1 + t).
+    argument = where(near, fall * fall, fall) / where(near, 4.0 * ratio, 1.0 + ratio)
+    logarithm = argument * log1p_ratio(argument)
+    larger = where(near, 0.5 * (size - logarithm), logarithm)
+    smaller, rises = larger - size, delta > 0.0
+    close = 0.25 * fma(fall, size, -(1.0 + ratio) * logarithm)
+    term = where(near, close, 0.5 * (larger + times(ratio, smaller)))
+    p_side, q_side = where(rises, smaller, larger), where(rises, larger, smaller)
+    return p_side, q_side, term, where(rises, fall, -fall)
+
+
+def _by(factor: Value, root: Value) -> Value:
+    """factor·root², which underflows only if its true value does."""
+    return times(factor, root) * root
+
+
+@traced
+def _add(
+    at: Cursor, row: _Row, x: Value, y: Value, loss: Sum, drift: Sum, centre: Sum, middle: bool
+) -> tuple[Sum, Sum, Sum]:
+    """Add a vector's part of the divergence, of Σ (q − p), and of KL(p‖m)."""
+    log_p, log_q, delta = _logs(row, x, y)
+    if middle:
+        p_side, _, term, difference = _to_middle(delta)
+        root = root_exp(at_least(log_p, log_q))
+        centre += in_row(at, _by(p_side, root_exp(log_p)))
+        term, difference = term * root * root, difference * root * root
+    else:
+        root, q, near = root_exp(log_p), exp(log_q), abs(delta) < 1.0
+        p, above, moment = root * root, excess(delta), _by(delta, root)
+        term = where(near, p * above, (q - p) - moment)
+        difference = where(near, term + moment, q - p)
+    return loss + in_row(at, term), drift + in_row(at, difference), centre
+
+
+@traced
+def _finish(
+    tile: Cursor, loss: Sum, drift: Sum, centre: Sum, middle: bool
+) -> tuple[Value, Value, Value]:
+    """The divergence, and what the gradients of p's and of q's logits need of the whole row."""
+    total, epsilon = row_sum(tile, loss), row_sum(tile, drift)
+    value = at_least(fma(epsilon * epsilon, -0.125 if middle else -0.5, total), 0.0)
+    if not middle:
+        return value, value, epsilon
+    p_centre = row_sum(tile, centre)
+    return value, p_centre, 2.0 * total - p_centre
+
+
+@traced
+def _zero(tiles: Tiles) -> Value:
+    return constant(0, tiles.work).spread(tiles.lanes if tiles.across else 0)
+
+
+@kernel(Rows(), integers=("mask",))
+def _forward(
+    tiles: Tiles, x: View, y: View, mask: View, out: View, p_tops: View, q_tops: View,
+    p_log_sums: View, q_log_sums: View, p_wholes: View, q_wholes: View, rate: Value, middle: bool,
+) -> None:  # fmt: skip
+    total, count = new_row_total(tiles), new_row_total(tiles)
+    for tile in tiles:
+        kept, zero = _kept(tile, mask), _zero(tiles)
+        value = p_top = q_top = p_log_sum = q_log_sum = p_whole = q_whole = zero
+        if any_lane(kept):
+            xs, ys = filled(tiles, -math.inf), filled(tiles, -math.inf)
+            for at in tile:
+                xs = at_least(xs, in_row(at, x[at], -math.inf))
+                ys = at_least(ys, in_row(at, y[at], -math.inf))
+            p_top, q_top = row_max(tile, xs), row_max(tile, ys)
+            p_sum, q_sum = new_sum(tiles), new_sum(tiles)
+            for at in tile:
+                prefetch(x, next_tile(at))
+                p_sum += in_row(at, _term(x[at], p_top, rate))
+                q_sum += in_row(at, _term(y[at], q_top, rate))
+            p_log_sum, q_log_sum = _log_sum(tile, p_sum, p_top), _log_sum(tile, q_sum, q_top)
+            row = _row(p_top, q_top, p_log_sum, q_log_sum, rate)
+            loss, drift, centre = new_sum(tiles), new_sum(tiles), new_sum(tiles)
+            for at in tile:
+                prefetch(y, next_tile(at))
+                loss, drift, centre = _add(at, row, x[at], y[at], loss, drift, centre, middle)
+            value, p_whole, q_whole = _finish(tile, loss, drift, centre, middle)
+        value = where(kept, value, zero)
+        out[tile], p_tops[tile], q_tops[tile] = value, p_top, q_top
+        p_log_sums[tile], q_log_sums[tile] = p_log_sum, q_log_sum
+        p_wholes[tile], q_wholes[tile] = p_whole, q_whole
+        total, count = add_row(total, count, tile, value, where(kept, zero + 1.0, zero))
+    report(tiles, total, count)
+
+
+@traced
+def _slopes(
+    g: Value, row: _Row, x: Value, y: Value, p_whole: Value, q_whole: Value, middle: bool
+) -> tuple[Value, Value]:
+    log_p, log_q, delta = _logs(row, x, y)
+    p_root, q_root = root_exp(log_p), root_exp(log_q)
+    if middle:
+        p_side, q_side, _, _ = _to_middle(delta)
+        g = 0.5 * g
+        return _by(times(g, p_side - p_whole), p_root), _by(times(g, q_side - q_whole), q_root)
+    delta = delta - q_whole
+    gp = g * p_root * p_root
+    dy = where(abs(delta) < 1.0, gp * (delta + excess(delta)), fma(g * q_root, q_root, -gp))
+    return where(p_root == 0.0, 0.0, _by(times(-g, delta + p_whole), p_root)), dy
+
+
+@kernel(Rows(), integers=("mask",))
+def _backward(
+    tiles: Tiles, x: View, y: View, mask: View, g: View, p_tops: View, q_tops: View,
+    p_log_sums: View, q_log_sums: View, p_wholes: View, q_wholes: View, dx: View, dy: View,
+    rate: Value, scale: Value, middle: bool,
+) -> None:  # fmt: skip
+    for tile in tiles:
+        kept, upstream = _kept(tile, mask), g[tile] * scale * rate
+        if any_lane(kept):
+            row = _row(p_tops[tile], q_tops[tile], p_log_sums[tile], q_log_sums[tile], rate)
+            p_whole, q_whole = p_wholes[tile], q_wholes[tile]
+            for at in tile:
+                by_x, by_y = _slopes(upstream, row, x[at], y[at], p_whole, q_whole, middle)
+                dx[at], dy[at] = where(kept, by_x, 0.0), where(kept, by_y, 0.0)
+        else:
+            for at in tile:
+                dx[at] = dy[at] = _zero(tiles)
+
+
+def _classes_second(logits: Array) -> Array:
+    """Where the grid of rows expects them."""
+    for axis in range(0 if logits is None else logits.ndim - 1, 1, -1):
+        logits = logits.swapaxes(axis, axis - 1)
+    return logits
+
+
+def forward(host: Host, arrays: Arrays, results: Arrays, options: Options) -> bool:
+    logits = map(_classes_second, in_order(arrays, options))
+    out, statistics = results[0] if options.reduction == "none" else None, results[1:][:STATISTICS]
+    middle = options.divergence == "jensen_shannon"
+    totals = _forward(host, *logits, arrays[2], out, *statistics, 1 / options.temperature, middle)
+    return finish(host, totals, results, options.reduction)
+
+
+def backward(
+    host: Host, g: Array, arrays: Arrays, saved: Arrays, gradients: Arrays, options: Options
+) -> None:
+    logits, slopes = (map(_classes_second, in_order(a, options)) for a in (arrays, gradients))
+    scale = share(options.reduction, saved[-1].tolist()[0] if options.reduction == "mean" else 1)
+    rate, middle = 1 / options.temperature, options.divergence == "jensen_shannon"
+    _backward(host, *logits, arrays[2], g, *saved[:STATISTICS], *slopes, rate, scale, middle)

@@ -1,0 +1,150 @@
+"""For p = softmax(teacher / T) and q = softmax(student / T): KL(p‖q), KL(q‖p), or their
+Jensen-Shannon divergence ½·KL(p‖m) + ½·KL(q‖m) with m = (p + q) / 2.
+
+KL(p‖q) is summed as Σ p·(e^δ − 1 − δ) with δ = log(q / p). That adds Σ q − Σ p = 0, and leaves no
+negative term. A mean divides by the number of tokens that the mask keeps.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from dloss.ops.cross_entropy.formula import log_softmax
+from dloss.ops.primitives import (
+    Array,
+    Namespace,
+    constant,
+    reduce,
+    softplus,
+    times,
+    total,
+    unreduce,
+)
+from dloss.ops.softmax.formula import excess_series
+
+
+class Pair(NamedTuple):
+    """Two distributions, and δ = log(q / p), which is 0 where both are."""
+
+    p: Array
+    q: Array
+    delta: Array
+
+    def swapped(self) -> "Pair":
+        return Pair(self.q, self.p, -self.delta)
+
+
+def _sum(xp: Namespace, x: Array) -> Array:
+    return total(xp, x, -1, keepdims=True)
+
+
+def _exact_difference(xp: Namespace, a: Array, b: Array) -> tuple[Array, Array]:
+    """a − b, and the rounding error of that difference."""
+    high = a - b
+    from_b = a - high
+    return high, (a - (high + from_b)) + (from_b - b)
+
+
+def _shifted(xp: Namespace, x: Array) -> tuple[Array, Array]:
+    """Each row less its top, which a temperature then cannot round; and the top."""
+    top = constant(xp, xp.max(x, axis=-1, keepdims=True))
+    return x - xp.where(xp.isinf(top), 0.0, top), top
+
+
+def _difference(xp: Namespace, pair: Pair) -> Array:
+    """q − p."""
+    near = xp.abs(pair.delta) < 1
+    return xp.where(near, pair.p * xp.expm1(xp.where(near, pair.delta, 0.0)), pair.q - pair.p)
+
+
+def _pair(xp: Namespace, teacher: Array, student: Array, temperature: float) -> Pair:
+    """Two rounded logarithms lose a small δ. So its value comes from the logits' own difference,
+    less the offset that makes q sum to 1, and only its derivatives from the logarithms."""
+    (t, t_top), (s, s_top) = _shifted(xp, teacher), _shifted(xp, student)
+    log_p, log_q = log_softmax(xp, t / temperature), log_softmax(xp, s / temperature)
+    p, q = xp.exp(log_p), xp.exp(log_q)
+    rough = xp.where((log_p == -math.inf) & (log_q == -math.inf), 0.0, log_q - log_p)
+
+    high, low = _exact_difference(xp, student, teacher)
+    top_high, top_low = _exact_difference(xp, s_top, t_top)
+    offset = xp.max(log_q, axis=-1, keepdims=True) - xp.max(log_p, axis=-1, keepdims=True)
+    fine = ((high - top_high) + (low - top_low)) / temperature + offset
+    usable = xp.abs(fine) < 1
+    fine = xp.where(usable, fine, rough)
+    fine = constant(xp, fine - xp.log1p(_sum(xp, _difference(xp, Pair(p, q, fine)))))
+    moving = xp.where(usable, rough, 0.0)
+    return Pair(p, q, xp.where(usable, fine + (moving - constant(xp, moving)), rough))
+
+
+def _weighted(xp: Namespace, p: Array, x: Array) -> Array:
+    """p·x, where a class of probability 0 adds nothing to any derivative."""
+    endless = xp.isinf(x)
+    return xp.where(endless & (p != 0), constant(xp, p * x), p * xp.where(endless, 0.0, x))
+
+
+def _kl(xp: Namespace, pair: Pair) -> Array:
+    p, q, delta = pair
+    near = xp.abs(delta) < 1
+    small, series = xp.where(near, delta, 0.0), 0.0
+    for coefficient in excess_series(xp.finfo(p.dtype).bits):
+        series = series * small + coefficient
+    return _sum(xp, xp.where(near, p * small * small * series, q - p - _weighted(xp, p, delta)))
+
+
+def _to_middle(xp: Namespace, pair: Pair) -> Pair:
+    """p and (p + q) / 2."""
+    p, q, delta = pair
+    near = xp.abs(delta) < 1
+    close = xp.log1p(xp.expm1(xp.where(near, delta, 0.0)) / 2)
+    far = softplus(xp, xp.where(delta == math.inf, 0.0, delta)) - math.log(2)
+    return Pair(p, (p + q) / 2, xp.where(near, close, xp.where(delta == math.inf, delta, far)))
+
+
+def _by_first(xp: Namespace, pair: Pair) -> Array:
+    """The gradient of KL(p‖q) by p's logits."""
+    return _weighted(xp, pair.p, -pair.delta) - _weighted(xp, pair.p, _kl(xp, pair))
+
+
+def _read(
+    xp: Namespace, student: Array, teacher: Array, mask: Array, options: Any
+) -> tuple[Pair, Any]:
+    """The distributions, which are equal for a masked token, and a mean's divisor."""
+    if mask is None:
+        return _pair(xp, teacher, student, options.temperature), math.prod(student.shape[:-1])
+    kept = (mask != 0)[..., None]
+    student, teacher = xp.where(kept, student, 0.0), xp.where(kept, teacher, 0.0)
+    return _pair(xp, teacher, student, options.temperature), xp.count_nonzero(kept)
+
+
+def _divergence(xp: Namespace, pair: Pair, divergence: str) -> Array:
+    if divergence == "jensen_shannon":
+        both = _kl(xp, _to_middle(xp, pair)) + _kl(xp, _to_middle(xp, pair.swapped()))
+        return both[..., 0] / 2
+    return _kl(xp, pair if divergence == "forward_kl" else pair.swapped())[..., 0]
+
+
+def forward(xp: Namespace, student: Array, teacher: Array, mask: Array, options: Any) -> Array:
+    pair, count = _read(xp, student, teacher, mask, options)
+    return reduce(xp, _divergence(xp, pair, options.divergence), options.reduction, count)
+
+
+def backward(
+    xp: Namespace, g: Array, student: Array, teacher: Array, mask: Array, options: Any
+) -> tuple[Callable[[], Array] | None, ...]:
+    pair, count = _read(xp, student, teacher, mask, options)
+    g = unreduce(xp, g, options.reduction, count)
+    factor = (g if mask is None else xp.where(mask != 0, g, 0.0))[..., None] / options.temperature
+
+    def by(pair: Pair, is_first: bool) -> Array:
+        """The gradient of the logits of `pair.p`."""
+        if options.divergence == "jensen_shannon":
+            slope = _by_first(xp, _to_middle(xp, pair)) / 2
+        else:
+            slope = _by_first(xp, pair) if is_first else -_difference(xp, pair)
+        return times(xp, factor, slope)
+
+    return (
+        lambda: by(pair.swapped(), options.divergence == "reverse_kl"),
+        lambda: by(pair, options.divergence == "forward_kl"),
+        None,
+    )

@@ -1,0 +1,89 @@
+"""Cross entropy of a linear head. A front end drives its matmuls and `ops.softmax`'s kernels."""
+
+from typing import NamedTuple
+
+from dloss.ops import checks, heads, labels
+from dloss.ops.base import Arrays, Call, Operator, Result
+from dloss.ops.linear_cross_entropy import formula
+from dloss.ops.primitives import Array, Namespace
+
+
+class Options(NamedTuple):
+    dtype: str
+    reduction: str
+    ignore_index: int
+    label_smoothing: float
+    logit_scale: float
+    softcap: float | None
+    z_loss: float
+    matmul: str  # the dtype of the matmuls' operands
+    chunk: int | None = None  # tokens at a time, if not as many as the memory budget allows
+    ahead: int = 0  # bit i: the forward pass makes array i's gradient too
+
+
+def results(arrays: Arrays, options: Options) -> list[Result]:
+    x, weight = arrays[:2]
+    shape = (*x.shape[:-1], *weight.shape[1:-1]) if options.reduction == "none" else ()
+    return [Result(shape, options.dtype)]
+
+
+def check_indices(
+    xp: Namespace, x: Array, weight: Array, bias: Array, target: Array, w: Array, options: Options
+) -> None:
+    if not formula.is_soft(target):
+        labels.check_range(xp, target, weight.shape[0], options.ignore_index)
+
+
+OP = Operator(
+    "linear_cross_entropy",
+    __name__,
+    (*heads.NAMES, "target", "weight"),
+    Options,
+    results,
+    formula,
+    check_indices,
+)
+
+
+def bind(
+    input: Array,
+    linear_weight: Array,
+    target: Array,
+    linear_bias: Array | None,
+    weight: Array | None,
+    reduction: str,
+    ignore_index: int | None,
+    label_smoothing: float,
+    logit_scale: float,
+    softcap: float | None,
+    z_loss: float,
+) -> Call:
+    matmul = dtype = heads.check_head(input, linear_weight, linear_bias)
+    tokens, (classes, *extra) = tuple(input.shape[:-1]), linear_weight.shape[:-1]
+    if extra and input.ndim != 2:
+        raise ValueError(
+            f"input has shape {tuple(input.shape)}; expected [N, features], "
+            "since linear_weight has more than two axes"
+        )
+    if weight is not None:
+        checks.check_array("weight", weight, checks.NUMBERS)
+        checks.check_shape("weight", weight, (classes,), "one for each class")
+    target_dtype = checks.check_array("target", target, checks.INDICES + checks.FLOATS)
+    if target_dtype in checks.FLOATS:
+        why = "the shape of the logits, since floats are probabilities (class indices are integers)"
+        checks.check_shape("target", target, (*tokens, classes, *extra), why)
+        if ignore_index is not None:
+            raise ValueError(f"ignore_index is {ignore_index}, but needs class indices as target")
+        dtype = checks.promote(dtype, target_dtype)
+    else:
+        checks.check_shape("target", target, (*tokens, *extra), "one class index for each token")
+    options = Options(
+        dtype,
+        checks.check_choice("reduction", reduction, checks.REDUCTIONS),
+        -100 if ignore_index is None else checks.check_integer("ignore_index", ignore_index),
+        checks.check_number("label_smoothing", label_smoothing, 0, 1),
+        *heads.check_transform(logit_scale, softcap),
+        checks.check_number("z_loss", z_loss, 0, 1e30),
+        matmul,
+    )
+    return Call(OP, (input, linear_weight, linear_bias, target, weight), options)

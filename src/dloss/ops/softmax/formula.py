@@ -1,0 +1,20 @@
+"""What the formulas need of a softmax beyond its logarithm."""
+
+import math
+
+from dloss.ops.cross_entropy.formula import log_softmax
+from dloss.ops.primitives import Array, Namespace
+
+
+def log_sum_exp(xp: Namespace, y: Array) -> Array:
+    """Along the last axis, which stays with length 1."""
+    top = xp.argmax(y, axis=-1, keepdims=True)
+    return xp.take_along_axis(y, top, axis=-1) - xp.take_along_axis(
+        log_softmax(xp, y), top, axis=-1
+    )
+
+
+def excess_series(bits: int) -> list[float]:
+    """Taylor's coefficients of (e^x − 1 − x) / x², the highest first. On |x| <= 1 the relative
+    error is under 7e-8 in 32 bits, and 3e-17 in 64."""
+    return [1 / math.factorial(k + 2) for k in reversed(range(17 if bits == 64 else 9))]

@@ -1,0 +1,1 @@
+"""Losses of a language model's head that never hold its logits."""
