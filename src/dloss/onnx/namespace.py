@@ -1,0 +1,142 @@
+"""The array functions that the formulas call, as ONNX nodes. This module is their `xp`."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from dloss.onnx import sums
+from dloss.onnx.recording import current
+from dloss.onnx.tensor import BOOL, INT64, Tensor, alike, asarray, node, vector
+
+Shape = Sequence[int | Tensor]
+
+
+def _unary(op: str, dtype: np.dtype | None = None) -> Callable[[Tensor], Tensor]:
+    def apply(x: Tensor) -> Tensor:
+        y = node(op, x, dtype=dtype)
+        y.shape = x.shape  # Sizes compare equal only if they are the same object.
+        return y
+
+    return apply
+
+
+finfo, astype = np.finfo, asarray
+abs, erf, exp, log, sign = map(_unary, ("Abs", "Erf", "Exp", "Log", "Sign"))
+isinf, isnan = _unary("IsInf", BOOL), _unary("IsNaN", BOOL)
+
+
+def where(condition: Tensor, a: Any, b: Any) -> Tensor:
+    a, b = alike(a, b)
+    return node("Where", condition, a, b, dtype=a.dtype)
+
+
+# ONNX has neither log1p nor expm1. Near 0, log(u) / (u − 1) changes so slowly that the rounding of
+# u does not harm it (W. Kahan's method).
+def log1p(x: Tensor) -> Tensor:
+    u = 1 + x
+    return where((u == 1) | isinf(u), x, log(u) * (x / (u - 1)))
+
+
+def expm1(x: Tensor) -> Tensor:
+    u = exp(x)
+    return where(u == 1, x, where(abs(x) < 0.5, (u - 1) * (x / log(u)), u - 1))
+
+
+def sum(x: Tensor, axis: int | None = None, keepdims: bool = False) -> Tensor:
+    if axis is None:
+        return sums.of_all(x)
+    kept = sums.along(x, vector([axis % x.ndim]))
+    return kept if keepdims else squeeze(kept, axis)
+
+
+def cumulative_sum(x: Tensor, axis: int) -> Tensor:
+    return node("CumSum", x, asarray(axis, INT64))
+
+
+def argmax(x: Tensor, axis: int, keepdims: bool) -> Tensor:
+    rank = x.ndim - (not keepdims)
+    return node("ArgMax", x, dtype=INT64, ndim=rank, axis=axis % x.ndim, keepdims=int(keepdims))
+
+
+def unique_inverse(x: Tensor) -> tuple[Tensor, Tensor]:
+    values, _, inverse = current.get().add("Unique", [x.value], outputs=3)
+    return Tensor(values, x.dtype, 1), Tensor(inverse, INT64, 1)
+
+
+def arange(length: int | Tensor, device: None = None) -> Tensor:
+    return node("Range", *(asarray(n, INT64) for n in (0, length, 1)), ndim=1)
+
+
+def zeros(shape: Shape, dtype: np.dtype, device: None = None) -> Tensor:
+    return broadcast_to(asarray(0, dtype), shape)
+
+
+def full_like(x: Tensor, fill: float) -> Tensor:
+    return node("Expand", asarray(fill, x.dtype), node("Shape", x, dtype=INT64), ndim=x.ndim)
+
+
+zeros_like, ones_like = functools.partial(full_like, fill=0), functools.partial(full_like, fill=1)
+
+
+def broadcast_to(x: Tensor, shape: Shape) -> Tensor:
+    return node("Expand", x, vector(shape), ndim=len(shape))
+
+
+def reshape(x: Tensor, shape: Shape) -> Tensor:
+    current.get().need(14, "to reshape arrays that may be empty")
+    free = any(isinstance(size, int) and size < 0 for size in shape)
+    return node("Reshape", x, vector(shape), ndim=len(shape), allowzero=int(not free))
+
+
+def expand_dims(x: Tensor, axis: int) -> Tensor:
+    return node("Unsqueeze", x, vector([axis % (x.ndim + 1)]), ndim=x.ndim + 1)
+
+
+def squeeze(x: Tensor, axis: int) -> Tensor:
+    return node("Squeeze", x, vector([axis % x.ndim]), ndim=x.ndim - 1)
+
+
+def moveaxis(x: Tensor, source: int, destination: int) -> Tensor:
+    order = list(range(x.ndim))
+    order.insert(destination % x.ndim, order.pop(source))
+    return x if order == sorted(order) else node("Transpose", x, perm=tuple(order))
+
+
+def stack(arrays: Sequence[Tensor], axis: int) -> Tensor:
+    return node("Concat", *(expand_dims(x, axis) for x in arrays), axis=axis)
+
+
+def take_along_axis(x: Tensor, places: Tensor, axis: int) -> Tensor:
+    return node("GatherElements", x, places, axis=axis)
+
+
+# The rest is beyond the array API, for the modules `ops/*/onnx.py`.
+def put_along_axis(x: Tensor, places: Tensor, values: Tensor, axis: int) -> Tensor:
+    return node("ScatterElements", x, places, values, axis=axis)
+
+
+def rough_sum(x: Tensor, axis: int) -> Tensor:
+    """In one pass and in the dtype of `x`. The axis keeps a length of 1."""
+    return node("ReduceSum", x, vector([axis]))
+
+
+def cond(condition: Tensor, then: Callable[[], Tensor], otherwise: Callable[[], Tensor]) -> Tensor:
+    branches = {}
+    for name, make in ("then_branch", then), ("else_branch", otherwise):
+        with current.get().branch() as nodes:
+            x = make()
+        branches[name] = ir.Graph([], [x.value], nodes=nodes, name=name)
+    return node("If", condition, dtype=x.dtype, ndim=x.ndim, **branches)
+
+
+def checked(x: Tensor, shape: Shape, complaint: str) -> Tensor:
+    """`x`, by way of a node named `complaint` that fails unless `x` has this shape."""
+    if not x.ndim:
+        return x
+    actual = vector(x.shape)
+    wrong = asarray(actual != vector(shape), INT64)
+    nothing = node("Gather", vector([0]), wrong, name=complaint)  # ONNX has no assertion.
+    return node("Reshape", x, actual + nothing)

@@ -1,0 +1,107 @@
+"""dloss's operators as ONNX functions, for graphs that users build themselves."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx
+
+from dloss.numpy import functional
+from dloss.onnx import bridge
+from dloss.onnx.bridge import Input
+from dloss.ops import bce, checks, cross_entropy, dropout, hsigmoid, kl_div, nll
+from dloss.ops.base import Call
+from dloss.ops.hsigmoid.tree import Tree
+
+
+class Functions(NamedTuple):
+    """`forward` maps the arrays to `output`. `backward` takes `output_grad` before them."""
+
+    forward: onnx.FunctionProto
+    backward: onnx.FunctionProto
+
+
+class _AnySize:
+    """A dynamic size, which passes each of `bind`'s checks. The function makes them as it runs."""
+
+    def __eq__(self, other: object) -> bool:
+        return True
+
+    def __lt__(self, other: object) -> bool:
+        return False
+
+    def __int__(self) -> int:
+        raise ValueError("weight has a dynamic number of rows; fix that size, or give a tree")
+
+    def __repr__(self) -> str:
+        return "?"
+
+
+def _dropout(seed: int | None, inplace: bool, **arguments: Any) -> Call:
+    if inplace:
+        raise ValueError("inplace must be False: an ONNX function cannot change its input")
+    checks.check_array("input", arguments["input"], checks.FLOATS)
+    key: Any = Input("seed", np.dtype(np.int64), ())
+    if seed is not None:
+        key = np.array(dropout.seed_words(seed), np.int64)
+    return dropout.bind(**arguments, make_key=lambda: key)
+
+
+def _hsigmoid(**arguments: Any) -> Call:
+    return hsigmoid.bind(**arguments, links_of=Tree.all_links)
+
+
+_BINDERS: dict[str, Callable[..., Call]] = {
+    bce.OP.name: bce.bind,
+    cross_entropy.OP.name: cross_entropy.bind,
+    nll.OP.name: nll.bind,
+    kl_div.OP.name: kl_div.bind,
+    hsigmoid.OP.name: _hsigmoid,
+    dropout.OP.name: _dropout,
+}
+_ARRAYS = ("input", "target", "weight", "pos_weight", "bias", "path_table", "path_code")
+
+
+def _input(name: str, array: Any) -> Input:
+    if isinstance(array, (np.ndarray, np.generic)):
+        return Input(name, array.dtype.newbyteorder("="), array.shape)
+    if not isinstance(array, onnx.ValueInfoProto):
+        kind = type(array).__name__
+        raise TypeError(f"{name} must be an onnx.ValueInfoProto or a NumPy array, got {kind}")
+    declared = array.type.tensor_type
+    if not declared.elem_type or not declared.HasField("shape"):
+        raise ValueError(f"{name} needs an element type and a rank; only sizes may be dynamic")
+    shape = [d.dim_value if d.HasField("dim_value") else _AnySize() for d in declared.shape.dim]
+    return Input(name, onnx.helper.tensor_dtype_to_np_dtype(declared.elem_type), tuple(shape))
+
+
+def functions(
+    operator: str | Callable[..., Any],
+    *args: Any,
+    opset: int,
+    wrt: str | Sequence[str] = "input",
+    **kwargs: Any,
+) -> Functions:
+    """An operator's two passes, for a model that imports `opset` and the domain "dloss" at 1.
+
+    Give the arguments of the NumPy operator, with an `onnx.ValueInfoProto` or an example for each
+    array. The functions take those arrays as inputs, in the same dtypes and ranks but at any size;
+    the other arguments are built in. `backward` gives the gradients of the arrays named in `wrt`.
+
+    >>> logits = onnx.helper.make_tensor_value_info("logits", onnx.TensorProto.FLOAT, ["N", 10])
+    >>> labels = onnx.helper.make_tensor_value_info("labels", onnx.TensorProto.INT64, ["N"])
+    >>> forward, backward = functions(dloss.cross_entropy, logits, labels, opset=21)
+    """
+    name = checks.check_choice("operator", getattr(operator, "__name__", operator), (*_BINDERS,))
+    arguments = inspect.signature(getattr(functional, name)).bind(*args, **kwargs)
+    arguments.apply_defaults()
+    given = arguments.arguments
+    inputs = {key: _input(key, given[key]) for key in _ARRAYS if given.get(key) is not None}
+    call = _BINDERS[name](**given | inputs)
+    floats = [key for key, array in inputs.items() if checks.dtype_of(array) in checks.FLOATS]
+    wrt = [wrt] if isinstance(wrt, str) else list(wrt)
+    if not wrt or len(set(wrt) & set(floats)) < len(wrt):
+        raise ValueError(f"wrt must name some of the float arrays {floats}, each once; got {wrt}")
+    opset = checks.check_integer("opset", opset)
+    return Functions(bridge.forward(call, opset), bridge.backward(call, wrt, opset))

@@ -1,0 +1,86 @@
+"""What `bind` could not check, since sizes are known only when the model runs.
+
+ONNX broadcasts freely, so without these a wrong shape could give a wrong loss and no error.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from dloss.onnx import namespace as xp
+from dloss.onnx.tensor import Tensor
+from dloss.ops import labels
+
+Arrays = Sequence[Any]
+
+
+def _exactly(name: str, x: Tensor | None, shape: xp.Shape, why: str) -> Any:
+    return None if x is None else xp.checked(x, shape, f"{name} must have {why}")
+
+
+def _stretched(sizes: Sequence[Tensor], others: Sequence[Tensor]) -> list[Tensor]:
+    return [xp.where(size == 1, other, size) for size, other in zip(sizes, others, strict=True)]
+
+
+def _bce(x: Tensor, y: Tensor, w: Tensor, p: Tensor, options: Any) -> Arrays:
+    def factor(name: str, a: Tensor | None) -> Any:
+        if a is None:
+            return None
+        sizes = zip(a.shape, x.shape[x.ndim - a.ndim :], strict=True)
+        allowed = [xp.where(size == 1, 1, full) for size, full in sizes]
+        return _exactly(name, a, allowed, "a shape that broadcasts to that of input")
+
+    y = _exactly("target", y, x.shape, "the shape of input")
+    return x, y, factor("weight", w), factor("pos_weight", p)
+
+
+def _classes(x: Tensor, target: Tensor, w: Tensor, options: Any) -> Arrays:
+    if target.ndim == x.ndim:
+        target = _exactly("target", target, x.shape, "the shape of input")
+    else:
+        target = _exactly("target", target, labels.row_shape(x), "one label for each row of input")
+    classes = x.shape[labels.class_axis(x)]
+    return x, target, _exactly("weight", w, [classes], "one value for each class")
+
+
+def _kl_div(x: Tensor, t: Tensor, options: Any) -> Arrays:
+    """Broadcast both, and say so: the formula compares their shapes to find its divisor."""
+    rank = max(x.ndim, t.ndim)
+    x, t = (a[(None,) * (rank - a.ndim)] for a in (x, t))
+    shape = _stretched(x.shape, t.shape)
+    x, t = xp.broadcast_to(x, shape), xp.broadcast_to(xp.astype(t, x.dtype), shape)
+    t.shape = x.shape
+    return x, t
+
+
+def _hsigmoid(
+    x: Tensor, target: Tensor, weight: Tensor, bias: Tensor, links: Tensor,
+    table: Tensor, code: Tensor, options: Any,
+) -> Arrays:  # fmt: skip
+    (samples, width), nodes = x.shape, weight.shape[0]
+    # The complete tree may have come from the number of rows, so it must not have fewer.
+    rows = xp.where(nodes < options.classes - 1, -1, nodes) if options.classes > 2 else nodes
+    paths = () if table is None else (samples, table.shape[1])
+    return (
+        x,
+        _exactly("target", target, [samples], "one label for each row of input"),
+        _exactly("weight", weight, [rows, width], "a row for each node and the width of input"),
+        _exactly("bias", bias, [nodes], "one value for each row of weight"),
+        links,
+        _exactly("path_table", table, paths, "a row for each row of input"),
+        _exactly("path_code", code, paths, "the shape of path_table"),
+    )
+
+
+def _dropout(x: Tensor, key: Tensor | None, options: Any) -> Arrays:
+    return x, None if key is None else xp.astype(key, "uint32")  # Only these can be shifted.
+
+
+# operator: what prepares its arrays, and the arrays that may be broadcast along an axis of length 1
+RULES: dict[str, tuple[Callable[..., Arrays], tuple[str, ...]]] = {
+    "binary_cross_entropy_with_logits": (_bce, ("weight", "pos_weight")),
+    "cross_entropy": (_classes, ()),
+    "nll_loss": (_classes, ()),
+    "kl_div": (_kl_div, ("input", "target")),
+    "hsigmoid_loss": (_hsigmoid, ()),
+    "dropout": (_dropout, ()),
+}

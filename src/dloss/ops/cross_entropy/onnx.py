@@ -1,0 +1,57 @@
+"""Cross entropy against labels for ONNX, where each node is a pass over memory of its own.
+
+The formula's one-hots and selections cost several passes each, so these scatter instead. Nothing
+here depends on the number of axes after the classes.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from dloss.ops import labels
+from dloss.ops.cross_entropy import formula
+from dloss.ops.nll import onnx as nll
+from dloss.ops.primitives import Array, Namespace, total
+
+
+def log_softmax(xp: Namespace, x: Array) -> Array:
+    """Unlike LogSoftmax, keep the largest term out of the sum, so that tiny results survive."""
+    axis = labels.class_axis(x)
+    top = xp.argmax(x, axis, keepdims=True)
+    largest = xp.take_along_axis(x, top, axis)
+    z = x - largest
+    others = xp.put_along_axis(xp.exp(z), top, xp.zeros_like(largest), axis)
+    shift = xp.log1p(total(xp, others, axis, keepdims=True))
+    return xp.put_along_axis(z - shift, top, xp.where(xp.isnan(largest), largest, -shift), axis)
+
+
+def from_log_prob(
+    xp: Namespace, g: Array, log_p: Array, target: Array, w: Array, options: Any
+) -> Array:
+    """The gradient of the logits, g·a·(p − onehot)."""
+    axis, label, kept, _ = picks = nll.pick(xp, log_p, target, w, options)
+    gains, p = nll.row_gains(xp, g, picks, options.reduction), xp.exp(log_p)
+    # A gain of 0 clears an ignored row unless it holds NaN or inf. Selecting costs more than all
+    # the rest, so it runs only then.
+    spoiled = xp.isnan(xp.rough_sum(p, axis) * gains) & ~kept
+    dx = xp.cond(xp.sum(spoiled) > 0, lambda: xp.where(kept, p * gains, 0.0), lambda: p * gains)
+    at_label = xp.where(kept, gains * xp.expm1(xp.take_along_axis(log_p, label, axis)), 0.0)
+    return xp.put_along_axis(dx, label, at_label, axis)
+
+
+def _is_plain(x: Array, target: Array, options: Any) -> bool:
+    return target.ndim < x.ndim and not options.label_smoothing
+
+
+def forward(xp: Namespace, x: Array, target: Array, w: Array, options: Any) -> Array:
+    if not _is_plain(x, target, options):
+        return formula.forward(xp, x, target, w, options)
+    return nll.forward(xp, log_softmax(xp, x), target, w, options)
+
+
+def backward(
+    xp: Namespace, g: Array, x: Array, target: Array, w: Array, options: Any
+) -> tuple[Callable[[], Array], ...]:
+    makers = formula.backward(xp, g, x, target, w, options)
+    if not _is_plain(x, target, options):
+        return makers
+    return lambda: from_log_prob(xp, g, log_softmax(xp, x), target, w, options), *makers[1:]

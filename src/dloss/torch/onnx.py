@@ -1,0 +1,107 @@
+"""Teach `torch.onnx.export` the operators in `torch.ops.dloss`, without importing it or ONNX."""
+
+import functools
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from dloss.ops.base import Call, Operator
+
+_TABLE = "torch.onnx._internal.exporter._torchlib.ops"
+
+
+def _body(op: Operator, kinds: Sequence[Any], options: Sequence[Any], opset: int) -> Any:
+    """The forward function, for arrays of these dtypes and ranks."""
+    from dloss.onnx import bridge
+
+    arrays = tuple(
+        kind and bridge.Input(name, np.dtype(kind[0]), (None,) * kind[1])
+        for name, kind in zip(op.arrays, kinds, strict=True)
+    )
+    return bridge.forward(Call(op, arrays, op.options(*options)), opset)
+
+
+def _translate(op: Operator, *args: Any) -> list[Any]:
+    import onnx_ir as ir
+    import onnxscript
+    from torch.onnx._internal.exporter._constants import TORCHLIB_OPSET
+
+    values, options = args[: len(op.arrays)], args[len(op.arrays) : -1]
+    kinds = [None if v is None else (v.dtype.numpy(), len(v.shape)) for v in values]
+    # The exporter builds every model at one opset, and converts it afterwards.
+    function = ir.serde.deserialize_function(_body(op, kinds, options, TORCHLIB_OPSET))
+    node = ir.node(function.name, [v for v in values if v is not None], domain=function.domain)
+    recorder: Any = onnxscript.evaluator.default()
+    recorder.functions[function.identifier()] = function
+    recorder.nodes.append(node)
+    return list(node.outputs)  # What the operator saves for backward has no use here.
+
+
+def _enter(op: Operator) -> None:
+    from torch.onnx._internal.exporter._torchlib._torchlib_registry import onnx_impl
+
+    target = getattr(torch.ops.dloss, op.name).default
+    onnx_impl(target, no_compile=True)(functools.partial(_translate, op))
+
+
+class _Watcher:
+    """An import finder that finds nothing, and only notices the exporter's table being loaded.
+
+    The exporter copies that table before it runs the model, and importing it takes seconds.
+    """
+
+    def __init__(self) -> None:
+        self.waiting: list[Operator] = []
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        while name == _TABLE and self.waiting:
+            _enter(self.waiting.pop())
+
+
+_WATCHER = _Watcher()
+sys.meta_path.insert(0, _WATCHER)
+
+
+def register(op: Operator) -> None:
+    if _TABLE in sys.modules:
+        _enter(op)
+    else:
+        _WATCHER.waiting.append(op)
+
+
+def _option(value: Any) -> Any:
+    node = value.node()
+    held = None if node.mustBeNone() else getattr(node, node.kindOf("value"))("value")
+    return held.item() if isinstance(held, torch.Tensor) else held
+
+
+def _replay(op: Operator, g: Any, *args: Any) -> Any:
+    """`_translate` for the TorchScript exporter, which takes nodes one by one."""
+    from onnx import helper, numpy_helper
+
+    values = [None if a.node().mustBeNone() else a for a in args[: len(op.arrays)]]
+    if op.linear and values[1] is not None:
+        raise RuntimeError("dropout in training needs dynamo=True: TorchScript has no uint32")
+    kinds = [v and (str(v.type().dtype()).removeprefix("torch."), v.type().dim()) for v in values]
+    body = _body(op, kinds, [_option(a) for a in args[len(values) : -1]], g.opset)
+    known = dict(zip(body.input, filter(None, values), strict=True))
+    for node in body.node:
+        attributes = {}
+        for a in node.attribute:
+            if a.type == a.TENSOR:
+                attributes[f"{a.name}_t"] = torch.tensor(numpy_helper.to_array(a.t))
+            else:
+                attributes[f"{a.name}_i"] = helper.get_attribute_value(a)
+        known[node.output[0]] = g.op(node.op_type, *map(known.get, node.input), **attributes)
+    unpacked = g.original_node.output().uses()[0].user.outputsSize()
+    return g.op("prim::ListConstruct", *[known["output"]] * unpacked)
+
+
+def register_with_torchscript(op: Operator) -> None:
+    """Call while TorchScript traces. `dynamo=False` exports so, as PyTorch 2.8 does by default."""
+    if torch.onnx.is_in_onnx_export():
+        symbolic = functools.partial(_replay, op)
+        torch.onnx.register_custom_op_symbolic(f"dloss::{op.name}", symbolic, 9)
