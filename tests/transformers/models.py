@@ -1,0 +1,113 @@
+"""Tiny random models of any family, and the comparison of a patched one with its stock twin."""
+
+import copy
+import inspect
+
+import torch
+import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CLASSES
+
+from dloss.transformers import patch
+
+CLASS_COUNT, BATCH, LENGTH = 131, 3, 11  # primes that no other size in a model equals
+
+
+def _sizes():
+    groups = {
+        CLASS_COUNT: "vocab_size vocab_size_per_layer_input",
+        64: "max_position_embeddings n_positions max_target_positions max_seq_len mamba_d_ssm",
+        48: "intermediate_size ffn_dim n_inner decoder_ffn_dim encoder_ffn_dim dff d_inner dim_ff "
+        "ffn_hidden_size intermediate_size_mlp dense_intermediate_size",
+        32: "hidden_size n_embd d_model embedding_size word_embed_proj_dim emb_dim lru_width "
+        "embedding_dim attention_hidden_size input_embedding_size output_embedding_size",
+        16: "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size "
+        "kv_lora_rank q_lora_rank o_lora_rank expert_ffn_hidden_size mamba_d_head "
+        "moe_shared_expert_intermediate_size",
+        8: "head_dim v_head_dim dim_head d_head global_head_dim linear_key_head_dim chunk_size "
+        "linear_value_head_dim state_size mamba_d_state ssm_state_size mamba_chunk_size "
+        "hidden_size_per_layer_input index_head_dim swa_head_dim mamba_head_dim kv_channels",
+        4: "num_attention_heads n_head n_heads num_heads decoder_attention_heads attention_heads "
+        "encoder_attention_heads num_key_value_heads num_experts num_local_experts "
+        "n_routed_experts moe_num_experts qk_rope_head_dim qk_nope_head_dim rotary_dim "
+        "linear_num_key_heads linear_num_value_heads mamba_n_heads mamba_num_heads index_n_heads",
+        2: "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers "
+        "num_experts_per_tok moe_k moe_topk num_encoder_layers num_decoder_layers depth",
+        1: "n_group topk_group n_groups bos_token_id eos_token_id decoder_start_token_id",
+        0: "pad_token_id num_kv_shared_layers",
+    }
+    return {name: size for size, names in groups.items() for name in names.split()}
+
+
+SIZES = _sizes()
+
+
+def shrink(config_class, **options):
+    known = inspect.signature(config_class).parameters
+    sizes = {name: size for name, size in SIZES.items() if name in known}
+    for name in config_class.sub_configs:
+        if isinstance(part := getattr(config_class(), name, None), transformers.PreTrainedConfig):
+            sizes[name] = shrink(type(part)).to_dict()
+    if "is_decoder" in known:
+        sizes["is_decoder"] = True
+    return config_class(**sizes | options)
+
+
+def tiny(family="llama", **options):
+    """A model in training mode, whose logits are large enough for a softcap to bend them."""
+    model_class = getattr(transformers, CLASSES[family])
+    config = shrink(model_class.config_class, **options)
+    with torch.device("meta"):
+        count = sum(p.numel() for p in model_class(copy.deepcopy(config)).parameters())
+    if count > 3e7:
+        raise ValueError(f"{family} still has {count} parameters")
+    torch.manual_seed(0)
+    model = model_class(config)
+    with torch.no_grad():
+        if isinstance(head := model.get_output_embeddings(), torch.nn.Linear):
+            for parameter in head.parameters():
+                parameter.normal_(std=0.5)
+    return model.train()
+
+
+def twins(family="llama", **options):
+    stock = tiny(family, **options)
+    return patch(copy.deepcopy(stock)), stock
+
+
+def batch(seed=0, size=BATCH):
+    generator = torch.Generator().manual_seed(seed)
+    ids = torch.randint(2, CLASS_COUNT, (size, LENGTH), generator=generator)
+    ignored = torch.rand(ids.shape, generator=generator) < 0.3
+    return dict(input_ids=ids, labels=ids.masked_fill(ignored, -100), use_cache=False)
+
+
+def step(model, objective=lambda outputs: outputs.loss, **inputs):
+    """The objective and its gradients, under an upstream gradient that is not 1."""
+    model.zero_grad()
+    torch.manual_seed(1)
+    value = objective(model(**batch() | inputs))
+    (-1.7 * value).backward()
+    return value.detach(), gradients(model)
+
+
+def gradients(model):
+    return [p.grad if p.grad is None else p.grad.clone() for p in model.parameters()]
+
+
+def assert_close(got, expected, tolerance=1e-4):
+    """Each tensor against its own size; one that is all rounding noise, against the largest."""
+    largest = max(e.norm() for e in expected if e is not None)
+    assert largest > 0
+    for index, (g, e) in enumerate(zip(got, expected, strict=True)):
+        assert (g is None) == (e is None), f"tensor {index}"
+        if e is not None:
+            assert g.dtype == e.dtype
+            assert (g - e).norm() <= tolerance * (e.norm() + 1e-3 * largest), f"tensor {index}"
+
+
+def assert_same_step(patched, stock, *objective, tolerance=1e-4, **inputs):
+    (got, got_gradients), (expected, expected_gradients) = (
+        step(model, *objective, **inputs) for model in (patched, stock)
+    )
+    assert_close([got], [expected], tolerance / 10)
+    assert_close(got_gradients, expected_gradients, tolerance)

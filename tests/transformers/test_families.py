@@ -1,0 +1,150 @@
+"""A patched model has the stock loss and gradients, whatever it does between head and loss."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from benchmarks.timing import peak_mib
+from dloss.transformers import patch
+from tests.transformers.models import (
+    BATCH,
+    CLASS_COUNT,
+    LENGTH,
+    assert_close,
+    assert_same_step,
+    batch,
+    step,
+    tiny,
+    twins,
+)
+
+FAMILIES = dict(
+    gpt2={},  # tied weights, dropout
+    llama={},
+    phi={},  # a bias
+    opt={},  # `contiguous`
+    mamba={},  # a cast
+    gemma2=dict(final_logit_softcapping=2.0),
+    recurrent_gemma=dict(logits_soft_cap=2.0),
+    cohere=dict(logit_scale=0.3),
+    granite=dict(logits_scaling=1.7),  # divides
+    hyperclovax=dict(logits_scaling=1.7),  # multiplies
+    mixtral=dict(output_router_logits=True, router_aux_loss_coef=0.5),  # adds to the loss in place
+    qwen3_moe={},
+    bert={},  # the head is nested in other layers
+    bart={},  # has its own `CrossEntropyLoss`, and does not shift
+)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_loss_and_gradients(family):
+    assert_same_step(*twins(family, **FAMILIES[family]))
+
+
+@pytest.mark.parametrize(
+    "between",
+    [
+        lambda z: 2.0 * torch.tanh(0.3 * z / 2.0),
+        lambda z: (z.double().tanh() * 3 / 2).float(),
+        lambda z: z.flatten(0, 1).mul(0.5).reshape(z.shape),
+    ],
+)
+def test_steps_compose(between):
+    models = twins()
+    for model in models:
+        model.lm_head.register_forward_hook(lambda module, args, z: between(z))
+    assert_same_step(*models)
+
+
+@pytest.mark.parametrize(
+    "inputs",
+    [
+        dict(num_items_in_batch=7),
+        dict(num_items_in_batch=torch.tensor(50)),
+        dict(shift_labels=batch(5)["labels"]),
+        dict(shift_labels=batch(5)["labels"], num_items_in_batch=7),
+        dict(labels=batch()["labels"].clamp(min=1), ignore_index=1),
+        dict(labels=batch()["labels"][:, -4:], logits_to_keep=4),
+        dict(attention_mask=torch.arange(LENGTH).expand(BATCH, -1) > 2),
+        dict(return_dict=False),
+    ],
+    ids="+".join,
+)
+def test_arguments_of_the_call(inputs):
+    assert_same_step(*twins(), lambda outputs: outputs[0], **inputs)
+
+
+def test_labels_by_position():
+    ids, (patched, stock) = batch()["input_ids"], twins()
+    got, expected = (model(ids, None, None, None, None, ids).loss for model in (patched, stock))
+    assert_close([got], [expected])
+
+
+def test_a_batch_with_no_labels_left():
+    model, labels = patch(tiny()), torch.full((BATCH, LENGTH), -100)
+    assert step(model, labels=labels)[0].isnan()
+    loss, gradients = step(model, labels=labels, num_items_in_batch=5)
+    assert loss == 0 and not any(g.any() for g in gradients)
+
+
+def test_a_label_out_of_range():
+    with pytest.raises(IndexError, match=str(CLASS_COUNT)):
+        step(patch(tiny()), labels=torch.full((BATCH, LENGTH), CLASS_COUNT))
+
+
+def test_a_loss_function_of_the_users():
+    def loss_function(logits, labels, vocab_size, **_):
+        weight = torch.linspace(0.5, 2, vocab_size)
+        options = dict(weight=weight, label_smoothing=0.1, reduction="none")
+        losses = F.cross_entropy(logits.flatten(0, 1), labels.flatten(), **options)
+        return losses @ torch.linspace(-1, 2, len(losses))
+
+    patched, stock = tiny(), tiny()
+    patched.loss_function = stock.loss_function = loss_function
+    assert_same_step(patch(patched), stock)
+
+
+@pytest.mark.parametrize("trained", ["lm_head", "model"])
+def test_frozen_parts(trained):
+    models = twins("phi")
+    for model in models:
+        getattr(model.requires_grad_(False), trained).requires_grad_(True)
+    assert_same_step(*models)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("autocast", [False, True])
+def test_half_precision(dtype, autocast):
+    patched, stock = twins("gemma2", final_logit_softcapping=4.0)
+    if not autocast:
+        patched, stock = patched.to(dtype), stock.to(dtype)
+    with torch.autocast("cpu", dtype, enabled=autocast):
+        assert_same_step(patched, stock, tolerance=3 * torch.finfo(dtype).eps)
+        got, expected = (model(**batch()) for model in (patched, stock))
+    assert got.loss != got.loss.to(dtype), "the loss has the precision of float32"
+    assert got.logits.dtype == dtype and torch.equal(got.logits, expected.logits)
+
+
+def test_double_precision():
+    assert_same_step(*(model.double() for model in twins()), tolerance=1e-5)
+
+
+def test_second_derivatives():
+    models = twins("gemma2", final_logit_softcapping=2.0, attn_implementation="eager")
+    results = []
+    for model in models:
+        first = torch.autograd.grad(model(**batch()).loss, model.parameters(), create_graph=True)
+        results.append(
+            torch.autograd.grad(sum(g.square().sum() for g in first), model.parameters())
+        )
+    assert_close(*results)
+
+
+def test_the_logits_are_never_held():
+    classes, shape = 50_000, (32, 128)
+    model, ids = patch(tiny(vocab_size=classes)), torch.randint(classes, shape)
+    step(model)
+    used = peak_mib(lambda: step(model, input_ids=ids, labels=ids))
+    if used is None:
+        pytest.skip("this system has no resettable peak of memory")
+    assert used < 0.5 * ids.numel() * classes * 4 / 2**20

@@ -1,0 +1,122 @@
+"""`outputs.logits` of a patched model is the stock tensor, or an error that says why not."""
+
+import copy
+import pickle
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+import dloss.torch as L
+from dloss.transformers import patch
+from tests.transformers.models import (
+    CLASS_COUNT,
+    assert_close,
+    assert_same_step,
+    batch,
+    tiny,
+    twins,
+)
+
+
+class Reversed(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, z: z.view_as(z))
+    backward = staticmethod(lambda ctx, g: -g)
+
+
+def edited_through_a_view(z):
+    flat, doubled = z.view(-1, CLASS_COUNT), z * 2
+    flat[:, :5] = 1.0
+    z /= 3
+    return flat + doubled.flatten(0, 1)
+
+
+TARGET = batch(3)["labels"].flatten()
+USES = dict(
+    logsumexp=lambda z: z.logsumexp(-1),
+    slice=lambda z: z[:, :-1, 7:].contiguous(),
+    cat=lambda z: torch.cat([z, z.float() / 2]),
+    right_operand=lambda z: torch.ones(CLASS_COUNT) - z,
+    function=Reversed.apply,
+    in_place=edited_through_a_view,
+    cross_entropy=lambda z: F.cross_entropy(z.flatten(0, 1), TARGET),
+    dloss=lambda z: L.cross_entropy(z.flatten(0, 1), TARGET),
+)
+
+
+@pytest.mark.parametrize("family", ["phi", "gemma2"])
+@pytest.mark.parametrize("use", USES)
+def test_gradients_through_the_logits(family, use):
+    assert_same_step(*twins(family), lambda out: out.loss + USES[use](out.logits).square().mean())
+
+
+READS = dict(
+    argmax=lambda z: z.argmax(-1),
+    numpy=lambda z: z.numpy(),
+    asarray=lambda z: z.float().__array__(),
+    dlpack=np.from_dlpack,
+    tolist=lambda z: z.tolist(),
+    item=lambda z: z[1, 2, 3].item(),
+    data=lambda z: z.data,
+    cpu=lambda z: z.to("cpu").cpu(),
+    repr=repr,
+    pickle=lambda z: pickle.loads(pickle.dumps(z)),
+    deepcopy=copy.deepcopy,
+    iterate=lambda z: torch.stack(list(z)),
+    reshape=lambda z: z.reshape(-1).to(torch.float64).view(CLASS_COUNT, -1),
+)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("read", READS)
+def test_reading_gives_the_same_bits(mode, read):
+    models, read = twins("gemma2", final_logit_softcapping=2.0), READS[read]
+    with mode():
+        got, expected = (model(**batch()) for model in models)
+        inside = read(models[0](**batch()).logits)
+    assert_close([got.loss], [expected.loss])
+    assert np.array_equal(read(got.logits), read(expected.logits))
+    assert np.array_equal(inside, read(expected.logits))
+
+
+def test_reading_in_another_mode_keeps_the_gradient():
+    def objective(outputs):
+        with torch.inference_mode(), torch.autocast("cpu"):
+            outputs.logits.flatten(0, 1).argmax(-1)
+        return outputs.logits.square().mean()
+
+    assert_same_step(*twins(), objective)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_logits_are_never_those_of_newer_weights(fused):
+    patched, stock = twins()
+    optimizer = torch.optim.AdamW(patched.parameters(), fused=fused)
+    early, late = patched(**batch()), patched(**batch())
+    late.loss.backward()
+    kept = early.logits.detach()
+    optimizer.step()
+    assert type(kept) is torch.Tensor
+    assert torch.equal(kept, stock(**batch()).logits) and torch.equal(early.logits, kept)
+    with pytest.raises(RuntimeError, match=r"before optimizer.step\(\)"):
+        late.logits.argmax(-1)
+
+
+@pytest.mark.parametrize(
+    "watch",
+    [
+        lambda out: out.logits.retain_grad(),
+        lambda out: out.logits.register_hook(print),
+        lambda out: torch.autograd.grad(out.loss + out.logits.sum(), out.logits),
+        lambda out: out.loss.backward(inputs=[out.logits]),
+    ],
+)
+def test_the_gradient_of_the_logits_is_refused(watch):
+    with pytest.raises(RuntimeError, match="no gradient with respect to its logits"):
+        watch(patch(tiny())(**batch()))
+
+
+def test_reshaping_in_place_is_refused():
+    with pytest.raises(RuntimeError, match="clone them first"):
+        patch(tiny())(**batch()).logits.unsqueeze_(0)
