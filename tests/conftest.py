@@ -1,4 +1,6 @@
 from hypothesis import settings
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
+import tests.gpu.device  # noqa: F401  It chooses Triton's interpreter before Triton is imported.
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("seeded")

@@ -57,6 +57,7 @@ class Operator:
     check_indices: Callable[..., None] | None = None  # (xp, *arrays, options): IndexError if bad
     linear: bool = False  # in its first array, and its own transpose: so forward is backward too
     sparse: tuple[str, ...] = ()  # arrays whose gradients are SparseRows if `options.sparse`
+    driver: Any = None  # a front end's own two passes, where kernels alternate with its matmuls
 
     @functools.cached_property
     def cpu(self) -> ModuleType:

@@ -48,7 +48,7 @@ def check_shape(name: str, array: Array, shape: Sequence[int], why: str) -> None
 
 
 def broadcast_shape(first: Sequence[int], second: Sequence[int]) -> tuple[int, ...] | None:
-    if first == second:
+    if len(first) == len(second) and first == second:  # A symbolic size must meet only its own.
         return tuple(first)
     rank = max(len(first), len(second))
     shape = []
@@ -74,10 +74,11 @@ def check_integer(name: str, value: Any, low: int = -(2**63), high: int = 2**63 
 
 
 def check_number(name: str, value: Any, low: float, high: float) -> float:
-    if not isinstance(value, (float, numbers.Real)) and getattr(value, "shape", None) != ():
-        raise TypeError(f"{name} must be a number, got {value!r}")
-    if getattr(value, "requires_grad", False):
-        raise TypeError(f"{name} must be a constant, got a tensor that requires a gradient")
+    if not isinstance(value, (float, int, numbers.Real)):
+        if getattr(value, "shape", None) != ():
+            raise TypeError(f"{name} must be a number, got {value!r}")
+        if getattr(value, "requires_grad", False):
+            raise TypeError(f"{name} must be a constant, got a tensor that requires a gradient")
     if not low <= value <= high:
         raise ValueError(f"{name} must be between {low} and {high}, got {value}")
     return float(value)

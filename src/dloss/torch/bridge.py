@@ -13,7 +13,7 @@ from dloss.torch import engines, library, routes
 
 def _remember(ctx: Any, call: Call, backend: str, saved: Arrays) -> None:
     op, arrays, options = call
-    scratch, tensors = (saved, ()) if saved and type(saved[0]) is Scratch else ((), saved)
+    scratch, tensors = (saved, ()) if saved and type(saved[0]) in (Scratch, dict) else ((), saved)
     ctx.how = op, options, backend, scratch
     ctx.save_for_backward(None if op.linear else arrays[0], *arrays[1:], *tensors)
 

@@ -4,11 +4,11 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import array_api_compat.torch as xp
 import torch
 
 from dloss.cpu.arguments import Scratch
 from dloss.ops.base import Arrays, Call, SparseRows
+from dloss.torch import namespace as xp
 from dloss.torch import routes
 from dloss.torch.host import HOST, allocate
 
@@ -35,6 +35,8 @@ def forward(call: Call, engine: str, inplace: bool = False, tensors: bool = Fals
     if engine == "formula":
         return [call.arrays[0].copy_(evaluate(call)) if inplace else evaluate(call).clone()]
     op, arrays, options = call
+    if op.driver:
+        return op.driver.forward(call, engine, tensors)
     if engine == "triton":
         results: list[Any] = [arrays[0]] if inplace else empty_results(call)
         op.gpu.forward(arrays, results, options)
@@ -57,6 +59,8 @@ def backward(
         if op.sparse and not routes.is_concrete(g):
             options = options._replace(sparse=False)
         gradients = op.differentiate(xp, g, arrays, options, wanted)
+    elif op.driver:
+        gradients = op.driver.backward(call, engine, saved, g, wanted)
     else:
         gradients = [None] * len(arrays)
         for i, want in enumerate(wanted):

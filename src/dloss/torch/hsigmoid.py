@@ -3,7 +3,6 @@
 import math
 from typing import Any, NamedTuple
 
-import array_api_compat.torch as xp
 import torch
 from torch import Tensor, nn
 
@@ -12,6 +11,7 @@ from dloss.ops import checks
 from dloss.ops.hsigmoid import check_layer, predict
 from dloss.ops.hsigmoid.tree import Tree
 from dloss.torch import functional, routes
+from dloss.torch import namespace as xp
 from dloss.torch.host import HOST
 
 
@@ -41,7 +41,7 @@ class HSigmoid(nn.Module):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__()
+        nn.Module.__init__(self)
         if isinstance(num_classes, Tree) and tree is None:
             num_classes, tree = None, num_classes
         elif tree is None and num_classes is not None and not isinstance(num_classes, Tree):
@@ -55,6 +55,8 @@ class HSigmoid(nn.Module):
         self.weight = nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
         self.bias = nn.Parameter(self.weight.new_empty(shape[0])) if bias else None
         self.reset_parameters()
+        if sparse and type(self) is HSigmoid:
+            self.__class__ = SparseHSigmoid
 
     @property
     def num_classes(self) -> int:
@@ -131,3 +133,7 @@ class HSigmoid(nn.Module):
         return (
             f"{self.in_features}, {self.tree}, bias={self.bias is not None}, sparse={self.sparse}"
         )
+
+
+class SparseHSigmoid(HSigmoid, nn.EmbeddingBag):  # type: ignore[misc]
+    """DistributedDataParallel takes sparse gradients only from what it knows as an embedding."""

@@ -8,7 +8,7 @@ import torch
 
 from dloss.ops.base import Arrays, Call, Operator
 from dloss.ops.checks import dtype_of
-from dloss.torch import engines, routes
+from dloss.torch import engines, onnx, routes
 from dloss.torch.host import allocate
 
 _LIBRARY = torch.library.Library("dloss", "DEF")
@@ -17,6 +17,8 @@ _SCHEMA_TYPES |= {int | None: "int?", float | None: "float?"}
 
 
 def forward(call: Call, backend: str) -> list[torch.Tensor]:
+    if torch.jit.is_tracing():
+        onnx.register_with_torchscript(call.op)
     return getattr(torch.ops.dloss, call.op.name).default(*call.arrays, *call.options, backend)
 
 
@@ -73,6 +75,7 @@ def define(op: Operator, autograd: Callable[[Call, str], list[torch.Tensor]]) ->
 
     add(op.name, "", run_forward, lambda *args: engines.empty_results(parse(args)[0]))
     _LIBRARY.impl(op.name, lambda *args: autograd(*parse(args)), "Autograd")
+    onnx.register(op)
     if not op.linear:
         add(
             f"{op.name}_backward",
