@@ -1,6 +1,7 @@
 """The pieces of the formulas. Each is right under autodiff to any order, at 0 and at infinity."""
 
 import math
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -69,7 +70,8 @@ def times(xp: Namespace, a: Array | None, b: Array) -> Array:
     a = cast(xp, a, b.dtype)
 
     def tamed(u: Array, other: Array) -> Array:
-        largest = xp.sign(constant(xp, u)) * float(xp.finfo(u.dtype).max)
+        limit = min(float(xp.finfo(u.dtype).max), sys.float_info.max)  # longdouble's is no float
+        largest = xp.sign(constant(xp, u)) * limit
         return xp.where(xp.isinf(u) & (other == 0), largest, u)
 
     return tamed(a, b) * tamed(b, a)
