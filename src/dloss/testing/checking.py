@@ -1,0 +1,123 @@
+"""The two entry points, and the checks of their arguments."""
+
+import contextlib
+import functools
+import random
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from dloss.testing import definition, frameworks, own, trees
+from dloss.testing.frameworks.base import Framework
+from dloss.testing.frameworks.numpy import with_pullback
+from dloss.testing.precision import PRECISIONS
+from dloss.testing.report import Report, UsageError
+from dloss.testing.subject import Session, Subject, random_state
+
+Which = int | str | Sequence[int | str] | None
+
+
+def check_gradients(
+    fn: Callable[..., Any],
+    *args: Any,
+    wrt: Which = None,
+    order: int = 1,
+    seed: int = 0,
+    pullback: Callable[..., Any] | None = None,
+    like: str | Callable[..., Any] | None = None,
+    framework: str | None = None,
+    dtype: Any = None,
+    device: Any = None,
+    strict: bool = False,
+) -> Report:
+    """Check the gradients of `fn(*args)` against its own forward, or against a dloss operator.
+
+    `wrt` gives the arguments to check, by position or name. By default they are the floating arrays
+    that require a gradient, or all of them if none does. `order=2` checks second derivatives too.
+    A NumPy function returns `(value, pullback)`, or comes with `pullback(g, *args)`.
+
+    With `like`, an operator's name, no `args` are needed: hard inputs are made in `framework`,
+    `dtype` and `device`, and the value and gradients are compared with the operator's definition.
+    `strict` turns warnings, such as a loss of accuracy in a tail, into findings.
+
+    A fault of `fn`, an exception included, goes into the report. A wrong call raises `UsageError`.
+
+    >>> report = check_gradients(torch.tanh, torch.randn(5, requires_grad=True))
+    >>> report.ok
+    True
+    """
+    if not callable(fn):
+        raise UsageError(f"fn must be callable, got {type(fn).__name__}")
+    if order not in (1, 2):
+        raise UsageError(f"order must be 1 or 2, got {order!r}")
+    if not isinstance(seed, (int, np.integer)) or not 0 <= seed < 2**32:
+        raise UsageError(f"seed must be an integer from 0 to 2**32 - 1, got {seed!r}")
+    if args and (dtype is not None or device is not None):
+        raise UsageError("dtype and device are for generated inputs; given ones keep their own")
+    like = getattr(like, "__name__", like)
+    if like is None and not frameworks.of_arrays(trees.leaves(args)):
+        raise UsageError("pass the function's arguments, with arrays of one framework, or like=")
+    adapter = frameworks.choose(fn, trees.leaves(args), framework)
+    if adapter.name == "numpy" and order == 2:
+        raise UsageError("order=2 needs autodiff; check the pullback as a function of its own")
+    if adapter.name != "numpy" and pullback is not None:
+        raise UsageError(f"pullback is for NumPy functions; {adapter.name} makes its own")
+    report = Report(_name(fn), "its own forward")
+    fn = with_pullback(fn, pullback) if adapter.name == "numpy" else fn
+    which = None if wrt is None else [wrt] if isinstance(wrt, (int, str)) else list(wrt)
+    if like is None:
+        with _session(adapter, report, int(seed), trees.leaves(args), fn) as session:
+            subject = Subject(session, fn, args, {})
+            subject.choose(which)
+            own.check(subject, order)
+    else:
+        dtype, example = _dtype(dtype), adapter.example(str(device)) if device else None
+        leaves = [example, *trees.leaves(args)]
+        with adapter.allow(dtype), _session(adapter, report, int(seed), leaves, fn) as session:
+            definition.check(session, fn, str(like), args, which, order, dtype, example)
+    if strict:
+        report.findings, report.warnings = report.findings + report.warnings, []
+    return report
+
+
+def assert_gradients(fn: Callable[..., Any], *args: Any, **options: Any) -> Report:
+    """`check_gradients`, but it raises an AssertionError with the report unless that passed."""
+    __tracebackhide__ = True  # pytest then points at the caller's line.
+    report = check_gradients(fn, *args, **options)
+    if not report.ok:
+        raise AssertionError(str(report))
+    return report
+
+
+def _name(fn: Callable[..., Any]) -> str:
+    while isinstance(fn, functools.partial):
+        fn = fn.func
+    name = getattr(fn, "__name__", type(fn).__name__)
+    return getattr(getattr(fn, "__self__", None), "__name__", name) if name == "apply" else name
+
+
+def _dtype(dtype: Any) -> str:
+    name = getattr(dtype, "__name__", str(dtype or "float32")).rpartition(".")[2]
+    if name not in PRECISIONS:
+        raise UsageError(f"dtype must be one of {', '.join(PRECISIONS)}, got {dtype!r}")
+    return name
+
+
+@contextlib.contextmanager
+def _session(
+    framework: Framework, report: Report, seed: int, leaves: list[Any], fn: Any
+) -> Iterator[Session]:
+    """Seed the generators for a check, and hand them back afterwards as they were."""
+    restore = random_state(framework, leaves, fn)
+    random.seed(seed)
+    np.random.seed(seed)
+    framework.seed(seed, leaves)
+    # Not default_rng(seed), which may well have made the inputs.
+    rng = np.random.default_rng([seed, 1])
+    try:
+        with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+            yield Session(framework, report, seed, rng, random_state(framework, leaves, fn))
+    finally:
+        restore()

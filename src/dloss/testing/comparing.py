@@ -1,0 +1,128 @@
+"""Compare one call with the definition, and tell a wrong result from one that is only inexact."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from dloss.testing import shrink, truth
+from dloss.testing.causes import classify
+from dloss.testing.operators import Definition
+from dloss.testing.precision import PRECISIONS, Precision, peak
+from dloss.testing.site import Fault, Site
+from dloss.testing.subject import Values
+
+_SINGLE = PRECISIONS["float32"]
+
+
+def _bounds(p: Precision, true: truth.Truth, usual: float, matmul: bool) -> tuple[np.ndarray, ...]:
+    """The error that dloss's contract allows, and the error of a plain computation.
+
+    The latter subtracts terms of the `usual` size, and may do so in float32.
+    """
+    double = p.name == "float64"
+    tight = (1e-12 if double else 1e-5) * true.scale + 1e3 * (p if double else _SINGLE).tiny
+    if p.half:
+        tight = tight + p.eps * (np.maximum(np.abs(true.value), p.tiny) / 2)
+    loose = (
+        tight
+        + 1e-5 * true.scale
+        + (2 * p.eps if p.half else 16 * _SINGLE.eps) * (true.scale + usual)
+    )
+    return loose if matmul and p.half else tight, loose
+
+
+class Comparison:
+    def __init__(self, definition: Definition, arguments: dict[str, Any], ours: list[str]) -> None:
+        """`ours` has the operator's name for each of the function's arrays."""
+        self.definition, self.arguments, self.ours = definition, arguments, ours
+        self.usual: dict[int | None, float] = {}  # kept while an input is cut down
+
+    def _mask(self, site: Site, arguments: dict[str, Any]) -> Any:
+        """The elements that a dropout kept. None of its inputs is 0."""
+        if not self.definition.call(arguments).op.linear or not arguments["training"]:
+            return 1.0
+        kept = site.run.out.reshape(site.values[0].shape) != 0
+        return kept if 0 < arguments["p"] < 1 else 1.0 - arguments["p"]
+
+    def _faults(self, site: Site) -> Iterator[Fault]:
+        arguments = self.arguments | dict(zip(self.ours, site.values, strict=True))
+        count = truth.value(self.definition, arguments).size
+        if count != site.out.size:
+            why = f"The function returns {site.out.size} numbers, and the definition {count}."
+            yield Fault(site, None, "wrong shape", why)
+            return
+        mask, wide = self._mask(site, arguments), site.precision.name == "float64"
+        true = truth.results(self.definition, arguments, site.g, mask, wide)
+        fault = self._judge(site, None, true["value"]) or _bad_mask(site, mask, arguments)
+        if fault:
+            yield fault
+        if (fault is None or fault.warning) and site.whole:
+            for slot in site.subject.wrt:
+                if self.ours[slot] in true and slot in site.subject.offered:
+                    yield from filter(None, [self._judge(site, slot, true[self.ours[slot]])])
+
+    def _judge(self, site: Site, slot: int | None, true: truth.Truth) -> Fault | None:
+        p, expected = site.precision, true.value
+        got, gain = (site.run.out, 1.0) if slot is None else (site.gradients[slot], peak(site.g))
+        usual = gain * self.usual.setdefault(slot, peak(expected) / (gain or 1))
+        tight, loose = _bounds(p, true, usual, self.definition.matmul)
+        known = np.abs(expected) < p.largest * (1 - p.eps)
+        error = np.where(known, np.nan_to_num(np.abs(got - expected), nan=np.inf), 0.0)
+        if slot is not None and expected.any():
+            name, sharpest = site.subject.slots[slot].name, np.nanmin(loose / np.abs(expected))
+            resolution = site.subject.session.report.resolution
+            resolution[name] = min(resolution.get(name, 1.0), float(sharpest))
+        if not (error > tight).any():
+            return None
+        if (error > loose).any():
+            at, source = int(np.argmax(np.where(known, error / loose, 0))), slot or 0
+            x = site.values[source].ravel()
+            x = x if x.size == got.size else np.full(got.size, np.nan)
+            name = site.subject.slots[source].name
+            cause, why = classify(name, x[known], expected[known], got[known], loose[known])
+            if cause == "missing gradient" and slot is None:
+                cause, why = "wrong formula", "It is zero."
+            return Fault(site, slot, cause, why, at, expected[at], got[at])
+        at = int(np.argmax(np.where(known, error / tight, 0)))
+        why = "It is close beside the other entries, but has lost its own digits."
+        return Fault(site, slot, "loss of accuracy", why, at, expected[at], got[at], True)
+
+    def faults(self, site: Site) -> list[Fault]:
+        return list(self._faults(site))
+
+    def smallest(self, fault: Fault) -> Fault:
+        def retry(values: Values, element: int | None) -> Fault | None:
+            try:
+                found = self.faults(Site(fault.site.subject, values, fault.site.case))
+            except (ValueError, IndexError):  # The operator does not take these shapes.
+                return None
+            for again in found:
+                mild = again.cause == "loss of accuracy"
+                if again.slot == fault.slot and mild == (fault.cause == "loss of accuracy"):
+                    again.cause, again.message, again.warning = (
+                        fault.cause,
+                        fault.message,
+                        fault.warning,
+                    )
+                    return again
+            return None
+
+        return fault if fault.element is None else shrink.smallest(fault, retry)
+
+
+def _bad_mask(site: Site, mask: Any, arguments: dict[str, Any]) -> Fault | None:
+    if not np.ndim(mask):
+        return None
+    axis, p = arguments.get("axis"), arguments["p"]
+    if axis is not None:
+        others = tuple(k for k in range(mask.ndim) if k not in np.atleast_1d(axis) % mask.ndim)
+        if (mask.any(others) != mask.all(others)).any():
+            return Fault(site, None, "wrong mask", f"The mask should vary along axis {axis} alone.")
+        mask = mask.any(others)
+    dropped = 1 - mask.mean()
+    if abs(dropped - p) > 6 * (p * (1 - p) / mask.size) ** 0.5 + site.precision.eps:
+        return Fault(
+            site, None, "wrong mask", "The share of dropped elements is off.", None, p, dropped
+        )
+    return None

@@ -1,0 +1,83 @@
+"""What an adapter provides."""
+
+import contextlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from dloss.ops.primitives import Array
+from dloss.testing.report import UsageError
+
+Flat = Callable[..., list[Array]]  # from a function's arrays to its floating outputs
+Pullback = Callable[[Sequence[Array], bool], Sequence[Array]]  # (upstreams, keep the graph)
+
+
+class Framework(ABC):
+    name: str
+    array: Any  # its type or types
+    layouts: tuple[str, ...] = ()  # of "transposed" and "stepped"; upstreams are also "repeated"
+    imports: str
+    seeding = "np.random.seed({})"
+
+    @abstractmethod
+    def read(self, array: Array) -> np.ndarray:
+        """A copy on the host, with floats as float64."""
+
+    @abstractmethod
+    def make(self, value: np.ndarray, dtype: str, like: Array, layout: str = "") -> Array:
+        """A new array on the device of `like`, and with its layout unless another is named."""
+
+    @abstractmethod
+    def vjp(
+        self, fn: Flat, arrays: list[Array], wrt: Sequence[int]
+    ) -> tuple[list[Array], Pullback]:
+        """Call `fn`. Afterwards `arrays` holds the very objects that it was given."""
+
+    @abstractmethod
+    def literal(self, values: str, dtype: str, like: Array, wanted: bool) -> str:
+        """Source code for an array."""
+
+    @abstractmethod
+    def recipe(self, call: str, name: str, upstream: str, outer: tuple[str, str] | None) -> str:
+        """Source code that sets `grad`: the gradient of `name`, or the `outer` one of that."""
+
+    def gradient(self, fn: Flat, arrays: list[Array], upstreams: list[Array], index: int) -> Array:
+        """One array's gradient, in a form that `vjp` can differentiate."""
+        raise UsageError(f"order=2 needs autodiff, which {self.name} does not have")
+
+    def example(self, device: str) -> Array:
+        """An array on the named device."""
+        if device != "cpu":
+            raise UsageError(f"{self.name} arrays have no device {device!r}")
+
+    def key(self, seed: int) -> Any:
+        """What a function's `key` or `rng` parameter takes."""
+        return None
+
+    def wants_gradient(self, array: Array) -> bool:
+        return True
+
+    def seed(self, seed: int, arrays: Sequence[Array]) -> None:  # noqa: B027
+        """Seed the generators that serve the devices of `arrays`."""
+
+    def random_state(self, arrays: Sequence[Array]) -> Callable[[], None]:
+        """A function that puts those generators back to where they are now."""
+        return lambda: None
+
+    def allow(self, dtype: str) -> contextlib.AbstractContextManager[Any]:
+        """A context in which arrays of `dtype` can be made."""
+        return contextlib.nullcontext()
+
+
+def laid_out(xp: Any, x: Array, layout: str) -> Array:
+    """The values of `x` with other strides. Gaps hold values that a careless kernel will show."""
+    if not x.ndim or not layout:
+        return x
+    if layout == "repeated":
+        return xp.broadcast_to(x.reshape([-1])[:1], x.shape)
+    if layout == "transposed" and x.ndim > 1:
+        flipped = xp.moveaxis(x, -1, 0)
+        return xp.moveaxis(flipped.reshape([-1]).reshape(flipped.shape), 0, -1)
+    return xp.stack([xp.zeros_like(x), x], -1)[..., 1]

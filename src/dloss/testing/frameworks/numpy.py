@@ -1,0 +1,81 @@
+"""NumPy, where a function brings its own pullback."""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+import dloss
+from dloss.ops.checks import FLOATS, dtype_of
+from dloss.testing.frameworks.base import Flat, Framework, Pullback, laid_out
+from dloss.testing.report import UsageError
+
+
+class Outputs(list[Any]):
+    """A function's outputs, with the pullback that it returned."""
+
+    pullback: Callable[[Sequence[Any]], dict[int, Any]]  # gradients, by the array's position
+
+
+class Adapter(Framework):
+    name, layouts, imports = "numpy", ("transposed", "stepped"), "import numpy as np"
+    array = (np.ndarray, np.floating)
+
+    def read(self, array: Any) -> np.ndarray:
+        array = np.asarray(array.to_dense() if isinstance(array, dloss.SparseRows) else array)
+        return np.array(array, np.float64 if dtype_of(array) in FLOATS else None, order="C")
+
+    def make(self, value: np.ndarray, dtype: str, like: Any, layout: str = "") -> np.ndarray:
+        by_columns = like is not None and np.isfortran(np.asarray(like)) and not layout
+        return laid_out(np, np.array(value, dtype, order="F" if by_columns else "C"), layout)
+
+    def vjp(self, fn: Flat, arrays: list[Any], wrt: Sequence[int]) -> tuple[list[Any], Pullback]:
+        outputs: Any = fn(*arrays)
+        return outputs, lambda gs, keep: [*map(outputs.pullback(gs).get, wrt)]
+
+    def allow(self, dtype: str) -> Any:
+        if dtype == "bfloat16":
+            import ml_dtypes  # noqa: F401  It teaches NumPy the name.
+        return super().allow(dtype)
+
+    def literal(self, values: str, dtype: str, like: Any, wanted: bool) -> str:
+        return f'np.array({values}, "{dtype}")'
+
+    def recipe(self, call: str, name: str, upstream: str, outer: tuple[str, str] | None) -> str:
+        return f"value, pullback = {call}\ngrad = pullback({upstream})"
+
+
+def is_operator(fn: Callable[..., Any]) -> bool:
+    while isinstance(fn, functools.partial):
+        fn = fn.func
+    return getattr(fn, "__module__", "").startswith("dloss.numpy.")
+
+
+def with_pullback(
+    fn: Callable[..., Any], pullback: Callable[..., Any] | None
+) -> Callable[..., Any]:
+    """`fn` in the one form that the checker calls: it returns (value, pullback)."""
+    if pullback is None and not is_operator(fn):
+        return fn
+
+    @functools.wraps(fn)
+    def both(*args: Any, **kwargs: Any) -> tuple[Any, Callable[[Any], Any]]:
+        if pullback is not None:
+            return fn(*args, **kwargs), lambda g: pullback(g, *args, **kwargs)
+        names = list(inspect.signature(fn).parameters)
+        given = dict(zip(names, args, strict=False)) | kwargs
+        floats = [k for k, a in given.items() if hasattr(a, "dtype") and dtype_of(a) in FLOATS]
+        return dloss.vjp(fn, *args, argnums=[names.index(k) for k in floats], **kwargs)
+
+    return both
+
+
+def split(result: Any) -> tuple[Any, Callable[[Any], Any]]:
+    if not (isinstance(result, tuple) and len(result) == 2 and callable(result[1])):
+        raise UsageError(
+            "a NumPy function needs its pullback: return (value, pullback), "
+            "or pass pullback=lambda g, *args: gradients"
+        )
+    return result

@@ -1,0 +1,138 @@
+"""Along a line through the inputs, the forward's change must be the integral of the backward.
+
+Unlike a difference quotient this has no error from curvature, so steps can be long enough to rise
+above the rounding of any precision. The backward's own samples say how exact the integral is.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from dloss.testing.precision import PRECISIONS, norm
+from dloss.testing.site import Site
+
+_MOST_STEPS = 10  # A window takes eight, and starts up to two from the site.
+
+
+@dataclass
+class Window:
+    """A stretch of a line, cut into panels of two steps each."""
+
+    h: float
+    length: float  # the distance moved, summed over the elements
+    changes: np.ndarray  # of upstream·output over each panel
+    integrals: np.ndarray  # of the backward over each panel
+    noise: float  # from the forward's rounding
+    bend: float  # from the integration
+    slack: float  # from the backward's rounding
+
+    @property
+    def residuals(self) -> np.ndarray:
+        return self.changes - self.integrals
+
+    @property
+    def error(self) -> float:
+        """How far the backward is from the forward's slope, on average."""
+        return float(self.residuals.sum()) / self.length
+
+    @property
+    def tolerance(self) -> float:
+        return (self.noise + self.bend + self.slack) / self.length
+
+    @property
+    def scatter(self) -> float:
+        """Noise as measured: a wrong gradient adds the same to every panel, rounding does not."""
+        r = self.residuals
+        return 2 * len(r) * float(np.abs(r - r.mean()).max()) / self.length
+
+    @property
+    def suspect(self) -> bool:
+        return float(np.abs(self.residuals).sum()) / self.length > self.tolerance
+
+    @property
+    def accuses(self) -> bool:
+        return abs(self.error) > max(self.tolerance, self.scatter)
+
+    @property
+    def blur(self) -> float:
+        """The largest error that this window could have overlooked."""
+        return max(self.tolerance, self.scatter) + abs(self.error)
+
+    @property
+    def slope(self) -> float:
+        return float(np.abs(self.integrals).sum()) / self.length
+
+
+@dataclass
+class Line:
+    """The elements `index` of one input move along `v`."""
+
+    site: Site
+    slot: int
+    index: np.ndarray
+    v: np.ndarray
+    random: bool = False  # Random signs let the backward's rounding errors cancel.
+
+    @classmethod
+    def of_element(cls, site: Site, slot: int, element: int) -> "Line":
+        x, domain = site.values[slot].flat[element], site.domains[slot]
+        up = x - domain.low < domain.high - x if np.isfinite(domain[:2]).any() else x >= 0
+        v = max(abs(x), domain.size) * (1 if up else -1)
+        return cls(site, slot, np.array([element]), np.array([v]))
+
+    def part(self, which: slice) -> "Line":
+        return Line(self.site, self.slot, self.index[which], self.v[which], self.random)
+
+    def _nodes(self, x: np.ndarray, h: float) -> tuple[np.ndarray, np.ndarray]:
+        """A start and a step such that every node is exact in the input's dtype, and in bounds.
+
+        The start is just off the site, which may be a kink.
+        """
+        precision = PRECISIONS[self.site.subject.slots[self.slot].dtype]
+        (low, high, _), sign, step = (
+            self.site.domains[self.slot],
+            np.sign(self.v),
+            h * np.abs(self.v),
+        )
+        room = np.where(sign > 0, high - x, x - low) / _MOST_STEPS
+        step = np.minimum(step, room)
+        grid = precision.spacing(1.1 * (np.abs(x) + _MOST_STEPS * step))
+        units = np.minimum(np.maximum(np.round(step / grid), 1), np.floor(room / grid))
+        start = (np.round(x / grid) + sign * np.ceil(units / 4096)) * grid
+        return np.where(units > 0, start, x), sign * units * grid
+
+    def window(self, h: float, panels: int = 2) -> Window | None:
+        """None if it leaves the function's domain."""
+        site, moved = self.site, self.site.values[self.slot].flatten()
+        index = slice(None) if len(self.index) == moved.size else self.index
+        start, step = self._nodes(moved[index], h)
+        if not step.any():
+            return None
+        levels, slopes, first = [], [], None
+        for k in range(2 * panels + 1):
+            moved[index] = start + k * step
+            if (visit := site.visit({self.slot: moved}, self.slot)) is None:
+                return None
+            out, gradient = visit[0], visit[1][index]
+            slopes.append(gradient @ step)
+            if first is None:
+                first, changed = out, np.zeros(out.shape, bool)
+            if k == panels:
+                terms = gradient * step
+            if k % 2 == 0:
+                change = out - first
+                changed |= change != 0
+                levels.append(site.g @ change)
+        s, steps = np.array(slopes), 2 * panels
+        size = norm if self.random else lambda a: float(np.abs(a).sum())
+        window = Window(
+            h,
+            length=steps * float(np.abs(step).sum()),
+            changes=np.diff(levels),
+            integrals=(s[:-2:2] + 4 * s[1::2] + s[2::2]) / 3,
+            noise=site.noise(changed) + site.precision.eps * norm(gradient * start),
+            # 45 times the error of Simpson's rule where all is smooth, and a bound at a kink.
+            bend=float(np.abs(np.diff(s, 4)).mean()) * panels / 2,
+            slack=steps * (site.rtol(self.slot) * size(terms) + site.atol(self.slot) * size(step)),
+        )
+        return window if np.isfinite(window.blur) else None

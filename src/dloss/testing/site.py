@@ -1,0 +1,165 @@
+"""A function at one set of inputs: its value, its gradients, and the sizes that set tolerances."""
+
+import functools
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from dloss.ops.checks import dtype_of
+from dloss.testing.precision import PRECISIONS, coarsest, finite, norm, peak, rms
+from dloss.testing.subject import Raised, Run, Subject, Values
+
+_GAIN = 40.0  # about the size of an upstream gradient
+
+
+@dataclass
+class Fault:
+    """A finding, before it is put into words."""
+
+    site: "Site"
+    slot: int | None  # None for the value
+    cause: str  # empty if it is still to be diagnosed
+    message: str = ""
+    element: int | None = None
+    expected: float | None = None
+    got: float | None = None
+    warning: bool = False
+
+
+class Domain(NamedTuple):
+    """What an input's given values say about where it may go."""
+
+    low: float
+    high: float
+    size: float  # a typical magnitude
+
+    @classmethod
+    def of(cls, x: np.ndarray) -> "Domain":
+        x = x[np.isfinite(x) & (x != 0)]
+        if not x.size:
+            return cls(-np.inf, np.inf, 1.0)
+        magnitudes = np.abs(x[:: 1 + x.size // 4096])
+        unmasked = magnitudes[magnitudes < 1e4 * max(1, magnitudes.min())]  # Masks hold −1e9.
+        low, high = 0.0 if x.min() > 0 else -np.inf, 0.0 if x.max() < 0 else np.inf
+        return cls(low, 1.0 if low == 0 and x.max() <= 1 else high, float(np.median(unmasked)))
+
+
+def draw_upstream(run: Run, gain: float = _GAIN) -> np.ndarray:
+    """Signed, unequal and large, and 0 for an output that is not finite."""
+    rng, count = run.subject.session.rng, run.out.size
+    g = gain * rng.uniform(0.4, 1.6, count) * rng.choice([-1.0, 1.0], count)
+    grid = PRECISIONS["bfloat16"].spacing(g)  # Every format holds these, and they print well.
+    return np.where(np.isfinite(run.out), np.round(g / grid) * grid, 0.0)
+
+
+class Site:
+    """`home` is the site of the given inputs, if these were made up."""
+
+    def __init__(
+        self,
+        subject: Subject,
+        values: Values,
+        case: str,
+        home: "Site | None" = None,
+        layout: str = "",
+        upstream: np.ndarray | None = None,
+    ) -> None:
+        self.subject, self.values, self.case, self.layout = subject, values, case, layout
+        self.home, self.rng = home, subject.session.rng
+        self.run = Run(subject, values, layout)
+        self.out, self.live = finite(self.run.out), np.isfinite(self.run.out)
+        self.whole = bool(self.live.all())
+        dtypes = [subject.slots[i].dtype for i in subject.wrt] + [*map(dtype_of, self.run.outputs)]
+        self.precision = coarsest(*dtypes)
+        self.g = draw_upstream(self.run) if upstream is None else upstream
+        self.gradients = self.run.pull(self.g)
+        if upstream is None:
+            self._fit_upstream()
+        self.jitter = home.jitter if home else 0.0  # between calls on the same inputs
+        self.steps: dict[tuple[int, bool], float] = {}  # the last that served, by kind of line
+        self.output_size = np.array([rms(piece) for piece in self.run.split(self.out)])
+        self.slope_size = {
+            i: rms(finite(G)) / (peak(self.g) or 1) for i, G in self.gradients.items()
+        }
+        if home:
+            self.learn_sizes(home)
+
+    def _fit_upstream(self) -> None:
+        """Keep gradients from overflowing and, in float16, from sinking into subnormal numbers."""
+        top = max(map(peak, self.gradients.values()), default=0.0)
+        if not all(np.isfinite(G).all() for G in self.gradients.values()):
+            factor = 2.0**-10
+        elif self.precision.name == "float16" and 0 < top < 1:
+            factor = min(2.0 ** -np.frexp(top)[1] * 4, 256)
+        else:
+            return
+        gradients = Run(self.subject, self.values, self.layout).pull(self.g * factor)
+        if all(np.isfinite(G).all() for G in gradients.values()):
+            self.g, self.gradients = self.g * factor, gradients
+
+    def learn_sizes(self, other: "Site") -> None:
+        """A result in a tail may be the difference of terms as large as those met elsewhere."""
+        if len(other.output_size) == len(self.output_size):
+            self.output_size = np.maximum(self.output_size, other.output_size)
+        self.slope_size = {i: max(s, other.slope_size[i]) for i, s in self.slope_size.items()}
+
+    @functools.cached_property
+    def domains(self) -> dict[int, Domain]:
+        domains = {i: Domain.of(self.values[i]) for i in self.subject.wrt}
+        for i, at_home in self.home.domains.items() if self.home else ():
+            high = np.inf if at_home.high == 1 < peak(self.values[i]) else at_home.high
+            size = domains[i].size if self.values[i].any() else at_home.size
+            domains[i] = Domain(at_home.low, high, size)
+        return domains
+
+    @functools.cached_property
+    def _weights(self) -> tuple[np.ndarray, float]:
+        """What each output's rounding counts for, and that of one whose rounding hides a change."""
+        terms = norm(
+            np.array([norm(finite(G * self.values[i].ravel())) for i, G in self.gradients.items()])
+        )
+        sizes = np.maximum(self.output_size, terms / (norm(self.g) or 1))
+        sizes = np.repeat(
+            np.maximum(sizes, self.precision.tiny), [*map(np.size, self.run.split(self.out))]
+        )
+        return self.g * np.maximum(np.abs(self.out), sizes), peak(self.g * sizes)
+
+    def noise(self, changed: np.ndarray) -> float:
+        """A bound on the rounding in a difference of upstream·output, if those outputs changed."""
+        each, hidden = self._weights
+        roundings = 2 if self.precision.half else 6  # Half precision is mostly rounded once.
+        return roundings * self.precision.eps * max(norm(each[changed]), hidden) + self.jitter
+
+    def rtol(self, slot: int) -> float:
+        """exp(x − logsumexp(x)) is only as exact as x. Made-up inputs may be ill-conditioned too."""
+        p, size = self.precision, self.domains[slot].size
+        if self.home is None:
+            return max(p.rtol, min(2 * p.eps * size, 0.1))
+        return max(0.1 if p.half else 50 * p.rtol, min(8 * p.eps * size, 0.3))
+
+    def atol(self, slot: int) -> float:
+        """The rounding of a gradient's entry that is a difference of terms of the usual size."""
+        p, usual = self.precision, self.slope_size[slot] * self._top_upstream
+        return (1 if p.half else 4) * p.eps * usual + p.tiny * (p.eps if p.name == "float16" else 1)
+
+    @functools.cached_property
+    def _top_upstream(self) -> float:
+        return peak(self.g)
+
+    def visit(
+        self, changes: dict[int, np.ndarray], slot: int
+    ) -> tuple[np.ndarray, np.ndarray] | None:
+        """The outputs and one gradient at other values, or None outside the function's domain."""
+        values = [changes.get(i, v).reshape(v.shape) for i, v in enumerate(self.values)]
+        try:
+            run = Run(self.subject, values, self.layout)
+            if run.shapes != self.run.shapes:
+                return None
+            out = run.out if self.whole else np.where(self.live, run.out, 0.0)
+            return (out, run.pull(self.g, slot)[slot]) if np.isfinite(out).all() else None
+        except Raised:
+            return None
+
+    def rounded(self, slot: int, x: np.ndarray) -> np.ndarray:
+        return PRECISIONS[self.subject.slots[slot].dtype].round(x)

@@ -1,0 +1,78 @@
+"""The true value and gradients of a call, and how large the terms are that make them."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dloss.ops.base import Call, SparseRows
+from dloss.testing.operators import Definition
+from dloss.testing.precision import finite
+
+ROW_SUMS = "row sums"  # a reduction that dloss lacks, and that optax's KL divergence has
+_NUDGE = 1e-7
+_LOGITS = ("input", "student_logits", "teacher_logits")
+
+
+class Truth(NamedTuple):
+    value: np.ndarray
+    scale: np.ndarray  # what a relative error in every input would do to it, or its own size
+
+
+def _is_float(a: Any) -> bool:
+    return isinstance(a, np.ndarray) and a.dtype.kind == "f"
+
+
+def _solve(call: Call, arrays: list[Any], g: Any, rows: bool, mask: Any) -> dict[str, np.ndarray]:
+    op, _, options = call
+    value = np.asarray(op.evaluate(np, arrays, options), float) * mask
+    results = {"value": value.sum(-1) if rows else value}
+    if g is not None:
+        g = g.reshape(results["value"].shape)
+        g = np.broadcast_to(g[..., None] if rows else g, value.shape) * mask
+        wanted = [_is_float(a) for a in arrays]
+        gradients = op.differentiate(np, np.asarray(g, arrays[0].dtype), arrays, options, wanted)
+        for name, gradient in zip(op.arrays, gradients, strict=True):
+            if gradient is not None:
+                results[name] = (
+                    gradient.to_dense() if isinstance(gradient, SparseRows) else gradient
+                )
+    return {name: np.asarray(a, float).ravel() for name, a in results.items()}
+
+
+def _bound(definition: Definition, arguments: dict[str, Any]) -> tuple[Call, bool]:
+    rows = arguments.get("reduction") == ROW_SUMS
+    call = definition.call(arguments | {"reduction": "none"} if rows else arguments)
+    if call.op.check_indices:
+        call.op.check_indices(np, *call.arrays, call.options)
+    if call.op.linear:  # Dropout: the function under test draws its own mask.
+        call = call._replace(arrays=(call.arrays[0], None))
+    return call, rows
+
+
+def value(definition: Definition, arguments: dict[str, Any]) -> np.ndarray:
+    call, rows = _bound(definition, arguments)
+    return _solve(call, list(call.arrays), None, rows, 1.0)["value"]
+
+
+def results(
+    definition: Definition, arguments: dict[str, Any], g: np.ndarray, mask: Any, wide: bool
+) -> dict[str, Truth]:
+    """The value, and each floating array's gradient by name. `wide` asks for more than float64."""
+    call, rows = _bound(definition, arguments)
+    plain = _solve(call, list(call.arrays), g, rows, mask)
+    arrays = [a.astype(np.longdouble) if _is_float(a) else a for a in call.arrays]
+    true = _solve(call, arrays, g, rows, mask) if wide else plain
+    scale, rng = {name: np.abs(a) for name, a in true.items()}, np.random.default_rng(0)
+
+    def nudged(name: str, a: Any) -> Any:
+        if not _is_float(a):
+            return a
+        size = np.maximum(np.abs(finite(a)), 1 if name in _LOGITS else 0)
+        size = size * (a != np.round(a)) if name == "target" else size  # Labels are exact.
+        return a + _NUDGE * size * rng.uniform(-1, 1, a.shape)
+
+    for _ in range(6):
+        arrays = [*map(nudged, call.op.arrays, call.arrays)]
+        for name, a in _solve(call, arrays, nudged("", g), rows, mask).items():
+            scale[name] = np.maximum(scale[name], finite(np.abs(a - plain[name])) / _NUDGE)
+    return {name: Truth(true[name], scale[name]) for name in true}
