@@ -86,8 +86,3 @@ def gradients(xp: Namespace, dz: Array, x: Array, weight: Array) -> tuple[Callab
         lambda: xp.reshape(flat.T @ matrix(xp, x), weight.shape),
         lambda: total(xp, dz, 0),
     )
-
-
-def ahead_of(arrays: Sequence[Array], ahead: int) -> list[int]:
-    """The arrays whose gradients the forward pass makes, from `options.ahead`'s bits."""
-    return [i for i in range(len(arrays)) if ahead >> i & 1]

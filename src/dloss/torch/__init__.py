@@ -14,7 +14,12 @@ from dloss.torch.functional import (
     nll_loss,
 )
 from dloss.torch.hsigmoid import HSigmoid
-from dloss.torch.linear.functional import linear_cross_entropy
+from dloss.torch.linear.functional import (
+    LogProbs,
+    linear_cross_entropy,
+    linear_distillation_loss,
+    linear_log_probs,
+)
 from dloss.torch.modules import BCEWithLogitsLoss, CrossEntropyLoss, Dropout, KLDivLoss, NLLLoss
 
 __all__ = [
@@ -23,6 +28,7 @@ __all__ = [
     "Dropout",
     "HSigmoid",
     "KLDivLoss",
+    "LogProbs",
     "NLLLoss",
     "binary_cross_entropy_with_logits",
     "cross_entropy",
@@ -31,5 +37,7 @@ __all__ = [
     "hsigmoid_loss",
     "kl_div",
     "linear_cross_entropy",
+    "linear_distillation_loss",
+    "linear_log_probs",
     "nll_loss",
 ]

@@ -12,7 +12,7 @@ from dloss.ops import cross_entropy as _cross_entropy
 from dloss.ops import dropout as _dropout
 from dloss.ops import kl_div as _kl_div
 from dloss.ops.hsigmoid.tree import Tree
-from dloss.torch import routes
+from dloss.torch import routes, sharded
 from dloss.torch.bridge import register, run, run_loss
 
 register(bce.OP, _cross_entropy.OP, nll.OP, _kl_div.OP, distillation.OP, hsigmoid.OP, _dropout.OP)
@@ -69,12 +69,14 @@ def cross_entropy(
 ) -> Tensor:
     """−log softmax(input)[target], for logits [C] or [N, C, ...].
 
-    `target` holds class indices, or probabilities in the shape of `input`.
+    `target` holds class indices, or probabilities in the shape of `input`. `input` may be a
+    DTensor that is sharded by class.
     """
     reduction = _reduction(size_average, reduce, reduction)
-    return run_loss(
-        _cross_entropy.bind(input, target, weight, ignore_index, reduction, label_smoothing)
-    )
+    call = _cross_entropy.bind(input, target, weight, ignore_index, reduction, label_smoothing)
+    if type(input) is not Tensor and sharded.by_class(input):
+        return sharded.run(call, run_loss)
+    return run_loss(call)
 
 
 def nll_loss(

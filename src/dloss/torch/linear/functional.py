@@ -1,13 +1,30 @@
 """The losses of a linear head. docs/language-models.md defines them."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from dloss.ops import linear_cross_entropy as _cross_entropy
-from dloss.ops.base import Call
-from dloss.torch import engines
+from dloss.ops import linear_distillation
+from dloss.ops import linear_log_probs as _log_probs
+from dloss.torch import sharded
+from dloss.torch.bridge import run
+from dloss.torch.linear import calls, objectives
+from dloss.torch.linear.driver import driven
+
+_CROSS_ENTROPY = driven(_cross_entropy.OP, objectives.CrossEntropy.of)
+_LOG_PROBS = driven(_log_probs.OP, objectives.LogProbs)
+_DISTILLATION = driven(linear_distillation.OP, objectives.Distillation)
+
+
+class LogProbs(NamedTuple):
+    """One number a token in each. An ignored token has 0, 0, 0 and −1."""
+
+    log_prob: Tensor
+    entropy: Tensor
+    logsumexp: Tensor
+    argmax: Tensor
 
 
 def linear_cross_entropy(
@@ -28,16 +45,67 @@ def linear_cross_entropy(
 ) -> Tensor:
     """`cross_entropy` of y = softcap·tanh(logit_scale·(input·linear_weightᵀ + bias) / softcap).
 
-    `input` is [..., D], `linear_weight` [C, D] and `target` [...]. `z_loss` adds that many times
-    logsumexp(y)² to each token's loss. `dtype` is the loss's: torch.float32 keeps a bfloat16
-    model's loss unrounded, as autocast does.
+    `input` is [..., D], `linear_weight` [C, D] and `target` [...]. The logits y exist only a chunk
+    of tokens at a time; of a `torch.nn.LinearCrossEntropyOptions`, `batch_chunk_size` sets how many.
+    `z_loss` adds that many times logsumexp(y)² to each token's loss. `dtype` is the loss's:
+    torch.float32 keeps a bfloat16 model's loss unrounded, as autocast does.
     """
-    op, arrays, chosen = _cross_entropy.bind(
+    call = _cross_entropy.bind(
         input, linear_weight, target, linear_bias, weight, reduction, ignore_index,
         label_smoothing, logit_scale, softcap, z_loss,
     )  # fmt: skip
-    if dtype is None and torch.is_autocast_enabled(input.device.type) and chosen.dtype != "float64":
-        dtype = torch.float32
-    if dtype is not None:
-        chosen = chosen._replace(dtype=str(dtype).rpartition(".")[2])
-    return engines.evaluate(Call(op, arrays, chosen))
+    call = calls.prepare(_CROSS_ENTROPY, call, options, dtype)
+    if sharded.any_distributed(call.arrays):
+        return sharded.run(call, calls.cross_entropy)
+    return calls.cross_entropy(call)
+
+
+def linear_log_probs(
+    input: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    *,
+    linear_bias: Tensor | None = None,
+    ignore_index: int = -100,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    options: Any = None,
+) -> LogProbs:
+    """Each target's log-probability, with its token's entropy, log-sum-exp and likeliest class.
+
+    The logits are those of `linear_cross_entropy`. The first three results have gradients, and are
+    float32 or wider.
+    """
+    call = _log_probs.bind(
+        input, linear_weight, target, linear_bias, ignore_index, logit_scale, softcap
+    )
+    value = run(calls.prepare(_LOG_PROBS, call, options, None))
+    log_prob, entropy, logsumexp = (value[..., i].clone() for i in range(3))
+    return LogProbs(log_prob, entropy, logsumexp, value[..., 3].long() - 1)
+
+
+def linear_distillation_loss(
+    student_input: Tensor,
+    student_weight: Tensor,
+    teacher_input: Tensor,
+    teacher_weight: Tensor,
+    *,
+    student_bias: Tensor | None = None,
+    teacher_bias: Tensor | None = None,
+    divergence: str = "forward_kl",
+    temperature: float = 1.0,
+    mask: Tensor | None = None,
+    reduction: str = "mean",
+    options: Any = None,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    """`distillation_loss` from each model's hidden states [..., D] and head [C, D].
+
+    The two widths D may differ. `options` and `dtype` are as for `linear_cross_entropy`.
+    """
+    call = linear_distillation.bind(
+        (student_input, student_weight, student_bias),
+        (teacher_input, teacher_weight, teacher_bias),
+        mask, divergence, temperature, reduction,
+    )  # fmt: skip
+    return run(calls.with_ahead(calls.prepare(_DISTILLATION, call, options, dtype)))

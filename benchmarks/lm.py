@@ -1,0 +1,193 @@
+"""Time the language-model losses beside their peers: python -m benchmarks.lm [words]"""
+
+import argparse
+import os
+from collections.abc import Callable, Mapping
+from functools import partial
+
+import numpy as np
+import threadpoolctl
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import dloss.torch as L
+from benchmarks import timing
+from benchmarks.timing import Step
+
+THREADS = 2
+TOKENS, WIDTH, CLASSES = 2048, 768, 50257  # GPT-2's head
+CHUNKS = 256, 512, 1024, 2048  # tried for PyTorch's chunked loss
+OURS, PINNED = "dloss", "dloss, DLOSS_MATMUL=torch"
+
+
+def _step(function: Callable[..., Tensor], *args: Tensor) -> Step:
+    leaves = [a for a in args if a.requires_grad]
+    return lambda: (loss := function(*args), *torch.autograd.grad(loss, leaves))
+
+
+def _pinned(step: Step) -> object:
+    os.environ["DLOSS_MATMUL"] = "torch"
+    try:
+        return step()
+    finally:
+        del os.environ["DLOSS_MATMUL"]
+
+
+def _head(tokens: int, width: int, classes: int, **kind: object) -> tuple[Tensor, Tensor, Tensor]:
+    x, w = torch.randn(tokens, width, **kind), torch.randn(classes, width, **kind) / width**0.5
+    return (
+        x.requires_grad_(),
+        w.requires_grad_(),
+        torch.randint(classes, (tokens,), device=x.device),
+    )
+
+
+def _check(ours: Step, theirs: Step, tolerance: float) -> None:
+    """Refuse to time a wrong result."""
+    for a, b in zip(ours(), theirs(), strict=True):
+        assert (a.float() - b.float()).norm() <= tolerance * b.float().norm()
+
+
+def _times(title: str, steps: Mapping[str, Step], rounds: int) -> dict[str, float]:
+    ms = timing.medians(steps, rounds)
+    print(f"\n{title}")
+    for name, time in ms.items():
+        print(f"    {name:32}{time:9.1f} ms{time / ms[OURS]:7.2f}×", flush=True)
+    return ms
+
+
+def _target(what: str, met: bool) -> None:
+    print(f"  {what}: {'met' if met else 'MISSED'}", flush=True)
+
+
+def _unfused(x: Tensor, w: Tensor, target: Tensor) -> Tensor:
+    return F.cross_entropy(F.linear(x, w), target)
+
+
+def _linear_steps(*args: Tensor) -> dict[str, Step]:
+    functions = {
+        OURS: L.linear_cross_entropy,
+        "torch eager": _unfused,
+        "torch.compile": torch.compile(_unfused, fullgraph=True, dynamic=False),
+    }
+    for size in CHUNKS:
+        options = torch.nn.LinearCrossEntropyOptions(batch_chunk_size=size, chunking_method=None)
+        functions[f"torch chunked, {size}"] = partial(F.linear_cross_entropy, options=options)
+    return {name: _step(function, *args) for name, function in functions.items()}
+
+
+def _bare_matmuls(x: Tensor, w: Tensor) -> dict[str, Step]:
+    """The three products whole, into memory that is already mapped."""
+    tensors = x.detach(), w.detach(), x.new_zeros(len(x), len(w)), x.detach() * 0, w.detach() * 0
+
+    def three(matmul: Callable[..., object], *arrays: Tensor | np.ndarray) -> None:
+        x, w, z, dx, dw = arrays
+        matmul(x, w.T, out=z)
+        matmul(z, w, out=dx)
+        matmul(z.T, x, out=dw)
+
+    steps: dict[str, Step] = {"three matmuls, torch": partial(three, torch.mm, *tensors)}
+    if x.dtype == torch.float32:
+        steps["three matmuls, NumPy"] = partial(three, np.matmul, *map(np.from_dlpack, tensors))
+    return steps
+
+
+def linear(dtype: torch.dtype, rounds: int) -> None:
+    x, w, target = _head(TOKENS, WIDTH, CLASSES, dtype=dtype)
+    steps, bare = _linear_steps(x, w, target), _bare_matmuls(x, w)
+    _check(steps[OURS], steps["torch.compile"], 1e-5 if dtype == torch.float32 else 2e-2)
+    extra = {PINNED: partial(_pinned, steps[OURS])} if dtype == torch.float32 else {}
+    title = f"linear_cross_entropy, {TOKENS}×{WIDTH}×{CLASSES}, {dtype}"
+    ms = _times(title, steps | extra | bare, rounds)
+    over = ms[OURS] / min(ms[name] for name in bare)
+    speedup = min(ms[name] for name in steps if name != OURS) / ms[OURS]
+    _target(f"{over:.2f}× its three matmuls at their fastest (target 1.25)", over <= 1.25)
+    _target(f"{speedup:.2f}× as fast as the best peer (target 1)", speedup >= 1)
+
+
+def memory() -> None:
+    print(f"\nlinear_cross_entropy's memory beyond inputs and gradients, N×{WIDTH}×{CLASSES}")
+    for dtype in torch.float32, torch.bfloat16:
+        _step(L.linear_cross_entropy, *_head(256, WIDTH, CLASSES, dtype=dtype))()  # compiles
+        for tokens in TOKENS, 10 * TOKENS:
+            x, w, target = _head(tokens, WIDTH, CLASSES, dtype=dtype)
+            peak = timing.peak_mib(_step(L.linear_cross_entropy, x, w, target))
+            if peak is not None:
+                mib = peak - (x.nbytes + w.nbytes) / 2**20
+                _target(f"N {tokens}, {dtype}: {mib:.0f} MiB (target 256)", mib <= 256)
+
+
+def _forward_kl(student: Tensor, teacher: Tensor) -> Tensor:
+    log_q, log_p = student.log_softmax(-1), teacher.log_softmax(-1)
+    return F.kl_div(log_q, log_p, reduction="batchmean", log_target=True)
+
+
+def _jensen_shannon(student: Tensor, teacher: Tensor) -> Tensor:
+    log_q, log_p = student.log_softmax(-1), teacher.log_softmax(-1)
+    log_m = torch.logaddexp(log_q, log_p) - np.log(2)
+    return (
+        sum(F.kl_div(log_m, a, reduction="batchmean", log_target=True) for a in (log_q, log_p)) / 2
+    )
+
+
+def distillation(rounds: int) -> None:
+    student, teacher = (3 * torch.randn(512, CLASSES) for _ in range(2))
+    student.requires_grad_()
+    peers = {
+        "forward_kl": _forward_kl,
+        "reverse_kl": lambda student, teacher: _forward_kl(teacher, student),
+        "jensen_shannon": _jensen_shannon,
+    }
+    for divergence, peer in peers.items():
+        functions = {
+            OURS: partial(L.distillation_loss, divergence=divergence),
+            "torch eager": peer,
+            "torch.compile": torch.compile(peer, fullgraph=True, dynamic=False),
+        }
+        steps = {name: _step(f, student, teacher) for name, f in functions.items()}
+        _check(steps[OURS], steps["torch.compile"], 1e-4)
+        ms = _times(f"distillation_loss, 512×{CLASSES}, {divergence}", steps, rounds)
+        speedup = min(ms[name] for name in steps if name != OURS) / ms[OURS]
+        _target(f"{speedup:.2f}× as fast as the best peer (target 3)", speedup >= 3)
+
+
+def gpu(rounds: int) -> None:
+    steps = _linear_steps(*_head(8192, 4096, 131072, dtype=torch.bfloat16, device="cuda"))
+    _check(steps[OURS], steps["torch.compile"], 2e-2)
+    waited = {name: lambda s=s: (s(), torch.cuda.synchronize()) for name, s in steps.items()}
+    title = f"linear_cross_entropy, 8192×4096×131072, bfloat16, {torch.cuda.get_device_name()}"
+    ms = _times(title, waited, rounds)[OURS]
+    _target(f"{ms:.1f} ms (target 50 on an H100)", ms < 50)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("words", nargs="*", help="run only cases with one of these in their name")
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    parser.add_argument("--rounds", type=int, default=3, help="timings of each linear loss")
+    args = parser.parse_args()
+    if args.device == "cuda" and not torch.cuda.is_available():
+        parser.error("--device cuda needs a GPU, and PyTorch finds none")
+    torch.manual_seed(0)
+    if args.device == "cuda":
+        return gpu(3 * args.rounds)
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:THREADS])
+    torch.set_num_threads(THREADS)
+    cases = {
+        "linear float32": partial(linear, torch.float32, args.rounds),
+        "linear bfloat16": partial(linear, torch.bfloat16, args.rounds),
+        "memory": memory,
+        "distillation": partial(distillation, 3 * args.rounds),
+    }
+    chosen = [run for name, run in cases.items() if any(w in name for w in args.words or [""])]
+    if not chosen:
+        parser.error(f"no case has any of {args.words} in its name; there are {list(cases)}")
+    with threadpoolctl.threadpool_limits(THREADS, "blas"):
+        for run in chosen:
+            run()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,53 @@
+"""`distillation_loss` of two linear heads."""
+
+from typing import NamedTuple
+
+from dloss.ops import checks, distillation, heads
+from dloss.ops.base import Arrays, Call, Operator, Result
+from dloss.ops.linear_distillation import formula
+from dloss.ops.primitives import Array
+
+STUDENT = ("student_input", "student_weight", "student_bias")
+TEACHER = ("teacher_input", "teacher_weight", "teacher_bias")
+
+
+class Options(NamedTuple):
+    dtype: str
+    reduction: str
+    divergence: str
+    temperature: float
+    teacher_matmul: str
+    matmul: str  # this and the rest as for linear_cross_entropy
+    chunk: int | None = None
+    ahead: int = 0
+
+
+def results(arrays: Arrays, options: Options) -> list[Result]:
+    tokens = tuple(arrays[0].shape[:-1])
+    return [Result(tokens if options.reduction == "none" else (), options.dtype)]
+
+
+OP = Operator(
+    "linear_distillation_loss", __name__, (*STUDENT, *TEACHER, "mask"), Options, results, formula
+)
+
+
+def bind(
+    student: tuple[Array, Array, Array],
+    teacher: tuple[Array, Array, Array],
+    mask: Array | None,
+    divergence: str,
+    temperature: float,
+    reduction: str,
+) -> Call:
+    """`student` and `teacher` each hold an input, a weight, and a bias or None."""
+    own, theirs = heads.check_head(*student, STUDENT), heads.check_head(*teacher, TEACHER)
+    heads.check_matrix(STUDENT[1], student[1])
+    tokens, classes, width = student[0].shape[:-1], student[1].shape[0], teacher[0].shape[-1]
+    checks.check_shape(TEACHER[0], teacher[0], (*tokens, width), "for the student's tokens")
+    checks.check_shape(TEACHER[1], teacher[1], (classes, width), "for the student's classes")
+    shared = distillation.check_options(
+        checks.promote(own, theirs), divergence, temperature, reduction
+    )
+    arrays = (*student, *teacher, distillation.check_mask(mask, tokens))
+    return Call(OP, arrays, Options(*shared, theirs, own))

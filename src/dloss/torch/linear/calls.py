@@ -1,0 +1,74 @@
+"""Complete a linear loss's call with what PyTorch knows: autocast, and which gradients are due."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dloss.ops import checks, heads
+from dloss.ops import cross_entropy as _cross_entropy
+from dloss.ops.base import Call, Operator
+from dloss.ops.linear_cross_entropy import formula
+from dloss.torch import namespace as xp
+from dloss.torch import routes
+from dloss.torch.bridge import run
+
+
+def prepare(op: Operator, call: Call, settings: Any, dtype: torch.dtype | None) -> Call:
+    routes.check_tensors(op, call.arrays)
+    options, changes = call.options, dict[str, Any]()
+    kind = call.arrays[0].device.type
+    if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+        narrow = str(torch.get_autocast_dtype(kind)).rpartition(".")[2]
+        for name in "matmul", "teacher_matmul":
+            if getattr(options, name, "float64") != "float64":
+                changes[name] = narrow
+        changes["dtype"] = checks.promote("float32", options.dtype)
+    if dtype is not None:
+        name = str(dtype).rpartition(".")[2]
+        changes["dtype"] = checks.check_choice("dtype", name, checks.FLOATS)
+    if settings is not None:
+        if not hasattr(settings, "batch_chunk_size"):
+            raise TypeError(f"options must be a LinearCrossEntropyOptions, got {settings!r}")
+        changes["chunk"] = heads.check_chunk(settings.batch_chunk_size)
+    return Call(op, call.arrays, options._replace(**changes))
+
+
+def trained(a: Tensor | None) -> bool:
+    return a is not None and a.requires_grad and torch.is_grad_enabled()
+
+
+def with_ahead(call: Call) -> Call:
+    """Have the forward pass make every gradient, if it can without the upstream gradient.
+
+    Without a reduction, it can only for features: each has a single token's upstream gradient.
+    """
+    due = [i for i, a in enumerate(call.arrays) if trained(a)]
+    if call.options.reduction == "none" and any(i % 3 for i in due):
+        return call
+    return Call(call.op, call.arrays, call.options._replace(ahead=sum(2**i for i in due)))
+
+
+def can_sweep(call: Call) -> bool:
+    """Probabilities, and weights of more than two axes or with a gradient, need all the logits."""
+    _, head, _, target, w = call.arrays
+    return head.ndim == 2 and not formula.is_soft(target) and not trained(w)
+
+
+def cross_entropy(call: Call) -> Tensor:
+    if can_sweep(call):
+        return run(with_ahead(call))
+    (x, head, bias, target, w), options = call.arrays, call.options
+    features, t = formula.flatten(xp, x, head, target, options.ignore_index)
+    dtype = getattr(torch, options.matmul)
+    work = torch.promote_types(dtype, torch.float32)
+    z = heads.project(xp, features.to(dtype), head.to(dtype), bias).to(work)
+    y = heads.transform(xp, z, options.logit_scale, options.softcap)
+    bound = _cross_entropy.bind(
+        y, t, w, options.ignore_index, options.reduction, options.label_smoothing
+    )
+    loss = run(bound)
+    if options.z_loss:
+        loss = loss + formula.z_term(xp, y, t, w, options)
+    shape, name, _ = call.op.results(call.arrays, options)[0]
+    return loss.reshape(shape).to(getattr(torch, name))

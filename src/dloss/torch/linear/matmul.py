@@ -1,0 +1,118 @@
+"""The three matmuls of a head, by whichever library runs them fastest here.
+
+On some processors NumPy's BLAS is half again as fast as PyTorch's, and where a processor lacks
+half precision it is quicker to widen a block at a time. Each is timed once in a process.
+"""
+
+import functools
+import os
+import time
+from typing import NamedTuple
+
+import numpy as np
+import threadpoolctl
+import torch
+from torch import Tensor
+
+from dloss.ops.checks import check_choice
+
+_BLOCK = 2**21  # elements of a temporary block: large enough for full speed, and held in cache
+_WORTH_MEASURING = 2**31  # multiplications in one of the three products
+_MARGIN = 1.1  # A closer race goes to PyTorch, so that noise seldom decides it.
+
+
+class Matmul(NamedTuple):
+    library: str  # "torch" or "numpy"
+    dtype: torch.dtype  # what it multiplies in
+
+    def __call__(self, a: Tensor, b: Tensor, out: Tensor, start: Tensor | None = None) -> None:
+        """out = start + a·b. `start` may be `out` itself, which may be wider than `a` and `b`."""
+        same = a.dtype == out.dtype == self.dtype
+        if same and (self.library == "torch" or start is None):
+            self._whole(a, b, out, start)
+        elif out.is_cuda and start is None:
+            torch.mm(a, b, out_dtype=out.dtype, out=out)
+        elif out.is_cuda:
+            torch.addmm(start, a, b, out_dtype=out.dtype, out=out)  # type: ignore[call-overload]
+        else:
+            self._in_blocks(a, b, out, None if start is None else start.expand_as(out))
+
+    def _whole(self, a: Tensor, b: Tensor, out: Tensor, start: Tensor | None = None) -> None:
+        if self.library == "numpy":
+            # Unlike `Tensor.numpy()`, DLPack leaves the tensor's storage resizable.
+            left, right, result = (np.from_dlpack(each.detach()) for each in (a, b, out))
+            with _blas().limit(limits=torch.get_num_threads()), np.errstate(all="ignore"):
+                np.matmul(left, right, out=result)
+        elif start is None:
+            torch.mm(a, b, out=out)
+        else:
+            torch.addmm(start, a, b, out=out)
+
+    def _in_blocks(self, a: Tensor, b: Tensor, out: Tensor, start: Tensor | None) -> None:
+        """Cut the longest axis. The summed one is cut only to widen it, and into a wide `out`."""
+        sizes = [*out.shape, a.shape[1]]
+        axis = max(range(3 if a.dtype != self.dtype == out.dtype else 2), key=sizes.__getitem__)
+        step = max(256, _BLOCK // max(1, *sizes[:axis], *sizes[axis + 1 :]))
+        room = out.new_empty(
+            [min(sizes[i], step if i == axis else sizes[i]) for i in (0, 1)], dtype=self.dtype
+        )
+        for first in range(0, sizes[axis], step):
+            m, n, k = (slice(first, first + step) if i == axis else slice(None) for i in range(3))
+            part = out[m, n]
+            block = room.view(-1)[: part.numel()].view(part.shape)
+            self._whole(a[m, k].to(self.dtype), b[k, n].to(self.dtype), block)
+            if start is None:
+                part.copy_(block)
+            else:
+                self._add(start[m, n], block, part)
+            start = out if axis == 2 else start
+
+    def _add(self, a: Tensor, b: Tensor, out: Tensor) -> None:
+        if self.library == "numpy" and out.dtype == self.dtype:
+            # PyTorch's threads would wake, and then spin beside those of the BLAS.
+            with np.errstate(all="ignore"):
+                np.add(*(np.from_dlpack(each.detach()) for each in (a, b, out)))
+        else:
+            torch.add(a, b, out=out)
+
+
+@functools.cache
+def _blas() -> threadpoolctl.ThreadpoolController:
+    return threadpoolctl.ThreadpoolController().select(user_api="blas")
+
+
+def _seconds(matmul: Matmul, dtype: torch.dtype) -> float:
+    a, b, out = (
+        torch.ones(shape, dtype=dtype, device="cpu")
+        for shape in ((512, 512), (4096, 512), (512, 4096))
+    )
+    times: list[float] = []
+    while len(times) < 2 or (len(times) < 8 and sum(times) < 0.2):
+        begun = time.perf_counter()
+        matmul(a, b.T, out)
+        times.append(time.perf_counter() - begun)
+    return min(times)
+
+
+def _by_library(library: str, dtype: torch.dtype) -> Matmul:
+    """On the CPU, float16 is always widened: its product would be float16 too, and overflow."""
+    widen = dtype == torch.float16 or library == "numpy"
+    return Matmul(library, torch.promote_types(dtype, torch.float32) if widen else dtype)
+
+
+@functools.cache
+def _fastest(dtype: torch.dtype, threads: int) -> Matmul:
+    usual, widened = _by_library("torch", dtype), _by_library("numpy", dtype)
+    rivals = dict.fromkeys([usual, widened._replace(library="torch"), widened])
+    return min(rivals, key=lambda m: _seconds(m, dtype) * (1 if m == usual else _MARGIN))
+
+
+def choose(dtype: torch.dtype, device: torch.device, multiplications: int) -> Matmul:
+    if device.type != "cpu":
+        return Matmul("torch", dtype)
+    library = os.environ.get("DLOSS_MATMUL") or "auto"
+    if check_choice("DLOSS_MATMUL", library, ("auto", "torch", "numpy")) != "auto":
+        return _by_library(library, dtype)
+    if multiplications < _WORTH_MEASURING or torch.are_deterministic_algorithms_enabled():
+        return _by_library("torch", dtype)
+    return _fastest(dtype, torch.get_num_threads())

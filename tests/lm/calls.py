@@ -1,0 +1,170 @@
+"""Seeded calls of the linear losses, and their unfused references in PyTorch's own operations."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import dloss.torch as L
+
+TOKENS, WIDTH, CLASSES = (3, 7), 12, 133
+
+
+def chunks(size):
+    return SimpleNamespace(batch_chunk_size=size)
+
+
+def randn(seed, *shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float64)
+
+
+def head(dtype, seed=0, width=WIDTH, classes=CLASSES, tokens=TOKENS):
+    x, w, b = randn(seed, *tokens, width), randn(seed + 1, classes, width), randn(seed + 2, classes)
+    return [a.to(dtype) for a in (x, 2 * w / width**0.5, b)]
+
+
+def labels(classes=CLASSES, tokens=TOKENS):
+    target = torch.randint(classes, tokens, generator=torch.Generator().manual_seed(3))
+    target.view(-1)[1::4] = -100
+    target.view(-1)[0], target.view(-1)[-1] = 0, classes - 1
+    return target
+
+
+def logits(x, w, b, logit_scale=1.0, softcap=None):
+    y = F.linear(x, w, b) * logit_scale
+    return y if softcap is None else softcap * torch.tanh(y / softcap)
+
+
+def cross_entropy(
+    x, w, target, linear_bias=None, weight=None, reduction="mean", label_smoothing=0.0, z_loss=0.0,
+    options=None, **transform,
+):  # fmt: skip
+    y, flat = logits(x, w, linear_bias, **transform).reshape(-1, len(w)), target.reshape(-1)
+    weight = y.new_ones(len(w)) if weight is None else weight.to(y.dtype)
+    a = weight[flat.clamp(min=0)] * (flat != -100)
+    loss = F.cross_entropy(y, flat, weight, reduction="none", label_smoothing=label_smoothing)
+    loss = loss + z_loss * a * y.logsumexp(-1) ** 2
+    if reduction == "none":
+        return loss.view(target.shape)
+    return loss.sum() / (a.sum() if reduction == "mean" else 1)
+
+
+def log_probs(x, w, target, linear_bias=None, options=None, **transform):
+    y, kept = logits(x, w, linear_bias, **transform), target != -100
+    log_p = y.log_softmax(-1)
+    picked = log_p.gather(-1, target.clamp(min=0)[..., None])[..., 0]
+    floats = picked, -(log_p.exp() * log_p).sum(-1), y.logsumexp(-1)
+    return *(a * kept for a in floats), torch.where(kept, y.argmax(-1), -1)
+
+
+def distillation(
+    x, w, teacher_x, teacher_w, student_bias=None, teacher_bias=None, divergence="forward_kl",
+    temperature=1.0, mask=None, reduction="mean", options=None,
+):  # fmt: skip
+    log_q = (F.linear(x, w, student_bias) / temperature).log_softmax(-1)
+    log_p = (F.linear(teacher_x, teacher_w, teacher_bias) / temperature).log_softmax(-1)
+    log_m = ((log_p.exp() + log_q.exp()) / 2).log()
+    pairs = {
+        "forward_kl": [(log_p, log_q)],
+        "reverse_kl": [(log_q, log_p)],
+        "jensen_shannon": [(log_p, log_m), (log_q, log_m)],
+    }[divergence]
+    loss = sum((a.exp() * (a - b)).sum(-1) for a, b in pairs) / len(pairs)
+    mask = torch.ones_like(loss) if mask is None else mask
+    if reduction == "none":
+        return loss * mask
+    return (loss * mask).sum() / (mask.sum() if reduction == "mean" else 1)
+
+
+REFERENCE = SimpleNamespace(
+    linear_cross_entropy=cross_entropy,
+    linear_log_probs=log_probs,
+    linear_distillation_loss=distillation,
+)
+TARGET, CLASS_WEIGHTS = labels(), randn(9, CLASSES).abs().float() + 0.2
+EVERYTHING = dict(
+    weight=CLASS_WEIGHTS, label_smoothing=0.1, logit_scale=0.7, softcap=3.0, z_loss=0.01
+)
+
+
+def _cross_entropy(bias=True, **options):
+    def call(m, x, w, b=None):
+        return m.linear_cross_entropy(x, w, TARGET, linear_bias=b, options=chunks(8), **options)
+
+    return call, lambda dtype: head(dtype)[: 2 + bias]
+
+
+def _log_probs(**options):
+    def call(m, x, w, b):
+        found = m.linear_log_probs(x, w, TARGET, linear_bias=b, options=chunks(8), **options)
+        return torch.stack(found[:3])
+
+    return call, head
+
+
+def _distillation(**options):
+    def call(m, x, w, b, teacher_x, teacher_w, teacher_b):
+        return m.linear_distillation_loss(
+            x, w, teacher_x, teacher_w, student_bias=b, teacher_bias=teacher_b, mask=TARGET >= 0,
+            options=chunks(8), **options,
+        )  # fmt: skip
+
+    return call, lambda dtype: head(dtype) + head(dtype, seed=5, width=5)
+
+
+# By name: a function of a module and of float tensors, and a function that makes those tensors.
+CALLS = {
+    "plain": _cross_entropy(bias=False),
+    "sum": _cross_entropy(reduction="sum", logit_scale=2.5, weight=CLASS_WEIGHTS),
+    "everything": _cross_entropy(**EVERYTHING),
+    "each_token": _cross_entropy(reduction="none", **EVERYTHING),
+    "log_probs": _log_probs(),
+    "capped_log_probs": _log_probs(logit_scale=0.7, softcap=3.0),
+    "forward_kl": _distillation(temperature=2.0),
+    "reverse_kl": _distillation(divergence="reverse_kl", reduction="sum"),
+    "jensen_shannon": _distillation(divergence="jensen_shannon", reduction="none"),
+}
+every_call = pytest.mark.parametrize("name", CALLS)
+each_function = pytest.mark.parametrize("name", ["everything", "capped_log_probs", "forward_kl"])
+
+
+def upstream(value):
+    """Signed, unequal, and exact in every dtype."""
+    g = randn(7, *value.shape)
+    return ((g + g.sign()) * 3).bfloat16().to(value.dtype)
+
+
+def results(call, module, arrays, wanted=None, gain=1.0):
+    """The value, then the gradients of the arrays at the positions `wanted`."""
+    wanted = range(len(arrays)) if wanted is None else wanted
+    arrays = [a.detach().requires_grad_(i in wanted) for i, a in enumerate(arrays)]
+    value = call(module, *arrays)
+    leaves = [arrays[i] for i in wanted]
+    return value.detach(), *torch.autograd.grad(value, leaves, gain * upstream(value))
+
+
+def expected(call, arrays, wanted=None, gain=1.0):
+    return results(call, REFERENCE, [a.double() for a in arrays], wanted, gain)
+
+
+def error(got, true):
+    return float((got.double() - true).norm() / true.norm())
+
+
+TOLERANCE = {torch.float64: 1e-13, torch.float32: 2e-6, torch.float16: 3e-3, torch.bfloat16: 2e-2}
+
+
+def assert_close(got, true, dtype):
+    for i, (a, b) in enumerate(zip(got, true, strict=True)):
+        assert a.shape == b.shape
+        assert error(a, b) <= TOLERANCE[dtype], f"result {i}"
+
+
+def check(name, dtype, wanted=None, wrap=lambda call: call):
+    call, make = CALLS[name]
+    arrays = make(dtype)
+    got = results(wrap(call), L, arrays, wanted)
+    assert_close(got, expected(call, arrays, wanted), dtype)
+    assert all(gradient.dtype == dtype for gradient in got[1:])
+    assert all(map(torch.equal, arrays, make(dtype))), "an input changed"
