@@ -1,0 +1,131 @@
+"""Four of optax's losses, with its signatures and unreduced results."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from dloss.jax.bridge import as_array, run
+from dloss.jax.sharding import with_shardings_inferred
+from dloss.ops import bce, checks, cross_entropy, kl_div
+from dloss.ops.base import Call
+
+Axes = int | tuple[int, ...] | None
+# optax has no ignore_index. This label stands for the rows that `where` leaves out.
+_LEFT_OUT = -(2**31)
+
+
+def _giving(dtype: str, call: Call) -> Call:
+    return call._replace(options=call.options._replace(dtype=dtype))
+
+
+def _axes(axis: Axes, rank: int) -> tuple[tuple[int, ...], list[int]]:
+    """The axes of the classes, and the others."""
+    axes = tuple(range(rank)) if axis is None else normalize_axis_tuple(axis, rank, "axis")
+    return axes, [k for k in range(rank) if k not in axes]
+
+
+def _mask(where: ArrayLike, shape: tuple[int, ...], axes: tuple[int, ...]) -> jax.Array:
+    """`where` has an entry for each class of each row, or one for each row."""
+    where = jnp.asarray(where, bool)
+    return jnp.broadcast_to(
+        where if where.ndim == len(shape) else jnp.expand_dims(where, axes), shape
+    )
+
+
+def _classes_second(a: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+    """As [N, C] or [N, C, d], which moves no data if the classes' axes adjoin."""
+    first = min(axes, default=a.ndim)
+    last = first + len(axes)
+    a = jnp.moveaxis(a, axes, tuple(range(first, last)))
+    parts = a.shape[:first], a.shape[first:last], a.shape[last:]
+    return a.reshape([math.prod(part) for part in parts[: 2 + bool(parts[2])]])
+
+
+def _by_row(
+    targets: Callable[..., Any], x: jax.Array, labels: Any, axis: Axes, where: ArrayLike | None
+) -> jax.Array:
+    """Cross entropy along `axis`. `targets(labels, mask, axes, rows)` arranges the labels."""
+    axes, others = _axes(axis, x.ndim)
+
+    def losses(x: jax.Array, labels: Any, where: Any) -> jax.Array:
+        mask = None if where is None else _mask(where, x.shape, axes)
+        if mask is not None:  # A row with no class left gets finite logits, and no target.
+            x = jnp.where(mask, x, jnp.where(mask.any(axes, keepdims=True), -jnp.inf, 0))
+        scores = _classes_second(x, axes)
+        target = targets(labels, mask, axes, scores.shape[:1] + scores.shape[2:])
+        loss = run(cross_entropy.bind(scores, target, None, _LEFT_OUT, "none", 0.0))
+        return loss.reshape([x.shape[k] for k in others])
+
+    return with_shardings_inferred(losses, (x, labels, as_array(where)), others)
+
+
+def sigmoid_binary_cross_entropy(logits: ArrayLike, labels: ArrayLike) -> jax.Array:
+    """y·softplus(−x) + (1−y)·softplus(x) for each element, in the dtype of the logits x."""
+    x = as_array(logits)
+    dtype = checks.check_array("logits", x, checks.FLOATS)
+    x, y = jnp.broadcast_arrays(x, as_array(labels, x))
+    return run(_giving(dtype, bce.bind(x, y, None, "none", None, None, False)))
+
+
+def softmax_cross_entropy(
+    logits: ArrayLike, labels: ArrayLike, axis: Axes = -1, where: ArrayLike | None = None
+) -> jax.Array:
+    """−Σ labels·log softmax(logits) along `axis`, over the classes that `where` keeps."""
+    x = as_array(logits)
+    checks.check_array("logits", x, checks.FLOATS)
+    t = as_array(labels, x)
+    x, t = jnp.broadcast_arrays(x, t if checks.dtype_of(t) in checks.FLOATS else t.astype(x.dtype))
+
+    def targets(t: jax.Array, mask: Any, axes: tuple[int, ...], _: Any) -> jax.Array:
+        return _classes_second(t if mask is None else jnp.where(mask, t, 0), axes)
+
+    return _by_row(targets, x, t, axis, where)
+
+
+def softmax_cross_entropy_with_integer_labels(
+    logits: ArrayLike,
+    labels: ArrayLike,
+    axis: int | tuple[int, ...] = -1,
+    where: ArrayLike | None = None,
+) -> jax.Array:
+    """−log softmax(logits)[labels] along `axis`, over the classes that `where` keeps.
+
+    With several axes a label counts through them in row-major order. A label out of range raises,
+    or gives NaN where it is traced, unless `where` leaves its whole row out.
+    """
+    x, labels = as_array(logits), as_array(labels)
+    checks.check_array("logits", x, checks.FLOATS)
+    checks.check_array("labels", labels, checks.INDICES)
+    shape = tuple(x.shape[k] for k in _axes(axis, x.ndim)[1])
+    if checks.broadcast_shape(labels.shape, shape) != shape:
+        checks.check_shape("labels", labels, shape, "the shape of logits without its classes")
+
+    def targets(labels: Any, mask: Any, axes: tuple[int, ...], rows: tuple[int, ...]) -> Any:
+        labels = (np if isinstance(labels, np.ndarray) else jnp).broadcast_to(labels, shape)
+        if mask is not None:
+            labels = jnp.where(mask.any(axes), labels.astype(int), _LEFT_OUT)
+        return labels.reshape(rows)
+
+    return _by_row(targets, x, labels, axis, where)
+
+
+def kl_divergence(
+    log_predictions: ArrayLike, targets: ArrayLike, axis: Axes = -1, where: ArrayLike | None = None
+) -> jax.Array:
+    """Σ targets·(log targets − log_predictions) along `axis`, over the elements `where` keeps."""
+    x = as_array(log_predictions)
+    t = as_array(targets, x)
+    dtype = checks.promote(
+        checks.check_array("log_predictions", x, checks.FLOATS),
+        checks.check_array("targets", t, checks.FLOATS),
+    )
+    if where is not None:
+        x, t = jnp.where(where, x, 0), jnp.where(where, t, 0)
+    terms = run(_giving(checks.work_dtype(x, t), kl_div.bind(x, t, "none", False)))
+    return terms.sum(axis).astype(dtype)

@@ -1,0 +1,25 @@
+"""The operators for Paddle's dynamic mode, with the signatures of `paddle.nn.functional`."""
+
+from dloss.extras import require
+
+require("paddle", "paddle")
+
+from dloss.paddle.functional import (
+    binary_cross_entropy_with_logits,
+    dropout,
+    hsigmoid_loss,
+    kl_div,
+    sigmoid_cross_entropy_with_logits,
+)
+from dloss.paddle.layers import HSigmoidLoss
+from dloss.paddle.softmax import cross_entropy
+
+__all__ = [
+    "HSigmoidLoss",
+    "binary_cross_entropy_with_logits",
+    "cross_entropy",
+    "dropout",
+    "hsigmoid_loss",
+    "kl_div",
+    "sigmoid_cross_entropy_with_logits",
+]
