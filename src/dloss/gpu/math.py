@@ -1,0 +1,101 @@
+"""Arithmetic in float32 that keeps the contract on a GPU.
+
+There, exp2, sqrt, rsqrt and division are good to 2 units in the last place, and all but the last
+take subnormal numbers for 0, as `tl.log` does. `tl.exp` also rounds x·log2(e), which costs 4e-6 at
+x = −87.
+"""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+
+from dloss.gpu.views import Value
+
+INF = tl.constexpr(math.inf)
+_LN2 = tl.constexpr(math.log(2))
+_LARGEST = tl.constexpr(torch.finfo(torch.float32).max)
+_ANY_NAN = tl.constexpr(tl.PropagateNan.ALL)
+
+
+def is_half(x: torch.Tensor) -> bool:
+    """Whether a kernel that reads `x` should take the `QUICK` exponential."""
+    return x.itemsize == 2
+
+
+@triton.jit
+def nan_where(condition: Value, x: Value) -> Value:
+    """A global NaN would not do: Triton checks at each launch that it still equals itself."""
+    return tl.where(condition, float("nan"), x)
+
+
+@triton.jit
+def clamp(x: Value, low: Value, high: Value) -> Value:
+    """NaN stays NaN. An absent bound is none."""
+    if low is not None:
+        x = tl.maximum(x, low, _ANY_NAN)
+    if high is not None:
+        x = tl.minimum(x, high, _ANY_NAN)
+    return x
+
+
+@triton.jit
+def times(a: Value, b: Value) -> Value:
+    """a·b with 0 × inf = 0. NaN still propagates, and an absent `a` is 1."""
+    product = b
+    if a is not None:  # Where the product is NaN, the smaller factor is 0 or NaN.
+        product = a * b
+        product = tl.where(product == product, product, tl.minimum(tl.abs(a), tl.abs(b), _ANY_NAN))
+    return product
+
+
+@triton.jit
+def root_exp(x: Value, QUICK: tl.constexpr = False) -> Value:
+    """h = e^(x/2), for x < 200. Unlike c·e^x, (c·h)·h underflows only if its true value does.
+
+    h² is within 1e-6, or with `QUICK` within 4e-6 wherever it is a normal number. That saves four
+    instructions, which count where a kernel has only two bytes to read for each element.
+    """
+    if QUICK:
+        h = tl.exp2(x * (0.5 / _LN2))
+    else:
+        x = tl.maximum(x, -220.0, _ANY_NAN)  # h is 0 from here down.
+        power = x * (0.5 / _LN2)
+        lost = tl.fma(power, -2 * _LN2, x)  # by rounding `power`
+        h = tl.exp2(power) * (1.0 + 0.5 * lost)
+    return h
+
+
+@triton.jit
+def reciprocal(x: Value) -> Value:
+    """1/x within 4e-7, for a positive normal x. Division spends as much again on checking that."""
+    root = tl.rsqrt(x)
+    return root * root
+
+
+@triton.jit
+def log1p_ratio(e: Value) -> Value:
+    """log(1 + e) / e for −1/2 <= e <= 1, as 2·atanh(s) / e with s = e / (2 + e).
+
+    The Taylor series of atanh(s) / s is cut where |s| <= 1/3 leaves 1.6e-7.
+    """
+    inverse = reciprocal(2.0 + e)
+    s = e * inverse
+    z = s * s
+    return inverse * (2 + z * (2 / 3 + z * (2 / 5 + z * (2 / 7 + z * (2 / 9 + z * (2 / 11))))))
+
+
+@triton.jit
+def log(x: Value) -> Value:
+    """The logarithm, of subnormal numbers too. At 0 it is finite, for callers to mask."""
+    subnormal = x < 2.0**-126
+    bits = tl.where(subnormal, x * 2.0**23, x).to(tl.int32, bitcast=True)
+    # Split x into m·2^n with m in [0.75, 1.5), so that nothing cancels near x = 1.
+    field = (bits - 0x3F400000) & -(2**23)
+    e = (bits - field).to(tl.float32, bitcast=True) - 1.0
+    n = field.to(tl.float32) * 2.0**-23 - tl.where(subnormal, 23.0, 0.0)
+    result = n * _LN2 + e * log1p_ratio(e)
+    return nan_where(
+        x < 0.0, clamp(result, x - _LARGEST, None)
+    )  # That bound passes on inf and NaN.

@@ -1,0 +1,102 @@
+"""Choose the tiles for some arrays, from their shape and strides alone."""
+
+import functools
+import math
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from dloss.gpu.views import Span
+
+Strides = tuple[int, ...]
+
+_RUN = 32  # neighbouring rows in a tile, where memory or a sum runs along the rows
+_MOST_ROWS = 1024  # Each row of a tile costs registers for its label and statistics.
+_FEW_CLASSES = 32  # Up to here their number is compiled in, so that a thread loads whole rows.
+
+
+class Axis(NamedTuple):
+    size: int
+    strides: Strides  # of each array
+
+
+class Plan(NamedTuple):
+    axes: tuple[Axis, ...]  # the columns, the rows, then those that a tile does not span
+    lengths: tuple[int, ...]  # of a tile, along each
+    counts: tuple[int, ...]  # of tiles
+    span: Span
+    views: tuple[tuple, ...]  # for each array, a View's fields after its data
+
+
+def _merged(axes: list[Axis], arrays: int) -> list[Axis]:
+    """The fewest axes that reach the same elements, from the first array's smallest stride up."""
+    if any(axis.size == 0 for axis in axes):
+        return [Axis(0, (1,) * arrays)]
+    merged: list[Axis] = []
+    for axis in sorted(axes, key=lambda axis: [stride or math.inf for stride in axis.strides]):
+        if merged and axis.strides == tuple(merged[-1].size * s for s in merged[-1].strides):
+            merged[-1] = Axis(merged[-1].size * axis.size, merged[-1].strides)
+        elif axis.size > 1:
+            merged.append(axis)
+    return merged
+
+
+def _crosses(rows: Axis, columns: Axis) -> bool:
+    """Whether some array's memory runs along the rows."""
+    return any(0 < r < c for r, c in zip(rows.strides, columns.strides, strict=True))
+
+
+def _arranged(shape: Strides, strides: tuple[Strides, ...], class_axis: int | None) -> list[Axis]:
+    axes = [Axis(size, tuple(each[i] for each in strides)) for i, size in enumerate(shape)]
+    unit = Axis(1, (0,) * len(strides))
+    if class_axis is None:
+        columns, *others = _merged(axes, len(strides)) or [unit]
+    else:
+        columns = axes.pop(class_axis)
+        others = _merged(axes, len(strides))
+
+    def merit(axis: Axis) -> tuple[int, bool]:
+        return min(axis.size * columns.size, 256), 1 in axis.strides and _crosses(axis, columns)
+
+    rows = max(others, key=merit, default=unit)
+    return [columns, rows, *(axis for axis in others if axis is not rows)]
+
+
+def view_fields(strides: Strides, steps: Strides) -> tuple:
+    return strides[1] or None, strides[0] or None, tuple(step or None for step in steps)
+
+
+@functools.lru_cache(1024)
+def plan(
+    shape: Strides,
+    strides: tuple[Strides, ...],
+    class_axis: int | None,
+    size: int,
+    summed: tuple[int, ...],
+) -> Plan:
+    """Tiles of up to `size` elements, whose columns are the classes if there is a `class_axis`.
+
+    The arrays at the places `summed` are gradients, to be summed wherever their stride is 0.
+    """
+    axes = _arranged(shape, strides, class_axis)
+    columns, rows = axes[:2]
+    width, height = (triton.next_power_of_2(max(axis.size, 1)) for axis in (columns, rows))
+    tall = _crosses(rows, columns) or any(rows.strides[i] == 0 for i in summed)
+    width = min(width, size // min(height, _RUN) if tall else size)
+    lengths = (width, min(height, size // width, _MOST_ROWS), *[1] * len(axes[2:]))
+    counts = tuple(max(1, triton.cdiv(a.size, n)) for a, n in zip(axes, lengths, strict=True))
+
+    def known(number: int | None) -> object:
+        few = class_axis is not None and number == columns.size and columns.size <= _FEW_CLASSES
+        return tl.constexpr(number) if few else number
+
+    views = []
+    for i in range(len(strides)):
+        own = tuple(axis.strides[i] for axis in axes)
+        row, *rest = view_fields(own, tuple(s * n for s, n in zip(own, lengths, strict=True)))
+        views.append((known(row), *rest))
+    last = len(axes) - 1 - (rows.size == 1)
+    divisors = tuple(None if i == last else count for i, count in enumerate(counts))
+    span = Span(rows.size, known(columns.size), divisors)
+    return Plan(tuple(axes), lengths, counts, span, tuple(views))

@@ -1,0 +1,114 @@
+"""Reduce a loss on the device: a part from each program, added in float64 in a fixed order."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from dloss.gpu.launch import launch
+from dloss.gpu.math import INF
+from dloss.gpu.views import Value, write
+
+_PARTS, _WARPS = 8192, 16  # that one program adds, and has
+
+
+class Outcome(NamedTuple):
+    """What becomes of the total and the count. Any field may be None."""
+
+    loss: Value
+    if_none: Value  # the loss when the count is 0; None if the total is not divided
+    known: Value  # the count, if the kernel gives none
+    count: Value  # where to save it
+    mean: Value  # where to save the unrounded loss, or 0 if the count is 0
+    parts: Value = None  # where each of several programs leaves its total and count instead
+
+
+def outcome_of(
+    reduction: str, loss: torch.Tensor, saved: torch.Tensor | None = None, known: int | None = None
+) -> Outcome | None:
+    """`saved` takes the count, and then the mean if it has two elements."""
+    if reduction == "none" and saved is None:
+        return None
+    return Outcome(
+        None if reduction == "none" else loss,
+        None if reduction in ("none", "sum") else math.nan,
+        None if known is None else float(known),
+        saved,
+        saved[1] if saved is not None and saved.ndim else None,
+    )
+
+
+@contextmanager
+def summing(
+    outcome: Outcome | None, programs: int, device: torch.device
+) -> Iterator[Outcome | None]:
+    """Give the Outcome for a kernel whose every program calls `report`, then add up their parts."""
+    if outcome is None or programs == 1:
+        yield outcome
+        return
+    parts = torch.empty((programs, 2), dtype=torch.float64, device=device)
+    yield Outcome(None, None, outcome.known, None, None, parts)
+    adders = triton.cdiv(programs, _PARTS)
+    with summing(outcome, adders, device) as onward:
+        launch(
+            _add, adders, device, parts=parts, length=programs, outcome=onward, PARTS=_PARTS,
+            num_warps=_WARPS,
+        )  # fmt: skip
+
+
+@triton.jit
+def _total(terms: Value) -> Value:
+    total = tl.sum(terms).to(tl.float64)
+    if not tl.abs(total) < INF:  # Perhaps only float32 overflowed, and the mean does not.
+        total = tl.sum(terms.to(tl.float64))
+    return total
+
+
+@triton.jit
+def _conclude(outcome: Outcome, total: Value, count: Value) -> None:
+    if outcome.parts is not None:
+        at = outcome.parts + 2 * tl.program_id(0).to(tl.int64)
+        tl.store(at, total)
+        tl.store(at + 1, count)
+    else:
+        if outcome.known is not None:
+            count = tl.full((), 0, tl.float64) + outcome.known
+        if outcome.if_none is not None:
+            total = tl.where(count == 0, outcome.if_none, total / count)
+        if outcome.loss is not None:
+            write(outcome.loss, total.to(tl.float32), None)
+        if outcome.count is not None:
+            tl.store(outcome.count, count)
+        if outcome.mean is not None:
+            tl.store(outcome.mean, tl.where(count == 0, 0.0, total))
+
+
+@triton.jit
+def report(outcome: Outcome, inside: Value, losses: Value, counts: Value = None) -> None:
+    """Add this program's losses, and what each counts for in a mean, where they are `inside`."""
+    if outcome is not None:
+        count = tl.full((), 0, tl.float64)
+        if counts is not None:
+            count = tl.sum(tl.where(inside, counts, 0.0)).to(tl.float64)
+        _conclude(outcome, _total(tl.where(inside, losses, 0.0)), count)
+
+
+@triton.jit(do_not_specialize=["length"])
+def _add(parts: Value, length: Value, outcome: Outcome, PARTS: tl.constexpr) -> None:
+    i = tl.program_id(0).to(tl.int64) * PARTS + tl.arange(0, PARTS)
+    pairs = tl.load(parts + 2 * i[:, None] + tl.arange(0, 2), i[:, None] < length, other=0.0)
+    total, count = tl.split(tl.sum(pairs, 0))
+    _conclude(outcome, total, count)
+
+
+@triton.jit
+def shared(g: Value, count: Value) -> Value:
+    """Each term's part in the gradient of a mean, whose count was saved. None means a sum."""
+    if count is not None:
+        divisor = tl.load(count).to(tl.float32)
+        g = tl.where(divisor == 0.0, 0.0, g / divisor)
+    return g

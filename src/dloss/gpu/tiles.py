@@ -1,0 +1,134 @@
+"""Run a kernel over arrays of any strides, one program for each tile, without copying them."""
+
+import itertools
+import math
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from dloss.gpu.launch import launch
+from dloss.gpu.plans import Strides, plan, view_fields
+from dloss.gpu.views import View
+
+
+class Strided(NamedTuple):
+    """An array with a stride for each axis of the tiled shape."""
+
+    data: Any
+    strides: Strides
+
+
+def _strides(tensor: torch.Tensor, rank: int) -> Strides:
+    """Broadcast to `rank` axes."""
+    if not tensor.numel():  # A stride of 0 would leave the empty axis unmasked.
+        return (1,) * rank
+    own = [0 if n == 1 else s for n, s in zip(tensor.shape, tensor.stride(), strict=True)]
+    return (0,) * (rank - len(own)) + tuple(own)
+
+
+class Classes(NamedTuple):
+    """The axis along which rows run, among `rank` axes."""
+
+    axis: int
+    rank: int
+
+    def per_row(self, tensor: torch.Tensor | None) -> Strided | None:
+        """An array that lacks this axis."""
+        if tensor is None:
+            return None
+        strides = _strides(tensor, self.rank - 1)
+        return Strided(tensor, (*strides[: self.axis], 0, *strides[self.axis :]))
+
+    def per_class(self, tensor: torch.Tensor | None) -> Strided | None:
+        """An array that has only this axis."""
+        if tensor is None:
+            return None
+        return Strided(tensor, _strides(tensor, self.axis + 1) + (0,) * (self.rank - self.axis - 1))
+
+    def resized(self, shape: Sequence[int], size: int) -> tuple[int, ...]:
+        return (*shape[: self.axis], size, *shape[self.axis + 1 :])
+
+
+class Tiles:
+    """`arrays` broadcast to `shape`, and reach the kernel by name as Views, or None.
+
+    The first is a tensor, whose layout the tiles follow. A tile has up to `size` elements. The
+    kernel also takes `span`, `ROWS` and `COLUMNS`, to give to `locate`.
+
+    `sums` names the gradients that it writes with `store_sum`. Where one is broadcast, each tile
+    writes a part of its own and the parts are added afterwards, so the order is always the same.
+    """
+
+    def __init__(
+        self,
+        shape: Sequence[int],
+        arrays: Mapping[str, torch.Tensor | Strided | None],
+        size: int,
+        classes: Classes | None = None,
+        sums: Sequence[str] = (),
+    ) -> None:
+        given = {
+            name: a if isinstance(a, Strided) else Strided(a, _strides(a, len(shape)))
+            for name, a in arrays.items()
+            if a is not None
+        }
+        self.names, self.data = list(given), [a.data for a in given.values()]
+        self.sums = tuple(i for i, name in enumerate(given) if name in sums)
+        self.plan = plan(
+            tuple(shape),
+            tuple(a.strides for a in given.values()),
+            None if classes is None else classes.axis,
+            size,
+            self.sums,
+        )
+        self.device, self.programs = self.data[0].device, math.prod(self.plan.counts)
+        self.views: dict[str, Any] = dict.fromkeys(arrays)
+        for name, data, fields in zip(given, self.data, self.plan.views, strict=True):
+            self.views[name] = View(data, *fields)
+
+    @property
+    def pieces(self) -> int:
+        """How many tiles a row spans."""
+        return self.plan.counts[0]
+
+    def per_piece(self, like: str, array: torch.Tensor) -> View:
+        """A view of `array`, [pieces, ...], each of whose slices is laid out as the array `like`."""
+        view = self.views[like]
+        return view._replace(data=array, steps=(array.stride(0), *view.steps[1:]))
+
+    def launch(self, kernel: Any, **arguments: Any) -> None:
+        if self.sums and any(axis.size == 0 for axis in self.plan.axes):
+            for i in self.sums:
+                self.data[i].zero_()
+            return
+        parts = {i: self._parts(i) for i in self.sums if self._repeated(i)}
+        views = self.views | {self.names[i]: view for i, view in parts.items()}
+        columns, rows = self.plan.lengths[:2]
+        launch(
+            kernel, self.programs, self.device, span=self.plan.span, ROWS=rows, COLUMNS=columns,
+            **views, **arguments,
+        )  # fmt: skip
+        for i, view in parts.items():
+            self._add_parts(i, view.data)
+
+    def _repeated(self, i: int) -> list[int]:
+        """The axes along which several tiles add to the same elements of an array."""
+        axes = enumerate(zip(self.plan.axes, self.plan.counts, strict=True))
+        return [k for k, (axis, count) in axes if count > 1 and not axis.strides[i]]
+
+    def _parts(self, i: int) -> View:
+        """An array like the gradient, with room for each tile where the gradient has none."""
+        axes, lengths, counts = self.plan[:3]
+        sizes = [a.size if a.strides[i] else count for a, count in zip(axes, counts, strict=True)]
+        dense = tuple(itertools.accumulate(sizes[:-1], operator.mul, initial=1))
+        strides = tuple(s if a.strides[i] else 0 for a, s in zip(axes, dense, strict=True))
+        steps = tuple(s * n or d for s, n, d in zip(strides, lengths, dense, strict=True))
+        parts = torch.empty_strided(sizes, dense, dtype=torch.float32, device=self.device)
+        return View(parts, *view_fields(strides, steps))
+
+    def _add_parts(self, i: int, parts: torch.Tensor) -> None:
+        total = parts.sum(self._repeated(i), keepdim=True, dtype=torch.float64)
+        strides = [axis.strides[i] for axis in self.plan.axes]
+        self.data[i].as_strided(total.shape, strides).copy_(total)

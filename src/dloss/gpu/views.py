@@ -1,0 +1,141 @@
+"""How a kernel finds its tile, and reads and writes it. Every offset has 64 bits.
+
+A value is [rows, columns], with length 1 along an axis where its array does not vary. An absent
+array is None: loading it gives None, and storing to it does nothing. Both are known when the kernel
+is compiled, so the work for them is left out.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from dloss.gpu.launch import INTERPRETED
+
+# A tensor, a number or None. Triton looks up a kernel's annotations, and accepts only its own types.
+Value: Any = tl.tensor
+
+_INTERPRETED = tl.constexpr(INTERPRETED)
+
+
+class Span(NamedTuple):
+    rows: Value
+    columns: Value
+    counts: Value  # of tiles along the columns, the rows and each further axis; None for the last
+
+
+class View(NamedTuple):
+    """An array's strides, in elements. None stands for 0."""
+
+    data: Value
+    row: Value
+    column: Value
+    steps: Value  # from one tile to the next, along each axis of the grid
+
+
+class Tile(NamedTuple):
+    index: Value  # along each axis of the grid
+    rows: Value  # whether each lies inside the arrays
+    columns: Value
+
+
+@triton.jit
+def locate(span: Span, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> Tile:
+    """This program's tile."""
+    rest, index = tl.program_id(0), ()
+    for axis in tl.static_range(len(span.counts)):
+        if span.counts[axis] is None:
+            index, rest = index + (rest.to(tl.int64),), rest * 0
+        else:
+            index = index + ((rest % span.counts[axis]).to(tl.int64),)
+            rest = rest // span.counts[axis]
+    rows = tl.minimum(span.rows - index[1] * ROWS, ROWS).to(tl.int32)
+    columns = tl.minimum(span.columns - index[0] * COLUMNS, COLUMNS).to(tl.int32)
+    return Tile(index, tl.arange(0, ROWS)[:, None] < rows, tl.arange(0, COLUMNS)[None, :] < columns)
+
+
+@triton.jit
+def row_starts(view: View, tile: Tile) -> tuple[Value, Value]:
+    """Where each of the tile's rows begins, and whether it exists."""
+    start = view.data
+    for axis in tl.static_range(len(view.steps)):
+        if view.steps[axis] is not None:
+            start += tile.index[axis] * view.steps[axis]
+    if view.row is None:
+        starts, inside = start + tl.full((1, 1), 0, tl.int64), tl.full((1, 1), 1, tl.int1)
+    else:
+        starts = start + tl.arange(0, tile.rows.shape[0])[:, None].to(tl.int64) * view.row
+        inside = tile.rows
+    return starts, inside
+
+
+@triton.jit
+def places(view: View, tile: Tile) -> tuple[Value, Value]:
+    """Where each of the tile's elements is, and whether it exists."""
+    at, inside = row_starts(view, tile)
+    if view.column is not None:
+        at = at + tl.arange(0, tile.columns.shape[1])[None, :].to(tl.int64) * view.column
+        inside = inside & tile.columns
+    return at, inside
+
+
+@triton.jit
+def read(at: Value, mask: Value, other: tl.constexpr = 0) -> Value:
+    """Any dtype as float32, with `other` where masked."""
+    if _INTERPRETED and at.dtype.element_ty == tl.bfloat16:  # It would garble subnormal numbers.
+        bits = tl.load(at, mask).to(tl.uint16, bitcast=True).to(tl.uint32) << 16
+        value = tl.where(mask, bits.to(tl.float32, bitcast=True), other)
+    else:
+        value = tl.load(at, mask, other).to(tl.float32)
+    return value
+
+
+@triton.jit
+def write(at: Value, value: Value, mask: Value) -> None:
+    """Round to the array's dtype."""
+    if _INTERPRETED and at.dtype.element_ty == tl.bfloat16:  # The interpreter would truncate.
+        bits = value.to(tl.uint32, bitcast=True)
+        bits = tl.where(value == value, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, 0x7FC0)
+        value = bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    tl.store(at, value, mask)
+
+
+@triton.jit
+def load(view: View, tile: Tile, wanted: Value = None) -> Value:
+    """The tile in float32. It is 0 outside the array, and in rows that are not `wanted`."""
+    value = None
+    if view is not None:
+        at, inside = places(view, tile)
+        if wanted is not None:
+            at, inside = tl.broadcast(at, inside & wanted)
+        value = read(at, inside)
+    return value
+
+
+@triton.jit
+def pick(view: View, tile: Tile, column: Value, wanted: Value) -> Value:
+    """One element of each wanted row, which may lie outside the tile."""
+    at = row_starts(view, tile)[0]
+    if view.column is not None:
+        at = at + (column - tile.index[0] * tile.columns.shape[1]) * view.column
+    at, wanted = tl.broadcast(at, wanted)
+    return read(at, wanted)
+
+
+@triton.jit
+def store(view: View, tile: Tile, value: Value) -> None:
+    if view is not None:
+        at, inside = places(view, tile)
+        write(at, value, inside)
+
+
+@triton.jit
+def store_sum(view: View, tile: Tile, value: Value) -> None:
+    """Store a gradient, summed along the axes where its array is repeated: see `Tiles.sums`."""
+    if view is not None:
+        value = tl.where(tile.rows & tile.columns, value, 0.0)
+        if view.row is None and value.shape[0] > 1:
+            value = tl.sum(value, 0, keep_dims=True)
+        if view.column is None and value.shape[1] > 1:
+            value = tl.sum(value, 1, keep_dims=True)
+        store(view, tile, value)

@@ -1,0 +1,77 @@
+"""One kernel for both directions, which makes the mask in registers.
+
+The key is read on the device, so a CUDA graph that draws a new key gets a new mask.
+"""
+
+import math
+
+import triton
+import triton.language as tl
+
+from dloss.gpu.math import times
+from dloss.gpu.tiles import Strided, Tiles
+from dloss.gpu.views import Span, Tile, Value, View, load, locate, places, row_starts, store
+from dloss.ops.base import Arrays
+from dloss.ops.dropout import Options
+from dloss.ops.dropout.formula import ROUNDS, mask_shape
+
+_TILE = 2048
+_ROUNDS = tl.constexpr(ROUNDS)
+
+
+@triton.jit
+def _philox(key: Value, counter: Value) -> tuple[Value, Value, Value, Value]:
+    seed = tl.load(key + 1) << 32 | tl.load(key)
+    low, high = counter.to(tl.uint32), (counter >> 32).to(tl.uint32)
+    return tl.philox(seed, low, high, tl.zeros_like(low), tl.zeros_like(low), _ROUNDS)
+
+
+@triton.jit
+def _words(key: Value, positions: View, tile: Tile, FOURS: tl.constexpr) -> Value:
+    """With `FOURS`, each four columns take one counter's four words. Else three go unused."""
+    if FOURS:
+        first = row_starts(positions, tile)[0] >> 2
+        a, b, c, d = _philox(key, first + tl.arange(0, tile.columns.shape[1] // 4)[None, :])
+        words = tl.interleave(tl.interleave(a, c), tl.interleave(b, d))
+    else:
+        position = places(positions, tile)[0]
+        a, b, c, d = _philox(key, position >> 2)
+        odd = (position & 1) != 0
+        words = tl.where((position & 2) != 0, tl.where(odd, d, c), tl.where(odd, b, a))
+    return words
+
+
+@triton.jit(do_not_specialize=["last_dropped"])
+def _drop(
+    span: Span, x: View, out: View, positions: View, key: Value, last_dropped: Value, scale: Value,
+    FOURS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    tile = locate(span, ROWS, COLUMNS)
+    values = load(x, tile)
+    if key is None:
+        values = times(values, scale)
+    else:
+        kept = _words(key, positions, tile, FOURS) > last_dropped.to(tl.uint32)
+        values = tl.where(kept, values * scale, 0.0)
+    store(out, tile, values)
+
+
+def _positions(shape: tuple[int, ...]) -> Strided:
+    """Each element's place in the mask, as if it were an address in an array that begins at 0."""
+    return Strided(0, tuple(math.prod(shape[i + 1 :]) * (n > 1) for i, n in enumerate(shape)))
+
+
+def _in_fours(tiles: Tiles) -> bool:
+    positions, columns = tiles.views["positions"], tiles.plan.lengths[0]
+    aligned = not any(s % 4 for s in (positions.row, *positions.steps) if s is not None)
+    return positions.column == 1 and columns >= 4 and aligned
+
+
+def forward(arrays: Arrays, results: Arrays, options: Options) -> None:
+    x, key = arrays
+    positions = None if key is None else _positions(mask_shape(x, options.shared))
+    tiles = Tiles(x.shape, {"x": x, "out": results[0], "positions": positions}, _TILE)
+    tiles.launch(
+        _drop, key=None if key is None else key.contiguous(), last_dropped=options.threshold - 1,
+        scale=options.scale, FOURS=key is not None and _in_fours(tiles),
+    )  # fmt: skip
