@@ -24,6 +24,7 @@ class Input(NamedTuple):
     name: str
     dtype: np.dtype
     shape: tuple[Any, ...]
+    fixed_rows: bool = False  # whether the options follow from its first size
 
     @property
     def ndim(self) -> int:
@@ -46,6 +47,9 @@ def _tensor(array: Input | np.ndarray | None) -> Any:
     x = tensor.parameter(array.name, array.dtype, array.ndim)
     if array.name == "seed":  # Dropout's key is its low and high word.
         return xp.stack([x & 0xFFFFFFFF, (x >> 32) & 0xFFFFFFFF], axis=0)
+    if array.fixed_rows:
+        rows = array.shape[0]
+        return xp.checked(x, (rows, *x.shape[1:]), f"{array.name} must have {rows} rows")
     return x
 
 

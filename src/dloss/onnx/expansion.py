@@ -54,7 +54,8 @@ def _drop_accumulators(graph: GraphProto) -> None:
     declared |= {
         t.name: helper.make_tensor_type_proto(t.data_type, t.dims) for t in graph.initializer
     }
-    gradients, replaced, loose = {}, {}, set()
+    replaced: dict[str, onnx.ValueInfoProto] = {}
+    gradients, loose = {}, set()
     for i in reversed(range(len(graph.node))):
         node = graph.node[i]
         if key_of(node) == _ACCUMULATOR and len(node.input) > 1 and read.isdisjoint(node.output):
@@ -142,8 +143,8 @@ class _Expander:
         for name in node.input:
             if name and not (name in types and types[name].tensor_type.elem_type):
                 raise ValueError(f"the element type of its input {name!r} is unknown")
-            element = types[name].tensor_type.elem_type if name else None
-            dtypes.append(element and helper.tensor_dtype_to_np_dtype(element))
+            element = types[name].tensor_type.elem_type if name else 0
+            dtypes.append(helper.tensor_dtype_to_np_dtype(element) if element else None)
         attributes = {a.name: helper.get_attribute_value(a) for a in node.attribute}
         attributes.pop("seed", None)  # DropoutGrad has Dropout's, and no use for it.
         signature = key_of(node), dtypes, attributes, [bool(name) for name in node.output]

@@ -55,7 +55,7 @@ def _gather(tensors: list[onnx.TensorProto], source: Path, data: Path) -> list[t
 
 
 def _place_for(data: Path, path: Path) -> Path:
-    """A name beside the model that is free or holds the same bytes. Another model may use others."""
+    """A name beside the model that is free or holds the same bytes: other data may be in use."""
     names = (f"{path.name}{f'.{n}' if n else ''}.data" for n in itertools.count())
     return next(
         place

@@ -75,7 +75,7 @@ def zeros(shape: Shape, dtype: np.dtype, device: None = None) -> Tensor:
 
 
 def full_like(x: Tensor, fill: float) -> Tensor:
-    return node("Expand", asarray(fill, x.dtype), node("Shape", x, dtype=INT64), ndim=x.ndim)
+    return node("Expand", asarray(fill, x.dtype), sizes(x), ndim=x.ndim)
 
 
 zeros_like, ones_like = functools.partial(full_like, fill=0), functools.partial(full_like, fill=1)
@@ -105,8 +105,12 @@ def moveaxis(x: Tensor, source: int, destination: int) -> Tensor:
     return x if order == sorted(order) else node("Transpose", x, perm=tuple(order))
 
 
+def concat(arrays: Sequence[Tensor], axis: int = 0) -> Tensor:
+    return node("Concat", *arrays, axis=axis)
+
+
 def stack(arrays: Sequence[Tensor], axis: int) -> Tensor:
-    return node("Concat", *(expand_dims(x, axis) for x in arrays), axis=axis)
+    return concat([expand_dims(x, axis) for x in arrays], axis)
 
 
 def take_along_axis(x: Tensor, places: Tensor, axis: int) -> Tensor:
@@ -132,11 +136,14 @@ def cond(condition: Tensor, then: Callable[[], Tensor], otherwise: Callable[[], 
     return node("If", condition, dtype=x.dtype, ndim=x.ndim, **branches)
 
 
-def checked(x: Tensor, shape: Shape, complaint: str) -> Tensor:
+def sizes(x: Tensor) -> Tensor:
+    return node("Shape", x, dtype=INT64, ndim=1)
+
+
+def checked(x: Tensor, shape: Shape | Tensor, complaint: str) -> Tensor:
     """`x`, by way of a node named `complaint` that fails unless `x` has this shape."""
     if not x.ndim:
         return x
-    actual = vector(x.shape)
-    wrong = asarray(actual != vector(shape), INT64)
+    wrong = asarray(sizes(x) != (shape if isinstance(shape, Tensor) else vector(shape)), INT64)
     nothing = node("Gather", vector([0]), wrong, name=complaint)  # ONNX has no assertion.
-    return node("Reshape", x, actual + nothing)
+    return node("Reshape", x, sizes(x) + nothing)

@@ -48,8 +48,10 @@ def _dropout(seed: int | None, inplace: bool, **arguments: Any) -> Call:
     return dropout.bind(**arguments, make_key=lambda: key)
 
 
-def _hsigmoid(**arguments: Any) -> Call:
-    return hsigmoid.bind(**arguments, links_of=Tree.all_links)
+def _hsigmoid(weight: Input, **arguments: Any) -> Call:
+    if weight is not None and arguments["tree"] is None and arguments["path_table"] is None:
+        weight = weight._replace(fixed_rows=True)  # The default tree has a node for each.
+    return hsigmoid.bind(weight=weight, **arguments, links_of=Tree.all_links)
 
 
 _BINDERS: dict[str, Callable[..., Call]] = {
@@ -93,7 +95,8 @@ def functions(
     >>> labels = onnx.helper.make_tensor_value_info("labels", onnx.TensorProto.INT64, ["N"])
     >>> forward, backward = functions(dloss.cross_entropy, logits, labels, opset=21)
     """
-    name = checks.check_choice("operator", getattr(operator, "__name__", operator), (*_BINDERS,))
+    name = operator if isinstance(operator, str) else getattr(operator, "__name__", repr(operator))
+    checks.check_choice("operator", name, list(_BINDERS))
     arguments = inspect.signature(getattr(functional, name)).bind(*args, **kwargs)
     arguments.apply_defaults()
     given = arguments.arguments

@@ -28,6 +28,7 @@ class Recording:
         if not OLDEST_OPSET <= opset <= newest:
             raise ValueError(f"opset must be between {OLDEST_OPSET} and {newest}, got {opset}")
         self.name, self.opset = name, opset
+        self._need = OLDEST_OPSET, ""
         self._inputs: list[ir.Value] = []
         self._nodes: list[ir.Node] = []
         self._seen: ChainMap[Any, Sequence[ir.Value]] = ChainMap()
@@ -41,8 +42,7 @@ class Recording:
         current.reset(self._token)
 
     def need(self, opset: int, why: str) -> None:
-        if self.opset < opset:
-            raise ValueError(f"{self.name} needs opset {opset} or later {why}, got {self.opset}")
+        self._need = max(self._need, (opset, why))
 
     def input(self, name: str) -> ir.Value:
         self._inputs.append(ir.Value(name=name))
@@ -76,6 +76,9 @@ class Recording:
 
     def close(self, outputs: Mapping[str, ir.Value]) -> onnx.FunctionProto:
         """The function, named after its body: two that share a name are the same."""
+        opset, why = self._need
+        if self.opset < opset:
+            raise ValueError(f"{self.name} needs opset {opset} or later {why}, got {self.opset}")
         ends = [ir.node("Identity", [v], outputs=[ir.Value(name=n)]) for n, v in outputs.items()]
         graph = ir.Graph(
             self._inputs,

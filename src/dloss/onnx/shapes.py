@@ -13,7 +13,7 @@ from dloss.ops import labels
 Arrays = Sequence[Any]
 
 
-def _exactly(name: str, x: Tensor | None, shape: xp.Shape, why: str) -> Any:
+def _exactly(name: str, x: Tensor | None, shape: xp.Shape | Tensor, why: str) -> Any:
     return None if x is None else xp.checked(x, shape, f"{name} must have {why}")
 
 
@@ -33,13 +33,19 @@ def _bce(x: Tensor, y: Tensor, w: Tensor, p: Tensor, options: Any) -> Arrays:
     return x, y, factor("weight", w), factor("pos_weight", p)
 
 
-def _classes(x: Tensor, target: Tensor, w: Tensor, options: Any) -> Arrays:
-    if target.ndim == x.ndim:
-        target = _exactly("target", target, x.shape, "the shape of input")
+def labelled(x: Tensor, target: Tensor, w: Tensor | None) -> tuple[Tensor, Tensor, Any]:
+    """This holds whatever the number of axes after the classes."""
+    axis, sizes = labels.class_axis(x), xp.sizes(x)
+    if target.dtype.kind == "f":
+        target = _exactly("target", target, sizes, "the shape of input")
     else:
-        target = _exactly("target", target, labels.row_shape(x), "one label for each row of input")
-    classes = x.shape[labels.class_axis(x)]
-    return x, target, _exactly("weight", w, [classes], "one value for each class")
+        rows = xp.concat([sizes[:axis], sizes[axis + 1 :]])
+        target = _exactly("target", target, rows, "one label for each row of input")
+    return x, target, _exactly("weight", w, [x.shape[axis]], "one value for each class")
+
+
+def _classes(x: Tensor, target: Tensor, w: Tensor, options: Any) -> Arrays:
+    return labelled(x, target, w)
 
 
 def _kl_div(x: Tensor, t: Tensor, options: Any) -> Arrays:
@@ -57,13 +63,11 @@ def _hsigmoid(
     table: Tensor, code: Tensor, options: Any,
 ) -> Arrays:  # fmt: skip
     (samples, width), nodes = x.shape, weight.shape[0]
-    # The complete tree may have come from the number of rows, so it must not have fewer.
-    rows = xp.where(nodes < options.classes - 1, -1, nodes) if options.classes > 2 else nodes
     paths = () if table is None else (samples, table.shape[1])
     return (
         x,
         _exactly("target", target, [samples], "one label for each row of input"),
-        _exactly("weight", weight, [rows, width], "a row for each node and the width of input"),
+        _exactly("weight", weight, [nodes, width], "the width of input"),
         _exactly("bias", bias, [nodes], "one value for each row of weight"),
         links,
         _exactly("path_table", table, paths, "a row for each row of input"),

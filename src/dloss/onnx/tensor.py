@@ -45,7 +45,7 @@ def vector(items: Sequence[int | Tensor]) -> Tensor:
 
 
 def alike(a: Any, b: Any) -> tuple[Tensor, Tensor]:
-    """Two operands in one dtype: a float's before an integer's, then an array's before a scalar's."""
+    """Two operands in one dtype. A float's beats an integer's, and an array's a scalar's."""
 
     def claim(x: Any) -> tuple[bool, int]:
         if isinstance(x, Tensor):

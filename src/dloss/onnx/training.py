@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 
 from dloss.onnx import namespace as xp
-from dloss.onnx import tensor
+from dloss.onnx import shapes, tensor
 from dloss.onnx.bridge import widened
 from dloss.onnx.recording import Recording
 from dloss.onnx.tensor import Tensor
@@ -28,12 +28,17 @@ class _Options(NamedTuple):
     ignore_index: int | Tensor
 
 
+def _scalar(x: Tensor) -> Tensor:
+    """The training build also takes a scalar with the shape [1]."""
+    return tensor.node("Reshape", x, tensor.vector([]), ndim=0)
+
+
 def _options(attributes: Attributes, ignore_index: Tensor | None) -> _Options:
     reduction = attributes.get("reduction", b"mean").decode(errors="replace")
     checks.check_choice("reduction", reduction, checks.REDUCTIONS)
     if ignore_index is None:  # The training build's kernels then ignore the label −1.
         return _Options(reduction, attributes.get("ignore_index", -1))
-    return _Options(reduction, ignore_index)
+    return _Options(reduction, xp.astype(_scalar(ignore_index), "int64"))
 
 
 def _output_type(attributes: Attributes, like: Tensor) -> str:
@@ -47,6 +52,7 @@ def _output_type(attributes: Attributes, like: Tensor) -> str:
 def _loss(attributes: Attributes, x: Tensor, label: Tensor, w: Any, ignored: Any = None) -> Outputs:
     dtype = _output_type(attributes, x)
     x, w = widened([x, w], dtype)
+    x, label, w = shapes.labelled(x, label, w)
     log_p = cross_entropy.log_softmax(xp, x)
     loss = nll.forward(xp, log_p, label, w, _options(attributes, ignored))
     return {"output": xp.astype(loss, dtype), "log_prob": xp.astype(log_p, dtype)}
@@ -58,12 +64,19 @@ def _loss_grad(
 ) -> Outputs:  # fmt: skip
     dtype = _output_type(attributes, log_p)
     g, log_p, w, bias = widened([g, log_p, w, bias], dtype)
-    dx = cross_entropy.from_log_prob(xp, g, log_p, label, w, _options(attributes, ignored))
+    options = _options(attributes, ignored)
+    if options.reduction == "none":
+        g = xp.checked(g, xp.sizes(label), "dY must have the shape of the labels")
+    else:
+        g = _scalar(g)
+    dx = cross_entropy.from_log_prob(xp, g, *shapes.labelled(log_p, label, w), options)
     return {"d_logits": xp.astype(dx if bias is None else dx + bias, dtype)}
 
 
 def _nll(attributes: Attributes, x: Tensor, label: Tensor, w: Any, ignored: Any = None) -> Outputs:
-    loss = nll.forward(xp, *widened([x, label, w]), _options(attributes, ignored))
+    wide, w = widened([x, w])
+    wide, label, w = shapes.labelled(wide, label, w)
+    loss = nll.forward(xp, wide, label, w, _options(attributes, ignored))
     return {"loss": xp.astype(loss, x.dtype)}
 
 
@@ -71,13 +84,13 @@ def _dropout_grad(_: Attributes, dy: Tensor, mask: Tensor, ratio: Any, training:
     if training is None:  # Dropout's default is evaluation, where it is the identity.
         return {"dx": dy}
     g, ratio = widened([dy, ratio])
-    dx = xp.where(mask, g / (1 - (0.5 if ratio is None else ratio)), 0.0)
-    return {"dx": xp.astype(xp.where(training, dx, g), dy.dtype)}
+    dx = xp.where(mask, g / (1 - (0.5 if ratio is None else _scalar(ratio))), 0.0)
+    return {"dx": xp.astype(xp.where(_scalar(training), dx, g), dy.dtype)}
 
 
 def _scale(attributes: Attributes, x: Tensor, scale: Tensor) -> Outputs:
     wide = widened([x, scale])[0]
-    scale = xp.astype(scale, wide.dtype)
+    scale = xp.astype(_scalar(scale), wide.dtype)
     y = wide / scale if attributes.get("scale_down") else wide * scale
     return {"output": xp.astype(y, x.dtype)}
 
@@ -125,8 +138,11 @@ BODIES: dict[tuple[str, str], tuple[Callable[..., Outputs], str]] = {
     (_MS, "Scale"): (_scale, "input scale"),
 }
 # The dtypes of the inputs that are not floats.
-_ALLOWED = dict.fromkeys(("label", "labels", "target", "ignore_index"), ("int64", "int32"))
-_ALLOWED |= {"mask": ("bool",), "training_mode": ("bool",), "scale": checks.NUMBERS}
+_ALLOWED: dict[str, Sequence[str]] = {
+    **dict.fromkeys(("label", "labels", "target", "ignore_index"), ("int64", "int32")),
+    **dict.fromkeys(("mask", "training_mode"), ("bool",)),
+    "scale": checks.NUMBERS,
+}
 
 
 def body(

@@ -26,7 +26,7 @@ def _body(op: Operator, kinds: Sequence[Any], options: Sequence[Any], opset: int
 
 def _translate(op: Operator, *args: Any) -> list[Any]:
     import onnx_ir as ir
-    import onnxscript
+    from onnxscript import evaluator
     from torch.onnx._internal.exporter._constants import TORCHLIB_OPSET
 
     values, options = args[: len(op.arrays)], args[len(op.arrays) : -1]
@@ -34,7 +34,7 @@ def _translate(op: Operator, *args: Any) -> list[Any]:
     # The exporter builds every model at one opset, and converts it afterwards.
     function = ir.serde.deserialize_function(_body(op, kinds, options, TORCHLIB_OPSET))
     node = ir.node(function.name, [v for v in values if v is not None], domain=function.domain)
-    recorder: Any = onnxscript.evaluator.default()
+    recorder: Any = evaluator.default()
     recorder.functions[function.identifier()] = function
     recorder.nodes.append(node)
     return list(node.outputs)  # What the operator saves for backward has no use here.
@@ -83,9 +83,10 @@ def _replay(op: Operator, g: Any, *args: Any) -> Any:
     from onnx import helper, numpy_helper
 
     values = [None if a.node().mustBeNone() else a for a in args[: len(op.arrays)]]
-    if op.linear and values[1] is not None:
-        raise RuntimeError("dropout in training needs dynamo=True: TorchScript has no uint32")
     kinds = [v and (str(v.type().dtype()).removeprefix("torch."), v.type().dim()) for v in values]
+    # It has no uint32, and it rounds float64 scalars to float32.
+    if (op.linear and values[1]) or any(kind and kind[0] == "float64" for kind in kinds):
+        raise RuntimeError("to export float64 losses or dropout in training, pass dynamo=True")
     body = _body(op, kinds, [_option(a) for a in args[len(values) : -1]], g.opset)
     known = dict(zip(body.input, filter(None, values), strict=True))
     for node in body.node:
