@@ -82,22 +82,28 @@ REFERENCE = SimpleNamespace(
     linear_log_probs=log_probs,
     linear_distillation_loss=distillation,
 )
+CHUNKS = chunks(8)  # The last of several is ragged.
 TARGET, CLASS_WEIGHTS = labels(), randn(9, CLASSES).abs().float() + 0.2
 EVERYTHING = dict(
     weight=CLASS_WEIGHTS, label_smoothing=0.1, logit_scale=0.7, softcap=3.0, z_loss=0.01
 )
 
 
-def _cross_entropy(bias=True, **options):
+def _cross_entropy(bias=True, weight=None, **options):
     def call(m, x, w, b=None):
-        return m.linear_cross_entropy(x, w, TARGET, linear_bias=b, options=chunks(8), **options)
+        return m.linear_cross_entropy(
+            x, w, TARGET.to(x.device), linear_bias=b, options=CHUNKS,
+            weight=None if weight is None else weight.to(x.device), **options,
+        )  # fmt: skip
 
     return call, lambda dtype: head(dtype)[: 2 + bias]
 
 
 def _log_probs(**options):
     def call(m, x, w, b):
-        found = m.linear_log_probs(x, w, TARGET, linear_bias=b, options=chunks(8), **options)
+        found = m.linear_log_probs(
+            x, w, TARGET.to(x.device), linear_bias=b, options=CHUNKS, **options
+        )
         return torch.stack(found[:3])
 
     return call, head
@@ -106,8 +112,8 @@ def _log_probs(**options):
 def _distillation(**options):
     def call(m, x, w, b, teacher_x, teacher_w, teacher_b):
         return m.linear_distillation_loss(
-            x, w, teacher_x, teacher_w, student_bias=b, teacher_bias=teacher_b, mask=TARGET >= 0,
-            options=chunks(8), **options,
+            x, w, teacher_x, teacher_w, student_bias=b, teacher_bias=teacher_b,
+            mask=TARGET.to(x.device) >= 0, options=CHUNKS, **options,
         )  # fmt: skip
 
     return call, lambda dtype: head(dtype) + head(dtype, seed=5, width=5)
@@ -132,7 +138,7 @@ each_function = pytest.mark.parametrize("name", ["everything", "capped_log_probs
 def upstream(value):
     """Signed, unequal, and exact in every dtype."""
     g = randn(7, *value.shape)
-    return ((g + g.sign()) * 3).bfloat16().to(value.dtype)
+    return ((g + g.sign()) * 3).bfloat16().to(value)
 
 
 def results(call, module, arrays, wanted=None, gain=1.0):
@@ -145,11 +151,11 @@ def results(call, module, arrays, wanted=None, gain=1.0):
 
 
 def expected(call, arrays, wanted=None, gain=1.0):
-    return results(call, REFERENCE, [a.double() for a in arrays], wanted, gain)
+    return results(call, REFERENCE, [a.cpu().double() for a in arrays], wanted, gain)
 
 
 def error(got, true):
-    return float((got.double() - true).norm() / true.norm())
+    return float((got.cpu().double() - true).norm() / true.norm())
 
 
 TOLERANCE = {torch.float64: 1e-13, torch.float32: 2e-6, torch.float16: 3e-3, torch.bfloat16: 2e-2}
@@ -161,10 +167,12 @@ def assert_close(got, true, dtype):
         assert error(a, b) <= TOLERANCE[dtype], f"result {i}"
 
 
-def check(name, dtype, wanted=None, wrap=lambda call: call):
+def check(name, dtype, wanted=None, wrap=lambda call: call, device="cpu"):
     call, make = CALLS[name]
-    arrays = make(dtype)
+    arrays = [a.to(device) for a in make(dtype)]
     got = results(wrap(call), L, arrays, wanted)
     assert_close(got, expected(call, arrays, wanted), dtype)
     assert all(gradient.dtype == dtype for gradient in got[1:])
-    assert all(map(torch.equal, arrays, make(dtype))), "an input changed"
+    assert all(torch.equal(a.cpu(), b) for a, b in zip(arrays, make(dtype), strict=True)), (
+        "an input changed"
+    )

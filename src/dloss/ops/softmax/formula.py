@@ -3,7 +3,7 @@
 import math
 
 from dloss.ops.cross_entropy.formula import log_softmax
-from dloss.ops.primitives import Array, Namespace
+from dloss.ops.primitives import Array, Namespace, arange
 
 
 def log_sum_exp(xp: Namespace, y: Array) -> Array:
@@ -12,6 +12,14 @@ def log_sum_exp(xp: Namespace, y: Array) -> Array:
     return xp.take_along_axis(y, top, axis=-1) - xp.take_along_axis(
         log_softmax(xp, y), top, axis=-1
     )
+
+
+def join(xp: Namespace, tops: Array, rests: Array, lowest: float) -> tuple[Array, Array, Array]:
+    """From the tops and rests of a row's parts, along axis 0: the row's, and each part's gap."""
+    top = xp.clip(xp.max(tops, axis=0), lowest, None)
+    gaps = xp.where(tops == top, 0.0, top - tops)
+    follows = arange(xp, tops.shape[0], tops)[:, None] != xp.argmax(tops, axis=0)
+    return top, xp.sum((rests + follows) * xp.exp(-gaps), axis=0), gaps
 
 
 def excess_series(bits: int) -> list[float]:

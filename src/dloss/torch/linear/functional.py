@@ -46,7 +46,7 @@ def linear_cross_entropy(
     """`cross_entropy` of y = softcap·tanh(logit_scale·(input·linear_weightᵀ + bias) / softcap).
 
     `input` is [..., D], `linear_weight` [C, D] and `target` [...]. The logits y exist only a chunk
-    of tokens at a time; of a `torch.nn.LinearCrossEntropyOptions`, `batch_chunk_size` sets how many.
+    of tokens at a time, or `options.batch_chunk_size` of a `torch.nn.LinearCrossEntropyOptions`.
     `z_loss` adds that many times logsumexp(y)² to each token's loss. `dtype` is the loss's:
     torch.float32 keeps a bfloat16 model's loss unrounded, as autocast does.
     """

@@ -14,6 +14,8 @@ import torch
 from torch import Tensor
 
 from dloss.ops.softmax import Slopes, Statistics, Transform
+from dloss.ops.softmax.formula import join
+from dloss.torch import namespace as xp
 from dloss.torch.host import HOST
 
 
@@ -110,11 +112,8 @@ class Softmax:
         mass = torch.zeros_like(own.top) + (self.width if w is None else w.double().sum())
         shards = self.gather(torch.stack([own.top, own.rest, own.picked, own.spread, mass]))
         tops, rests, picked, spreads, masses = shards.unbind(1)
-        top, leader = tops.max(0)
-        below = torch.where(tops == top, 0.0, top - tops)
-        follows = torch.arange(len(tops), device=top.device)[:, None] != leader
-        rest = ((rests + follows) * (-below).exp()).sum(0)
-        return Rows(top, rest, picked.sum(0), spread=(spreads + product(masses, below)).sum(0))
+        top, rest, gaps = join(xp, tops, rests, -math.inf)
+        return Rows(top, rest, picked.sum(0), spread=(spreads + product(masses, gaps)).sum(0))
 
     def slopes(
         self, z: Tensor, labels: Tensor, kept: Tensor, rows: Rows, g: Upstream, dz: Tensor

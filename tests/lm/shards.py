@@ -1,0 +1,216 @@
+"""What each process of a gloo group runs: sharded losses against the one-process result."""
+
+import datetime
+import json
+import math
+import traceback
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import dloss
+import dloss.torch as L
+from tests.lm import calls
+
+F32 = torch.float32
+
+
+def spread(mesh, a, *placements):
+    placements = [*[Replicate()] * (mesh.ndim - len(placements)), *placements]
+    return distribute_tensor(a, mesh, placements, src_data_rank=None)
+
+
+def whole(a):
+    return a.full_tensor() if isinstance(a, DTensor) else a
+
+
+def compare(call, arrays, sharded, dtype=F32, wanted=None):
+    """`call` of the `sharded` arrays, and a second backward, give what one process does."""
+    wanted = range(len(arrays)) if wanted is None else wanted
+    true = calls.results(lambda _, *a: call(*a), L, arrays, wanted)
+    leaves = [sharded[i].requires_grad_() for i in wanted]
+    loss = call(*sharded)
+    assert isinstance(loss, DTensor) and loss.dtype == true[0].dtype
+    for _ in range(2):
+        value = whole(loss)
+        gradients = torch.autograd.grad(value, leaves, calls.upstream(value), retain_graph=True)
+        for gradient, leaf in zip(gradients, leaves, strict=True):
+            assert getattr(gradient, "placements", None) == getattr(leaf, "placements", None)
+        got = [value.detach(), *map(whole, gradients)]
+        calls.assert_close(got, [a.double() for a in true], dtype)
+
+
+def of_logits(mesh, classes=133, extra=(), dtype=F32, shift=0.0, **options):
+    x, target = (
+        (3 * calls.randn(0, 9, classes, *extra) + shift).to(dtype),
+        calls.labels(classes, (9, *extra)),
+    )
+    call = partial(L.cross_entropy, target=target, **options)
+    compare(call, [x], [spread(mesh, x, Shard(1))], dtype)
+
+
+def of_head(mesh, classes=133, dtype=F32, features=None, wanted=None, **options):
+    arrays, target = calls.head(dtype, classes=classes), calls.labels(classes)
+
+    def call(x, w, b):
+        return L.linear_cross_entropy(x, w, target, linear_bias=b, options=calls.CHUNKS, **options)
+
+    x = arrays[0].clone() if features is None else spread(mesh, arrays[0], features)
+    compare(call, arrays, [x, *(spread(mesh, a, Shard(0)) for a in arrays[1:])], dtype, wanted)
+
+
+def empty_shard(mesh):
+    x, w, b = calls.head(F32, classes=1)
+    w, target = spread(mesh, w, Shard(0)).requires_grad_(), calls.labels(1)
+    loss = L.linear_cross_entropy(x, w, target, z_loss=1.0, reduction="sum")
+    true = calls.results(
+        lambda m, w: m.linear_cross_entropy(x, w, target, z_loss=1.0, reduction="sum"),
+        L,
+        [whole(w)],
+    )
+    loss.full_tensor().backward(calls.upstream(true[0]))
+    calls.assert_close([whole(loss).detach(), whole(w.grad)], true, F32)
+    assert whole(L.cross_entropy(spread(mesh, x[0, :, :1], Shard(1)), target[0])) == 0
+
+
+def hard_rows(mesh):
+    """Confident, tied between shards, with a whole shard masked, and NaN in one shard."""
+    x = torch.zeros(5, 70)
+    x[0, 69], x[1, :35], x[3, :35], x[4] = 40, -math.inf, math.nan, math.nan
+    target = torch.tensor([69, 40, 3, 69, -100])
+    found = []
+    for leaf in x.clone().requires_grad_(), spread(mesh, x, Shard(1)).requires_grad_():
+        loss = whole(L.cross_entropy(leaf, target, reduction="none"))
+        found.append((loss, whole(*torch.autograd.grad(loss, leaf, calls.upstream(loss)))))
+    torch.testing.assert_close(*found, rtol=1e-5, atol=0, equal_nan=True)
+
+
+def no_logits_travel(mesh):
+    sizes = []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if DTensor in types:
+                return NotImplemented
+            if "c10d" in func.namespace:
+                sizes.extend(a.numel() for a in args if isinstance(a, torch.Tensor))
+            return func(*args, **kwargs or {})
+
+    def gather(tensors, own, group):
+        sizes.append(own.numel())
+        real(tensors, own, group)
+
+    x, w, _ = calls.head(F32, classes=1001, tokens=(9,))
+    target, real = calls.labels(1001, (9,)), dist.all_gather
+    z, w = (
+        spread(mesh, x @ w.T, Shard(1)).requires_grad_(),
+        spread(mesh, w, Shard(0)).requires_grad_(),
+    )
+    with pytest.MonkeyPatch.context() as patch, Watch():
+        patch.setattr(dist, "all_gather", gather)
+        L.cross_entropy(z, target, label_smoothing=0.1).backward()
+        L.linear_cross_entropy(x.requires_grad_(), w, target).backward()
+    assert max(sizes) == x.numel()  # the features' gradient
+    assert (z.grad.placements, w.grad.placements) == (z.placements, w.placements)
+
+
+def sharded_tokens(mesh):
+    """With two processes, one axis of the mesh has length 1."""
+    arrays, target = calls.head(F32), calls.labels()
+    z = calls.logits(*arrays).mT.contiguous()
+    for shape in (2, 1), (1, 2):
+        grid = init_device_mesh("cpu", shape)
+        for reduction in "mean", "none":
+            options = dict(target=target, weight=calls.CLASS_WEIGHTS, reduction=reduction)
+            heads = (spread(grid, a, Shard(0)) for a in arrays[1:])
+            compare(
+                lambda x, w, b, o=options: L.linear_cross_entropy(x, w, linear_bias=b, **o),
+                arrays, [spread(grid, arrays[0], Shard(0), Replicate()), *heads],
+            )  # fmt: skip
+            compare(partial(L.cross_entropy, **options), [z], [spread(grid, z, Shard(0), Shard(1))])
+
+
+def gathered_forms(mesh):
+    x, t, w = calls.randn(0, 3, 9, 37).float()
+    compare(
+        L.cross_entropy, [x, t.softmax(1)], [spread(mesh, a, Shard(1)) for a in (x, t.softmax(1))]
+    )
+    target, w = calls.labels(37, (9,)), w[0].abs()
+    compare(
+        lambda x, w: L.cross_entropy(x, target, w), [x, w], [spread(mesh, x, Shard(1)), w.clone()]
+    )
+    with dloss.backend("formula"):
+        of_head(mesh, **calls.EVERYTHING)
+
+
+def on_triton(mesh):
+    with dloss.backend("triton"):
+        of_head(mesh, **calls.EVERYTHING)
+        hard_rows(mesh)
+        empty_shard(mesh)
+
+
+def refusals(mesh):
+    x, w, _ = calls.head(F32)
+    w = spread(mesh, w, Shard(0)).requires_grad_()
+    with pytest.raises(IndexError, match="allowed are 0 to 132"):
+        L.linear_cross_entropy(x, w, calls.TARGET.abs() + 33)
+    with pytest.raises(ValueError, match="target differs between the processes"):
+        L.linear_cross_entropy(x, w, calls.TARGET.roll(dist.get_rank()))
+    with pytest.raises(NotImplementedError, match="higher derivatives"):
+        torch.autograd.grad(L.linear_cross_entropy(x, w, calls.TARGET), w, create_graph=True)
+
+
+def compiled(mesh):
+    x, w, _ = calls.head(F32)
+    call = torch.compile(
+        lambda x, w: 2 * L.linear_cross_entropy(x, w, calls.TARGET), backend="aot_eager"
+    )
+    compare(call, [x, w], [x.clone(), spread(mesh, w, Shard(0))])
+
+
+def under_autocast(mesh):
+    with torch.autocast("cpu", torch.bfloat16):
+        of_logits(mesh, dtype=torch.bfloat16)
+        of_head(mesh, dtype=torch.bfloat16)
+
+
+SMOOTHED = dict(weight=calls.CLASS_WEIGHTS, label_smoothing=0.1)
+CHECKS = {
+    "even logits": partial(of_logits, classes=64),
+    "uneven logits": partial(of_logits, shift=1e4, reduction="sum"),
+    "few classes": partial(of_logits, classes=3, dtype=torch.float64),
+    "smoothed logits": partial(of_logits, extra=(2,), reduction="none", **SMOOTHED),
+    "plain features": of_head,
+    "replicated features": partial(of_head, features=Replicate(), **calls.EVERYTHING),
+    "sequence-parallel features": partial(of_head, features=Shard(1), reduction="none"),
+    "frozen head": partial(of_head, wanted=[0]),
+} | {
+    check.__name__.replace("_", " "): check
+    for check in (
+        empty_shard, hard_rows, no_logits_travel, sharded_tokens, gathered_forms, on_triton,
+        refusals, compiled, under_autocast,
+    )
+}  # fmt: skip
+
+
+def main(rank, directory):
+    """Write each check's failure, or None."""
+    torch.set_num_threads(1)
+    dist.init_process_group(
+        "gloo", Path(directory, "store").as_uri(), datetime.timedelta(seconds=240), 2, rank
+    )
+    mesh, failures = init_device_mesh("cpu", (2,)), dict.fromkeys(CHECKS)
+    for name, check in CHECKS.items():
+        try:
+            check(mesh)
+        except (Exception, pytest.fail.Exception):
+            failures[name] = traceback.format_exc()
+    Path(directory, f"{rank}.json").write_text(json.dumps(failures))
+    dist.destroy_process_group()

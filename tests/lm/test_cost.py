@@ -1,0 +1,132 @@
+"""What a linear loss spends: matmuls and memory."""
+
+import math
+
+import pytest
+import threadpoolctl
+import torch
+
+import dloss.torch as L
+from dloss.torch.linear import matmul, sweep
+from tests.lm import calls
+from tests.lm.calls import CLASSES, TARGET, WIDTH
+
+BF16, F16, F32, F64 = torch.bfloat16, torch.float16, torch.float32, torch.float64
+CPU = torch.device("cpu")
+
+
+@pytest.fixture
+def products(monkeypatch):
+    """The sizes m, k and n of each matmul."""
+    sizes, run = [], matmul.Matmul.__call__
+
+    def counted(self, a, b, *rest):
+        sizes.append((*a.shape, b.shape[1]))
+        run(self, a, b, *rest)
+
+    monkeypatch.setattr(matmul.Matmul, "__call__", counted)
+    return sizes
+
+
+@pytest.mark.parametrize(
+    ("name", "wanted", "matmuls"),
+    [
+        ("plain", [0, 1], 3),
+        ("everything", [0, 1], 3),
+        ("everything", [0], 2),
+        ("everything", [1], 2),
+        ("each_token", [0, 1], 4),
+        ("each_token", [0], 2),
+        ("log_probs", [0, 1], 4),
+        ("forward_kl", [0, 1], 3 + 5 / WIDTH),
+    ],
+)
+def test_only_kept_tokens_and_wanted_gradients_cost_matmuls(products, name, wanted, matmuls):
+    calls.check(name, F32, wanted)
+    one = int((TARGET >= 0).sum()) * WIDTH * CLASSES
+    assert sum(map(math.prod, products)) == round(matmuls * one)
+
+
+def test_no_gradient_is_made_under_no_grad(products):
+    x, w, _ = (a.requires_grad_() for a in calls.head(F32))
+    with torch.no_grad():
+        L.linear_cross_entropy(x, w, TARGET)
+    assert len(products) == 1
+
+
+@pytest.mark.parametrize("tokens", [1000, 4000])
+def test_logits_stay_within_the_budget(products, monkeypatch, tokens):
+    monkeypatch.setattr(sweep, "BUDGET", 2**20)
+    x, w, _ = calls.head(F32, classes=2000, tokens=(tokens,))
+    target = calls.labels(2000, (tokens,))
+
+    def call(m, x, w):
+        return m.linear_cross_entropy(x, w, target)
+
+    calls.assert_close(calls.results(call, L, [x, w]), calls.expected(call, [x, w]), F32)
+    assert 2**19 <= 4 * max(m * n for m, _, n in products) <= 2**20
+
+
+def test_the_gradient_made_in_forward_is_handed_over(monkeypatch):
+    made, empty = [], sweep._empty
+    monkeypatch.setattr(sweep, "_empty", lambda *a: made.append(t := empty(*a)) or t)
+    x, w, _ = (a.requires_grad_() for a in calls.head(F32))
+    loss = L.linear_cross_entropy(x, w, TARGET)
+    addresses = [t.data_ptr() for t in made]
+    made.clear()
+    loss.backward()
+    assert w.grad.data_ptr() in addresses
+
+
+@pytest.mark.parametrize("library", ["torch", "numpy"])
+@pytest.mark.parametrize("dtype", [F64, F32, BF16, F16], ids=str)
+@pytest.mark.parametrize(
+    ("tokens", "width", "classes"), [(40, 6, 700), (700, 6, 40), (40, 700, 30)]
+)
+def test_each_matmul_in_blocks(monkeypatch, library, dtype, tokens, width, classes):
+    monkeypatch.setenv("DLOSS_MATMUL", library)
+    monkeypatch.setattr(matmul, "_BLOCK", 1)
+    arrays, target = (
+        calls.head(dtype, 0, width, classes, (tokens,)),
+        calls.labels(classes, (tokens,)),
+    )
+
+    def call(m, x, w, b):
+        options = calls.chunks(tokens // 2)
+        return m.linear_cross_entropy(x, w, target, linear_bias=b, options=options)
+
+    got = calls.results(call, L, arrays)
+    calls.assert_close(got, calls.expected(call, arrays), dtype)
+    got[2].resize_(got[2].numel() + 1)  # NumPy's view of it has not frozen its size.
+
+
+def test_the_faster_matmul_is_chosen_unless_one_is_pinned(monkeypatch):
+    def chosen(numpy_seconds, size=2**40):
+        matmul._fastest.cache_clear()
+        monkeypatch.setattr(
+            matmul, "_seconds", lambda m, _: numpy_seconds if m.library == "numpy" else 1
+        )
+        found = matmul.choose(F32, CPU, size).library
+        matmul._fastest.cache_clear()
+        return found
+
+    monkeypatch.delenv("DLOSS_MATMUL", raising=False)
+    assert [chosen(0.5), chosen(0.95), chosen(0.5, size=1000)] == ["numpy", "torch", "torch"]
+    with monkeypatch.context() as patch:
+        patch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
+        assert chosen(0.5) == "torch"
+    monkeypatch.setenv("DLOSS_MATMUL", "numpy")
+    assert chosen(2) == "numpy"
+    monkeypatch.setenv("DLOSS_MATMUL", "mkl")
+    with pytest.raises(ValueError, match="DLOSS_MATMUL must be one of"):
+        chosen(1)
+
+
+def test_measuring_changes_no_random_state_or_thread_count():
+    def state():
+        pools = [pool["num_threads"] for pool in threadpoolctl.threadpool_info()]
+        return torch.get_rng_state().tolist(), torch.get_num_threads(), pools
+
+    before = state()
+    assert matmul._fastest.__wrapped__(F32, 1).dtype == F32
+    assert state() == before

@@ -1,0 +1,124 @@
+"""The Triton kernels: on a GPU if there is one, else in the interpreter; and compiled for GPUs."""
+
+import math
+
+import pytest
+import torch
+
+import dloss
+import dloss.torch as L
+from tests import contract, table
+from tests.gpu.compiling import compiled
+from tests.gpu.device import DEVICE
+from tests.gpu.front import front
+from tests.lm import calls, close_logits
+
+pytest.importorskip("triton")
+BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
+
+
+@pytest.fixture(autouse=True)
+def _triton_backend():
+    with dloss.backend("triton"):
+        yield
+
+
+@table.every("distillation_loss", dtypes=("float32", "bfloat16", "float16"))
+def test_distillation_case(case, dtype):
+    contract.check(front, case, dtype)
+
+
+@close_logits.every_divergence
+@pytest.mark.parametrize("classes", [3, 4500])  # The second spans three tiles.
+def test_close_logits(divergence, classes):
+    close_logits.check(divergence, classes, DEVICE)
+
+
+@calls.every_call
+def test_linear_loss(name):
+    calls.check(name, F32, device=DEVICE)
+
+
+@calls.each_function
+@pytest.mark.parametrize("dtype", [BF16, F16], ids=str)
+def test_half_precision(name, dtype):
+    calls.check(name, dtype, device=DEVICE)
+
+
+@calls.each_function
+def test_ignored_tokens_may_hold_anything(name):
+    call, make = calls.CALLS[name]
+    arrays = make(F32)
+    true = calls.expected(call, arrays)
+    for x in arrays[::3]:
+        x[calls.TARGET < 0] = math.nan
+    calls.assert_close(calls.results(call, L, [a.to(DEVICE) for a in arrays]), true, F32)
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_rows_of_several_tiles(masked):
+    x, w, b = calls.head(F32, classes=9001, tokens=(3,))
+    target, options = torch.tensor([9000, -100, 4096]), {} if masked else calls.EVERYTHING
+    options = options | dict(weight=calls.randn(4, 9001).abs().float().to(DEVICE))
+    w[8200] = w[4100] = 3 * x[0]  # a tie between tiles
+
+    def call(m, x, w, b):
+        t, weight = target.to(x.device), options["weight"].to(x.device)
+        loss = m.linear_cross_entropy(x, w, t, linear_bias=b, **options | dict(weight=weight))
+        *floats, argmax = m.linear_log_probs(x, w, t, linear_bias=b)
+        assert argmax[:2].tolist() == [4100, -1]
+        return torch.cat([loss[None], *floats])
+
+    b[4100] = b[8200]
+    b[: 4096 * masked] = -200
+    true = calls.expected(call, [x, w, b])
+    b[: 4096 * masked] = -math.inf
+    calls.assert_close(calls.results(call, L, [a.to(DEVICE) for a in (x, w, b)]), true, F32)
+
+
+@pytest.mark.parametrize("label", [-1, 133])
+def test_a_label_out_of_range_gives_nan(label):
+    x, w, _ = (a.to(DEVICE).requires_grad_() for a in calls.head(F32, tokens=(3,)))
+    target = torch.tensor([4, label, -100], device=DEVICE)
+    for value in (
+        L.linear_cross_entropy(x, w, target, reduction="none"),
+        L.linear_log_probs(x, w, target).log_prob,
+    ):
+        (dx,) = torch.autograd.grad(value.sum(), x)
+        assert value.isnan().tolist() == dx.isnan().all(1).tolist() == [False, True, False]
+
+
+def leaf(*shape, dtype=BF16):
+    return torch.empty(shape, dtype=dtype, requires_grad=True)
+
+
+def labels(*shape):
+    return torch.empty(shape, dtype=torch.int64)
+
+
+CALLS = {
+    "plain": lambda: L.linear_cross_entropy(leaf(8192, 4096), leaf(131072, 4096), labels(8192)),
+    "everything": lambda: L.linear_cross_entropy(
+        leaf(64, 8, dtype=F16), leaf(50257, 8, dtype=F16), labels(64), weight=torch.empty(50257),
+        label_smoothing=0.1, softcap=30.0, z_loss=1e-4,
+    ),
+    "log-probabilities": lambda: L.linear_log_probs(leaf(64, 8), leaf(8192, 8), labels(64)).entropy,
+    "KL": lambda: L.distillation_loss(leaf(32768, 131072), leaf(32768, 131072)),
+    "Jensen-Shannon": lambda: L.distillation_loss(
+        leaf(3, 5, 50257, dtype=F32), leaf(3, 5, 50257), divergence="jensen_shannon",
+        mask=labels(3, 5) > 0, reduction="none",
+    ),
+    # Triton makes a constant of every integer argument that is 1.
+    "ones": lambda: L.linear_cross_entropy(leaf(1, 1), leaf(1, 1), labels(1))
+    + L.distillation_loss(leaf(1), leaf(1)),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+def test_kernels_compile_without_spilling(capability, tmp_path):
+    found = compiled("tests.lm.test_triton", capability, tmp_path)
+    assert found.keys() == CALLS.keys()
+    for name, kernels in found.items():
+        assert len(kernels) >= 2, name
+        assert [kernel.name for kernel in kernels if kernel.spilled] == [], name
+    assert all("ld.global.v4" in kernel.ptx for kernel in found["plain"])
