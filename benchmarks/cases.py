@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import dloss.torch as L
+from benchmarks.steps import torch_step
 from benchmarks.timing import Step
 from dloss import Tree
 from dloss.ops.checks import dtype_of
@@ -27,20 +28,6 @@ class Case(NamedTuple):
     targets: tuple[float, float]  # times the peer's speed: as installed, and with huge pages
     against: str | None = None  # the peer that the targets name, if not the fastest
     comparable: bool = True  # whether the peers' results should equal dloss's
-
-
-def torch_step(function: Callable[..., Tensor], *args: Any, upstream: Tensor | None = None) -> Step:
-    leaves = [a for a in args if isinstance(a, Tensor) and a.requires_grad]
-
-    def step() -> Sequence[Tensor]:
-        value = function(*args)
-        value.backward(upstream)
-        results = [value, *(leaf.grad for leaf in leaves)]
-        for leaf in leaves:
-            leaf.grad = None
-        return results
-
-    return step
 
 
 def torch_steps(

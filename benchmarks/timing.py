@@ -9,19 +9,19 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 Step = Callable[[], object]
-_TURN = 0.04  # seconds: long enough for another framework's idle threads to stop spinning
+_TURN = 0.08  # seconds: in half of it, another framework's idle threads stop spinning
 
 
-def _turn(step: Step) -> list[float]:
+def _turn(step: Step, seconds: float) -> list[float]:
     """Time steps for one turn. Those in its first half only warm up, unless there is no other."""
     times, begun = [], time.perf_counter()
-    while (start := time.perf_counter()) - begun < 2 * _TURN:
+    while (start := time.perf_counter()) - begun < seconds:
         step()
         times.append(time.perf_counter() - start)
     return times[len(times) // 2 :]
 
 
-def medians(steps: Mapping[str, Step], rounds: int = 9) -> dict[str, float]:
+def medians(steps: Mapping[str, Step], rounds: int = 9, turn: float = _TURN) -> dict[str, float]:
     """Each step's median time in milliseconds, after calls that let it compile."""
     for step in steps.values():
         step()
@@ -29,7 +29,7 @@ def medians(steps: Mapping[str, Step], rounds: int = 9) -> dict[str, float]:
     turns: dict[str, list[float]] = {name: [] for name in steps}
     for _ in range(rounds):
         for name, step in steps.items():
-            turns[name].append(statistics.median(_turn(step)))
+            turns[name].append(statistics.median(_turn(step, turn)))
     return {name: 1e3 * statistics.median(times) for name, times in turns.items()}
 
 

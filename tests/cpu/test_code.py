@@ -52,7 +52,7 @@ def test_older_processors_keep_the_contract(name):
         from tests.numpy.front import front
 
         for case in table.CASES:
-            if case.name in ("plain", "tails", "tails of 3", "tails of 37", "zero and tiny targets"):
+            if case.name == "plain" or "tails" in case.name or "tiny" in case.name:
                 contract.check(front, case, "float32")
         rounding("float16")
     """

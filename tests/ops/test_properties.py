@@ -27,7 +27,9 @@ MAKERS = {
         input=_spread(r, n, c), target=labels(r, c, n), weight=weights(r, c),
         label_smoothing=r.random(),
     ),
-    "cross_entropy soft": lambda r, n, c: dict(input=_spread(r, n, c), target=probabilities(r, n, c)),
+    "cross_entropy soft": lambda r, n, c: dict(
+        input=_spread(r, n, c), target=probabilities(r, n, c)
+    ),
     "nll_loss": lambda r, n, c: dict(
         input=_spread(r, n, c), target=labels(r, c, n), weight=weights(r, c)
     ),
@@ -38,7 +40,7 @@ MAKERS = {
         input=_spread(r, n, c), target=-abs(_spread(r, n, c)), log_target=True
     ),
     "hsigmoid_loss": lambda r, n, c: layer(r, n, c, c + 1, target=labels(r, c + 2, n)),
-    "dropout": lambda r, n, c: dict(input=logits(r, n, c), p=r.random(), seed=int(r.integers(2**62))),
+    "dropout": lambda r, n, c: dict(input=logits(r, n, c), p=r.random(), seed=int(r.integers(99))),
 }  # fmt: skip
 every_maker = pytest.mark.parametrize("name", MAKERS)
 

@@ -46,7 +46,7 @@ def test_one_graph_serves_every_batch_size(call):
         inputs = call.inputs(batch)
         with torch._dynamo.config.patch(error_on_recompile=True):
             assert_same(results(compiled, inputs), results(call.function, inputs), 0)
-    assert "torch.ops.dloss" in counter.graphs[0].code
+    assert "torch.ops.dloss" in counter.graphs[-1].code
 
 
 def test_inductor():

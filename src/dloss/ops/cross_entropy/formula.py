@@ -47,10 +47,10 @@ def backward(
 
     def dx() -> Array:
         # Σq·p − q. Where p is near 1, this form has no difference of two numbers near q.
-        q, p = times(xp, w, u), xp.exp(log_p)
-        mass = total(xp, q, -1, keepdims=True)
-        slope = xp.where(p > 0.5, (mass - q) * p + q * xp.expm1(log_p), mass * p - q)
-        return classes_back(xp, g * slope)
+        q, h = times(xp, w, u), xp.exp(log_p / 2)  # p = h² may underflow where g·p does not.
+        mass, p = total(xp, q, -1, keepdims=True), h * h
+        near_one = g * ((mass - q) * p + q * xp.expm1(log_p))
+        return classes_back(xp, xp.where(p > 0.5, near_one, g * mass * h * h - g * q))
 
     def dt() -> Array:
         return classes_back(xp, times(xp, g * (1 - options.label_smoothing), times(xp, w, -log_p)))
