@@ -76,9 +76,9 @@ def twins(family="llama", **options):
 
 def batch(seed=0, size=BATCH):
     generator = torch.Generator().manual_seed(seed)
-    ids = torch.randint(2, CLASS_COUNT, (size, LENGTH), generator=generator)
+    ids, labels = torch.randint(2, CLASS_COUNT, (2, size, LENGTH), generator=generator)
     ignored = torch.rand(ids.shape, generator=generator) < 0.3
-    return dict(input_ids=ids, labels=ids.masked_fill(ignored, -100), use_cache=False)
+    return dict(input_ids=ids, labels=labels.masked_fill(ignored, -100), use_cache=False)
 
 
 def step(model, objective=lambda outputs: outputs.loss, **inputs):

@@ -60,6 +60,8 @@ READS = dict(
     item=lambda z: z[1, 2, 3].item(),
     data=lambda z: z.data,
     cpu=lambda z: z.to("cpu").cpu(),
+    shared=lambda z: z.share_memory_(),
+    apply=lambda z: z.apply_(abs),
     repr=repr,
     pickle=lambda z: pickle.loads(pickle.dumps(z)),
     deepcopy=copy.deepcopy,
@@ -117,6 +119,14 @@ def test_the_gradient_of_the_logits_is_refused(watch):
         watch(patch(tiny())(**batch()))
 
 
-def test_reshaping_in_place_is_refused():
-    with pytest.raises(RuntimeError, match="clone them first"):
-        patch(tiny())(**batch()).logits.unsqueeze_(0)
+@pytest.mark.parametrize(
+    ("use", "message"),
+    [
+        (lambda z: z.unsqueeze_(0), "clone them first"),
+        (lambda z: setattr(z, "data", torch.ones(z.shape)), "clone them first"),
+        (torch.utils.dlpack.to_dlpack, "data pointer"),
+    ],
+)
+def test_what_needs_memory_of_its_own_is_refused(use, message):
+    with pytest.raises(RuntimeError, match=message):
+        use(patch(tiny())(**batch()).logits)

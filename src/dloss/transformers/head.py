@@ -49,7 +49,7 @@ class Head:
         self._checksums = self._checksum()
 
     def _checksum(self) -> list[torch.Tensor]:
-        """The parameters' bits, summed by row. Version counters miss `.data` and fused optimizers."""
+        """Each row's bits, summed. Version counters miss `.data` and fused optimizers."""
         bits = [a.detach().view(_INTEGERS[a.itemsize]) for a in self.operands[1:] if a is not None]
         return [a.sum(-1, dtype=a.dtype) for a in bits]
 

@@ -22,10 +22,11 @@ _ALIASES = aten.view.default, aten.detach.default
 _COMPOSITES = aten.to, aten.contiguous, aten.reshape, aten.flatten, aten.view_as
 # These look at a tensor's memory directly, or are how callers take a result to keep.
 _READERS = {
-    *(Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.__dlpack__, Tensor.__repr__),
-    *(Tensor.data_ptr, Tensor.untyped_storage, Tensor.storage, Tensor.__deepcopy__),
-    *(Tensor.__reduce_ex__, Tensor.detach, Tensor.cpu, Tensor.data.__get__),  # type: ignore[attr-defined]
+    *("numpy", "tolist", "__array__", "__dlpack__", "__repr__", "__deepcopy__", "__reduce_ex__"),
+    *("data_ptr", "const_data_ptr", "untyped_storage", "storage", "share_memory_", "apply_"),
+    *("detach", "cpu"),
 }
+_DATA: Any = Tensor.data
 _WATCHERS = Tensor.retain_grad, Tensor.register_hook, torch.autograd.grad, torch.autograd.backward
 
 
@@ -40,6 +41,7 @@ class Logits(Tensor):
         device = recipe.head.device
         self: Any = Tensor._make_wrapper_subclass(cls, shape, dtype=recipe.dtype, device=device)
         self.recipe = recipe
+        torch._C._set_throw_on_mutable_data_ptr(self)  # C code must not follow its null pointer.
         return self
 
     @classmethod
@@ -49,8 +51,10 @@ class Logits(Tensor):
         with torch._C.DisableTorchFunctionSubclass():
             if func is F.cross_entropy and (loss := _fused_loss(*args, **kwargs)) is not None:
                 return loss
-            if func in _READERS:
-                args = aten.alias(args[0]), *args[1:]
+            if func == _DATA.__set__:
+                raise RuntimeError("dloss cannot set the data of deferred logits; clone them first")
+            if getattr(func, "__name__", None) in _READERS or func == _DATA.__get__:
+                args = tree_map_only(Logits, aten.alias, args)
             elif func in _WATCHERS:
                 _watch(func, args, kwargs)
             return func(*args, **kwargs)

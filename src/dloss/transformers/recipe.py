@@ -37,7 +37,7 @@ class Recipe:
     def _changes(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if op is aten._to_copy.default:
             dtype, device = kwargs.get("dtype") or self.dtype, kwargs.get("device")
-            cast = dtype.is_floating_point and dtype.itemsize > 1
+            cast = dtype != self.dtype and dtype.is_floating_point and dtype.itemsize > 1
             formatted = kwargs.get("memory_format") not in (None, torch.preserve_format)
             stays = device in (None, self.head.device) and not formatted
             return {"dtype": dtype} if cast and stays else None
