@@ -214,19 +214,50 @@ def distillation(r: Generator) -> Iterator[Case]:
         yield _case(f"{what}masked classes", masked | divergence, limit=True)
 
 
-def linear_cross_entropy(r: Generator) -> Iterator[Case]:
-    def plain(rows: int, width: int, classes: int) -> dict[str, Any]:
-        head = {
-            "input": _logits(r, rows, width),
-            "linear_weight": _logits(r, classes, width) / width,
-        }
-        return _labelled(r, rows, classes) | head
+def _head(r: Generator, rows: int, width: int, classes: int) -> dict[str, Any]:
+    head = {"input": _logits(r, rows, width), "linear_weight": _logits(r, classes, width) / width}
+    return _labelled(r, rows, classes) | head
 
-    base = plain(6, 16, 11)
-    yield from _by_label(r, base, 11)
+
+def _of_head(r: Generator, base: dict[str, Any]) -> Iterator[Case]:
     yield _case("a bias", base, linear_bias=_logits(r, 11))
     for sizes in (1, 16, 2), (3, 37, 1031), (133, 16, 3):
-        yield _case("ragged sizes", plain(*sizes), reduction="mean")
+        yield _case("ragged sizes", _head(r, *sizes))
     yield _case("tails", base, input=base["input"] * 16)
-    for name, value in ("logit_scale", 0.5), ("softcap", 1.5), ("z_loss", 0.1):
-        yield _case(name, base | {name: value}, reduction="mean")
+    yield _case("logit_scale", base, logit_scale=0.5)
+    yield _case("softcap", base, softcap=1.5)
+
+
+def linear_cross_entropy(r: Generator) -> Iterator[Case]:
+    base = _head(r, 6, 16, 11)
+    yield from _by_label(r, base, 11)
+    yield from _of_head(r, base)
+    yield _case("z_loss", base, z_loss=0.1, reduction="mean")
+
+
+def linear_log_probs(r: Generator) -> Iterator[Case]:
+    base = _head(r, 6, 16, 11)
+    yield _case("ordinary inputs", base)
+    yield from _of_head(r, base)
+    padded = _put(base["target"], -100).astype(int)
+    yield _case("ignored rows", base, "ignored rows", target=padded, ignore_index=-100)
+
+
+def linear_distillation(r: Generator) -> Iterator[Case]:
+    def heads(rows: int, classes: int, gain: float = 1) -> dict[str, Any]:
+        made = {}
+        for who in "student", "teacher":
+            made[f"{who}_input"] = gain * _logits(r, rows, 16)
+            made[f"{who}_weight"] = _logits(r, classes, 16) / 16
+        return made
+
+    base = heads(6, 11)
+    yield from _reductions(base)
+    yield from _reductions(base, "a token mask, ", mask=np.arange(6) % 3 != 1)
+    yield _case("biases", base, student_bias=_logits(r, 11), teacher_bias=_logits(r, 11))
+    for sizes in (1, 2), (3, 1031), (133, 3):
+        yield _case("ragged sizes", heads(*sizes))
+    yield _case("tails", heads(6, 11, 12))
+    yield _case("a temperature", base, temperature=2.5)
+    for divergence in "reverse_kl", "jensen_shannon":
+        yield _case(divergence, base, divergence=divergence)

@@ -11,7 +11,7 @@ from dloss.testing.site import Fault, Site
 def classify(
     name: str, x: np.ndarray, expected: np.ndarray, got: np.ndarray, allowed: np.ndarray
 ) -> tuple[str, str]:
-    """A cause and a sentence. `x` is the input at each sample, or NaN where there is no one value."""
+    """A cause and a sentence. `x` is the input at each sample, or NaN if it has no one value."""
     wrong = ~(np.abs(got - expected) <= allowed)
     telling = wrong | (np.abs(expected) > 4 * allowed)
     if not np.isfinite(got[wrong]).all():
@@ -31,7 +31,9 @@ def classify(
     zero = " It should be 0 there." if (np.abs(expected) <= allowed)[wrong].all() else zero
     if bad.size > 1 and good.size and bad.min() == bad.max() and bad[0] not in good:
         return "wrong at a point", f"It is wrong only where {name} = {bad[0]:.8g}.{zero}"
-    for label, of in ((name, np.positive), (f"|{name}|", np.abs)) if bad.size and good.size else ():
+    for label, of in (
+        ((name, np.positive), (f"|{name}|", np.abs)) if bad.size > 1 < good.size else ()
+    ):
         if of(bad).min() > of(good).max():
             return "wrong in a region", f"It is wrong where {label} >= {of(bad).min():.4g}.{zero}"
         if of(bad).max() < of(good).min():
@@ -68,7 +70,8 @@ def diagnose(verdict: Verdict, samples: int) -> Fault:
     line, w = verdict.line, verdict.window
     site, slot = line.site, line.slot
     assert w is not None
-    others = [Line.of_element(site, slot, e) for e in scenarios.elements(site, slot, samples)]
+    elements = [e for e in scenarios.elements(site, slot, samples) if e != line.index[0]]
+    others = [Line.of_element(site, slot, e) for e in elements]
     others += [scenarios.uphill(site, slot)] if len(line.index) > 1 else []
     rows = [_sample(line, w), *(_sample(o, seen) for o in others if (seen := _sharpest(o)))]
     x, expected, got, allowed = np.array(rows).T
@@ -79,7 +82,7 @@ def diagnose(verdict: Verdict, samples: int) -> Fault:
         cause = "upstream gradient misplaced"
         message = "It is right only while every output has the same upstream gradient."
     elif site.home is not None and cause != "wrong in a region":
-        cause, message = "wrong in a region", f"The given inputs showed nothing. Here: {message}"
+        cause, message = "wrong in a region", "It is right at the given inputs, and wrong here."
     if len(line.index) > 1:
         message += f" The figures are mean slopes as {len(line.index)} entries move together."
         return Fault(site, slot, cause, message, None, expected[0], got[0])
@@ -89,7 +92,7 @@ def diagnose(verdict: Verdict, samples: int) -> Fault:
 
 
 def _slope(line: Line, w: Window, got: float) -> float:
-    """The forward's slope at the line's start: the backward's, plus the error extrapolated there."""
+    """The forward's slope at the line's start: the backward's, plus the error there."""
     while (shorter := line.window(w.h / 4, 4)) and shorter.noise < 1e-4 * abs(
         shorter.error * shorter.length
     ):

@@ -95,7 +95,7 @@ def _load(target: str) -> tuple[Any, str]:
 
 @functools.cache
 def _run_file(path: Path) -> Any:
-    """Under a name that no other module has, so that a file called torch_ops.py or test.py works."""
+    """Import it under a name that no other module has, so that one called random.py works too."""
     name = path.stem if path.stem not in sys.modules else f"_checked_{path.stem}"
     loader = importlib.machinery.SourceFileLoader(name, str(path))
     module = importlib.util.module_from_spec(

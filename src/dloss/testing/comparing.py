@@ -36,6 +36,7 @@ class Comparison:
     def __init__(self, definition: Definition, arguments: dict[str, Any], ours: list[str]) -> None:
         """`ours` has the operator's name for each of the function's arrays."""
         self.definition, self.arguments, self.ours = definition, arguments, ours
+        self.matmul = definition.call(arguments).op.name.startswith("linear_")  # It rounds logits.
         self.usual: dict[int | None, float] = {}  # kept while an input is cut down
 
     def _mask(self, site: Site, arguments: dict[str, Any]) -> Any:
@@ -66,7 +67,7 @@ class Comparison:
         p, expected = site.precision, true.value
         got, gain = (site.run.out, 1.0) if slot is None else (site.gradients[slot], peak(site.g))
         usual = gain * self.usual.setdefault(slot, peak(expected) / (gain or 1))
-        tight, loose = _bounds(p, true, usual, self.definition.matmul)
+        tight, loose = _bounds(p, true, usual, self.matmul)
         known = np.abs(expected) < p.largest * (1 - p.eps)
         error = np.where(known, np.nan_to_num(np.abs(got - expected), nan=np.inf), 0.0)
         if slot is not None and expected.any():

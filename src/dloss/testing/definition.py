@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from dloss.ops.checks import REDUCTIONS
 from dloss.ops.primitives import Array
-from dloss.testing import habits, operators, own, truth, wording
+from dloss.testing import operators, own, truth, wording
 from dloss.testing.cases import Case
 from dloss.testing.comparing import Comparison
 from dloss.testing.precision import PRECISIONS, norm
@@ -16,6 +17,10 @@ from dloss.testing.signatures import Signature
 from dloss.testing.site import Fault, Site
 from dloss.testing.subject import Raised, Run, Session, Subject
 
+_REDUCTIONS = {
+    "kl_div": (*REDUCTIONS, "batchmean", truth.ROW_SUMS),
+    "linear_log_probs": truth.COLUMNS,
+}
 _MOST = 3  # findings about one result
 _ASSUMED = {"training": True, "ignore_index": -100}  # of a function without such a parameter
 _AMBIGUOUS = ("ignored rows", "trailing axes", "leading axes")  # Another value may be meant.
@@ -63,24 +68,23 @@ class Trial:
         """The case as far as the function takes it, or None if that would be another case."""
         arguments = dict(case.arguments)
         if "reduction" in arguments and arguments["reduction"] not in self.reductions:
-            if self.reductions and "reduction=" in case.name and self.compared:
-                if not case.name.endswith("'none'"):
-                    return None
-            arguments["reduction"] = (self.reductions or ["mean"])[0]
+            if "reduction=" in case.name and arguments["reduction"] != "none":
+                return None  # It repeats the unreduced case.
+            arguments["reduction"] = self.reductions[0]
         for name, value in list(arguments.items()):
             if name == "reduction" or self.signature.takes(name):
                 continue
             if name == "bias" or name == "p" and value == 0.3:  # Every case has these.
                 del arguments[name]
-            elif np.ndim(value) or value != self.implied.get(name, _ASSUMED.get(name)):
-                return None
-            elif name == "ignore_index" and name not in self.signature.names and not case.form:
+                continue
+            assumed = _ASSUMED.get(name) if case.form or name == "training" else None
+            if np.ndim(value) or value != self.implied.get(name, assumed):
                 return None
         return self.implied | arguments
 
     def learn(self, arguments: dict[str, Any]) -> None:
         """Find the options that the function has fixed, from its value on an easy case."""
-        if "reduction" not in self.definition.defaults:
+        if self.like == "dropout":
             if "p" not in self.signature.names:
                 out = self._forward(arguments)
                 gain = np.median((out / arguments["input"].ravel())[out != 0]) if out.any() else 1
@@ -88,9 +92,9 @@ class Trial:
                 self.implied["p"] = round(float(rate), 2)
                 self.report.note(f"took p to be {self.implied['p']}")
             return
-        choices = ["none", "mean", "sum", *["batchmean"] * (self.like == "kl_div")]
+        choices = _REDUCTIONS.get(self.like, REDUCTIONS)
         if self.signature.takes("reduction"):
-            for choice in choices:
+            for choice in (c for c in choices if c != truth.ROW_SUMS):
                 with contextlib.suppress(Raised):
                     self._forward(arguments | {"reduction": choice})
                     self.reductions.append(choice)
@@ -105,10 +109,9 @@ class Trial:
         if self.implied.get("reduction") in choices:
             self.reductions = [self.implied["reduction"]]
         else:
-            self.reductions = [
-                min(choices + [truth.ROW_SUMS] * (self.like == "kl_div"), key=distance)
-            ]
-            self.report.note(f"took the reduction to be {self.reductions[0]!r}")
+            self.reductions = [min(choices, key=distance)]
+            if self.reductions[0] not in truth.COLUMNS:
+                self.report.note(f"took the reduction to be {self.reductions[0]!r}")
 
     def _wanted(self, subject: Subject, ours: list[str]) -> list[list[int]]:
         """Sets of arrays to differentiate. Kernels have a path of their own for the first."""
@@ -261,7 +264,6 @@ def _check_habits(subject: Subject, case: str, order: int) -> None:
     subject.wrt = [i for i in subject.wrt if i in subject.offered and site.gradients[i].any()]
     if not subject.wrt:
         return
-    for fault in habits.faults(Site(subject, subject.given, case)):
-        own.record(fault)
+    own.check_habits(Site(subject, subject.given, case))
     if order == 2 and not subject.session.report.findings:
         own.check_second(subject, case)

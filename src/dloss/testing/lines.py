@@ -125,12 +125,14 @@ class Line:
                 levels.append(site.g @ change)
         s, steps = np.array(slopes), 2 * panels
         size = norm if self.random else lambda a: float(np.abs(a).sum())
+        # A forward that stands still may be rounding terms far larger than any that it shows.
+        stuck = 100 if not site.precision.half and not np.diff(levels).all() else 1
         window = Window(
             h,
             length=steps * float(np.abs(step).sum()),
             changes=np.diff(levels),
             integrals=(s[:-2:2] + 4 * s[1::2] + s[2::2]) / 3,
-            noise=site.noise(changed) + site.precision.eps * norm(gradient * start),
+            noise=stuck * site.noise(changed) + site.precision.eps * norm(gradient * start),
             # 45 times the error of Simpson's rule where all is smooth, and a bound at a kink.
             bend=float(np.abs(np.diff(s, 4)).mean()) * panels / 2,
             slack=steps * (site.rtol(self.slot) * size(terms) + site.atol(self.slot) * size(step)),

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import dloss
-from dloss.ops import linear_cross_entropy
+from dloss.ops import linear_cross_entropy, linear_distillation, linear_log_probs
 from dloss.ops.base import Call
 from dloss.testing import cases
 from dloss.testing.report import UsageError
@@ -18,11 +18,11 @@ class Definition(NamedTuple):
     cases: Callable[[np.random.Generator], Iterator[cases.Case]]
     leading: tuple[str, ...]  # the arrays that every such function takes, in the usual order
     owed: tuple[str, ...]  # those whose gradients no function may leave out
-    matmul: bool = False  # whether logits are rounded on the way
 
     @property
     def defaults(self) -> dict[str, Any]:
-        return {name: p.default for name, p in inspect.signature(self.bind).parameters.items()}
+        parameters = inspect.signature(self.bind).parameters.values()
+        return {p.name: p.default for p in parameters if p.kind != p.VAR_KEYWORD}
 
     def call(self, arguments: dict[str, Any]) -> Call:
         bound = self.bind(**arguments)
@@ -37,23 +37,44 @@ def _linear_cross_entropy(
     return linear_cross_entropy.bind(**locals())
 
 
-_PAIR, _LAYER = ("input", "target"), ("input", "linear_weight", "linear_bias")
-_STUDENT = ("student_logits", "teacher_logits")
+def _linear_log_probs(
+    input: Any, linear_weight: Any, target: Any, linear_bias: Any = None, ignore_index: int = -100,
+    logit_scale: float = 1.0, softcap: float | None = None, **view: str,
+) -> Call:  # fmt: skip
+    arrays = input, linear_weight, target, linear_bias
+    return linear_log_probs.bind(*arrays, ignore_index, logit_scale, softcap)
+
+
+def _linear_distillation(
+    student_input: Any, student_weight: Any, teacher_input: Any, teacher_weight: Any,
+    student_bias: Any = None, teacher_bias: Any = None, divergence: str = "forward_kl",
+    temperature: float = 1.0, mask: Any = None, reduction: str = "mean",
+) -> Call:  # fmt: skip
+    student = student_input, student_weight, student_bias
+    teacher = teacher_input, teacher_weight, teacher_bias
+    return linear_distillation.bind(student, teacher, mask, divergence, temperature, reduction)
+
+
+_PAIR, _LOGITS = ("input", "target"), ("student_logits", "teacher_logits")
+_HEAD = ("input", "linear_weight", "target"), ("input", "linear_weight", "linear_bias")
+_HEADS = linear_distillation.STUDENT[:2] + linear_distillation.TEACHER[:2]
 DEFINITIONS = {
-    operator.__name__: Definition(inspect.unwrap(operator), *rest)
-    for operator, *rest in (
+    operator.__name__: Definition(inspect.unwrap(operator), make, leading, owed)
+    for operator, make, leading, owed in (
         (dloss.binary_cross_entropy_with_logits, cases.bce, _PAIR, ("input",)),
         (dloss.cross_entropy, cases.cross_entropy, _PAIR, ("input",)),
         (dloss.nll_loss, cases.nll, _PAIR, ("input",)),
         (dloss.kl_div, cases.kl_div, _PAIR, _PAIR),
         (dloss.hsigmoid_loss, cases.hsigmoid, (*_PAIR, "weight"), ("input", "weight", "bias")),
         (dloss.dropout, cases.dropout, ("input",), ("input",)),
-        (dloss.distillation_loss, cases.distillation, _STUDENT, _STUDENT[:1]),
+        (dloss.distillation_loss, cases.distillation, _LOGITS, _LOGITS[:1]),
     )
 } | {
-    "linear_cross_entropy": Definition(
-        _linear_cross_entropy, cases.linear_cross_entropy, (*_LAYER[:2], "target"), _LAYER, True
-    )
+    "linear_cross_entropy": Definition(_linear_cross_entropy, cases.linear_cross_entropy, *_HEAD),
+    "linear_log_probs": Definition(_linear_log_probs, cases.linear_log_probs, *_HEAD),
+    "linear_distillation_loss": Definition(
+        _linear_distillation, cases.linear_distillation, _HEADS, linear_distillation.STUDENT
+    ),
 }
 _SHORT = {"bce": "binary_cross_entropy_with_logits", "hsigmoid": "hsigmoid_loss"}
 

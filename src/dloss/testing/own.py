@@ -7,6 +7,7 @@ from dloss.testing.causes import diagnose
 from dloss.testing.lines import Line
 from dloss.testing.precision import finite, norm, peak
 from dloss.testing.probes import Verdict, probe
+from dloss.testing.roughness import hidden_precision
 from dloss.testing.site import Fault, Site, draw_upstream
 from dloss.testing.subject import Raised, Run, Subject, Values
 
@@ -49,14 +50,25 @@ def _check(subject: Subject, case: str) -> bool:
         report.note(f"the pullback returns no gradient for {subject.slots[i].name}")
         subject.wrt = [other for other in subject.wrt if other != i]
     home.gradients = {i: home.gradients[i] for i in subject.wrt}
-    before, light = len(report.findings), max(x.size for x in [*home.values, home.out]) > _LARGE
     _learn_sizes(home)
+    before = len(report.findings), len(report.inconclusive)
+    _search(home)
+    names = {finding.input for finding in report.findings[before[0] :]}
+    accused = [i for i in subject.wrt if subject.slots[i].name in names]
+    if coarser := hidden_precision(home, accused):
+        report.note(f"the function is as noisy as {coarser.name}, and was checked as that")
+        del report.findings[before[0] :], report.inconclusive[before[1] :]
+        subject.inside = coarser.name
+        return _check(subject, case)
+    return not names
+
+
+def _search(home: Site) -> None:
+    subject, report = home.subject, home.subject.session.report
+    light = max(x.size for x in [*home.values, home.out]) > _LARGE
     open_ = [i for i in subject.wrt if home.values[i].size]
-    for fault in () if subject.first else habits.faults(home):
-        if fault.slot is None or fault.slot in open_ or fault.cause == "changed input":
-            record(fault)
-        if not fault.warning and fault.cause != "changed input":
-            open_ = [i for i in open_ if i != fault.slot]
+    if not subject.first:
+        open_ = [i for i in check_habits(home) if i in open_]
     light = light or subject.first is not None
     open_ = [i for i in open_ if _examine(home, i, light, True) and _resolve(home, i, light)]
     for site, changed, special in scenarios.sites(home, light) if open_ else ():
@@ -66,7 +78,22 @@ def _check(subject: Subject, case: str) -> bool:
         open_ = [i for i in open_ if _examine(site, i, light, special, i in changed)]
         if not open_:
             break
-    return len(report.findings) == before
+
+
+def check_habits(site: Site) -> list[int]:
+    """Return the inputs whose gradients are still worth comparing with the forward."""
+    open_ = list(site.subject.wrt)
+    for fault in habits.faults(site):
+
+        def retry(values: Values, _: int | None, fault: Fault = fault) -> Fault | None:
+            again = habits.faults(_like(site, values))
+            return next((f for f in again if (f.slot, f.cause) == (fault.slot, fault.cause)), None)
+
+        if fault.slot is None or fault.slot in open_ or fault.cause == "changed input":
+            record(fault if fault.element is None else shrink.smallest(fault, retry))
+        if fault.cause != "changed input":
+            open_ = [i for i in open_ if i != fault.slot]
+    return open_
 
 
 def _is_steady(home: Site) -> bool:
@@ -93,7 +120,7 @@ def _is_steady(home: Site) -> bool:
 
 
 def _learn_sizes(home: Site) -> None:
-    """The given inputs may all lie in a tail. Then the same inputs, drawn in, show the usual sizes."""
+    """The given inputs may all lie in a tail. Drawn in, they show the usual sizes."""
     values = list(home.values)
     for i in home.subject.wrt:
         if home.domains[i].size > 2:
@@ -170,9 +197,13 @@ def _resolve(home: Site, slot: int, light: bool) -> bool:
             least = min(least, 2 * verdict.window.blur / verdict.window.slope)
         if least < 20 * home.precision.rtol and not home.precision.half:
             break
-    for element in scenarios.elements(home, slot, 1) if least > _COARSEST else ():
-        if (w := probe(Line.of_element(home, slot, element), 6).window) and w.slope:
-            least = min(least, 2 * w.blur / w.slope)
+    if least > _COARSEST and (elements := scenarios.elements(home, slot, 3)):
+        lines = [
+            scenarios.together(home, slot),
+            *(Line.of_element(home, slot, e) for e in elements),
+        ]
+        windows = [line.window(home.precision.step * k) for line in lines for k in (0.2, 1, 5)]
+        least = min([least, *(2 * w.blur / w.slope for w in windows if w and w.slope)])
     if least > _COARSEST and peak(home.gradients[slot]) <= home.atol(slot) + _rounding(home, slot):
         least = _resolve_zero(home, slot)
     report, name = subject.session.report, subject.slots[slot].name
@@ -203,5 +234,8 @@ def _resolve_zero(home: Site, slot: int) -> float:
     swing = max((norm(home.g * (v[0] - home.out)) for v in visits if v), default=0.0)
     if swing > 0:
         return 8 * home.noise(home.live) / swing
-    huge = home.visit({slot: home.rounded(slot, x * 0 + home.precision.largest**0.45)}, slot)
-    return 0.0 if huge is None or np.array_equal(huge[0], home.out) else np.inf
+    # A large output may swallow even a huge move, but not a NaN.
+    swamped = peak(home.out) > 1e3 * max(size, 1)
+    extreme = np.full(x.shape, np.nan if swamped else home.precision.largest**0.45)
+    visit = home.visit({slot: home.rounded(slot, extreme)}, slot)
+    return 0.0 if (np.array_equal(visit[0], home.out) if visit else not swamped) else np.inf

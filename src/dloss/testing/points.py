@@ -21,7 +21,7 @@ class Around(NamedTuple):
 
 def _reach(site: Site, slot: int, radius: float) -> np.ndarray:
     x, precision = finite(site.values[slot].ravel()), PRECISIONS[site.subject.slots[slot].dtype]
-    return np.maximum(radius * site.domains[slot].size, 2 * precision.spacing(x))
+    return np.maximum(radius * min(site.domains[slot].size, 1), 2 * precision.spacing(x))
 
 
 def _shaken(site: Site, slot: int, radius: float) -> np.ndarray:
@@ -75,7 +75,7 @@ def _around(site: Site, slot: int, v: np.ndarray, radius: float) -> Around | Non
     # Where several kinks meet, the samples miss some of the slopes.
     several = any(min(s - low, high - s) > (high - low) / 10 for s in slopes)
     gap = max(low - here, here - high) - allowed - (4 * (high - low) if several else 0)
-    return Around(radius * site.domains[slot].size, low, high, gap, offset, noise)
+    return Around(radius * min(site.domains[slot].size, 1), low, high, gap, offset, noise)
 
 
 def _outlier(site: Site, slot: int, v: np.ndarray) -> Around | None:
@@ -86,9 +86,10 @@ def _outlier(site: Site, slot: int, v: np.ndarray) -> Around | None:
         outer = _around(site, slot, v, radius)
         if inner and outer and inner.gap > 0 and outer.gap > 0:
             drift = max(abs(inner.low - outer.low), abs(inner.high - outer.high))
-            if drift < min(inner.gap / 3, 0.1 * max(usual, abs(inner.low), abs(inner.high))):
+            steepest = max(-inner.low, inner.high)
+            if drift < inner.gap / 3 and steepest <= 1.03 * max(-outer.low, outer.high):
                 reach = float(_reach(site, slot, radius / 4)[v != 0].max())
-                fits = inner.offset <= inner.noise + (drift + site.rtol(slot) * usual) * reach
+                fits = inner.offset <= inner.noise + (drift + site.rtol(slot) * steepest) * reach
                 # A flat spot that is too small for the forward to show may be real.
                 return inner if fits and not 0 < agreed * inner.gap < inner.noise else None
         if (

@@ -31,6 +31,11 @@ def search(line: Line, tries: int) -> Iterator[Window]:
             h, way, misses = h / 8, -1, misses + 1
             continue
         yield w
+        if not w.changes.any() and not w.slope:  # Only a long step could show more.
+            if site.home is not None or h >= _LONGEST or way < 0:
+                return
+            h, way = _LONGEST, 1
+            continue
         site.steps[kind] = min(max(h, site.precision.step / 64), site.precision.step * 16, _LONGEST)
         if way <= 0 and w.bend > 2 * (w.noise + w.slack):
             h, way = h / (16 if w.bend > 1e3 * (w.noise + w.slack) else 3), -1
@@ -54,10 +59,21 @@ def _investigate(line: Line, h: float, split: bool) -> Verdict:
     best = None
     for factor in 1, 1 / 4, 4, 1 / 20, 20, 1 / 400:
         w = line.window(h * factor, 4) if h * factor <= 2 * _LONGEST else None
-        if w and w.accuses and (verdict := _try(line, w, split)):
+        if w and not _may_jump(line, w) and w.accuses and (verdict := _try(line, w, split)):
             return verdict
         best = sharpest(best, w)
     return Verdict(line, best)
+
+
+def _may_jump(line: Line, w: Window) -> bool:
+    """Large inputs may allow no step that is short enough to fall between a forward's jumps."""
+    site, slot, distance = line.site, line.slot, w.length / len(line.index)
+    if site.home is not None:
+        return distance > site.jumps.get(slot, np.inf)
+    if w.scatter > max(8 * w.tolerance, 0.3 * w.slope):
+        shortest = min(distance, site.jumps.get(slot, np.inf))
+        site.jumps[slot] = max(shortest, site.domains[slot].size / 4)
+    return False
 
 
 def _try(line: Line, w: Window, split: bool) -> Verdict | None:
@@ -112,7 +128,7 @@ def _repeats(line: Line, w: Window) -> bool:
 
 def _shorter(line: Line, h: float, error: float) -> Window | None:
     """A shorter window that agrees sharply. Then the longer one ran over jumps in the forward."""
-    while (h := h / 4) > 1e-6:
+    while (h := h / (2 if line.site.precision.half else 4)) > 1e-6:
         w = line.window(h)
         if w and w.blur < abs(error) / 2:
             return w
@@ -122,7 +138,7 @@ def _shorter(line: Line, h: float, error: float) -> Window | None:
 
 
 def _longer(line: Line, w: Window) -> Window | None:
-    """A longer window that agrees sharply. Then the shorter one sat on a step of coarse rounding."""
+    """A longer window that agrees sharply. Then the shorter one saw only coarse rounding."""
     h, most = w.h, 0.05 * max(1, 1 / float(np.abs(line.v).max()))
     while (h := h * 8) < 8 * most:
         other = line.window(min(h, most))

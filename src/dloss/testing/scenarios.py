@@ -25,6 +25,10 @@ def _changes(home: Site, light: bool) -> Iterator[tuple[str, Change, bool]]:
     def spread(x: np.ndarray, size: float, bold: float) -> np.ndarray:
         return x * 10 ** (bold * rng.uniform(-3, 1 if half else 2, x.shape))
 
+    def evenly(x: np.ndarray, size: float, bold: float) -> np.ndarray:
+        ranks = rng.permutation(x.size).reshape(x.shape) + rng.random(x.shape)
+        return np.sign(x) * ranks / x.size * 12**bold
+
     yield "exact zeros", lambda x, *_: np.where(some(x), 0.0, x), True
     yield "large magnitudes", grown(30), False
     if light:
@@ -33,7 +37,7 @@ def _changes(home: Site, light: bool) -> Iterator[tuple[str, Change, bool]]:
     yield "whole numbers and ties", lambda x, *_: np.sign(x) * np.ceil(np.abs(x)), True
     yield "small magnitudes", lambda x, size, bold: x * (0.03 if half else 2e-3) ** bold, False
     yield "mixed magnitudes", spread, False
-    yield "magnitudes of a few units", grown(4), False
+    yield "magnitudes from 0 to 12", evenly, False
     if not half:
         yield "very large magnitudes", grown(500), False
 
@@ -52,7 +56,7 @@ def _changed(home: Site, slot: int, change: Change, bold: float) -> np.ndarray:
 def sites(home: Site, light: bool) -> Iterator[tuple[Site | Raised, list[int], bool]]:
     """Sites inside the function's domain, with the inputs that changed and if they are special.
 
-    A forward that raises or is not finite marks the domain's end. A backward that raises is a fault.
+    The domain ends where the forward raises or is not finite. A backward that raises is a fault.
     """
     subject, wrt = home.subject, home.subject.wrt
     for name, change, special in _changes(home, light):
@@ -81,7 +85,7 @@ def sites(home: Site, light: bool) -> Iterator[tuple[Site | Raised, list[int], b
 
 
 def _dense(site: Site, slot: int, signs: np.ndarray, chosen: np.ndarray, how: str = "") -> Line:
-    """Steps shrink near the ends of the domain, where a logarithm may be, unless `how` is "bold"."""
+    """Steps shrink near the domain's ends, where a logarithm may be, unless `how` is "bold"."""
     index = np.flatnonzero(chosen)
     x, (low, high, size) = site.values[slot].ravel()[index], site.domains[slot]
     signs = np.where(x <= low, 1, np.where(x >= high, -1, signs[index]))

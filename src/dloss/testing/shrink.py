@@ -21,9 +21,10 @@ def _cut(subject: Subject, values: Values, slot: int, axis: int, keep: slice) ->
         cut.append(x if place is None else x[(slice(None),) * place + (keep,)].copy())
         floats += place is not None and x.dtype.kind == "f" and x.shape != shape
     for before, after in zip(values, cut, strict=True):
-        if before.dtype.kind in "iu" and (after is before or floats and before.max() <= length):
-            if keep.start or after.max(initial=0) >= keep.stop:
-                return None
+        indexes = after is before or floats and before.max(initial=0) <= length
+        outside = keep.start or after.max(initial=0) >= keep.stop
+        if before.dtype.kind in "iu" and indexes and outside:
+            return None
     sizes = [a for a in trees.leaves(subject.arguments) if type(a) is int]
     return None if length in sizes or length + 1 in sizes else cut
 

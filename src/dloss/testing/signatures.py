@@ -21,14 +21,20 @@ _ALIASES = {
     "p": ("rate",),
     "training": ("train",),
 }
+
+
+def _classes(arguments: dict[str, Any]) -> int:
+    """A tree has one more class than its weight has rows."""
+    weight = arguments.get("weight")
+    return (
+        len(weight) + 1 if weight is not None and weight.ndim == 2 else arguments["input"].shape[1]
+    )
+
+
 # Parameters that the operators lack, and whose values follow from their arguments.
 _DERIVED: dict[str, Callable[[dict[str, Any]], Any]] = {
-    "num_classes": lambda a: (
-        len(a["weight"]) + 1
-        if a["input"].ndim == 2 and "weight" in a and a["weight"].ndim == 2
-        else a["input"].shape[1]
-    ),
-    "soft_label": lambda a: a["target"].dtype.kind == "f",
+    "num_classes": _classes,
+    "soft_label": lambda arguments: arguments["target"].dtype.kind == "f",
 }
 _KEYS = ("key", "rng")
 
@@ -45,7 +51,8 @@ class Signature:
         self.names: dict[str, str] = {}  # theirs, by ours
         for ours in definition.defaults:
             free = [n for n in (ours, *_ALIASES.get(ours, ())) if n not in self.names.values()]
-            self.names |= {ours: n for n in free[::-1] if n in self.parameters}
+            if theirs := next((name for name in free if name in self.parameters), None):
+                self.names[ours] = theirs
         spare = [
             p.name
             for p in self.parameters.values()

@@ -71,12 +71,13 @@ class Site:
         self.out, self.live = finite(self.run.out), np.isfinite(self.run.out)
         self.whole = bool(self.live.all())
         dtypes = [subject.slots[i].dtype for i in subject.wrt] + [*map(dtype_of, self.run.outputs)]
-        self.precision = coarsest(*dtypes)
+        self.precision = coarsest(subject.inside, *dtypes)
         self.g = draw_upstream(self.run) if upstream is None else upstream
         self.gradients = self.run.pull(self.g)
         if upstream is None:
             self._fit_upstream()
         self.jitter = home.jitter if home else 0.0  # between calls on the same inputs
+        self.jumps: dict[int, float] = home.jumps if home else {}  # a distance that has shown one
         self.steps: dict[tuple[int, bool], float] = {}  # the last that served, by kind of line
         self.output_size = np.array([rms(piece) for piece in self.run.split(self.out)])
         self.slope_size = {
@@ -109,7 +110,7 @@ class Site:
         domains = {i: Domain.of(self.values[i]) for i in self.subject.wrt}
         for i, at_home in self.home.domains.items() if self.home else ():
             high = np.inf if at_home.high == 1 < peak(self.values[i]) else at_home.high
-            size = domains[i].size if self.values[i].any() else at_home.size
+            size = domains[i].size if self.values[i].any() else min(at_home.size, 1)
             domains[i] = Domain(at_home.low, high, size)
         return domains
 
@@ -132,7 +133,7 @@ class Site:
         return roundings * self.precision.eps * max(norm(each[changed]), hidden) + self.jitter
 
     def rtol(self, slot: int) -> float:
-        """exp(x − logsumexp(x)) is only as exact as x. Made-up inputs may be ill-conditioned too."""
+        """exp(x − logsumexp(x)) is only as exact as x. Made-up inputs may be ill-conditioned."""
         p, size = self.precision, self.domains[slot].size
         if self.home is None:
             return max(p.rtol, min(2 * p.eps * size, 0.1))
@@ -141,7 +142,8 @@ class Site:
     def atol(self, slot: int) -> float:
         """The rounding of a gradient's entry that is a difference of terms of the usual size."""
         p, usual = self.precision, self.slope_size[slot] * self._top_upstream
-        return (1 if p.half else 4) * p.eps * usual + p.tiny * (p.eps if p.name == "float16" else 1)
+        share = p.eps if p.half else 4 * p.eps if self.home is None else p.rtol
+        return share * usual + p.tiny * (p.eps if p.name == "float16" else 1)
 
     @functools.cached_property
     def _top_upstream(self) -> float:

@@ -113,6 +113,7 @@ class Subject:
         self.first: tuple[Subject, int] | None = None  # if this is that subject's i-th gradient
         self.chosen = False  # whether the caller named `wrt`
         self.offered = self.floats  # the arrays that a NumPy pullback has a place for
+        self.inside = "float64"  # the coarsest dtype that it has been seen to compute in
         self.several = False  # whether the function returns more than a bare array
 
     def _slot(self, name: str, leaf: Any) -> Any:

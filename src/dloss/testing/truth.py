@@ -9,6 +9,8 @@ from dloss.testing.operators import Definition
 from dloss.testing.precision import finite
 
 ROW_SUMS = "row sums"  # a reduction that dloss lacks, and that optax's KL divergence has
+# What a function like linear_log_probs may return.
+COLUMNS = ("log-probabilities", "log-probabilities and entropies", "all three results")
 _NUDGE = 1e-7
 _LOGITS = ("input", "student_logits", "teacher_logits")
 
@@ -22,13 +24,25 @@ def _is_float(a: Any) -> bool:
     return isinstance(a, np.ndarray) and a.dtype.kind == "f"
 
 
-def _solve(call: Call, arrays: list[Any], g: Any, rows: bool, mask: Any) -> dict[str, np.ndarray]:
+def _seen(value: np.ndarray, view: str) -> np.ndarray:
+    if view in COLUMNS:
+        return np.moveaxis(value, -1, 0)[: COLUMNS.index(view) + 1]
+    return value.sum(-1) if view == ROW_SUMS else value
+
+
+def _unseen(g: np.ndarray, shape: tuple[int, ...], view: str) -> np.ndarray:
+    """The upstream gradient of the value, from that of its view."""
+    if view in COLUMNS:
+        return np.stack([*g, *np.zeros((shape[-1] - len(g), *shape[:-1]))], -1)
+    return np.broadcast_to(g[..., None] if view == ROW_SUMS else g, shape)
+
+
+def _solve(call: Call, arrays: list[Any], g: Any, view: str, mask: Any) -> dict[str, np.ndarray]:
     op, _, options = call
     value = np.asarray(op.evaluate(np, arrays, options), float) * mask
-    results = {"value": value.sum(-1) if rows else value}
+    results = {"value": _seen(value, view)}
     if g is not None:
-        g = g.reshape(results["value"].shape)
-        g = np.broadcast_to(g[..., None] if rows else g, value.shape) * mask
+        g = _unseen(g.reshape(results["value"].shape), value.shape, view) * mask
         wanted = [_is_float(a) for a in arrays]
         gradients = op.differentiate(np, np.asarray(g, arrays[0].dtype), arrays, options, wanted)
         for name, gradient in zip(op.arrays, gradients, strict=True):
@@ -39,29 +53,29 @@ def _solve(call: Call, arrays: list[Any], g: Any, rows: bool, mask: Any) -> dict
     return {name: np.asarray(a, float).ravel() for name, a in results.items()}
 
 
-def _bound(definition: Definition, arguments: dict[str, Any]) -> tuple[Call, bool]:
-    rows = arguments.get("reduction") == ROW_SUMS
-    call = definition.call(arguments | {"reduction": "none"} if rows else arguments)
+def _bound(definition: Definition, arguments: dict[str, Any]) -> tuple[Call, str]:
+    view = arguments.get("reduction", "")
+    call = definition.call(arguments | {"reduction": "none"} if view == ROW_SUMS else arguments)
     if call.op.check_indices:
         call.op.check_indices(np, *call.arrays, call.options)
     if call.op.linear:  # Dropout: the function under test draws its own mask.
         call = call._replace(arrays=(call.arrays[0], None))
-    return call, rows
+    return call, view
 
 
 def value(definition: Definition, arguments: dict[str, Any]) -> np.ndarray:
-    call, rows = _bound(definition, arguments)
-    return _solve(call, list(call.arrays), None, rows, 1.0)["value"]
+    call, view = _bound(definition, arguments)
+    return _solve(call, list(call.arrays), None, view, 1.0)["value"]
 
 
 def results(
     definition: Definition, arguments: dict[str, Any], g: np.ndarray, mask: Any, wide: bool
 ) -> dict[str, Truth]:
     """The value, and each floating array's gradient by name. `wide` asks for more than float64."""
-    call, rows = _bound(definition, arguments)
-    plain = _solve(call, list(call.arrays), g, rows, mask)
+    call, view = _bound(definition, arguments)
+    plain = _solve(call, list(call.arrays), g, view, mask)
     arrays = [a.astype(np.longdouble) if _is_float(a) else a for a in call.arrays]
-    true = _solve(call, arrays, g, rows, mask) if wide else plain
+    true = _solve(call, arrays, g, view, mask) if wide else plain
     scale, rng = {name: np.abs(a) for name, a in true.items()}, np.random.default_rng(0)
 
     def nudged(name: str, a: Any) -> Any:
@@ -73,6 +87,6 @@ def results(
 
     for _ in range(6):
         arrays = [*map(nudged, call.op.arrays, call.arrays)]
-        for name, a in _solve(call, arrays, nudged("", g), rows, mask).items():
+        for name, a in _solve(call, arrays, nudged("", g), view, mask).items():
             scale[name] = np.maximum(scale[name], finite(np.abs(a - plain[name])) / _NUDGE)
     return {name: Truth(true[name], scale[name]) for name in true}

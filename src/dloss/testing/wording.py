@@ -70,7 +70,9 @@ def _reproduce(fault: Fault, index: tuple[int, ...] | None) -> str:
         lines.append(framework.recipe(call, name, "g", None))
     at = f"{list(index)} " if index else ""
     hint = (
-        "" if index is None or fault.expected is None else f"  # {at}should be {fault.expected:.6g}"
+        ""
+        if index is None or fault.expected is None
+        else f"  # {at}should be {fault.expected + 0.0:.6g}"
     )
     return "\n".join([*lines, f"print(grad){hint}"])
 

@@ -1,0 +1,79 @@
+"""`dloss check`."""
+
+import json
+import sys
+
+import pytest
+
+from dloss.cli import main
+
+KERNELS = """
+import torch
+
+print("loading")
+
+class Cube(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x**3
+
+    @staticmethod
+    def backward(ctx, g):
+        return 2 * g * ctx.saved_tensors[0] ** 2
+
+def entropy(logits, labels, scale=1):
+    return torch.nn.functional.cross_entropy(logits, labels) * scale
+
+def batch():
+    return torch.randn(3, 4), torch.tensor([0, 3, 1])
+
+def swamped(x):
+    return x.sin().sum() + 1e9
+"""
+
+
+@pytest.fixture(autouse=True)
+def kernels(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (tmp_path / "kernels.py").write_text(KERNELS)
+    (tmp_path / "broken.py").write_text("raise OSError('no driver')")
+
+
+@pytest.mark.parametrize(
+    ("line", "status", "text"),
+    [
+        ("kernels.py:entropy --like cross_entropy --dtype bfloat16", 0, "PASSED"),
+        ("kernels.py:entropy --like cross_entropy --strict", 1, "loss of accuracy"),
+        ("kernels.py:entropy --like cross_entropy --set scale=1.1", 1, "1.1 times"),
+        ("kernels.py:entropy --inputs batch --wrt logits", 0, "PASSED"),
+        ("torch.nn.functional:kl_div --like kl_div", 1, "gradient of target: NaN"),
+        ("torch.nn:NLLLoss --like nll_loss", 0, "PASSED"),
+        ("torch:matmul --shape 2x3 3 --dtype float64", 0, "PASSED"),
+        ("kernels.py:swamped", 3, "INCONCLUSIVE"),
+        ("kernels.py", 2, "expected FILE.py:NAME"),
+        ("absent.py:f", 2, "no file absent.py"),
+        ("kernels.py:absent", 2, "has no absent"),
+        ("broken.py:f", 2, "no driver"),
+        ("kernels.py:entropy --like entropy", 2, "like must be one of"),
+        ("kernels.py:entropy --like cross_entropy --device abacus", 2, "cannot be used"),
+    ],
+)
+def test_exit_status(capsys, line, status, text):
+    assert main(["check", *line.split()]) == status
+    assert text in capsys.readouterr()[status == 2]
+
+
+def test_json_holds_a_script_that_runs(capsys):
+    assert main(["check", "kernels.py:Cube", "--json"]) == 1
+    (finding,) = json.loads(capsys.readouterr().out)["findings"]
+    assert finding["got"] == pytest.approx(finding["expected"] * 2 / 3, rel=1e-3)
+    exec(finding["reproduce"], names := {})
+    assert names["grad"].item() == pytest.approx(finding["got"])
+
+
+def test_a_huge_shape_is_refused(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["check", "torch:sin", "--shape", "1000000x1000000"])
+    assert "more than" in capsys.readouterr().err
