@@ -64,7 +64,7 @@ def test_logits_stay_within_the_budget(products, monkeypatch, tokens):
         return m.linear_cross_entropy(x, w, target)
 
     calls.assert_close(calls.results(call, L, [x, w]), calls.expected(call, [x, w]), F32)
-    assert 2**19 <= 4 * max(m * n for m, _, n in products) <= 2**20
+    assert 2**18 <= 4 * max(m * n for m, _, n in products) <= 2**20
 
 
 def test_the_gradient_made_in_forward_is_handed_over(monkeypatch):

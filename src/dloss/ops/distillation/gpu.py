@@ -14,12 +14,12 @@ from dloss.gpu.math import INF, clamp, log, log1p_ratio, nan_where, root_exp, ti
 from dloss.gpu.softmax import below, load_logits
 from dloss.gpu.sums import Outcome, outcome_of, report, shared, summing
 from dloss.gpu.tiles import Classes, Tiles
-from dloss.gpu.views import Span, Tile, Value, View, load, locate, store
+from dloss.gpu.views import ABSENT, Span, Tile, Value, View, load, locate, store
 from dloss.ops.base import Arrays
 from dloss.ops.distillation import STATISTICS, Options, in_order
 from dloss.ops.softmax.excess_gpu import excess
 
-_TILE, _WARPS = 2048, 8  # Eight elements a thread leave registers for the arithmetic.
+_TILE, _WARPS = 1024, 4  # Eight elements a thread leave registers for the arithmetic.
 _SAVED = "p_tops", "q_tops", "p_log_sums", "q_log_sums", "p_wholes", "q_wholes"
 
 
@@ -39,7 +39,7 @@ def _kept(mask: View, tile: Tile) -> Value:
 def _piece(span: Span, tile: Tile, first: Value) -> Tile:
     """The tile of the same rows that begins at the column `first`."""
     COLUMNS: tl.constexpr = tile.columns.shape[1]
-    index = (tile.index[0] + first // COLUMNS,)
+    index: Value = (tile.index[0] + first // COLUMNS,)
     for axis in tl.static_range(1, len(tile.index)):
         index = index + (tile.index[axis],)
     return Tile(index, tile.rows, tl.arange(0, COLUMNS)[None, :] < span.columns - first)
@@ -188,8 +188,9 @@ def _constants(options: Options) -> dict:
 def forward(arrays: Arrays, results: Arrays, options: Options) -> None:
     loss, *saved = results
     tiles = _tiles(arrays, saved, options, {"out": loss if options.reduction == "none" else None})
-    (columns, rows, *_), span = tiles.plan.lengths, tiles.plan.span
-    whole_rows = span._replace(counts=(span.counts[0] and 1, *span.counts[1:]))
+    columns, rows, *_ = tiles.plan.lengths
+    span: Value = tiles.plan.span
+    whole_rows = span if span.axis0 is ABSENT else span._replace(axis0=1)
     programs = math.prod(tiles.plan.counts[1:])
     outcome = outcome_of(options.reduction, loss, *saved[STATISTICS:])
     with summing(outcome, programs, loss.device) as outcome:

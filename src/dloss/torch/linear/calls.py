@@ -16,7 +16,8 @@ from dloss.torch.bridge import run
 
 def prepare(op: Operator, call: Call, settings: Any, dtype: torch.dtype | None) -> Call:
     routes.check_tensors(op, call.arrays)
-    options, changes = call.options, dict[str, Any]()
+    options = call.options
+    changes: dict[str, Any] = {}
     kind = call.arrays[0].device.type
     if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
         narrow = str(torch.get_autocast_dtype(kind)).rpartition(".")[2]

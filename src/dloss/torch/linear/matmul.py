@@ -30,12 +30,12 @@ class Matmul(NamedTuple):
         same = a.dtype == out.dtype == self.dtype
         if same and (self.library == "torch" or start is None):
             self._whole(a, b, out, start)
-        elif out.is_cuda and start is None:
-            torch.mm(a, b, out_dtype=out.dtype, out=out)
-        elif out.is_cuda:
-            torch.addmm(start, a, b, out_dtype=out.dtype, out=out)  # type: ignore[call-overload]
-        else:
+        elif not out.is_cuda:
             self._in_blocks(a, b, out, None if start is None else start.expand_as(out))
+        elif start is None:
+            torch.mm(a, b, out_dtype=out.dtype, out=out)
+        else:
+            torch.addmm(start, a, b, out_dtype=out.dtype, out=out)
 
     def _whole(self, a: Tensor, b: Tensor, out: Tensor, start: Tensor | None = None) -> None:
         if self.library == "numpy":

@@ -89,7 +89,9 @@ class _Layout:
             return DTensor.from_local(loss_of(call), self.mesh, self.everywhere)
         wide = options._replace(reduction="sum", dtype=checks.promote("float32", options.dtype))
         loss = loss_of(Call(op, arrays, wide))
-        both = torch.stack([loss, _divisor(*arrays[-2:], classes, options).to(loss.dtype)])
+        both = torch.stack(
+            [loss, _divisor(arrays[-2], arrays[-1], classes, options).to(loss.dtype)]
+        )
         both = DTensor.from_local(both, self.mesh, self.placements(Replicate(), Partial()))
         loss, count = both.full_tensor()
         loss = reduce(xp, loss, options.reduction, count).to(getattr(torch, options.dtype))
@@ -136,9 +138,11 @@ def cross_entropy(call: Call, whole: Whole) -> DTensor:
 
     def loss_of(call: Call) -> Tensor:
         z, label, weights = call.arrays
-        plain = _linear.Options(*call.options, 1.0, None, 0.0, work)
+        plain = _linear.Options(
+            **call.options._asdict(), logit_scale=1.0, softcap=None, z_loss=0.0, matmul=work
+        )
         flat = z.movedim(axis, -1).reshape(label.numel(), shard.width), label.reshape(-1), weights
-        loss = whole(Call(operators.CROSS_ENTROPY, flat, operators.Options(*plain, *shard)))
+        loss = whole(Call(operators.CROSS_ENTROPY, flat, shard.added_to(plain)))
         return loss.view(label.shape) if call.options.reduction == "none" else loss
 
     return layout.joined(loss_of, Call(call.op, arrays, options), shape, classes)
@@ -155,5 +159,5 @@ def linear_cross_entropy(call: Call, whole: Whole) -> DTensor:
     if layout.vocabulary is None:
         return layout.joined(whole, Call(call.op, arrays, options), shape, classes)
     shard = layout.shard(classes, len(arrays[1]), arrays[3])
-    own = Call(operators.LINEAR_CROSS_ENTROPY, arrays, operators.Options(*options, *shard))
+    own = Call(operators.LINEAR_CROSS_ENTROPY, arrays, shard.added_to(options))
     return layout.joined(lambda call: run(calls.with_ahead(call)), own, shape, classes)

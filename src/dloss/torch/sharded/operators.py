@@ -28,6 +28,9 @@ class Shard(NamedTuple):
     width: int
     widest: int
 
+    def added_to(self, options: linear_cross_entropy.Options) -> Any:
+        return Options._make((*options, *self))
+
 
 # An operator's options are flat, since they become the arguments of torch.ops.dloss.
 _FIELDS = typing.get_type_hints(linear_cross_entropy.Options) | typing.get_type_hints(Shard)
