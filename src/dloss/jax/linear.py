@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 
 from dloss.backends import choice
 from dloss.jax import bridge
+from dloss.jax.passes import is_still
 from dloss.jax.sharding import mesh_of, with_shardings_inferred
 from dloss.ops import checks, cross_entropy, heads, labels
 from dloss.ops import linear_cross_entropy as linear
@@ -54,7 +55,7 @@ def _total(options: Options, backend: str, head: Head, chunks: Chunks) -> jax.Ar
 
 def _total_jvp(options: Options, backend: str, arrays: Any, tangents: Any) -> Any:
     """A scalar's gradient can be made while the logits exist, which saves one matmul of four."""
-    moving = [{i: t for i, t in enumerate(part) if not bridge.is_still(t)} for part in tangents]
+    moving = [{i: t for i, t in enumerate(part) if not is_still(t)} for part in tangents]
 
     def step(sums: Any, chunk: Chunks) -> Any:
         parts = arrays[0], chunk

@@ -3,7 +3,8 @@
 `custom_vjp` would rule out forward mode, and `custom_jvp` alone cannot name a backward pass.
 """
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,37 +13,41 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from dloss.ops.base import Arrays
+from dloss.jax.sharding import mesh_of
 
-Function = Callable[..., Sequence[jax.Array]]
+Function = Callable[..., Any]  # from trees of arrays to a tree of arrays
+
+NOT_LOCAL = "backend 'cpu' needs arrays on one CPU device, and no export; use 'auto' or 'formula'"
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Opaque:
-    """Call it on arrays and Nones. Under a transformation it is `formula`, unless said otherwise.
-
-    `kernel` replaces the formula in a program for one CPU device; `required` forbids other programs.
-    `transpose(g, *arguments)` gives a cotangent or None for each argument, where the function is
-    linear in some of them; it may not read those.
-    """
+    """Under a transformation it is `formula`, unless a field says otherwise."""
 
     name: str
     formula: Function
-    results: Sequence[Any]  # each result's shape and dtype
-    kernel: Function | None = None
-    required: bool = False
-    transpose: Callable[..., Arrays] | None = None
+    results: Any  # a tree of shapes and dtypes
+    kernel: Function | None = None  # replaces the formula in a program for one CPU device
+    required: bool = False  # forbids any other program
+    # (g, *arguments) to cotangents, if it is linear in some arguments. It may not read those.
+    transpose: Function | None = None
+    # The function once vmap's axis is merged into every first axis. A result of None means zeros.
+    merged: Function | None = None
 
-    def __call__(self, *arguments: Any) -> list[jax.Array]:
+    def __post_init__(self) -> None:  # The results may be given as tracers, which must not be kept.
+        self.results = jax.tree.map(lambda r: jax.ShapeDtypeStruct(r.shape, r.dtype), self.results)
+
+    def __call__(self, *arguments: Any) -> Any:
         arrays, tree = jax.tree.flatten(arguments)
-        return _PRIMITIVE.bind(*arrays, function=self, tree=tree)
+        results = _PRIMITIVE.bind(*arrays, function=self, tree=tree)
+        return jax.tree.structure(self.results).unflatten(results)
 
     def __repr__(self) -> str:
         return self.name
 
 
 def _flat(function: Function, tree: Any) -> Function:
-    return lambda *arrays: list(function(*tree.unflatten(arrays)))
+    return lambda *arrays: jax.tree.leaves(function(*tree.unflatten(arrays)))
 
 
 def _impl(*arrays: jax.Array, function: Opaque, tree: Any) -> Any:
@@ -51,7 +56,7 @@ def _impl(*arrays: jax.Array, function: Opaque, tree: Any) -> Any:
 
 
 def _abstract(*_: Any, function: Opaque, tree: Any) -> list[Any]:
-    return [jax.core.ShapedArray(r.shape, r.dtype) for r in function.results]
+    return [jax.core.ShapedArray(r.shape, r.dtype) for r in jax.tree.leaves(function.results)]
 
 
 def _lower(ctx: Any, *arrays: Any, function: Opaque, tree: Any) -> Any:
@@ -85,18 +90,30 @@ def _transpose(cotangents: Any, *arrays: Any, function: Opaque, tree: Any) -> An
     return [cotangent if ad.is_undefined_primal(a) else None for a, cotangent in pairs]
 
 
+def _merging(arrays: Any, slices: dict[int, jax.Array], function: Opaque, tree: Any) -> list[Any]:
+    size = len(next(iter(slices.values())))
+    stacks = (slices.get(i, jnp.broadcast_to(a, (size, *a.shape))) for i, a in enumerate(arrays))
+    merged = [a.reshape(math.prod(a.shape[:2]), *a.shape[2:]) for a in stacks]
+    results, structure = jax.tree.flatten(function.results)
+    found = structure.flatten_up_to(function.merged(*tree.unflatten(merged)))  # type: ignore[misc]
+    return [
+        jnp.zeros((size, *r.shape), r.dtype) if a is None else a.reshape(size, *r.shape)
+        for a, r in zip(found, results, strict=True)
+    ]
+
+
 def _batch(arrays: Any, axes: Any, function: Opaque, tree: Any) -> Any:
-    """Each slice that is large enough for a kernel gets a call of its own."""
-    if function.kernel is None or not all(jax.typeof(a).sharding.mesh.empty for a in arrays):
+    slices = {i: jnp.moveaxis(arrays[i], k, 0) for i, k in enumerate(axes) if k is not None}
+    if mesh_of(arrays) is not None or not (function.merged or function.kernel):
         results = jax.vmap(_flat(function.formula, tree), tuple(axes))(*arrays)
-    else:
-        slices = {i: jnp.moveaxis(arrays[i], k, 0) for i, k in enumerate(axes) if k is not None}
+    elif function.merged:
+        results = _merging(arrays, slices, function, tree)
+    else:  # Each slice is large enough for a kernel of its own.
         call = _flat(function, tree)
         results = jax.lax.map(lambda s: call(*(s.get(i, a) for i, a in enumerate(arrays))), slices)
     return results, [0] * len(results)
 
 
-NOT_LOCAL = "backend 'cpu' needs arrays on one CPU device, and no export; use 'auto' or 'formula'"
 _PRIMITIVE = Primitive("dloss")
 _PRIMITIVE.multiple_results = True
 _PRIMITIVE.def_impl(_impl)

@@ -59,7 +59,7 @@ def _by_row(
             x = jnp.where(mask, x, jnp.where(mask.any(axes, keepdims=True), -jnp.inf, 0))
         scores = _classes_second(x, axes)
         target = targets(labels, mask, axes, scores.shape[:1] + scores.shape[2:])
-        loss = run(cross_entropy.bind(scores, target, None, _LEFT_OUT, "none", 0.0))
+        loss = run(cross_entropy.bind(scores, target, None, _LEFT_OUT, "none", 0.0), by_row=True)
         return loss.reshape([x.shape[k] for k in others])
 
     return with_shardings_inferred(losses, (x, labels, as_array(where)), others)
@@ -70,7 +70,7 @@ def sigmoid_binary_cross_entropy(logits: ArrayLike, labels: ArrayLike) -> jax.Ar
     x = as_array(logits)
     dtype = checks.check_array("logits", x, checks.FLOATS)
     x, y = jnp.broadcast_arrays(x, as_array(labels, x))
-    return run(_giving(dtype, bce.bind(x, y, None, "none", None, None, False)))
+    return run(_giving(dtype, bce.bind(x, y, None, "none", None, None, False)), by_row=True)
 
 
 def softmax_cross_entropy(
@@ -127,5 +127,7 @@ def kl_divergence(
     )
     if where is not None:
         x, t = jnp.where(where, x, 0), jnp.where(where, t, 0)
-    terms = run(_giving(checks.work_dtype(x, t), kl_div.bind(x, t, "none", False)))
-    return terms.sum(axis).astype(dtype)
+    x, t = (a[None] for a in jnp.broadcast_arrays(x, t))  # The new axis is the one for vmap.
+    summed = tuple(k + 1 for k in _axes(axis, x.ndim - 1)[0])
+    call = _giving(checks.work_dtype(x, t), kl_div.bind(x, t, "none", False))
+    return run(call, by_row=True, summed=summed)[0].astype(dtype)

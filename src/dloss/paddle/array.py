@@ -1,9 +1,15 @@
 """A Paddle tensor as checks, kernels and formulas expect an array to behave."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import paddle
+
+
+@functools.cache
+def _name(dtype: Any) -> str:
+    return str(dtype).rpartition(".")[2]
 
 
 def _operator(function: Callable[..., paddle.Tensor], reflected: bool = False) -> Any:
@@ -18,7 +24,7 @@ def tensor_like(value: Any, like: paddle.Tensor) -> paddle.Tensor:
     """Paddle would refuse some Python numbers, and pass others through float32."""
     if isinstance(value, Array):
         return value.tensor
-    return paddle.to_tensor(value, like.dtype, like.place)
+    return paddle._C_ops.full([], value, like.dtype, like.place)
 
 
 class Array:
@@ -28,7 +34,7 @@ class Array:
 
     def __init__(self, tensor: paddle.Tensor) -> None:
         self.tensor, self.shape = tensor, tuple(tensor.shape)
-        self.dtype, self.ndim = str(tensor.dtype).rpartition(".")[2], len(self.shape)
+        self.dtype, self.ndim = _name(tensor.dtype), len(self.shape)
 
     @property
     def device(self) -> Any:
@@ -82,7 +88,7 @@ class Array:
     __add__ = __radd__ = _operator(paddle.add)
     __mul__ = __rmul__ = _operator(paddle.multiply)
     __sub__, __rsub__ = _operator(paddle.subtract), _operator(paddle.subtract, reflected=True)
-    __truediv__ = _operator(paddle.divide)
+    __truediv__ = _operator(lambda a, b: a * b**-1)  # Paddle's division has no third derivative.
     __and__, __or__ = _operator(paddle.bitwise_and), _operator(paddle.bitwise_or)
     __xor__ = _operator(paddle.bitwise_xor)
     __lshift__ = _operator(paddle.bitwise_left_shift)

@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ import paddle
 from dloss.backends import choice
 from dloss.cpu.host import HUGE, Host, ask_for_huge_pages
 from dloss.ops.base import Arrays, Call
+from dloss.ops.checks import FLOATS
 from dloss.paddle import graph
 from dloss.paddle import namespace as xp
 from dloss.paddle.array import Array
@@ -19,10 +21,13 @@ _CPU = paddle.CPUPlace()
 
 
 class _PaddleHost(Host):
-    """Importing Paddle sets OMP_NUM_THREADS, which `Host.threads` reads."""
+    def threads(self) -> int:
+        """As many as Paddle's own operators use. Importing Paddle sets the variable if need be."""
+        count = os.environ.get("OMP_NUM_THREADS", "")
+        return max(1, int(count)) if count.isdecimal() else 1
 
     def empty(self, shape: Sequence[int], dtype: str, like: Any = None) -> Array:
-        array = Array(paddle.empty(shape, dtype, device=_CPU))
+        array = Array(paddle._C_ops.empty(shape, getattr(paddle, dtype), _CPU))
         if (size := _bytes(array)) >= HUGE:
             ask_for_huge_pages(array.data_ptr(), size)
         return array
@@ -30,6 +35,9 @@ class _PaddleHost(Host):
     def write(self, array: Any, values: float | tuple[float, ...] | np.ndarray) -> None:
         if type(array) is np.ndarray:
             return super().write(array, values)
+        if array.dtype == "float32" and type(values) is float:  # Many times faster.
+            ctypes.c_float.from_address(array.data_ptr()).value = values
+            return None
         exact = Array(paddle.to_tensor(np.asarray(values, np.float64), place=_CPU))
         source = xp.astype(exact, array.dtype)
         ctypes.memmove(array.data_ptr(), source.data_ptr(), _bytes(array))
@@ -92,10 +100,7 @@ def _stamps(arrays: Arrays) -> list[Any]:
 def _run(call: Call, kernel: bool) -> Array:
     op, arrays, options = call
     value, saved = _forward(call, kernel)
-    wanted = [
-        a is not None and not a.tensor.stop_gradient and a.tensor.is_floating_point()
-        for a in arrays
-    ]
+    wanted = [a is not None and not a.tensor.stop_gradient and a.dtype in FLOATS for a in arrays]
     if not paddle.is_grad_enabled() or not any(wanted):
         return value
     inputs = [a.tensor for a, want in zip(arrays, wanted, strict=True) if want]

@@ -9,10 +9,13 @@ import functools
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import paddle
 from paddle import Tensor
+
+from dloss.paddle.array import tensor_like
 
 # From the upstream gradient to each input's. Autograd is on in it if the pass is being recorded.
 Pullback = Callable[[Tensor], Sequence[Tensor]]
@@ -28,8 +31,6 @@ class _Hooks:
     last_pass: bool = False
 
     def at_value(self, upstream: Tensor) -> Tensor:
-        if self.pullback is None:
-            raise RuntimeError("backward ran a second time; give the first retain_graph=True")
         self.upstream = upstream
         return _one(upstream)
 
@@ -49,7 +50,11 @@ class _Hooks:
 
 
 def _one(like: Tensor) -> Tensor:
-    return paddle.full([], 1, like.dtype, device=like.place)
+    return tensor_like(1, like)
+
+
+def _cast(tensor: Tensor, dtype: Any) -> Tensor:
+    return tensor if tensor.dtype == dtype else tensor.astype(dtype)
 
 
 def _alias(tensor: Tensor) -> Tensor:
@@ -68,7 +73,9 @@ def attach(value: Tensor, inputs: Sequence[Tensor], pullback: Pullback) -> Tenso
         return value + sum(_unused(tensor) for tensor in inputs).astype(value.dtype)
     hooks, witness = _Hooks(pullback), np.ones((), np.float32)
     weakref.finalize(witness, hooks.on_release)
-    path = paddle.from_dlpack(witness).to(value.place)
+    path = paddle.Tensor(value=witness, place=paddle.CPUPlace(), zero_copy=True)
+    if not value.place.is_cpu_place():
+        path = path.to(value.place)
     for index, tensor in enumerate(inputs):
         if not tensor.size:
             path = path + _unused(tensor)
@@ -76,8 +83,8 @@ def attach(value: Tensor, inputs: Sequence[Tensor], pullback: Pullback) -> Tenso
         end = _alias(tensor)
         end.data = _one(tensor)
         end.register_hook(functools.partial(hooks.at_input, index))
-        path = path * end.astype("float32")
-    path = path.astype(value.dtype)
+        path = path * _cast(end, path.dtype)
+    path = _cast(path, value.dtype)
     path.data = value
     path.register_hook(hooks.at_value)
     return _alias(path)  # A caller's hooks and in-place changes then come before ours.

@@ -73,7 +73,7 @@ def cross_entropy(
 
     `label` holds class indices, with or without an axis of length 1 for the classes, or with
     `soft_label` probabilities in the shape of `input`. As in Paddle, `weight` scales a whole row by
-    its label's mean weight, and an unweighted mean counts ignored rows if `ignore_index` is negative.
+    its label's mean weight, and an unweighted mean counts the rows of a negative `ignore_index`.
     """
     x, target, w = (
         as_array("input", input),
@@ -103,10 +103,14 @@ def cross_entropy(
         labels.check_scores(scores, w)
         w = cast(xp, w, work)
 
-    loss = run(call, work) if use_softmax else _without_softmax(call, work)
+    if use_softmax and w is None and reduction != "none":  # The kernel can add the rows up.
+        loss = run(call._replace(options=call.options._replace(reduction="sum")), work)
+    else:
+        loss = run(call, work) if use_softmax else _without_softmax(call, work)
     counts = _row_weights(call, w, work) if w is not None or reduction == "mean" else None
     loss = times(xp, None if w is None else counts, loss)
-    loss = loss.reshape(shape) if reduction == "none" else total(xp, loss)
+    if loss.ndim:
+        loss = loss.reshape(shape) if reduction == "none" else total(xp, loss)
     if reduction == "mean":
         count = math.prod(rows) if counts is None else total(xp, counts)
         loss = divide(xp, loss, count, 0.0 if math.prod(x.shape) else math.nan)

@@ -1,0 +1,178 @@
+"""An operator's value, tangent and gradients as JAX functions, each by a kernel or the formula."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.custom_derivatives import SymbolicZero
+
+from dloss.jax import kernels
+from dloss.jax.opaque import NOT_LOCAL, Opaque
+from dloss.jax.sharding import mesh_of
+from dloss.ops.base import Arrays, Call, Operator
+
+# The elements from which a kernel repays its two calls into Python: where they measured equal.
+_WORTH_A_KERNEL = {
+    "binary_cross_entropy_with_logits": 2**14,
+    "cross_entropy": 2**11,
+    "distillation_loss": 2**9,
+    "dropout": 2**8,
+    "hsigmoid_loss": 2**12,
+    "kl_div": 2**17,
+    "nll_loss": 2**16,
+}
+
+
+class Plan(NamedTuple):
+    """All that is static in a call."""
+
+    op: Operator
+    options: Any
+    backend: str
+    by_row: bool = False  # Every array's first axis holds independent rows, which vmap may extend.
+    summed: tuple[int, ...] = ()  # axes of an elementwise loss, whose upstream then stays small
+
+    def on(self, arrays: Arrays) -> Call:
+        return Call(self.op, tuple(arrays), self.options)
+
+    def takes_kernel(self, arrays: Arrays) -> bool:
+        if self.backend != "auto":
+            return self.backend == "cpu"
+        size = math.prod(self.op.results(arrays, self.options)[0].shape), arrays[0].size
+        return (
+            jax.default_backend() == "cpu"
+            and all(isinstance(n, int) for n in size)  # An exported size may be a symbol.
+            and max(size) >= _WORTH_A_KERNEL[self.op.name]
+        )
+
+    def evaluate(self, arrays: Arrays) -> jax.Array:
+        return self.finish(self.op.evaluate(jnp, arrays, self.options))
+
+    def finish(self, terms: jax.Array) -> jax.Array:
+        return terms.sum(self.summed) if self.summed else terms
+
+    def differentiate(self, arrays: Arrays, g: jax.Array, wanted: Sequence[bool]) -> Arrays:
+        g = jnp.expand_dims(g, self.summed)
+        return self.op.differentiate(jnp, g, arrays, self.options, wanted)
+
+    def opaque(self, name: str, formula: Any, results: Any, **others: Any) -> Opaque:
+        if not self.by_row:
+            others["merged"] = None
+        return Opaque(f"{self.op.name}_{name}", formula, results, **others)
+
+    def unsaved(self, arrays: Arrays) -> jax.Array | None:
+        """In place of what a forward pass saves: the backward kernel then makes that itself."""
+        return kernels.nothing_saved(self.on(arrays)) if self.takes_kernel(arrays) else None
+
+
+def _forward(plan: Plan, arrays: Arrays) -> list[Any]:
+    """The value, and what the kernels save if they run."""
+    unsaved = plan.unsaved(arrays)
+
+    def formula(arrays: Arrays) -> list[Any]:
+        return [plan.evaluate(arrays), plan.unsaved(arrays) if unsaved is not None else None]
+
+    def kernel(arrays: Arrays) -> list[Any]:
+        terms, saved = kernels.forward(plan.on(arrays))
+        return [plan.finish(terms), saved]
+
+    shape, dtype, _ = plan.op.results(arrays, plan.options)[0]
+    value = jax.eval_shape(plan.finish, jax.ShapeDtypeStruct(shape, jnp.dtype(dtype)))
+    return plan.opaque(
+        "forward",
+        formula,
+        [value, unsaved],
+        kernel=None if unsaved is None else kernel,
+        required=plan.backend == "cpu",
+        merged=lambda arrays: [differentiable(plan, *arrays)[0], None],
+    )(arrays)
+
+
+def _backward(plan: Plan, arrays: Arrays, saved: Any, g: jax.Array, wanted: list[bool]) -> Arrays:
+    def kernel(arrays: Arrays, saved: jax.Array, g: jax.Array) -> Arrays:
+        return kernels.backward(plan.on(arrays), saved, jnp.expand_dims(g, plan.summed), wanted)
+
+    return plan.opaque(
+        "backward",
+        lambda arrays, _, g: plan.differentiate(arrays, g, wanted),
+        [a if want else None for a, want in zip(arrays, wanted, strict=True)],
+        kernel=None if saved is None else kernel,
+        required=plan.backend == "cpu",
+        merged=lambda arrays, _, g: _backward(plan, arrays, plan.unsaved(arrays), g, wanted),
+    )(arrays, saved, g)
+
+
+def _push(plan: Plan, arrays: Arrays, tangents: Arrays) -> jax.Array:
+    """The value's tangent, as the transpose of the formula's backward pass.
+
+    So both modes get that pass's accuracy, which autodiff of the value would not reach.
+    """
+    if plan.op.linear:
+        return plan.evaluate((tangents[0], *arrays[1:]))
+
+    def paired(g: jax.Array) -> Any:
+        gradients = plan.differentiate(arrays, g, [t is not None for t in tangents])
+        pairs = zip(gradients, tangents, strict=True)
+        return sum(jnp.sum(d * t) for d, t in pairs if t is not None)
+
+    return jax.grad(paired)(jnp.ones_like(plan.evaluate(arrays)))
+
+
+def _tangent(plan: Plan, arrays: Arrays, saved: Any, tangents: Arrays, value: Any) -> jax.Array:
+    """Like `_push`, but reverse mode turns it into `_backward`."""
+    wanted = [tangent is not None for tangent in tangents]
+    if plan.op.linear:  # Its derivative does not read the input.
+        arrays = None, *arrays[1:]
+
+    def formula(arrays: Arrays, _: Any, tangents: Arrays) -> jax.Array:
+        return _push(plan, arrays, tangents)
+
+    def transpose(g: jax.Array, arrays: Arrays, saved: Any, _: Arrays) -> Any:
+        nothing = (None,) * len(arrays)
+        if plan.op.linear:
+            return nothing, None, (differentiable(plan, g, *arrays[1:])[0], *nothing[1:])
+        return nothing, None, tuple(_backward(plan, arrays, saved, g, wanted))
+
+    def merged(arrays: Arrays, _: Any, tangents: Arrays) -> jax.Array:
+        value = jax.eval_shape(plan.evaluate, arrays)
+        return _tangent(plan, arrays, plan.unsaved(arrays), tangents, value)
+
+    kernel = None if saved is None else formula  # So that vmap keeps a kernel's slices apart.
+    tangent = plan.opaque(
+        "tangent", formula, value, kernel=kernel, transpose=transpose, merged=merged
+    )
+    return tangent(tuple(arrays), saved, tuple(tangents))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def differentiable(plan: Plan, *arrays: Any) -> list[Any]:
+    """The value, and what the kernels save."""
+    if mesh_of(arrays) is None:
+        return _forward(plan, arrays)
+    if plan.backend == "cpu":
+        raise RuntimeError(NOT_LOCAL)
+    return [plan.evaluate(arrays), None]  # Plain operations carry shardings by themselves.
+
+
+def is_still(tangent: Any) -> bool:
+    return tangent is None or type(tangent) is SymbolicZero or tangent.dtype == jax.dtypes.float0
+
+
+def _jvp(plan: Plan, arrays: Arrays, tangents: Arrays) -> Any:
+    value, saved = differentiable(plan, *arrays)
+    tangents = [None if is_still(tangent) else tangent for tangent in tangents]
+    if all(tangent is None for tangent in tangents):
+        change = jnp.zeros_like(value)
+    elif mesh_of([*arrays, *tangents]) is None:
+        change = _tangent(plan, arrays, saved, tangents, value)
+    else:
+        change = _push(plan, arrays, tangents)
+    still = None if saved is None else np.zeros(saved.shape, jax.dtypes.float0)
+    return [value, saved], [change, still]
+
+
+differentiable.defjvp(_jvp, symbolic_zeros=True)

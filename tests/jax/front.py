@@ -1,0 +1,40 @@
+"""The JAX operators, as `tests.contract` takes a front end."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import dloss.jax as J
+
+
+def bound(operator, arguments, wrt):
+    """The operator as a function of the arrays `wrt` and then the others, and all those arrays."""
+    options = {
+        k: a for k, a in arguments.items() if not isinstance(a, np.ndarray) and k != "sparse"
+    }
+    if "seed" in options:
+        words = np.array(divmod(options.pop("seed"), 2**32), np.uint32)
+        options["key"] = jax.random.wrap_key_data(words)
+    names = [*wrt, *(k for k, a in arguments.items() if isinstance(a, np.ndarray) and k not in wrt)]
+
+    def function(*arrays):
+        return getattr(J, operator)(**options, **dict(zip(names, arrays, strict=True)))
+
+    return function, [arguments[name] for name in names]
+
+
+def pulled_back(function, count):
+    """(upstream, *arrays) -> the value, and the gradients of the first `count` arrays."""
+
+    def both(g, *arrays):
+        leaves = map(jnp.asarray, arrays[:count])
+        value, pullback = jax.vjp(lambda *leaves: function(*leaves, *arrays[count:]), *leaves)
+        return value, pullback(g)
+
+    return both
+
+
+def front(operator, arguments, upstream, wrt, wrap=jax.jit):
+    with jax.enable_x64(upstream.dtype == np.float64):
+        function, arrays = bound(operator, arguments, wrt)
+        return jax.device_get(wrap(pulled_back(function, len(wrt)))(upstream, *arrays))

@@ -1,0 +1,54 @@
+import functools
+
+import jax
+import numpy as np
+import pytest
+
+import dloss
+from tests import contract, known, table
+from tests.jax.front import front
+
+OPERATORS = (
+    "binary_cross_entropy_with_logits", "cross_entropy", "nll_loss", "kl_div", "distillation_loss",
+    "hsigmoid_loss", "dropout",
+)  # fmt: skip
+every_backend = pytest.mark.parametrize("backend", ["cpu", "formula"])
+# XLA compiles anew for each dtype, so the others get one case of each operator.
+FIRST_CASES = [next(c for c in table.CASES if c.operator == operator) for operator in OPERATORS]
+
+
+@every_backend
+@table.every(*OPERATORS, dtypes=("float32",))
+def test_case(case, dtype, backend):
+    with dloss.backend(backend):
+        contract.check(front, case, dtype)
+
+
+@every_backend
+@pytest.mark.parametrize("dtype", ["float64", "bfloat16"])
+@pytest.mark.parametrize("case", FIRST_CASES, ids=str)
+def test_other_dtypes(case, dtype, backend):
+    with dloss.backend(backend):
+        contract.check(front, case, dtype)
+
+
+@known.every_known
+def test_known_value(name):
+    known.check_known(front, name)
+
+
+@known.every_out_of_range
+def test_index_out_of_range_raises_outside_jit(name):
+    with pytest.raises(IndexError, match=r"(target|path_table)\[.*out of bounds"):
+        known.run_out_of_range(functools.partial(front, wrap=lambda function: function), name)
+
+
+@every_backend
+@known.every_out_of_range
+def test_index_out_of_range_gives_nan_under_jit(name, backend):
+    def in_x64(operator, arguments, upstream, wrt):  # One label needs 64 bits.
+        return front(operator, arguments, upstream, wrt, lambda f: jax.enable_x64(True)(jax.jit(f)))
+
+    with dloss.backend(backend):
+        value, dx = known.run_out_of_range(in_x64, name)
+    assert np.isnan(value) and np.isnan(dx).all(-1).sum() == 1

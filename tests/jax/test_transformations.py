@@ -1,0 +1,124 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import dloss
+import dloss.jax as J
+from tests import processes, table
+
+R = np.random.default_rng(0)
+X, V = (table.logits(R, 3, 4, 5).astype("float32") for _ in range(2))
+X[0, 0, :2] = 0
+T, LABELS = R.dirichlet(np.ones(5), (3, 4)).astype("float32"), R.integers(5, size=(3, 4))
+WEIGHT = table.logits(R, 4, 5).astype("float32")
+
+
+def plain_hsigmoid(x, labels):
+    nodes, bits = map(jnp.asarray, dloss.Tree.complete(5).paths())
+    z = jnp.einsum("nld,nd->nl", jnp.asarray(WEIGHT)[nodes[labels]], x)
+    return jnp.sum(jax.nn.softplus(z) - bits[labels] * z, where=nodes[labels] >= 0) / len(x)
+
+
+def plain_cross_entropy(x, labels):
+    return -(jax.nn.log_softmax(x) * jax.nn.one_hot(labels, 5)).sum(-1)
+
+
+# Ours, the same in JAX's own operations, and the second argument.
+PAIRS = {
+    "BCE": (
+        J.binary_cross_entropy_with_logits, lambda x, t: (jax.nn.softplus(x) - t * x).mean(), T
+    ),
+    "by row": (J.softmax_cross_entropy_with_integer_labels, plain_cross_entropy, LABELS),
+    "KL by row": (J.kl_divergence, lambda x, t: (t * (jnp.log(t) - x)).sum(-1), T),
+    "hsigmoid": (lambda x, labels: J.hsigmoid_loss(x, labels, WEIGHT), plain_hsigmoid, LABELS),
+    "dropout": (
+        lambda x, _: J.dropout(x, key=jax.random.key(7)),
+        lambda x, _: x * dloss.dropout(np.ones((4, 5), "float32"), seed=7),
+        T,
+    ),
+}  # fmt: skip
+
+
+def scanned(f, x, t):
+    return jax.lax.scan(lambda total, xt: (total + f(*xt), None), 0.0, (x, t))[0]
+
+
+def vmap_of_grad(f, x, t):
+    return jax.vmap(jax.value_and_grad(f), (1, None))(x.swapaxes(0, 1), t[0])
+
+
+def grad_of_vmap(f, x, t):
+    return jax.grad(lambda x: jax.vmap(f, (None, 0))(x, t) @ V[:, 0, 0])(x[0])
+
+
+TRANSFORMATIONS = {
+    "vmap of grad": vmap_of_grad,
+    "grad of vmap": grad_of_vmap,
+    "jvp": lambda f, x, t: jax.jvp(lambda x: f(x, t[0]), [x[0]], [V[0]]),
+    "hessian": lambda f, x, t: jax.hessian(f)(x[0], t[0]),
+    "scan of checkpoint": lambda f, x, t: jax.grad(scanned, 1)(jax.checkpoint(f), x, t),
+}  # fmt: skip
+
+
+def assert_transforms(transformation, name):
+    def result(loss):
+        return jax.jit(transformation, static_argnums=0)(
+            lambda *a: (loss(*a) ** 2).sum(), X, second
+        )
+
+    ours, theirs, second = PAIRS[name]
+    for got, wanted in zip(*(jax.tree.leaves(result(f)) for f in (ours, theirs)), strict=True):
+        np.testing.assert_allclose(got, wanted, 0, 2e-5 * np.abs(wanted).max(), strict=True)
+
+
+@pytest.mark.parametrize("name", PAIRS)
+@pytest.mark.parametrize("transformation", TRANSFORMATIONS)
+def test_with_kernels(transformation, name):
+    with dloss.backend("cpu"):
+        assert_transforms(TRANSFORMATIONS[transformation], name)
+
+
+@pytest.mark.parametrize("transformation", ["vmap of grad", "grad of vmap"])
+def test_with_the_formula(transformation):
+    with dloss.backend("formula"):
+        assert_transforms(TRANSFORMATIONS[transformation], "BCE")
+
+
+def test_mixed_second_derivative_in_reverse_mode():
+    with dloss.backend("cpu"):
+        slope = jax.grad(lambda x, t: J.kl_div(x, t, "sum"))
+        mixed = jax.grad(lambda t: slope(jnp.zeros(2), t) @ jnp.array([2.0, -3]))(
+            jnp.array([0, 0.5])
+        )
+    assert mixed.tolist() == [-2, 3]
+
+
+def calls_back(function, *shape):
+    return "callback" in jax.jit(function).lower(jnp.zeros(shape)).as_text()
+
+
+def test_kernels_run_where_there_is_enough_work():
+    gradient = jax.grad(lambda x: J.softmax_cross_entropy(x, x).sum())
+    assert calls_back(gradient, 256, 1000) and not calls_back(gradient, 4, 10)
+    assert calls_back(jax.vmap(gradient), 10000, 10)
+
+
+def test_export_takes_the_formula():
+    x = jnp.zeros((256, 1000))
+    for shape in x.shape, jax.export.symbolic_shape("n, 1000"):
+        function = jax.jit(
+            jax.grad(lambda x: J.binary_cross_entropy_with_logits(x, x, None, "sum"))
+        )
+        exported = jax.export.export(function)(jax.ShapeDtypeStruct(shape, x.dtype))
+        assert (exported.call(x) == 0.5).all()
+
+
+def test_dropout_keeps_no_array_for_backward():
+    _, pullback = jax.vjp(lambda x: J.dropout(x, key=jax.random.PRNGKey(1)), jnp.ones(1000))
+    assert sum(a.nbytes for a in jax.tree.leaves(pullback)) < 100
+
+
+def test_sharded_arrays():
+    printed = processes.run("from tests.jax import sharded; sharded.main()", JAX_NUM_CPU_DEVICES=4)
+    assert printed.split() == ["Auto", "Explicit", "shard_map", "in_shardings", "refused"]
