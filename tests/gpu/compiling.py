@@ -14,10 +14,10 @@ from types import SimpleNamespace
 import pytest
 
 
-def compiled(module, capability, cache):
-    """Run each of the module's `CALLS` on meta tensors. Give each one's kernels by name."""
+def compiled(module, capability, cache, *names):
+    """Run these of the module's `CALLS`, or all, on meta tensors. Give each one's kernels."""
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(cache)}
-    command = [sys.executable, "-m", __spec__.name, module, str(capability)]
+    command = [sys.executable, "-m", __spec__.name, module, str(capability), *names]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     if done.returncode:
         pytest.fail(done.stderr[-6000:], pytrace=False)
@@ -35,12 +35,11 @@ def _describe(kernel):
         "registers": int(usage["REG"]),
         "spilled": int(usage["STACK"]) + int(usage["LOCAL"]),
         "ptx": kernel.asm["ptx"],
-        "ttir": kernel.asm["ttir"],
         "cubin": path,
     }
 
 
-def _main(module, capability, *words):
+def _main(module, capability, *names):
     import torch
     from triton.backends.compiler import GPUTarget
     from triton.runtime import JITFunction, driver
@@ -63,7 +62,7 @@ def _main(module, capability, *words):
     JITFunction.run = compile_only
     dloss.gpu.launch.on_device = lambda device: torch.device("meta")
     for name, call in importlib.import_module(module).CALLS.items():
-        if not words or any(word in name for word in words):
+        if not names or name in names:
             with dloss.backend("triton"), torch.device("meta"):
                 value = call()
                 value.backward(torch.empty_like(value))

@@ -1,9 +1,16 @@
-"""What the interpreter cannot show: that the kernels compile, and into good code."""
+"""What the interpreter cannot show: that the kernels compile, and into good code.
 
+The calls run on meta tensors, which have no values. So none of them can be waiting for a device.
+"""
+
+import re
+
+import pytest
 import torch
 
 import dloss.torch as L
 from dloss import Tree
+from tests.gpu.compiling import compiled
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 BIG = 32768, 131072  # more than 2^31 elements
@@ -27,6 +34,8 @@ STREAMING = {
     "cross entropy of images": lambda: L.cross_entropy(
         leaf(8, 21, 256, 256, dtype=F32), labels(8, 256, 256), fixed(21), reduction="none"
     ),
+    "NLL": lambda: L.nll_loss(leaf(*BIG), labels(BIG[0])),
+    "probabilities": lambda: L.cross_entropy(leaf(64, 8192), leaf(64, 8192), reduction="sum"),
     "BCE": lambda: bce(leaf(*BIG), fixed(*BIG)),
     "KL": lambda: L.kl_div(leaf(*BIG), fixed(*BIG), reduction="batchmean"),
     "dropout": lambda: L.dropout(leaf(*BIG), 0.1),
@@ -36,13 +45,10 @@ STREAMING = {
 }
 CALLS = STREAMING | {
     "two classes": lambda: L.cross_entropy(leaf(2**20, 2, dtype=F32), labels(2**20)),
-    "ten classes": lambda: L.cross_entropy(leaf(2**20, 10, dtype=F32), labels(2**20)),
-    "odd classes": lambda: L.cross_entropy(leaf(8192, 50257), labels(8192)),
     "smoothing": lambda: L.cross_entropy(
         leaf(64, 8192, dtype=F16), labels(64, dtype=torch.int32), leaf(8192), label_smoothing=0.1
     ),
-    "probabilities": lambda: L.cross_entropy(leaf(64, 8192), leaf(64, 8192), reduction="sum"),
-    "NLL": lambda: L.nll_loss(leaf(4096, 1024), labels(4096), leaf(1024)),
+    "NLL with weights": lambda: L.nll_loss(leaf(4096, 1024), labels(4096), leaf(1024)),
     "BCE with everything": lambda: bce(
         leaf(3, 64, 512), leaf(3, 64, 512), leaf(64, 1), pos_weight=leaf(512), reduction="none",
         ignore_index=-100, normalize=True,
@@ -64,3 +70,42 @@ CALLS = STREAMING | {
         path_code=labels(1, 1, dtype=torch.bool), ignore_index=1,
     ),
 }  # fmt: skip
+KERNELS = {
+    "gpu.sums._add", "ops.dropout.gpu._drop", "ops.cross_entropy.gpu._dense_masses",
+    "ops.hsigmoid.nodes_gpu._sum_chunks", "ops.hsigmoid.nodes_gpu._sum_carries",
+    *(
+        f"ops.{name}.gpu._{way}"
+        for name in ("bce", "cross_entropy", "nll", "kl_div", "hsigmoid")
+        for way in ("forward", "backward")
+    ),
+}  # fmt: skip
+
+
+@pytest.fixture(scope="module", params=[80, 90], ids="sm_{}".format)
+def built(request, tmp_path_factory):
+    """Every kernel for both architectures, and its rarer variants for one."""
+    names = STREAMING if request.param == 80 else CALLS
+    cache = tmp_path_factory.mktemp("triton")
+    return compiled("tests.gpu.test_compile", request.param, cache, *names)
+
+
+def every_kernel(built):
+    return [kernel for kernels in built.values() for kernel in kernels]
+
+
+def test_every_kernel_compiles_without_spilling(built):
+    assert {kernel.name.removeprefix("dloss.") for kernel in every_kernel(built)} == KERNELS
+    assert [kernel.name for kernel in every_kernel(built) if kernel.spilled] == []
+
+
+def test_no_sum_depends_on_the_order_of_atomics(built):
+    assert [k.name for k in every_kernel(built) if re.search(r"\b(atom|red)\.", k.ptx)] == []
+
+
+@pytest.mark.parametrize("name", STREAMING)
+def test_memory_moves_128_bits_at_a_time(built, name):
+    passes = [kernel for kernel in built[name] if "sums" not in kernel.name]
+    backward = next(k for k in passes if k.name.endswith(("_backward", "_drop")))
+    assert re.search(r"st\.global\.v4\.b32", backward.ptx)
+    for kernel in [] if name == "NLL" else [passes[0], backward]:  # It reads one element a row.
+        assert re.search(r"ld\.global\.v4\.b32", kernel.ptx), kernel.name

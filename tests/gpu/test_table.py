@@ -1,4 +1,9 @@
+"""The shared table of cases, with the kernels' own tiles and then with tiny ones."""
+
+import importlib
+
 import numpy as np
+import pytest
 
 from tests import contract, known, table
 from tests.gpu.front import front
@@ -9,8 +14,25 @@ OPERATORS = (
 )  # fmt: skip
 
 
+@pytest.fixture
+def tiny_tiles(monkeypatch):
+    """Spread even a small case over several programs, and several rounds of partial sums."""
+    for name in "bce", "cross_entropy", "nll", "kl_div", "dropout":
+        module = importlib.import_module(f"dloss.ops.{name}.gpu")
+        monkeypatch.setattr(module, "_TILE", 256 if name == "cross_entropy" else 64)
+    monkeypatch.setattr("dloss.ops.nll.gpu._ROWS", 32)
+    monkeypatch.setattr("dloss.gpu.sums._PARTS", 4)
+    for name, value in dict(_CHUNK=4, _CARRIES=2, _MOST_COLUMNS=16).items():
+        monkeypatch.setattr(f"dloss.ops.hsigmoid.nodes_gpu.{name}", value)
+
+
 @table.every(*OPERATORS, dtypes=("float32", "bfloat16", "float16"))
 def test_case(case, dtype):
+    contract.check(front, case, dtype)
+
+
+@table.every(*OPERATORS, dtypes=("float32",))
+def test_case_in_tiny_tiles(case, dtype, tiny_tiles):
     contract.check(front, case, dtype)
 
 

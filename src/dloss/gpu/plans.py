@@ -7,7 +7,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from dloss.gpu.views import Span
+from dloss.gpu.views import ABSENT, Span, extended
 
 Strides = tuple[int, ...]
 
@@ -64,7 +64,7 @@ def _arranged(shape: Strides, strides: tuple[Strides, ...], class_axis: int | No
 
 
 def view_fields(strides: Strides, steps: Strides) -> tuple:
-    return strides[1] or None, strides[0] or None, tuple(step or None for step in steps)
+    return tuple(stride or ABSENT for stride in (strides[1], strides[0], *steps))
 
 
 @functools.lru_cache(1024)
@@ -87,9 +87,9 @@ def plan(
     lengths = (width, min(height, size // width, _MOST_ROWS), *[1] * len(axes[2:]))
     counts = tuple(max(1, triton.cdiv(a.size, n)) for a, n in zip(axes, lengths, strict=True))
 
-    def known(number: int | None) -> object:
-        few = class_axis is not None and number == columns.size and columns.size <= _FEW_CLASSES
-        return tl.constexpr(number) if few else number
+    def known(number: object) -> object:
+        few = class_axis is not None and 0 < columns.size <= _FEW_CLASSES
+        return tl.constexpr(number) if few and number == columns.size else number
 
     views = []
     for i in range(len(strides)):
@@ -97,6 +97,6 @@ def plan(
         row, *rest = view_fields(own, tuple(s * n for s, n in zip(own, lengths, strict=True)))
         views.append((known(row), *rest))
     last = len(axes) - 1 - (rows.size == 1)
-    divisors = tuple(None if i == last else count for i, count in enumerate(counts))
-    span = Span(rows.size, known(columns.size), divisors)
+    divisors = tuple(ABSENT if i == last else count for i, count in enumerate(counts))
+    span = extended(Span, len(axes))(rows.size, known(columns.size), *divisors)
     return Plan(tuple(axes), lengths, counts, span, tuple(views))

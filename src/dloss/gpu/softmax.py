@@ -74,7 +74,7 @@ def surprise(factor: Value, x: Value, top: Value, root: Value) -> Value:
 @triton.jit
 def softmax_times(factor: Value, x: Value, top: Value, root: Value, QUICK: tl.constexpr) -> Value:
     """factor·softmax(x). A NaN in x has reached `root` already; one from inf − inf means 0."""
-    h = root_exp(tl.minimum(x - top, 0.0), QUICK)
+    h = root_exp(tl.where(x - top < 0.0, x - top, 0.0), QUICK)
     return factor / (1.0 + root * root) * h * h
 
 

@@ -11,13 +11,13 @@ import triton.language as tl
 
 from dloss.gpu.launch import launch
 from dloss.gpu.math import INF
-from dloss.gpu.views import Value, write
+from dloss.gpu.views import ABSENT, Value, write
 
 _PARTS, _WARPS = 8192, 16  # that one program adds, and has
 
 
 class Outcome(NamedTuple):
-    """What becomes of the total and the count. Any field may be None."""
+    """What becomes of the total and the count. Any field may be None, or in a kernel ABSENT."""
 
     loss: Value
     if_none: Value  # the loss when the count is 0; None if the total is not divided
@@ -48,10 +48,10 @@ def summing(
 ) -> Iterator[Outcome | None]:
     """Give the Outcome for a kernel whose every program calls `report`, then add up their parts."""
     if outcome is None or programs == 1:
-        yield outcome
+        yield outcome and Outcome(*(ABSENT if field is None else field for field in outcome))
         return
     parts = torch.empty((programs, 2), dtype=torch.float64, device=device)
-    yield Outcome(None, None, outcome.known, None, None, parts)
+    yield Outcome(ABSENT, ABSENT, ABSENT, ABSENT, ABSENT, parts)
     adders = triton.cdiv(programs, _PARTS)
     with summing(outcome, adders, device) as onward:
         launch(
@@ -70,20 +70,20 @@ def _total(terms: Value) -> Value:
 
 @triton.jit
 def _conclude(outcome: Outcome, total: Value, count: Value) -> None:
-    if outcome.parts is not None:
+    if outcome.parts is not ABSENT:
         at = outcome.parts + 2 * tl.program_id(0).to(tl.int64)
         tl.store(at, total)
         tl.store(at + 1, count)
     else:
-        if outcome.known is not None:
+        if outcome.known is not ABSENT:
             count = tl.full((), 0, tl.float64) + outcome.known
-        if outcome.if_none is not None:
+        if outcome.if_none is not ABSENT:
             total = tl.where(count == 0, outcome.if_none, total / count)
-        if outcome.loss is not None:
+        if outcome.loss is not ABSENT:
             write(outcome.loss, total.to(tl.float32), None)
-        if outcome.count is not None:
+        if outcome.count is not ABSENT:
             tl.store(outcome.count, count)
-        if outcome.mean is not None:
+        if outcome.mean is not ABSENT:
             tl.store(outcome.mean, tl.where(count == 0, 0.0, total))
 
 

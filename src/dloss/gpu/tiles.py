@@ -10,7 +10,7 @@ import torch
 
 from dloss.gpu.launch import launch
 from dloss.gpu.plans import Strides, plan, view_fields
-from dloss.gpu.views import View
+from dloss.gpu.views import View, view_of
 
 
 class Strided(NamedTuple):
@@ -86,7 +86,7 @@ class Tiles:
         self.device, self.programs = self.data[0].device, math.prod(self.plan.counts)
         self.views: dict[str, Any] = dict.fromkeys(arrays)
         for name, data, fields in zip(given, self.data, self.plan.views, strict=True):
-            self.views[name] = View(data, *fields)
+            self.views[name] = view_of(data, fields)
 
     @property
     def pieces(self) -> int:
@@ -94,9 +94,8 @@ class Tiles:
         return self.plan.counts[0]
 
     def per_piece(self, like: str, array: torch.Tensor) -> View:
-        """A view of `array`, [pieces, ...], each of whose slices is laid out as the array `like`."""
-        view = self.views[like]
-        return view._replace(data=array, steps=(array.stride(0), *view.steps[1:]))
+        """A view of `array`, [pieces, ...], whose slices are laid out as the array `like` is."""
+        return self.views[like]._replace(data=array, axis0=array.stride(0))
 
     def launch(self, kernel: Any, **arguments: Any) -> None:
         if self.sums and any(axis.size == 0 for axis in self.plan.axes):
@@ -126,7 +125,7 @@ class Tiles:
         strides = tuple(s if a.strides[i] else 0 for a, s in zip(axes, dense, strict=True))
         steps = tuple(s * n or d for s, n, d in zip(strides, lengths, dense, strict=True))
         parts = torch.empty_strided(sizes, dense, dtype=torch.float32, device=self.device)
-        return View(parts, *view_fields(strides, steps))
+        return view_of(parts, view_fields(strides, steps))
 
     def _add_parts(self, i: int, parts: torch.Tensor) -> None:
         total = parts.sum(self._repeated(i), keepdim=True, dtype=torch.float64)

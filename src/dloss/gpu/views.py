@@ -5,6 +5,8 @@ array is None: loading it gives None, and storing to it does nothing. Both are k
 is compiled, so the work for them is left out.
 """
 
+import functools
+from collections import namedtuple
 from typing import Any, NamedTuple
 
 import triton
@@ -12,25 +14,39 @@ import triton.language as tl
 
 from dloss.gpu.launch import INTERPRETED
 
-# A tensor, a number or None. Triton looks up a kernel's annotations, and accepts only its own types.
+# A tensor, a number or None. Triton looks up annotations, and accepts only its own types.
 Value: Any = tl.tensor
+
+ABSENT = tl.constexpr(False)  # None inside a tuple, which Triton 3.6 cannot compile
 
 _INTERPRETED = tl.constexpr(INTERPRETED)
 
 
 class Span(NamedTuple):
+    """The size of the tiled arrays. `extended` adds the number of tiles along each axis of the
+    grid: the columns, the rows, then any others. The last that counts is ABSENT."""
+
     rows: Value
     columns: Value
-    counts: Value  # of tiles along the columns, the rows and each further axis; None for the last
 
 
 class View(NamedTuple):
-    """An array's strides, in elements. None stands for 0."""
+    """An array and its strides in elements, with ABSENT for 0. `extended` adds the stride from one
+    tile to the next, along each axis of the grid."""
 
     data: Value
     row: Value
     column: Value
-    steps: Value  # from one tile to the next, along each axis of the grid
+
+
+@functools.cache
+def extended(kind: Any, extra: int) -> Any:
+    """A named tuple with more fields. Triton 3.6 loses track of constants in nested tuples."""
+    return namedtuple(kind.__name__, [*kind._fields, *(f"axis{i}" for i in range(extra))])
+
+
+def view_of(data: Any, fields: tuple) -> View:
+    return extended(View, len(fields) - 2)(data, *fields)
 
 
 class Tile(NamedTuple):
@@ -42,13 +58,13 @@ class Tile(NamedTuple):
 @triton.jit
 def locate(span: Span, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> Tile:
     """This program's tile."""
-    rest, index = tl.program_id(0), ()
-    for axis in tl.static_range(len(span.counts)):
-        if span.counts[axis] is None:
+    rest, index = tl.program_id(0), ()  # type: Any, Any
+    for axis in tl.static_range(len(span) - 2):
+        if span[2 + axis] is ABSENT:
             index, rest = index + (rest.to(tl.int64),), rest * 0
         else:
-            index = index + ((rest % span.counts[axis]).to(tl.int64),)
-            rest = rest // span.counts[axis]
+            index = index + ((rest % span[2 + axis]).to(tl.int64),)
+            rest = rest // span[2 + axis]
     rows = tl.minimum(span.rows - index[1] * ROWS, ROWS).to(tl.int32)
     columns = tl.minimum(span.columns - index[0] * COLUMNS, COLUMNS).to(tl.int32)
     return Tile(index, tl.arange(0, ROWS)[:, None] < rows, tl.arange(0, COLUMNS)[None, :] < columns)
@@ -58,10 +74,10 @@ def locate(span: Span, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> Tile:
 def row_starts(view: View, tile: Tile) -> tuple[Value, Value]:
     """Where each of the tile's rows begins, and whether it exists."""
     start = view.data
-    for axis in tl.static_range(len(view.steps)):
-        if view.steps[axis] is not None:
-            start += tile.index[axis] * view.steps[axis]
-    if view.row is None:
+    for axis in tl.static_range(len(view) - 3):
+        if view[3 + axis] is not ABSENT:
+            start += tile.index[axis] * view[3 + axis]
+    if view.row is ABSENT:
         starts, inside = start + tl.full((1, 1), 0, tl.int64), tl.full((1, 1), 1, tl.int1)
     else:
         starts = start + tl.arange(0, tile.rows.shape[0])[:, None].to(tl.int64) * view.row
@@ -73,7 +89,7 @@ def row_starts(view: View, tile: Tile) -> tuple[Value, Value]:
 def places(view: View, tile: Tile) -> tuple[Value, Value]:
     """Where each of the tile's elements is, and whether it exists."""
     at, inside = row_starts(view, tile)
-    if view.column is not None:
+    if view.column is not ABSENT:
         at = at + tl.arange(0, tile.columns.shape[1])[None, :].to(tl.int64) * view.column
         inside = inside & tile.columns
     return at, inside
@@ -116,7 +132,7 @@ def load(view: View, tile: Tile, wanted: Value = None) -> Value:
 def pick(view: View, tile: Tile, column: Value, wanted: Value) -> Value:
     """One element of each wanted row, which may lie outside the tile."""
     at = row_starts(view, tile)[0]
-    if view.column is not None:
+    if view.column is not ABSENT:
         at = at + (column - tile.index[0] * tile.columns.shape[1]) * view.column
     at, wanted = tl.broadcast(at, wanted)
     return read(at, wanted)
@@ -134,8 +150,8 @@ def store_sum(view: View, tile: Tile, value: Value) -> None:
     """Store a gradient, summed along the axes where its array is repeated: see `Tiles.sums`."""
     if view is not None:
         value = tl.where(tile.rows & tile.columns, value, 0.0)
-        if view.row is None and value.shape[0] > 1:
+        if view.row is ABSENT and value.shape[0] > 1:
             value = tl.sum(value, 0, keep_dims=True)
-        if view.column is None and value.shape[1] > 1:
+        if view.column is ABSENT and value.shape[1] > 1:
             value = tl.sum(value, 1, keep_dims=True)
         store(view, tile, value)

@@ -45,7 +45,8 @@ def _forward(
 ) -> None:  # fmt: skip
     """The loss is multiplied by `scale` and divided by the saved `count`, if those are given."""
     tile = locate(span, ROWS, COLUMNS)
-    logit, target, factor = load(x, tile), load(y, tile), load(w, tile)
+    logit, target = load(x, tile), load(y, tile)
+    factor = load(w, tile)
     if scale is not None:
         factor = times(factor, shared(tl.full((1, 1), scale, tl.float32), count))
     loss = _loss(logit, root_exp(-tl.abs(logit), QUICK), target, factor, load(p, tile))
@@ -62,7 +63,8 @@ def _backward(
     QUICK: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     tile = locate(span, ROWS, COLUMNS)
-    logit, target, positive = load(x, tile), load(y, tile), load(p, tile)
+    logit, target = load(x, tile), load(y, tile)
+    positive = load(p, tile)
     upstream, h = shared(load(g, tile) * scale, count), root_exp(-tl.abs(logit), QUICK)
     gw = times(load(w, tile), upstream)
     if dx is not None:
@@ -94,7 +96,7 @@ def _constants(x: torch.Tensor, saved: Arrays, options: Options, divided: bool) 
 def forward(arrays: Arrays, results: Arrays, options: Options) -> None:
     x, (loss, *saved), unreduced = arrays[0], results, options.reduction == "none"
     views = dict(zip("xywp", arrays, strict=True))
-    outcome = outcome_of(options.reduction, loss, *saved, known=None if saved else x.numel())
+    outcome = outcome_of(options.reduction, loss, *(saved or (None, x.numel())))
     if options.normalize and outcome and not unreduced:
         outcome = outcome._replace(if_none=0.0)
     divided = options.normalize and unreduced

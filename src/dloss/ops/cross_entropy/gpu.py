@@ -28,6 +28,7 @@ from dloss.ops.labels import row_shape
 from dloss.ops.labels_gpu import Labels, classes_of, is_label, read_labels
 
 _TILE = 4096  # halved where more than the logits is read
+_SUMMARY = "values", "rests", "masses", "gaps"
 
 
 @triton.jit
@@ -53,14 +54,15 @@ def _row_sum(tile: Tile, terms: Value) -> Value:
 @triton.jit
 def _forward(
     span: Span, x: View, labels: View, t: View, w: View, out: View, tops: View, roots: View,
-    values: View, rests: View, masses: View, gaps: View, onward: Value, outcome: Outcome,
-    classes: Value, ignore: Value, keep: Value, floor: Value,
+    values: View, rests: View, masses: View, gaps: View, next_values: View, next_rests: View,
+    next_masses: View, next_gaps: View, outcome: Outcome, classes: Value, ignore: Value,
+    keep: Value, floor: Value,
     DENSE: tl.constexpr, QUICK: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Summarise `values`: the logits, or with `rests` the summaries of their pieces.
 
     A summary is top, rest, and over the dense part mass = Σ q and gap = Σ q·(top − x). If the tile
-    is only a piece of its rows, that goes `onward`.
+    is only a piece of its rows, that goes to the next launch.
     """
     tile = locate(span, ROWS, COLUMNS)
     rows = read_labels(labels, w, tile, classes, ignore)
@@ -74,12 +76,12 @@ def _forward(
             q = load(masses, tile)
             terms = times(q, below(logits, top)) + load(gaps, tile)
         mass, gap = _row_sum(tile, q), _row_sum(tile, terms)
-    if onward is not None:
-        store(onward[0], tile, top)
-        store(onward[1], tile, rest)
+    if next_values is not None:
+        store(next_values, tile, top)
+        store(next_rests, tile, rest)
         if DENSE:
-            store(onward[2], tile, mass)
-            store(onward[3], tile, gap)
+            store(next_masses, tile, mass)
+            store(next_gaps, tile, gap)
     else:
         root, loss = root_of(top, rest), 0.0
         if labels is not None:
@@ -163,23 +165,23 @@ def forward(arrays: Arrays, results: Arrays, options: Options) -> None:
     views["tops"], views["roots"] = classes.per_row(tops), classes.per_row(roots)
     constants["classes"] = x.shape[classes.axis]
 
-    summaries = [x]
+    summaries, onward = {"values": x}, dict.fromkeys(f"next_{name}" for name in _SUMMARY)
     while True:
-        named = dict(zip(("values", "rests", "masses", "gaps"), [*summaries, None, None, None]))  # noqa: B905
-        tiles = Tiles(summaries[0].shape, named | views, size, classes)
-        constants["QUICK"] = is_half(summaries[0])
+        values = summaries["values"]
+        tiles = Tiles(values.shape, dict.fromkeys(_SUMMARY) | summaries | views, size, classes)
         # With two bytes an element, a thread needs many of them to pay for its three reductions.
-        lean = constants["QUICK"] and tiles.plan.lengths[0] == _TILE
-        constants["num_warps"] = 2 if lean else 4
+        lean = is_half(values) and tiles.plan.lengths[0] == _TILE
+        constants |= {"QUICK": is_half(values), "num_warps": 2 if lean else 4}
         if tiles.pieces == 1:
             break
-        pieces = tops.new_empty((4 if constants["DENSE"] else 2, tiles.pieces, *tops.shape))
-        onward = tuple(tiles.per_piece("tops", each) for each in pieces.unbind())
-        tiles.launch(_forward, onward=onward, outcome=None, **constants)
-        summaries, views["t"], size = pieces.movedim(1, 1 + classes.axis).unbind(), None, _TILE // 4
-    outcome = outcome_of(options.reduction, loss, *saved)
-    with summing(outcome, tiles.programs, x.device) as outcome:
-        tiles.launch(_forward, onward=None, outcome=outcome, **constants)
+        names = _SUMMARY if constants["DENSE"] else _SUMMARY[:2]
+        pieces = {name: tops.new_empty((tiles.pieces, *tops.shape)) for name in names}
+        written = {f"next_{name}": tiles.per_piece("tops", a) for name, a in pieces.items()}
+        tiles.launch(_forward, outcome=None, **onward | written, **constants)
+        summaries = {name: a.movedim(0, classes.axis) for name, a in pieces.items()}
+        views["t"], size = None, _TILE // 4
+    with summing(outcome_of(options.reduction, loss, *saved), tiles.programs, x.device) as outcome:
+        tiles.launch(_forward, outcome=outcome, **onward, **constants)
 
 
 def _masses(x: torch.Tensor, views: dict, constants: dict) -> torch.Tensor:

@@ -10,7 +10,7 @@ import triton.language as tl
 
 from dloss.gpu.math import times
 from dloss.gpu.tiles import Strided, Tiles
-from dloss.gpu.views import Span, Tile, Value, View, load, locate, places, row_starts, store
+from dloss.gpu.views import ABSENT, Span, Tile, Value, View, load, locate, places, row_starts, store
 from dloss.ops.base import Arrays
 from dloss.ops.dropout import Options
 from dloss.ops.dropout.formula import ROUNDS, mask_shape
@@ -63,7 +63,7 @@ def _positions(shape: tuple[int, ...]) -> Strided:
 
 def _in_fours(tiles: Tiles) -> bool:
     positions, columns = tiles.views["positions"], tiles.plan.lengths[0]
-    aligned = not any(s % 4 for s in (positions.row, *positions.steps) if s is not None)
+    aligned = all(s is ABSENT or s % 4 == 0 for s in (positions.row, *positions[3:]))
     return positions.column == 1 and columns >= 4 and aligned
 
 

@@ -4,8 +4,6 @@ Forward saves each step's node, or −1, and the loss's slope there. The input's
 along the same paths; those of the weight and the bias are in `nodes_gpu`.
 """
 
-from typing import NamedTuple
-
 import torch
 import triton
 import triton.language as tl
@@ -21,45 +19,37 @@ from dloss.ops.hsigmoid.nodes_gpu import Matrix, block_shape, cell, matrix, sum_
 _SHORT = 64  # terms that may be added one by one in float32
 
 
-class Paths(NamedTuple):
-    """Where the steps come from: a table and its code, a tree's links, or else the default tree."""
-
-    target: Value
-    links: Value
-    table: Value
-    code: Value
-
-
 @triton.jit
 def _start(
-    paths: Paths, i: Value, inside: Value, nodes: Value, classes: Value, ignore: Value
-) -> tuple[Value, Value, Value]:
+    target: Matrix, links: Matrix, table: Matrix, i: Value, inside: Value, nodes: Value,
+    classes: Value, ignore: Value,
+) -> tuple[Value, Value, Value]:  # fmt: skip
     """Whether each sample is kept, whether its label is out of range, and its leaf."""
     kept, bad, place = inside, inside != inside, i
-    if paths.target is not None:
-        label = tl.load(cell(paths.target, i, 0), inside, other=0).to(tl.int64)
+    if target is not None:
+        label = tl.load(cell(target, i, 0), inside, other=0).to(tl.int64)
         kept = inside & (label != ignore)
-        if paths.table is None:
+        if table is None:
             bad = kept & ((label < 0) | (label >= classes))
-            place = label + (classes if paths.links is None else nodes)
+            place = label + (classes if links is None else nodes)
     return kept, bad, place
 
 
 @triton.jit
 def _step(
-    paths: Paths, i: Value, level: Value, place: Value, live: Value
+    links: Matrix, table: Matrix, code: Matrix, i: Value, level: Value, place: Value, live: Value
 ) -> tuple[Value, Value, Value]:
     """The next node, negative at the path's end; its bit; and the place to go on from."""
-    if paths.table is not None:
-        node = tl.load(cell(paths.table, i, level), live, other=0).to(tl.int64)
-        bit = tl.load(cell(paths.code, i, level), live, other=0) != 0
+    if table is not None:
+        node = tl.load(cell(table, i, level), live, other=0).to(tl.int64)
+        bit = tl.load(cell(code, i, level), live, other=0) != 0
     else:
-        if paths.links is None:  # noqa: SIM108
+        if links is None:  # noqa: SIM108
             link = place - 2
         else:
-            link = tl.load(cell(paths.links, place, 0), live, other=0).to(tl.int64)
+            link = tl.load(cell(links, place, 0), live, other=0).to(tl.int64)
         node, bit = link >> 1, (link & 1) != 0
-        place = node + 1 if paths.links is None else node
+        place = node + 1 if links is None else node
     return node, bit, place
 
 
@@ -76,16 +66,17 @@ def _loss_and_slope(z: Value, bit: Value, clip: Value) -> tuple[Value, Value]:
 
 @triton.jit(do_not_specialize=["samples", "depth", "nodes", "classes", "ignore"])
 def _forward(
-    x: Matrix, weight: Matrix, bias: Matrix, paths: Paths, out: Value, steps: Value, slopes: Value,
-    outcome: Outcome, samples: Value, width: Value, depth: Value, nodes: Value, classes: Value,
-    ignore: Value, clip: Value, SUM: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    x: Matrix, target: Matrix, weight: Matrix, bias: Matrix, links: Matrix, table: Matrix,
+    code: Matrix, out: Value, steps: Value, slopes: Value, outcome: Outcome, samples: Value,
+    width: Value, depth: Value, nodes: Value, classes: Value, ignore: Value, clip: Value,
+    SUM: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     i = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     inside = i < samples
-    kept, bad, place = _start(paths, i, inside, nodes, classes, ignore)
+    kept, bad, place = _start(target, links, table, i, inside, nodes, classes, ignore)
     live, losses = kept & ~bad, tl.full((ROWS, 1), 0, SUM)
     for level in range(depth):
-        node, bit, place = _step(paths, i, level, place, live)
+        node, bit, place = _step(links, table, code, i, level, place, live)
         bad = bad | (live & (node >= nodes))
         live = live & (node >= 0) & ~bad
         z = tl.full((ROWS, 1), 0, SUM)
@@ -140,14 +131,15 @@ def _sum_dtype(terms: int) -> tl.dtype:
 
 
 def forward(arrays: Arrays, results: Arrays, options: Options) -> None:
-    (x, target, weight, bias, links, table, code), (loss, steps, slopes, count) = arrays, results
+    (x, _, weight, _, links, _, _), (loss, steps, slopes, count) = arrays, results
+    names = "x", "target", "weight", "bias", "links", "table", "code"
+    views = dict(zip(names, map(matrix, arrays), strict=True))
     (samples, width), depth = x.shape, steps.shape[1]
     rows, columns = block_shape(width)
     programs = max(1, triton.cdiv(samples, rows))
     with summing(outcome_of(options.reduction, loss, count), programs, x.device) as outcome:
         launch(
-            _forward, programs, x.device, x=matrix(x), weight=matrix(weight), bias=matrix(bias),
-            paths=Paths(*map(matrix, (target, links, table, code))),
+            _forward, programs, x.device, **views,
             out=loss if options.reduction == "none" else None, steps=steps, slopes=slopes,
             outcome=outcome, samples=samples, width=width, depth=depth,
             nodes=len(weight) if links is None else len(links) - options.classes,

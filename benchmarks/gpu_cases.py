@@ -1,0 +1,101 @@
+"""The work that is timed on a GPU, in dloss and in each peer."""
+
+import importlib.util
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import dloss.torch as L
+from dloss import Tree
+
+HALF = torch.bfloat16
+P = 0.1
+
+
+class Work(NamedTuple):
+    ours: Callable[..., Tensor]
+    theirs: Callable[..., Tensor]
+    tensors: tuple[Tensor, ...]
+    moved: int  # bytes that the two passes must read and write, if the inputs are to survive
+    liger: Callable[..., Tensor] | None = None
+    upstream: Tensor | None = None
+
+
+class Case(NamedTuple):
+    name: str
+    make: Callable[..., Work]
+    sizes: tuple[int, ...]
+    tiny: tuple[int, ...]
+    bandwidth: float | None = None  # the target, as a share of a copy's
+    over_eager: float | None = None  # the target, as times the speed of torch eager
+
+
+def _liger(name: str, **options: Any) -> Callable[..., Tensor] | None:
+    if not (torch.cuda.is_available() and importlib.util.find_spec("liger_kernel")):
+        return None
+    return getattr(importlib.import_module("liger_kernel.transformers"), name)(**options)
+
+
+def _logits(*shape: int) -> Tensor:
+    return torch.randn(shape, dtype=HALF).mul_(3).requires_grad_()
+
+
+def cross_entropy(rows: int, classes: int) -> Work:
+    x, labels = _logits(rows, classes), torch.randint(classes, (rows,))
+    liger = _liger("LigerCrossEntropyLoss")
+    moved = 3 * x.nbytes + 2 * labels.nbytes
+    return Work(L.cross_entropy, F.cross_entropy, (x, labels), moved, liger)
+
+
+def bce(*shape: int) -> Work:
+    x, y = _logits(*shape), torch.rand(shape, dtype=HALF).round_()
+    functions = L.binary_cross_entropy_with_logits, F.binary_cross_entropy_with_logits
+    return Work(*functions, (x, y), 5 * x.nbytes)
+
+
+def kl(*shape: int) -> Work:
+    x, t = (torch.randn(shape, dtype=HALF) for _ in "xt")
+    ours, theirs = (partial(module.kl_div, reduction="batchmean") for module in (L, F))
+    tensors = x.log_softmax(1).requires_grad_(), t.softmax(1)
+    return Work(
+        ours, theirs, tensors, 4 * x.nbytes, _liger("LigerKLDIVLoss", reduction="batchmean")
+    )
+
+
+def dropout(*shape: int) -> Work:
+    x, g = _logits(*shape), torch.randn(shape, dtype=HALF)
+    return Work(partial(L.dropout, p=P), partial(F.dropout, p=P), (x,), 4 * x.nbytes, upstream=g)
+
+
+def hsigmoid(samples: int, width: int, classes: int) -> Work:
+    table, code = (torch.as_tensor(a) for a in Tree.complete(classes).paths())
+    x, labels = torch.randn(samples, width), torch.randint(classes, (samples,))
+    weight, bias = torch.randn(classes - 1, width) / width**0.5, torch.randn(classes - 1)
+    # The peers are given each sample's path ready made.
+    nodes, bits, live = table[labels].clamp(min=0), code[labels].float(), table[labels] >= 0
+
+    def gathered(x: Tensor, labels: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        z = torch.bmm(F.embedding(nodes, weight), x[..., None]) + F.embedding(nodes, bias[:, None])
+        losses = F.binary_cross_entropy_with_logits(z[..., 0], bits, reduction="none")
+        return (losses * live).sum() / samples
+
+    moved = 3 * x.nbytes + weight.nbytes + 2 * len(nodes.unique()) * weight[0].nbytes
+    tensors = x.requires_grad_(), labels, weight.requires_grad_(), bias.requires_grad_()
+    return Work(L.hsigmoid_loss, gathered, tensors, moved)
+
+
+LARGE, TINY = (8192, 131072), (4, 64)
+CASES = [
+    Case("cross entropy", cross_entropy, LARGE, TINY, bandwidth=0.85),
+    Case("BCE", bce, LARGE, TINY, bandwidth=0.85),
+    Case("KL", kl, LARGE, TINY, bandwidth=0.85),
+    Case("dropout", dropout, LARGE, (16, 128), bandwidth=0.85),
+    Case("hsigmoid", hsigmoid, (8192, 256, 100_000), (4, 8, 5), over_eager=3),
+    Case("cross entropy, long rows", cross_entropy, (2048, 262_144), (1, 128)),
+    Case("cross entropy, unaligned rows", cross_entropy, (8192, 50257), (3, 37)),
+    Case("cross entropy, short rows", cross_entropy, (2**24, 2), (64, 2)),
+]

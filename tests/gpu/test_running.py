@@ -1,0 +1,132 @@
+"""The kernels among PyTorch's other machinery."""
+
+import os
+import subprocess
+import sys
+from functools import partial
+
+import pytest
+import torch
+
+import dloss
+import dloss.torch as L
+from tests.gpu.device import DEVICE
+
+needs_cuda = pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")
+TREE = dloss.Tree.huffman(range(1, 49))
+STEPS = {
+    "BCE": lambda x, t, y: L.binary_cross_entropy_with_logits(x, t, t[0], ignore_index=0),
+    "cross entropy": lambda x, t, y: L.cross_entropy(x, y, t[0], label_smoothing=0.1),
+    "NLL": lambda x, t, y: L.nll_loss(x, y, t[0]),
+    "KL": lambda x, t, y: L.kl_div(x, t),
+    "dropout": lambda x, t, y: (L.dropout(x, seed=3) * t).sum(),
+    "hsigmoid": lambda x, t, y: L.hsigmoid_loss(x, y, t, t[:, 0], tree=TREE),
+}
+
+
+def tensors(size=48):
+    x, t = (torch.rand(size, size, device=DEVICE, requires_grad=True) for _ in "xt")
+    return x, t, torch.randint(48, (size,), device=DEVICE)
+
+
+def step(function, x, t, y):
+    loss = function(x, t, y)
+    return loss.detach(), *torch.autograd.grad(loss, (x, t))
+
+
+def captured(function):
+    """A graph of the function, and its results. Warming up compiles the kernels."""
+    function()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        return graph, function()
+
+
+@pytest.mark.parametrize("shape", [(3, 2051), (5, 1028), (4100,)])  # Rows begin at any word.
+def test_dropout_gives_the_cpus_mask(shape):
+    x = torch.ones(shape)
+    padded = torch.ones(*shape[:-1], shape[-1] + 3, device=DEVICE)[..., :-3]
+    with dloss.backend("cpu"):
+        wanted = L.dropout(x, 0.25, seed=2**40 + 9)
+    assert 0.2 < (wanted == 0).float().mean() < 0.3
+    assert torch.equal(L.dropout(x.to(DEVICE), 0.25, seed=2**40 + 9).cpu(), wanted)
+    assert L.dropout(padded, 0.25, inplace=True, seed=2**40 + 9) is padded
+    assert torch.equal(padded.cpu(), wanted)
+
+
+def test_dropout_follows_the_generator():
+    x = torch.ones(256, device=DEVICE)
+    torch.manual_seed(0)
+    first, second = L.dropout(x), L.dropout(x)
+    torch.manual_seed(0)
+    assert torch.equal(L.dropout(x), first) and not torch.equal(first, second)
+
+
+def test_hsigmoid_gives_the_same_bits_each_time():
+    x, t, y = tensors(48 if DEVICE == "cpu" else 4096)
+    first = step(STEPS["hsigmoid"], x, t, y)
+    torch.use_deterministic_algorithms(True)  # It also fills new tensors with NaN.
+    try:
+        second = step(STEPS["hsigmoid"], x, t, y)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    assert first[2].any()
+
+
+@pytest.mark.parametrize("name", ["cross entropy", "BCE", "dropout"])
+def test_compiled_graph_runs_the_kernels(name):
+    given = tensors()
+    compiled = torch.compile(STEPS[name], backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(step(compiled, *given), step(STEPS[name], *given), rtol=0, atol=0)
+
+
+def test_second_derivative():
+    x = torch.zeros(3, device=DEVICE, requires_grad=True)
+    loss = L.binary_cross_entropy_with_logits(x, torch.ones_like(x), reduction="sum")
+    (dx,) = torch.autograd.grad(loss, x, create_graph=True)
+    assert torch.autograd.grad(dx.sum(), x)[0].tolist() == [0.25] * 3
+
+
+def test_cpu_tensors_need_the_interpreter():
+    code = "with dloss.backend('triton'): L.kl_div(torch.ones(2), torch.ones(2))"
+    command = [sys.executable, "-c", f"import torch, dloss, dloss.torch as L\n{code}"]
+    environment = os.environ | {"TRITON_INTERPRET": "0"}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert "cannot run tensors on cpu" in done.stderr and "TRITON_INTERPRET=1" in done.stderr
+
+
+@needs_cuda
+@pytest.mark.parametrize("name", STEPS)
+def test_graph_replays_a_step_on_new_values(name):
+    """Capture fails at any wait for the device."""
+    given = tensors(5000)
+    graph, results = captured(partial(step, STEPS[name], *given))
+    for old, new in zip(given, tensors(5000), strict=True):
+        old.detach().copy_(new.detach())
+    graph.replay()
+    torch.testing.assert_close(results, step(STEPS[name], *given), rtol=0, atol=0)
+
+
+@needs_cuda
+def test_graph_draws_a_new_mask_at_each_replay():
+    x = torch.ones(256, device=DEVICE, requires_grad=True)
+
+    def both_passes():
+        out = L.dropout(x)
+        return out.detach(), *torch.autograd.grad(out.sum(), x)
+
+    (graph, (out, dx)), masks = captured(both_passes), []
+    for _ in range(2):
+        graph.replay()
+        assert torch.equal(out, dx)
+        masks.append(out.clone())
+    assert not torch.equal(*masks)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.parametrize("name", STEPS)
+def test_tensors_on_another_device_than_the_current_one(name):
+    given = tensors()
+    there = step(STEPS[name], *(a.to("cuda:1") for a in given))
+    torch.testing.assert_close(there, step(STEPS[name], *given), check_device=False)
