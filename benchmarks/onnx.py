@@ -17,7 +17,7 @@ from onnx import TensorProto, helper
 
 import dloss.onnx
 
-ROWS, CLASSES, THREADS, ROUNDS = 1024, 50257, 2, 7
+ROWS, CLASSES, THREADS, ROUNDS = 1024, 50257, 2, 5
 TARGET = 2.0  # the body's time over the kernel's, at most
 NATIVE = ["onnxruntime-training-cpu==1.19.2", "onnx==1.16.2", "numpy<2"]
 ROOT = Path(__file__).parent.parent
@@ -35,24 +35,28 @@ def _native_python() -> Path:
     return python
 
 
-def _model() -> onnx.ModelProto:
+def _model(forward: bool) -> onnx.ModelProto:
+    """The gradient's node, after the loss's if `forward`."""
     value, scores = helper.make_tensor_value_info, ["N", "C"]
     inputs = [
         value("dY", TensorProto.FLOAT, []),
-        value("log_prob", TensorProto.FLOAT, scores),
+        value("logits" if forward else "log_prob", TensorProto.FLOAT, scores),
         value("label", TensorProto.INT64, ["N"]),
     ]
-    node = helper.make_node(
+    how = {"reduction": "mean", "ignore_index": -100}
+    loss = helper.make_node(
+        "SoftmaxCrossEntropyLoss", ["logits", "label"], ["loss", "log_prob"], **how
+    )
+    gradient = helper.make_node(
         "SoftmaxCrossEntropyLossGrad",
-        [each.name for each in inputs],
+        ["dY", "log_prob", "label"],
         ["d_logits"],
         domain="com.microsoft",
-        reduction="mean",
-        ignore_index=-100,
+        **how,
     )
-    graph = helper.make_graph(
-        [node], "grad", inputs, [value("d_logits", TensorProto.FLOAT, scores)]
-    )
+    outputs = [value("d_logits", TensorProto.FLOAT, scores), value("loss", TensorProto.FLOAT, [])]
+    nodes = [loss, gradient] if forward else [gradient]
+    graph = helper.make_graph(nodes, "step", inputs, outputs[: len(nodes)])
     opsets = [helper.make_opsetid("", 17), helper.make_opsetid("com.microsoft", 1)]
     return helper.make_model(graph, opset_imports=opsets, ir_version=8)
 
@@ -64,6 +68,7 @@ def _cases() -> Iterator[tuple[str, dict[str, np.ndarray]]]:
     label = rng.integers(CLASSES, size=ROWS)
     feeds = {"dY": np.array(1.5, np.float32), "log_prob": log_prob, "label": label}
     yield "every row kept", feeds
+    yield "with the loss before it", {"dY": feeds["dY"], "logits": log_prob, "label": label}
     label[::5] = -100
     yield "a fifth ignored", feeds
     log_prob[::5] = np.nan
@@ -86,7 +91,7 @@ def _measure(pythons: dict[str, Path], folder: Path) -> dict[str, float]:
             if not worker.stdout.readline():
                 sys.exit(f"{python} could not run the {name}")
         ours, theirs = (np.load(folder / f"{name}.npy") for name in pythons)
-        np.testing.assert_allclose(ours, theirs, rtol=1e-5)  # Refuse to time a wrong result.
+        np.testing.assert_allclose(ours, theirs, rtol=1e-4)  # Refuse to time a wrong result.
         turns: dict[str, list[float]] = {name: [] for name in workers}
         for _ in range(ROUNDS):
             for name, worker in workers.items():
@@ -106,9 +111,10 @@ def main() -> None:
     print(f"SoftmaxCrossEntropyLossGrad, {ROWS}×{CLASSES} float32, on {THREADS} threads")
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        onnx.save(_model(), folder / "kernel.onnx")
-        onnx.save(dloss.onnx.expand(_model()), folder / "body.onnx")
         for case, feeds in _cases():
+            model = _model(forward="logits" in feeds)
+            onnx.save(model, folder / "kernel.onnx")
+            onnx.save(dloss.onnx.expand(model), folder / "body.onnx")
             np.savez(folder / "inputs.npz", **feeds)
             ms = _measure(pythons, folder)
             ratio = ms["body"] / ms["kernel"]

@@ -97,6 +97,30 @@ def test_nodes_inside_the_models_own_functions(inline):
     assert (a.tolist(), b.tolist()) == ((G * 4).tolist(), (X / 4).tolist())
 
 
+def test_defaults_of_the_models_own_functions():
+    model = parse("""
+        g (float[3] g) => (float[3] a) { a = mine.Outer(g) }
+        <domain: "mine", opset_import: ["mine": 1]>
+        Outer <down> (x) => (y) { y = mine.Step<down: int = @down>(x) }
+        <domain: "mine", opset_import: ["": 17, "com.microsoft": 1]>
+        Step <down: int = 1> (x) => (y) {
+            four = Constant<value_int = 4>()
+            y = com.microsoft.Scale<scale_down: int = @down>(x, four)
+        }
+    """)
+    model.ir_version = 9
+    assert on_runtime(expand(model), {"g": G})[0].tolist() == (G / 4).tolist()
+    model.functions[1].opset_import[0].version = 16
+    with pytest.raises(ValueError, match="cannot inline.*opset"):
+        expand(model)
+
+
+def test_model_without_standard_operators():
+    model = parse("g (float[3] x) => (float[3] y) { y = com.microsoft.ReluGrad(x, x) }")
+    del model.opset_import[0]
+    assert on_runtime(expand(model), {"x": X})[0].tolist() == [1, 0, 0.5]
+
+
 def test_other_functions_and_contributed_operators_stay():
     model = parse("""
         g (float[3] g, float[3] x) => (float[3] y) {
@@ -128,8 +152,8 @@ def test_equal_nodes_share_a_body_and_others_do_not():
 
 def test_accumulators_take_only_their_own_inputs_with_them():
     model = parse("""
-        g (float[3] g, float[3] buffer, bool[1] reset) => (float[3] w_grad, bool[1] done, bool[1] no)
-        <float[3] stored = {0, 0, 0}> {
+        g (float[3] g, float[3] buffer, bool[1] reset)
+        => (float[3] w_grad, bool[1] done, bool[1] no) <float[3] stored = {0, 0, 0}> {
             w_grad = Neg(g)
             v_grad = Abs(g)
             no = Not(reset)

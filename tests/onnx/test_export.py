@@ -36,6 +36,26 @@ class Everything(torch.nn.Module):
         )
 
 
+class Heads(torch.nn.Module):
+    def __init__(self, dynamo):
+        super().__init__()
+        self.student, self.teacher = torch.nn.Linear(5, 6), torch.nn.Linear(5, 6)
+
+    def forward(self, x, y):
+        x, (w, b), (v, _) = x.clamp(-3, 3), self.student.parameters(), self.teacher.parameters()
+        return (
+            L.distillation_loss(self.student(x), self.teacher(x), mask=y >= 0, temperature=2.0),
+            L.linear_cross_entropy(x, w, y, linear_bias=b, softcap=3.0, z_loss=0.1),
+            L.linear_distillation_loss(x, w, x, v, divergence="jensen_shannon", reduction="none"),
+            *(a for a in L.linear_log_probs(x, w, y) if a is not None),
+        )
+
+
+class Masked(torch.nn.Module):
+    def forward(self, x):
+        return L.dropout(x, seed=1)
+
+
 def batch(rows):
     """With a confident row, a masked class and an ignored label."""
     x, y = 3 * torch.randn(rows, 5), torch.randint(4, (rows,))
@@ -51,9 +71,10 @@ def assert_agrees(path, model, x, y):
 
 
 @pytest.mark.parametrize("dynamo", [True, False])
-def test_export_agrees_with_eager_at_another_batch_size(tmp_path, dynamo):
+@pytest.mark.parametrize("module", [Everything, Heads])
+def test_export_agrees_with_eager_at_another_batch_size(tmp_path, module, dynamo):
     torch.manual_seed(0)
-    model, path = Everything(dynamo).eval(), tmp_path / "model.onnx"
+    model, path = module(dynamo).eval(), tmp_path / "model.onnx"
     sizes = {"x": {0: "N"}, "y": {0: "N"}}
     how = dict(dynamic_shapes=sizes) if dynamo else dict(dynamic_axes=sizes)
     torch.onnx.export(model, batch(3), path, input_names=["x", "y"], dynamo=dynamo, **how)
@@ -69,12 +90,11 @@ def test_exported_program_with_fixed_sizes(tmp_path):
 
 @pytest.mark.parametrize(
     ("module", "inputs"),
-    [(L.Dropout(), [torch.ones(2)]), (L.KLDivLoss(), [torch.ones(2, dtype=torch.float64)] * 2)],
+    [(Everything(dynamo=True), batch(3)), (Masked(), [torch.ones(2)])],
 )
 def test_torchscript_refuses_what_it_would_get_wrong(tmp_path, module, inputs):
-    how = dict(training=torch.onnx.TrainingMode.TRAINING, dynamo=False)
     with pytest.raises(RuntimeError, match="pass dynamo=True"):
-        torch.onnx.export(module, tuple(inputs), tmp_path / "model.onnx", **how)
+        torch.onnx.export(module, tuple(inputs), tmp_path / "model.onnx", dynamo=False)
 
 
 def test_dropout_in_training_draws_a_new_mask_each_run():
@@ -85,7 +105,7 @@ def test_dropout_in_training_draws_a_new_mask_each_run():
 
 
 def test_translations_wait_for_the_exporter_or_join_it():
-    """The tests above import dloss.torch first, which must not import ONNX. This imports it last."""
+    """The other tests import dloss.torch before the exporter's table; this one imports it after."""
     script = """
 import sys, torch
 import torch.onnx._internal.exporter._torchlib.ops

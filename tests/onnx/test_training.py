@@ -112,6 +112,14 @@ def test_label_minus_1_is_ignored_whatever_its_row_holds(runtime, dtype, operato
 
 
 @on_both
+@pytest.mark.parametrize("padding", [0, nan])
+def test_loss_scaling_lifts_a_probability_that_underflows(runtime, padding):
+    given = np.float32(2**30), array([[0, -100, -107], [padding] * 3], "f"), array([0, -1]), None
+    (dx,) = run(GRAD, given, [("f", 2)], runtime)
+    contract.assert_true(dx, true_gradient(*given, -1, "mean"), "float32", "dx")
+
+
+@on_both
 @pytest.mark.parametrize("label", [3, -2, 2**40])
 def test_label_out_of_range_gives_nan_in_its_row(runtime, label):
     x, labels, g = np.full((2, 3), -1.0), array([label, 0]), array([2.0, 3])

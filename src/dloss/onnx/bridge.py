@@ -58,6 +58,8 @@ def _passes(op: Operator) -> Any:
 
 
 def _prepared(op: Operator, arrays: Sequence[Any], options: Any) -> Sequence[Any]:
+    if op.name not in shapes.RULES:
+        raise NotImplementedError(f"{op.name} has no ONNX form")
     return shapes.RULES[op.name][0](*widened(arrays), options)
 
 

@@ -1,18 +1,17 @@
 """Turn a training graph into one that stock ONNX Runtime runs."""
 
 from collections import ChainMap
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import onnx
-import onnx.inliner
 from onnx import GraphProto, ModelProto, NodeProto, helper
 
 from dloss.onnx import inference, training
-from dloss.onnx.inference import Types, key_of, subgraphs
+from dloss.onnx.graphs import ACCUMULATOR, drop_accumulators, everywhere, inlined, key_of, subgraphs
+from dloss.onnx.inference import Types
 from dloss.onnx.recording import DOMAIN, OLDEST_OPSET, VERSION
 
-_ACCUMULATOR = "com.microsoft", "InPlaceAccumulatorV2"
 _FIRST_IR_WITH_FUNCTIONS = 8
 
 
@@ -26,57 +25,6 @@ class UnsupportedOperators(ValueError):
     def __str__(self) -> str:
         lines = [f"  {operator} at node {name!r}: {why}" for operator, name, why in self.nodes]
         return "\n".join([f"cannot expand {len(lines)} of the model's nodes:", *lines])
-
-
-def _everywhere(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
-    for node in nodes:
-        yield node
-        for graph in subgraphs(node):
-            yield from _everywhere(graph.node)
-
-
-def _remove(field: Any, names: set[str]) -> None:
-    for i in reversed(range(len(field))):
-        if field[i].name in names:
-            del field[i]
-
-
-def _read(graph: GraphProto) -> set[str]:
-    """The names that nodes or subgraphs read."""
-    nodes = list(_everywhere(graph.node))
-    returned = (v.name for node in nodes for inner in subgraphs(node) for v in inner.output)
-    return {name for node in nodes for name in node.input if name}.union(returned)
-
-
-def _drop_accumulators(graph: GraphProto) -> None:
-    """Give out each gradient in place of the flag that said it had been added to its buffer."""
-    read, declared = _read(graph), {v.name: v.type for v in (*graph.value_info, *graph.input)}
-    declared |= {
-        t.name: helper.make_tensor_type_proto(t.data_type, t.dims) for t in graph.initializer
-    }
-    replaced: dict[str, onnx.ValueInfoProto] = {}
-    gradients, loose = {}, set()
-    for i in reversed(range(len(graph.node))):
-        node = graph.node[i]
-        if key_of(node) == _ACCUMULATOR and len(node.input) > 1 and read.isdisjoint(node.output):
-            buffer, gradient, *flag = node.input
-            known = declared.get(gradient, declared.get(buffer, onnx.TypeProto()))
-            if not known.tensor_type.HasField("shape") and buffer in declared:
-                known = declared[buffer]
-            gradients[gradient] = helper.make_value_info(gradient, known)
-            replaced |= dict.fromkeys(node.output, gradients[gradient])
-            loose |= {buffer, *flag}
-            del graph.node[i]
-    if not gradients:
-        return
-    outputs = [replaced.get(v.name, v) for v in graph.output] + [*reversed(gradients.values())]
-    distinct = {v.name: helper.make_value_info(v.name, v.type, v.doc_string) for v in outputs}
-    del graph.output[:]
-    graph.output.extend(distinct.values())
-    unused = loose - _read(graph) - set(distinct)
-    _remove(graph.input, unused)
-    _remove(graph.initializer, unused)
-    _remove(graph.value_info, set(replaced))
 
 
 class _Expander:
@@ -111,7 +59,7 @@ class _Expander:
             except (TypeError, ValueError) as why:
                 if key[0]:  # ONNX's own losses run as they are.
                     self.refuse(node, str(why))
-        elif key == _ACCUMULATOR:
+        elif key == ACCUMULATOR:
             self.refuse(node, "it can go only from the main graph, if no node reads its outputs")
         elif key not in inference.runtime_schemas():
             self.refuse(node, "stock ONNX Runtime lacks it, and dloss has no body for it")
@@ -136,7 +84,7 @@ class _Expander:
         return dict(zip(node.output, found, strict=False))
 
     def call(self, node: NodeProto, types: Types) -> dict[str, Any]:
-        opset = self.opsets.get("", 0)
+        opset = self.opsets[""]
         if opset < OLDEST_OPSET:
             raise ValueError(f"the model has opset {opset}; bodies need {OLDEST_OPSET} or later")
         dtypes = []
@@ -173,19 +121,19 @@ def _check_whole(model: ModelProto) -> None:
     if not (model.ir_version and model.HasField("graph") and model.opset_import):
         raise ValueError("not a whole ONNX model: it lacks its IR version, graph or opset imports")
     imported = {"" if o.domain == "ai.onnx" else o.domain for o in model.opset_import}
-    for domain in sorted({key_of(node)[0] for node in _everywhere(model.graph.node)} - imported):
+    for domain in sorted({key_of(node)[0] for node in everywhere(model.graph.node)} - imported):
         raise ValueError(f"not a whole ONNX model: it lacks the opset import of {domain!r}")
 
 
 def _has_foreign_functions(model: ModelProto) -> bool:
     """Whether a function holds nodes to expand or refuse. Their types depend on its caller."""
     known = {(f.domain, f.name) for f in model.functions}.union(inference.runtime_schemas())
-    return any(key_of(n) not in known for f in model.functions for n in _everywhere(f.node))
+    return any(key_of(n) not in known for f in model.functions for n in everywhere(f.node))
 
 
 def _import_used_domains(model: ModelProto) -> None:
     bodies = [model.graph, *model.functions]
-    used = {node.domain for body in bodies for node in _everywhere(body.node)} | {"", "ai.onnx"}
+    used = {node.domain for body in bodies for node in everywhere(body.node)} | {"", "ai.onnx"}
     used |= {function.domain for function in model.functions}
     versions = {o.domain: o.version for f in model.functions for o in f.opset_import if o.domain}
     versions |= {DOMAIN: VERSION} | {o.domain: o.version for o in model.opset_import}
@@ -204,12 +152,13 @@ def expand(model: ModelProto, inline: bool = False) -> ModelProto:
     >>> session = onnxruntime.InferenceSession(expand(onnx.load(path)).SerializeToString())
     """
     _check_whole(model)
-    if _has_foreign_functions(model):
-        result = onnx.inliner.inline_local_functions(model)
-    else:
-        result = ModelProto()
-        result.CopyFrom(model)
-    _drop_accumulators(result.graph)
+    result = ModelProto()
+    result.CopyFrom(model)
+    if _has_foreign_functions(result):
+        result = inlined(result)
+    drop_accumulators(result.graph)
+    if all(opset.domain not in ("", "ai.onnx") for opset in result.opset_import):
+        result.opset_import.add(domain="", version=OLDEST_OPSET)
     expander = _Expander(result)
     expander.graph(result.graph, {})
     if expander.refused:
@@ -218,6 +167,6 @@ def expand(model: ModelProto, inline: bool = False) -> ModelProto:
         result.ir_version = max(result.ir_version, _FIRST_IR_WITH_FUNCTIONS)
     _import_used_domains(result)
     if inline:
-        result = onnx.inliner.inline_local_functions(result)
+        result = inlined(result)
         _import_used_domains(result)
     return result

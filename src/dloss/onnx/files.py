@@ -42,8 +42,11 @@ def _gather(tensors: list[onnx.TensorProto], source: Path, data: Path) -> list[t
         for tensor in tensors:
             loaded = onnx.TensorProto()
             loaded.CopyFrom(tensor)
+            stated = external_data_helper.ExternalDataInfo(tensor).length
             try:
                 external_data_helper.load_external_data_for_tensor(loaded, str(source))
+                if stated and len(loaded.raw_data) < stated:
+                    raise ValueError("its file is truncated")
             except (onnx.checker.ValidationError, OSError, ValueError) as why:
                 raise ValueError(f"cannot read the data of {tensor.name!r}: {why}") from None
             raw = loaded.raw_data

@@ -1,17 +1,15 @@
 """The element type of each value, in one pass that also gets through operators ONNX lacks."""
 
 import functools
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import Mapping, MutableMapping
 from typing import Any
 
 import onnx
 from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
 
+from dloss.onnx.graphs import key_of
+
 Types = MutableMapping[str, onnx.TypeProto]
-
-
-def key_of(node: onnx.NodeProto) -> tuple[str, str]:
-    return "" if node.domain == "ai.onnx" else node.domain, node.op_type
 
 
 @functools.cache
@@ -20,11 +18,6 @@ def runtime_schemas() -> dict[tuple[str, str], Any]:
     schemas = sorted(get_all_operator_schema(), key=lambda schema: schema.since_version)
     # It registers ONNX's training preview, but has no kernels for it.
     return {(s.domain, s.name): s for s in schemas if s.domain != "ai.onnx.preview.training"}
-
-
-def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
-    for attribute in node.attribute:
-        yield from [attribute.g] if attribute.HasField("g") else attribute.graphs
 
 
 def tensor_type(element: int) -> onnx.TypeProto:

@@ -1,5 +1,6 @@
 """The array functions that the formulas call, as ONNX nodes. This module is their `xp`."""
 
+import builtins
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -24,7 +25,7 @@ def _unary(op: str, dtype: np.dtype | None = None) -> Callable[[Tensor], Tensor]
 
 
 finfo, astype = np.finfo, asarray
-abs, erf, exp, log, sign = map(_unary, ("Abs", "Erf", "Exp", "Log", "Sign"))
+abs, erf, exp, log, sign, tanh = map(_unary, ("Abs", "Erf", "Exp", "Log", "Sign", "Tanh"))
 isinf, isnan = _unary("IsInf", BOOL), _unary("IsNaN", BOOL)
 
 
@@ -50,6 +51,19 @@ def sum(x: Tensor, axis: int | None = None, keepdims: bool = False) -> Tensor:
         return sums.of_all(x)
     kept = sums.along(x, vector([axis % x.ndim]))
     return kept if keepdims else squeeze(kept, axis)
+
+
+def any(x: Tensor, axis: int | None = None, keepdims: bool = False) -> Tensor:
+    return sum(x, axis, keepdims) > 0
+
+
+def count_nonzero(x: Tensor) -> Tensor:
+    return sum(astype(x, BOOL))
+
+
+def max(x: Tensor, axis: int, keepdims: bool) -> Tensor:
+    top = take_along_axis(x, argmax(x, axis, keepdims=True), axis)
+    return top if keepdims else squeeze(top, axis)
 
 
 def cumulative_sum(x: Tensor, axis: int) -> Tensor:
@@ -87,7 +101,7 @@ def broadcast_to(x: Tensor, shape: Shape) -> Tensor:
 
 def reshape(x: Tensor, shape: Shape) -> Tensor:
     current.get().need(14, "to reshape arrays that may be empty")
-    free = any(isinstance(size, int) and size < 0 for size in shape)
+    free = builtins.any(isinstance(size, int) and size < 0 for size in shape)
     return node("Reshape", x, vector(shape), ndim=len(shape), allowzero=int(not free))
 
 

@@ -55,7 +55,7 @@ class Recording:
         key = op, tuple(inputs), tuple(attrs.items())
         if key not in self._seen:
             values = [ir.Value(name=f"t{next(self._numbers)}") for _ in range(outputs)]
-            name = name or f"{op}_{values[0].name}"
+            name = f"{name} ({values[0].name})" if name else f"{op}_{values[0].name}"
             self._nodes.append(ir.node(op, inputs, attrs, outputs=values, name=name))
             self._seen[key] = values
         return self._seen[key]

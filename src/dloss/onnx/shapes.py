@@ -79,6 +79,30 @@ def _dropout(x: Tensor, key: Tensor | None, options: Any) -> Arrays:
     return x, None if key is None else xp.astype(key, "uint32")  # Only these can be shifted.
 
 
+def _distillation(student: Tensor, teacher: Tensor, mask: Tensor, options: Any) -> Arrays:
+    teacher = _exactly("teacher", teacher, student.shape, "the shape of student")
+    return student, teacher, _exactly("mask", mask, student.shape[:-1], "one value for each token")
+
+
+def _head(x: Tensor, weight: Tensor, bias: Tensor, *rest: Any) -> Arrays:
+    """The matmul and the reshaping of the target check the other sizes."""
+    return (
+        x,
+        weight,
+        _exactly("bias", bias, weight.shape[:-1], "a value for each class"),
+        *rest[:-1],
+    )
+
+
+def _two_heads(*arguments: Any) -> Arrays:
+    (x, weight, bias), (y, other, its_bias) = _head(*arguments[:3], None), arguments[3:6]
+    y = _exactly("teacher_input", y, (*x.shape[:-1], y.shape[-1]), "the student's tokens")
+    other = _exactly(
+        "teacher_weight", other, (weight.shape[0], y.shape[-1]), "the student's classes"
+    )
+    return x, weight, bias, *_head(y, other, its_bias, *arguments[6:])
+
+
 # operator: what prepares its arrays, and the arrays that may be broadcast along an axis of length 1
 RULES: dict[str, tuple[Callable[..., Arrays], tuple[str, ...]]] = {
     "binary_cross_entropy_with_logits": (_bce, ("weight", "pos_weight")),
@@ -87,4 +111,9 @@ RULES: dict[str, tuple[Callable[..., Arrays], tuple[str, ...]]] = {
     "kl_div": (_kl_div, ("input", "target")),
     "hsigmoid_loss": (_hsigmoid, ()),
     "dropout": (_dropout, ()),
+    # Only `torch.onnx.export` reaches these, and only their forward pass.
+    "distillation_loss": (_distillation, ()),
+    "linear_cross_entropy": (_head, ()),
+    "linear_log_probs": (_head, ()),
+    "linear_distillation_loss": (_two_heads, ()),
 }

@@ -73,6 +73,10 @@ class Tensor:
         sizes = node("Shape", self, dtype=INT64, ndim=1)
         return tuple(Size(sizes[axis].value, INT64, 0) for axis in range(self.ndim))
 
+    @property
+    def T(self) -> Tensor:
+        return node("Transpose", self, perm=(1, 0))
+
     def __bool__(self) -> bool:
         raise TypeError("a formula branched on a value that is known only when the model runs")
 
@@ -82,7 +86,7 @@ class Tensor:
     __truediv__, __rtruediv__ = _binary("Div"), _binary("Div", flip=True)
     __lt__, __gt__ = _binary("Less", BOOL), _binary("Greater", BOOL)
     __eq__, __ge__ = _binary("Equal", BOOL), _binary("GreaterOrEqual", BOOL)
-    __mod__ = _binary("Mod")
+    __mod__, __matmul__ = _binary("Mod"), _binary("MatMul")
 
     def __ne__(self, other: Any) -> Any:
         return ~(self == other)
@@ -124,7 +128,7 @@ class Tensor:
 
     def __getitem__(self, index: Any) -> Tensor:
         if isinstance(index, Tensor) and index.dtype == BOOL:
-            places = node("Transpose", node("NonZero", index, dtype=INT64, ndim=2), perm=(1, 0))
+            places = node("NonZero", index, dtype=INT64, ndim=2).T
             return node("GatherND", self, places, ndim=self.ndim - index.ndim + 1)
         if isinstance(index, Tensor):
             return node("Gather", self, index, ndim=self.ndim + index.ndim - 1)

@@ -29,13 +29,22 @@ def from_log_prob(
 ) -> Array:
     """The gradient of the logits, g·a·(p − onehot)."""
     axis, label, kept, _ = picks = nll.pick(xp, log_p, target, w, options)
-    gains, p = nll.row_gains(xp, g, picks, options.reduction), xp.exp(log_p)
+    gains = nll.row_gains(xp, g, picks, options.reduction)
+    at_label = xp.expm1(xp.take_along_axis(log_p, label, axis))
+    slope = xp.put_along_axis(xp.exp(log_p), label, at_label, axis)  # A runtime does it in place.
+
+    def by_halves() -> Array:
+        h = xp.exp(log_p / 2)
+        return xp.put_along_axis(gains * h * h, label, gains * at_label, axis)
+
+    def dx() -> Array:
+        # A subnormal p has few digits, which shows if a large gain, as in loss scaling, lifts it.
+        return xp.cond(xp.any(xp.abs(gains) > 16), by_halves, lambda: slope * gains)
+
     # A gain of 0 clears an ignored row unless it holds NaN or inf. Selecting costs more than all
     # the rest, so it runs only then.
-    spoiled = xp.isnan(xp.rough_sum(p, axis) * gains) & ~kept
-    dx = xp.cond(xp.sum(spoiled) > 0, lambda: xp.where(kept, p * gains, 0.0), lambda: p * gains)
-    at_label = xp.where(kept, gains * xp.expm1(xp.take_along_axis(log_p, label, axis)), 0.0)
-    return xp.put_along_axis(dx, label, at_label, axis)
+    spoiled = xp.isnan(xp.rough_sum(slope, axis) * gains) & ~kept
+    return xp.cond(xp.any(spoiled), lambda: xp.where(kept, dx(), 0.0), dx)
 
 
 def _is_plain(x: Array, target: Array, options: Any) -> bool:
