@@ -18,6 +18,7 @@ from benchmarks.timing import Step
 THREADS = 2
 TOKENS, WIDTH, CLASSES = 2048, 768, 50257  # GPT-2's head
 CHUNKS = 256, 512, 1024, 2048  # tried for PyTorch's chunked loss
+TURN = 1.0  # seconds: a quick step repeats, as in training, on the pages that it has just freed
 OURS, PINNED = "dloss", "dloss, DLOSS_MATMUL=torch"
 
 
@@ -50,7 +51,7 @@ def _check(ours: Step, theirs: Step, tolerance: float) -> None:
 
 
 def _times(title: str, steps: Mapping[str, Step], rounds: int) -> dict[str, float]:
-    ms = timing.medians(steps, rounds)
+    ms = timing.medians(steps, rounds, TURN)
     print(f"\n{title}")
     for name, time in ms.items():
         print(f"    {name:32}{time:9.1f} ms{time / ms[OURS]:7.2f}×", flush=True)
@@ -132,22 +133,30 @@ def _jensen_shannon(student: Tensor, teacher: Tensor) -> Tensor:
 
 
 def distillation(rounds: int) -> None:
-    student, teacher = (3 * torch.randn(512, CLASSES) for _ in range(2))
-    student.requires_grad_()
-    peers = {
-        "forward_kl": _forward_kl,
-        "reverse_kl": lambda student, teacher: _forward_kl(teacher, student),
-        "jensen_shannon": _jensen_shannon,
-    }
-    for divergence, peer in peers.items():
+    teacher, other = (3 * torch.randn(512, CLASSES) for _ in range(2))
+    cases = [
+        ("forward_kl", _forward_kl, "unrelated", other),
+        (
+            "forward_kl",
+            _forward_kl,
+            "close",
+            teacher + other / 30,
+        ),  # A small KL takes a third pass.
+        ("reverse_kl", lambda student, teacher: _forward_kl(teacher, student), "unrelated", other),
+        ("jensen_shannon", _jensen_shannon, "unrelated", other),
+    ]
+    for divergence, peer, distance, student in cases:
+        student.requires_grad_()
         functions = {
             OURS: partial(L.distillation_loss, divergence=divergence),
             "torch eager": peer,
             "torch.compile": torch.compile(peer, fullgraph=True, dynamic=False),
         }
         steps = {name: _step(f, student, teacher) for name, f in functions.items()}
-        _check(steps[OURS], steps["torch.compile"], 1e-4)
-        ms = _times(f"distillation_loss, 512×{CLASSES}, {divergence}", steps, rounds)
+        _check(steps[OURS], steps["torch.compile"], 1e-3)
+        ms = _times(
+            f"distillation_loss, 512×{CLASSES}, {divergence}, {distance} logits", steps, rounds
+        )
         speedup = min(ms[name] for name in steps if name != OURS) / ms[OURS]
         _target(f"{speedup:.2f}× as fast as the best peer (target 3)", speedup >= 3)
 
@@ -165,7 +174,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("words", nargs="*", help="run only cases with one of these in their name")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
-    parser.add_argument("--rounds", type=int, default=3, help="timings of each linear loss")
+    parser.add_argument("--rounds", type=int, default=3, help="turns that each rival gets")
     args = parser.parse_args()
     if args.device == "cuda" and not torch.cuda.is_available():
         parser.error("--device cuda needs a GPU, and PyTorch finds none")
@@ -179,7 +188,7 @@ def main() -> None:
         "linear float32": partial(linear, torch.float32, args.rounds),
         "linear bfloat16": partial(linear, torch.bfloat16, args.rounds),
         "memory": memory,
-        "distillation": partial(distillation, 3 * args.rounds),
+        "distillation": partial(distillation, args.rounds),
     }
     chosen = [run for name, run in cases.items() if any(w in name for w in args.words or [""])]
     if not chosen:

@@ -149,6 +149,19 @@ def gathered_forms(mesh):
         of_head(mesh, **calls.EVERYTHING)
 
 
+def second_derivatives(mesh):
+    x, w, _ = calls.head(F32)
+    found = []
+    for head in w.clone(), spread(mesh, w, Shard(0)):
+        leaves = x.requires_grad_(), head.requires_grad_()
+        with dloss.backend("formula"):
+            loss = whole(L.linear_cross_entropy(*leaves, calls.TARGET))
+        first = torch.autograd.grad(loss, leaves, create_graph=True)
+        size = sum(whole(gradient).square().sum() for gradient in first)
+        found.append([whole(second).double() for second in torch.autograd.grad(size, leaves)])
+    calls.assert_close(*found, F32)
+
+
 def on_triton(mesh):
     with dloss.backend("triton"):
         of_head(mesh, **calls.EVERYTHING)
@@ -163,6 +176,8 @@ def refusals(mesh):
         L.linear_cross_entropy(x, w, calls.TARGET.abs() + 33)
     with pytest.raises(ValueError, match="target differs between the processes"):
         L.linear_cross_entropy(x, w, calls.TARGET.roll(dist.get_rank()))
+    with pytest.raises(TypeError, match="linear_log_probs takes no DTensor"):
+        L.linear_log_probs(x, w, calls.TARGET)
     with pytest.raises(NotImplementedError, match="higher derivatives"):
         torch.autograd.grad(L.linear_cross_entropy(x, w, calls.TARGET), w, create_graph=True)
 
@@ -195,7 +210,7 @@ CHECKS = {
     check.__name__.replace("_", " "): check
     for check in (
         empty_shard, hard_rows, no_logits_travel, sharded_tokens, gathered_forms, on_triton,
-        refusals, compiled, under_autocast,
+        refusals, second_derivatives, compiled, under_autocast,
     )
 }  # fmt: skip
 

@@ -1,5 +1,5 @@
-"""The forward pass reads a row three times, from cache after the first: for the maxima, the sums,
-and the divergence. The backward pass reads it once, and may write its gradients over it.
+"""The forward pass reads a row for its maxima, then from cache for its sums, which give a large KL.
+A small one, or Jensen-Shannon, takes a third reading. The backward pass may write over the logits.
 
 δ = log(q / p) comes from the logits' exact difference. The sums' rounding shifts every δ of a row
 by one ε, which Σ (q − p) measures: it adds ε²/2 to a KL, and ε²/8 to Jensen-Shannon.
@@ -34,6 +34,9 @@ from dloss.ops.primitives import Array
 from dloss.ops.reductions_cpu import share
 from dloss.ops.softmax.excess_cpu import excess
 
+# The sums give a KL within about 2e-7·(1 + both log-sums): good enough above this part of that.
+_PLAIN = 1 / 32
+
 
 @dataclass(frozen=True)
 class _Row:
@@ -58,8 +61,32 @@ def _kept(tile: Cursor, mask: View | None) -> Value:
 
 
 @traced
-def _term(x: Value, top: Value, rate: Value) -> Value:
-    return exp(where(x == top, 0.0, x - top) * rate)
+def _add_exps(
+    at: Cursor,
+    x: Value,
+    y: Value,
+    tops: tuple[Value, Value],
+    rate: Value,
+    sums: tuple[Sum, Sum, Sum],
+) -> tuple[Sum, Sum, Sum]:
+    """With a and b for x and y less their tops, over the temperature: Σ e^a, Σ e^b, Σ e^a·(a − b)."""
+    a, b = (where(z == top, 0.0, z - top) * rate for z, top in zip((x, y), tops, strict=True))
+    terms = (e := exp(a)), exp(b), where(a == -math.inf, 0.0, e * (a - b))
+    return (
+        sums[0] + in_row(at, terms[0]),
+        sums[1] + in_row(at, terms[1]),
+        sums[2] + in_row(at, terms[2]),
+    )
+
+
+@traced
+def _plain_kl(
+    tile: Cursor, sums: tuple[Sum, Sum, Sum], row: _Row, middle: bool
+) -> tuple[Value, Value]:
+    """KL(p‖q) from the sums alone, and whether it is large enough beside their rounding to stand."""
+    offset = row.q_log_sum - row.p_log_sum
+    value = row_sum(tile, sums[2]) / row_sum(tile, sums[0]) + offset
+    return value, value > (math.inf if middle else (1.0 + row.p_log_sum + row.q_log_sum) * _PLAIN)
 
 
 @traced
@@ -134,6 +161,11 @@ def _finish(
 
 
 @traced
+def _still_open(tile: Cursor, kept: Value, stands: Value) -> Value:
+    return kept & ~stands & tile.mask() if tile.across else ~stands
+
+
+@traced
 def _zero(tiles: Tiles) -> Value:
     return constant(0, tiles.work).spread(tiles.lanes if tiles.across else 0)
 
@@ -153,18 +185,22 @@ def _forward(
                 xs = at_least(xs, in_row(at, x[at], -math.inf))
                 ys = at_least(ys, in_row(at, y[at], -math.inf))
             p_top, q_top = row_max(tile, xs), row_max(tile, ys)
-            p_sum, q_sum = new_sum(tiles), new_sum(tiles)
+            sums = new_sum(tiles), new_sum(tiles), new_sum(tiles)
             for at in tile:
                 prefetch(x, next_tile(at))
-                p_sum += in_row(at, _term(x[at], p_top, rate))
-                q_sum += in_row(at, _term(y[at], q_top, rate))
-            p_log_sum, q_log_sum = _log_sum(tile, p_sum, p_top), _log_sum(tile, q_sum, q_top)
-            row = _row(p_top, q_top, p_log_sum, q_log_sum, rate)
-            loss, drift, centre = new_sum(tiles), new_sum(tiles), new_sum(tiles)
-            for at in tile:
                 prefetch(y, next_tile(at))
-                loss, drift, centre = _add(at, row, x[at], y[at], loss, drift, centre, middle)
-            value, p_whole, q_whole = _finish(tile, loss, drift, centre, middle)
+                sums = _add_exps(at, x[at], y[at], (p_top, q_top), rate, sums)
+            p_log_sum, q_log_sum = _log_sum(tile, sums[0], p_top), _log_sum(tile, sums[1], q_top)
+            row = _row(p_top, q_top, p_log_sum, q_log_sum, rate)
+            value, stands = _plain_kl(tile, sums, row, middle)
+            p_whole = value
+            if any_lane(_still_open(tile, kept, stands)):
+                loss, drift, centre = new_sum(tiles), new_sum(tiles), new_sum(tiles)
+                for at in tile:
+                    loss, drift, centre = _add(at, row, x[at], y[at], loss, drift, centre, middle)
+                fine, p_whole, q_whole = _finish(tile, loss, drift, centre, middle)
+                p_whole, q_whole = where(stands, value, p_whole), where(stands, zero, q_whole)
+                value = where(stands, value, fine)
         value = where(kept, value, zero)
         out[tile], p_tops[tile], q_tops[tile] = value, p_top, q_top
         p_log_sums[tile], q_log_sums[tile] = p_log_sum, q_log_sum

@@ -16,7 +16,8 @@ def log_sum_exp(xp: Namespace, y: Array) -> Array:
 
 def join(xp: Namespace, tops: Array, rests: Array, lowest: float) -> tuple[Array, Array, Array]:
     """From the tops and rests of a row's parts, along axis 0: the row's, and each part's gap."""
-    top = xp.clip(xp.max(tops, axis=0), lowest, None)
+    top = xp.max(tops, axis=0)
+    top = xp.where(top < lowest, lowest, top)
     gaps = xp.where(tops == top, 0.0, top - tops)
     follows = arange(xp, tops.shape[0], tops)[:, None] != xp.argmax(tops, axis=0)
     return top, xp.sum((rests + follows) * xp.exp(-gaps), axis=0), gaps

@@ -8,6 +8,7 @@ from torch import Tensor
 from dloss.ops import linear_cross_entropy as _cross_entropy
 from dloss.ops import linear_distillation
 from dloss.ops import linear_log_probs as _log_probs
+from dloss.ops.base import Call
 from dloss.torch import sharded
 from dloss.torch.bridge import run
 from dloss.torch.linear import calls, objectives
@@ -25,6 +26,11 @@ class LogProbs(NamedTuple):
     entropy: Tensor
     logsumexp: Tensor
     argmax: Tensor
+
+
+def _refuse_dtensors(call: Call) -> None:
+    if sharded.any_distributed(call.arrays):
+        raise TypeError(f"{call.op.name} takes no DTensor; pass its full_tensor() instead")
 
 
 def linear_cross_entropy(
@@ -79,6 +85,7 @@ def linear_log_probs(
     call = _log_probs.bind(
         input, linear_weight, target, linear_bias, ignore_index, logit_scale, softcap
     )
+    _refuse_dtensors(call)
     value = run(calls.prepare(_LOG_PROBS, call, options, None))
     log_prob, entropy, logsumexp = (value[..., i].clone() for i in range(3))
     return LogProbs(log_prob, entropy, logsumexp, value[..., 3].long() - 1)
@@ -108,4 +115,5 @@ def linear_distillation_loss(
         (teacher_input, teacher_weight, teacher_bias),
         mask, divergence, temperature, reduction,
     )  # fmt: skip
+    _refuse_dtensors(call)
     return run(calls.with_ahead(calls.prepare(_DISTILLATION, call, options, dtype)))

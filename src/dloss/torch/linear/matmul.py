@@ -7,6 +7,7 @@ half precision it is quicker to widen a block at a time. Each is timed once in a
 import functools
 import os
 import time
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
@@ -38,11 +39,9 @@ class Matmul(NamedTuple):
             torch.addmm(start, a, b, out_dtype=out.dtype, out=out)
 
     def _whole(self, a: Tensor, b: Tensor, out: Tensor, start: Tensor | None = None) -> None:
-        if self.library == "numpy":
-            # Unlike `Tensor.numpy()`, DLPack leaves the tensor's storage resizable.
-            left, right, result = (np.from_dlpack(each.detach()) for each in (a, b, out))
+        if self.library == "numpy" and a.numel() and b.numel():
             with _blas().limit(limits=torch.get_num_threads()), np.errstate(all="ignore"):
-                np.matmul(left, right, out=result)
+                np.matmul(_view(a), _view(b), out=_view(out))
         elif start is None:
             torch.mm(a, b, out=out)
         else:
@@ -68,12 +67,24 @@ class Matmul(NamedTuple):
             start = out if axis == 2 else start
 
     def _add(self, a: Tensor, b: Tensor, out: Tensor) -> None:
-        if self.library == "numpy" and out.dtype == self.dtype:
+        if self.library == "numpy" and out.dtype == self.dtype and out.numel():
             # PyTorch's threads would wake, and then spin beside those of the BLAS.
             with np.errstate(all="ignore"):
-                np.add(*(np.from_dlpack(each.detach()) for each in (a, b, out)))
+                np.add(_view(a), _view(b), out=_view(out))
         else:
             torch.add(a, b, out=out)
+
+
+def _view(a: Tensor) -> np.ndarray:
+    """`Tensor.numpy()` would freeze the storage's size, and DLPack can give a read-only array."""
+    interface = {
+        "version": 3,
+        "data": (a.data_ptr(), False),
+        "typestr": f"=f{a.itemsize}",
+        "shape": tuple(a.shape),
+        "strides": tuple(stride * a.itemsize for stride in a.stride()),
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface))
 
 
 @functools.cache
