@@ -6,5 +6,6 @@
 
 Triton turns an integer argument equal to 1 into a constant, which has no methods, and reads the
 annotations `int` and `float` as 32-bit types. So a kernel's numbers are annotated `Value`.
-In Triton 3.6 no tuple may hold None, not even one that is unpacked at once.
+In Triton 3.6 no tuple may hold None, not even one that is unpacked at once. A loop does not
+carry `previous = current` if both began as one value, although the interpreter does.
 """

@@ -74,7 +74,7 @@ def _sum_chunks(
     node = tl.load(nodes + start, start < length, other=-1).to(tl.int64)
     step = tl.load(order + start, start < length, other=0)
     sums, total = tl.full((ROWS, COLUMNS), 0, tl.float32), tl.full((ROWS, 1), 0, tl.float32)
-    first, last = block == tl.zeros_like(chunk), node
+    first = block == tl.zeros_like(chunk)
     for k in range(1, CHUNK + 1):
         next_node = tl.load(nodes + start + k, start + k < length, other=-1).to(tl.int64)
         next_step = tl.load(order + start + k, start + k < length, other=0)
@@ -86,7 +86,8 @@ def _sum_chunks(
         _put(dweight, dbias, node, d, width, sums, total, first, ends & ~resumed)
         _put(weight_carries, bias_carries, 2 * chunk, d, width, sums, total, first, ends & resumed)
         sums, total = tl.where(ends, 0.0, sums), tl.where(ends, 0.0, total)
-        last, node, step = node, next_node, next_step
+        node, step = next_node, next_step
+    last = tl.load(nodes + start + CHUNK - 1, node >= 0, other=-1)
     carry, goes_on = 2 * chunk + (node != earlier), (node >= 0) & (node == last)
     _put(weight_carries, bias_carries, carry, d, width, sums, total, first, goes_on)
 
