@@ -39,10 +39,12 @@ def test_paddles_bce_is_wrong_at_zero():
 
 
 def test_paddles_hsigmoid_is_wrong_beyond_40():
-    args = tensor(X), paddle.to_tensor([0, 1, 1]), 2, paddle.to_tensor(X[:1])
-    (finding,) = check_gradients(P.hsigmoid_loss, *args).findings
-    assert (finding.cause, finding.expected) == ("wrong in a region", 0)
-    assert abs(finding.inputs["input"] @ finding.inputs["weight"].T).max() > 40
+    args = tensor(X), paddle.to_tensor([0, 1, 1]), 2, tensor(X[:1])
+    found = check_gradients(P.hsigmoid_loss, *args).findings
+    assert [(f.input, f.cause) for f in found] == [
+        (n, "wrong in a region") for n in ("input", "weight")
+    ]
+    assert all(abs(f.inputs["input"] @ f.inputs["weight"].T).max() > 40 for f in found)
     found = check_gradients(P.hsigmoid_loss, like="hsigmoid_loss").findings
     assert any(f.case.startswith("tails") and f.got == pytest.approx(40) for f in found), found
 

@@ -1,6 +1,7 @@
 """dloss's own operators, through the checker."""
 
 import functools
+import importlib
 
 import numpy as np
 import pytest
@@ -72,5 +73,5 @@ def test_a_partial_of_a_numpy_operator():
     "name", ["binary_cross_entropy_with_logits", "hsigmoid_loss", "kl_div", "dropout"]
 )
 def test_other_front_ends(front, name):
-    fn = getattr(pytest.importorskip(f"dloss.{front}"), name)
+    fn = getattr(importlib.import_module(f"dloss.{front}"), name)
     assert_gradients(fn, like=name, strict=True)

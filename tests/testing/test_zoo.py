@@ -21,8 +21,12 @@ def test_a_fault_is_found(specimen, dtype):
     assert specimen.cause in ("", report.findings[0].cause), report
 
 
-@DTYPES
-@pytest.mark.parametrize("specimen", CORRECT, ids=str)
+# A pass costs the most. benchmarks/checker.py runs every pair.
+@pytest.mark.parametrize(
+    ("specimen", "dtype"),
+    [(s, "float32") for s in CORRECT] + [(s, "float64") for s in CORRECT[::3]],
+    ids=str,
+)
 def test_a_correct_operator_passes(specimen, dtype):
     fn, args = specimen.in_torch(dtype)
     assert_gradients(fn, *args, order=specimen.order)

@@ -46,6 +46,11 @@ def _put(x: np.ndarray, value: float, every: int = 3) -> np.ndarray:
     return np.where(np.arange(x.size).reshape(x.shape) % every == 1, value, x)
 
 
+def _sharpened(x: np.ndarray) -> np.ndarray:
+    """The first row stays as it is, to show how large a result outside the tails would be."""
+    return np.concatenate([x[:1], 12 * x[1:]])
+
+
 def _reductions(base: dict[str, Any], what: str = "", **more: Any) -> Iterator[Case]:
     for reduction in "none", "mean", "sum":
         yield _case(f"{what}reduction={reduction!r}", base, reduction=reduction, **more)
@@ -207,7 +212,7 @@ def distillation(r: Generator) -> Iterator[Case]:
     for divergence in {}, {"divergence": "reverse_kl"}, {"divergence": "jensen_shannon"}:
         what = "".join(f"{name}, " for name in divergence.values())
         yield _case(f"{what}a temperature", base | divergence, temperature=2.5)
-        yield _case(f"{what}tails", pair(s * 12, t * 12) | divergence)
+        yield _case(f"{what}tails", pair(_sharpened(s), _sharpened(t)) | divergence)
         near = np.where(others, s + 1e-3 * t, t)
         yield _case(f"{what}nearly equal logits", pair(s, near) | divergence)
         masked = pair(_put(s, -np.inf), _put(t, -np.inf))
@@ -223,7 +228,7 @@ def _of_head(r: Generator, base: dict[str, Any]) -> Iterator[Case]:
     yield _case("a bias", base, linear_bias=_logits(r, 11))
     for sizes in (1, 16, 2), (3, 37, 1031), (133, 16, 3):
         yield _case("ragged sizes", _head(r, *sizes))
-    yield _case("tails", base, input=base["input"] * 16)
+    yield _case("tails", base, input=_sharpened(base["input"]))
     yield _case("logit_scale", base, logit_scale=0.5)
     yield _case("softcap", base, softcap=1.5)
 
@@ -244,10 +249,10 @@ def linear_log_probs(r: Generator) -> Iterator[Case]:
 
 
 def linear_distillation(r: Generator) -> Iterator[Case]:
-    def heads(rows: int, classes: int, gain: float = 1) -> dict[str, Any]:
+    def heads(rows: int, classes: int) -> dict[str, Any]:
         made = {}
         for who in "student", "teacher":
-            made[f"{who}_input"] = gain * _logits(r, rows, 16)
+            made[f"{who}_input"] = _logits(r, rows, 16)
             made[f"{who}_weight"] = _logits(r, classes, 16) / 16
         return made
 
@@ -257,7 +262,7 @@ def linear_distillation(r: Generator) -> Iterator[Case]:
     yield _case("biases", base, student_bias=_logits(r, 11), teacher_bias=_logits(r, 11))
     for sizes in (1, 2), (3, 1031), (133, 3):
         yield _case("ragged sizes", heads(*sizes))
-    yield _case("tails", heads(6, 11, 12))
+    yield _case("tails", base | {k: _sharpened(a) for k, a in base.items() if "input" in k})
     yield _case("a temperature", base, temperature=2.5)
     for divergence in "reverse_kl", "jensen_shannon":
         yield _case(divergence, base, divergence=divergence)

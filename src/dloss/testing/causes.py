@@ -34,10 +34,12 @@ def classify(
     for label, of in (
         ((name, np.positive), (f"|{name}|", np.abs)) if bad.size > 1 < good.size else ()
     ):
-        if of(bad).min() > of(good).max():
-            return "wrong in a region", f"It is wrong where {label} >= {of(bad).min():.4g}.{zero}"
-        if of(bad).max() < of(good).min():
-            return "wrong in a region", f"It is wrong where {label} <= {of(bad).max():.4g}.{zero}"
+        for sign, right, off in (1, "<=", ">="), (-1, ">=", "<="):
+            last, first = (sign * of(good)).max(), (sign * of(bad)).min()
+            if first > last:
+                where = f"{label} {right} {sign * last:.4g}"
+                where += f", and wrong where {label} {off} {sign * first:.4g}"
+                return "wrong in a region", f"It was right where {where}.{zero}"
     if (telling & ~wrong).sum() > telling.sum() / 4:
         share = f"{wrong.sum()} of the {telling.sum()} entries that were compared"
         return "wrong in a region", f"It is wrong in {share}.{zero}"

@@ -18,7 +18,8 @@ _SINGLE = PRECISIONS["float32"]
 def _bounds(p: Precision, true: truth.Truth, usual: float, matmul: bool) -> tuple[np.ndarray, ...]:
     """The error that dloss's contract allows, and the error of a plain computation.
 
-    The latter subtracts terms of the `usual` size, and may do so in float32.
+    The latter subtracts terms of the `usual` size, and may do so in float32. No more is asked
+    of an operator with a `matmul`.
     """
     double = p.name == "float64"
     tight = (1e-12 if double else 1e-5) * true.scale + 1e3 * (p if double else _SINGLE).tiny
@@ -29,19 +30,18 @@ def _bounds(p: Precision, true: truth.Truth, usual: float, matmul: bool) -> tupl
         + 1e-5 * true.scale
         + (2 * p.eps if p.half else 16 * _SINGLE.eps) * (true.scale + usual)
     )
-    return loose if matmul and p.half else tight, loose
+    return loose if matmul else tight, loose
 
 
 class Comparison:
     def __init__(self, definition: Definition, arguments: dict[str, Any], ours: list[str]) -> None:
         """`ours` has the operator's name for each of the function's arrays."""
         self.definition, self.arguments, self.ours = definition, arguments, ours
-        self.matmul = definition.call(arguments).op.name.startswith("linear_")  # It rounds logits.
         self.usual: dict[int | None, float] = {}  # kept while an input is cut down
 
     def _mask(self, site: Site, arguments: dict[str, Any]) -> Any:
         """The elements that a dropout kept. None of its inputs is 0."""
-        if not self.definition.call(arguments).op.linear or not arguments["training"]:
+        if not arguments.get("training"):
             return 1.0
         kept = site.run.out.reshape(site.values[0].shape) != 0
         return kept if 0 < arguments["p"] < 1 else 1.0 - arguments["p"]
@@ -67,7 +67,7 @@ class Comparison:
         p, expected = site.precision, true.value
         got, gain = (site.run.out, 1.0) if slot is None else (site.gradients[slot], peak(site.g))
         usual = gain * self.usual.setdefault(slot, peak(expected) / (gain or 1))
-        tight, loose = _bounds(p, true, usual, self.matmul)
+        tight, loose = _bounds(p, true, usual, self.definition.matmul)
         known = np.abs(expected) < p.largest * (1 - p.eps)
         error = np.where(known, np.nan_to_num(np.abs(got - expected), nan=np.inf), 0.0)
         if slot is not None and expected.any():
@@ -101,12 +101,7 @@ class Comparison:
             for again in found:
                 mild = again.cause == "loss of accuracy"
                 if again.slot == fault.slot and mild == (fault.cause == "loss of accuracy"):
-                    again.cause, again.message, again.warning = (
-                        fault.cause,
-                        fault.message,
-                        fault.warning,
-                    )
-                    return again
+                    return again.explained_as(fault)
             return None
 
         return fault if fault.element is None else shrink.smallest(fault, retry)

@@ -103,7 +103,12 @@ def repeatable(site: Site) -> Iterator[Fault]:
 def alone(site: Site) -> Iterator[Fault]:
     """Kernels take other paths when fewer gradients are asked for."""
     for i in site.subject.wrt if len(site.subject.wrt) > 1 else ():
-        gradients = Run(site.subject, site.values, wrt=[i]).pull(site.g)
+        try:
+            gradients = Run(site.subject, site.values, wrt=[i]).pull(site.g)
+        except Raised as error:
+            why = f"The {error.stage} raised when this gradient alone was asked for: {error}"
+            yield Fault(site, i, "exception", why, warning=True)
+            continue
         why = "The gradient changes when it is the only one asked for."
         yield from _compare(site, site.gradients, gradients, "wrong when alone", why)
 
@@ -158,7 +163,7 @@ def faults(site: Site) -> Iterator[Fault]:
         yield from alone(site)
         yield from strides(site, is_random(site))
     except Raised as error:
-        why = "with another upstream gradient or layout, or with fewer gradients asked for"
+        why = "with another upstream gradient or layout"
         yield Fault(
             site, site.subject.wrt[0], "exception", f"The {error.stage} raised {why}: {error}"
         )

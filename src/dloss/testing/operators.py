@@ -24,6 +24,10 @@ class Definition(NamedTuple):
         parameters = inspect.signature(self.bind).parameters.values()
         return {p.name: p.default for p in parameters if p.kind != p.VAR_KEYWORD}
 
+    @property
+    def matmul(self) -> bool:
+        return self.leading[1:2] in (("linear_weight",), ("student_weight",))
+
     def call(self, arguments: dict[str, Any]) -> Call:
         bound = self.bind(**arguments)
         return bound if isinstance(bound, Call) else bound.call

@@ -91,7 +91,7 @@ def check_habits(site: Site) -> list[int]:
 
         if fault.slot is None or fault.slot in open_ or fault.cause == "changed input":
             record(fault if fault.element is None else shrink.smallest(fault, retry))
-        if fault.cause != "changed input":
+        if fault.cause not in ("changed input", "exception"):
             open_ = [i for i in open_ if i != fault.slot]
     return open_
 
@@ -178,9 +178,7 @@ def _convict(verdict: Verdict, light: bool) -> None:
         again = probe(line)
         if not again.guilty or len(again.line.index) > 1:
             return None
-        found = diagnose(again, 0)
-        found.cause, found.message = fault.cause, fault.message.partition(" The figures")[0]
-        return found
+        return diagnose(again, 0).explained_as(fault)
 
     record(shrink.smallest(fault, retry))
 

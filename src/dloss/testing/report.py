@@ -29,13 +29,17 @@ class Finding:
     reproduce: str = field(default="", repr=False)
     subject: str = ""  # what is wrong, in words
 
+    @property
+    def figures(self) -> str:
+        digits = 17 if f"{self.expected:.6g}" == f"{self.got:.6g}" else 8
+        return f"expected {self.expected:.{digits}g}, got {self.got:.{digits}g}"
+
     def __str__(self) -> str:
         lines = [self.message]
         if self.case:
             lines.append(f"tried on: {self.case}")
         if self.expected is not None:
-            at = f"at {list(self.index)}: " if self.index else ""
-            lines.append(f"{at}expected {self.expected:.8g}, got {self.got:.8g}")
+            lines.append(f"at {list(self.index)}: {self.figures}" if self.index else self.figures)
         if self.reproduce:
             lines += ["to reproduce:", textwrap.indent(self.reproduce, "    ")]
         body = textwrap.indent("\n".join(lines), "  ")
@@ -79,11 +83,12 @@ class Report:
         parts += [f"\n{finding}" for finding in self.findings]
         closing = [f"cannot tell: {reason}" for reason in self.inconclusive]
         for w in self.warnings:
-            numbers = "" if w.expected is None else f" Expected {w.expected:.8g}, got {w.got:.8g}."
-            closing.append(f"warning: {w.subject}: {w.cause} ({w.case}). {w.message}{numbers}")
+            figures = "" if w.expected is None else f"; {w.figures}"
+            closing.append(f"warning: {w.subject}: {w.cause}{figures}")
+            closing.append(textwrap.indent(f"{w.message}\ntried on: {w.case}", "  "))
         closing += [f"note: {note}" for note in self.notes]
         seen = [f"{r:.1e} in {name}" for name, r in self.resolution.items() if 0 < r < 1]
-        if seen:
+        if seen and not self.findings:
             closing.append(f"would have seen a relative error of {', '.join(seen)}")
         return "\n".join(parts + [""] * bool(self.findings and closing) + closing)
 

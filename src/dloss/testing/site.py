@@ -1,7 +1,7 @@
 """A function at one set of inputs: its value, its gradients, and the sizes that set tolerances."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -25,6 +25,12 @@ class Fault:
     expected: float | None = None
     got: float | None = None
     warning: bool = False
+
+    def explained_as(self, larger: "Fault") -> "Fault":
+        """A larger input tells more about the cause, but a factor may depend on the size."""
+        own = self.cause == larger.cause == "constant factor"
+        message = self.message if own else larger.message.partition(" The figures")[0]
+        return replace(self, cause=larger.cause, message=message, warning=larger.warning)
 
 
 class Domain(NamedTuple):
@@ -80,11 +86,17 @@ class Site:
         self.jumps: dict[int, float] = home.jumps if home else {}  # a distance that has shown one
         self.steps: dict[tuple[int, bool], float] = {}  # the last that served, by kind of line
         self.output_size = np.array([rms(piece) for piece in self.run.split(self.out)])
-        self.slope_size = {
-            i: rms(finite(G)) / (peak(self.g) or 1) for i, G in self.gradients.items()
-        }
+        self.slope_size = {i: self._usual_slope(i) for i in self.gradients}
         if home:
             self.learn_sizes(home)
+
+    def _usual_slope(self, slot: int) -> float:
+        """A logarithm's slope near 0 says nothing about the rounding of the other entries."""
+        gradient, (low, high, size) = self.gradients[slot], self.domains[slot]
+        if 0 in (low, high):
+            x = np.abs(self.values[slot].ravel())
+            gradient = gradient * np.where(x == 0, 1, np.minimum(x / size, 1))
+        return rms(finite(gradient)) / (peak(self.g) or 1)
 
     def _fit_upstream(self) -> None:
         """Keep gradients from overflowing and, in float16, from sinking into subnormal numbers."""

@@ -5,6 +5,7 @@ import copy
 import inspect
 import itertools
 import random
+import textwrap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -29,7 +30,7 @@ class Raised(Exception):
 
     def __init__(self, stage: str, error: BaseException | str) -> None:
         kind = "" if isinstance(error, str) else f"{type(error).__name__}: "
-        super().__init__(f"{kind}{str(error).strip()[:600]}")
+        super().__init__(f"{kind}{textwrap.shorten(str(error), 400)}")
         self.stage, self.error = stage, error
 
 

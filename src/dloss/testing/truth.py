@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dloss.ops.base import Call, SparseRows
+from dloss.ops.cross_entropy.formula import log_softmax
 from dloss.testing.operators import Definition
 from dloss.testing.precision import finite
 
@@ -89,4 +90,18 @@ def results(
         arrays = [*map(nudged, call.op.arrays, call.arrays)]
         for name, a in _solve(call, arrays, nudged("", g), view, mask).items():
             scale[name] = np.maximum(scale[name], finite(np.abs(a - plain[name])) / _NUDGE)
+    if call.op.name == "distillation_loss":
+        for name, terms in _divergence_terms(call, g).items():
+            scale[name] = np.maximum(scale[name], terms)
     return {name: Truth(true[name], scale[name]) for name in true}
+
+
+def _divergence_terms(call: Call, g: np.ndarray) -> dict[str, np.ndarray]:
+    """A divergence's gradient is p·(log(p / q) − KL). Both terms move together under a nudge."""
+    s, t = (x / call.options.temperature for x in call.arrays[:2])
+    rows = s[..., :1]
+    g = g.reshape(rows.shape) if call.options.reduction == "none" else g
+    g = g / (rows.size if call.options.reduction == "mean" else 1) / call.options.temperature
+    size = np.abs(g) * np.ptp(finite(s - t), axis=-1, keepdims=True)
+    pairs = zip(call.op.arrays, (s, t), strict=False)
+    return {name: (size * np.exp(log_softmax(np, x))).ravel() for name, x in pairs}

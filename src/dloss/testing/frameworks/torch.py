@@ -40,8 +40,12 @@ class Adapter(Framework):
     seeding = "torch.manual_seed({})"
 
     def read(self, array: Tensor) -> np.ndarray:
-        array = array.detach().to_dense().cpu()
-        return array.to(torch.float64 if array.is_floating_point() else None, copy=True).numpy()
+        array = array.detach().to_dense()
+        if not array.is_floating_point():
+            return array.cpu().numpy().copy()
+        host = np.empty(array.shape)  # NumPy asks for huge pages, which are far quicker to fill.
+        torch.from_numpy(host).copy_(array)
+        return host
 
     def make(self, value: np.ndarray, dtype: str, like: Tensor, layout: str = "") -> Tensor:
         source = torch.from_numpy(np.asarray(value))
