@@ -29,7 +29,7 @@ OPTIONS = dict(
     dbrx=dict(attn_config=dict(rope_theta=1e4, clip_qkv=8.0)),
     dots1=dict(n_shared_experts=1),
     gpt_neo=dict(attention_types=[[["global", "local"], 1]]),
-    kolibri1_1=dict(head_dim=16, index_head_dim=16, index_num_heads=2),
+    kolibri1_1=dict(head_dim=16, index_head_dim=16, index_num_heads=1),
     lfm2_moe=dict(layer_types=["conv", "full_attention"], num_dense_layers=1),
     longcat_flash=dict(head_dim=4, zero_expert_num=2),
     mamba2=dict(head_dim=16),

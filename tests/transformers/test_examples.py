@@ -27,18 +27,8 @@ def run(tmp_path, monkeypatch, capfd):
     (tmp_path / "text.txt").write_text(" ".join(f"w{i * i % 37}" for i in range(600)))
 
     def run(example, *arguments):
-        common = [
-            "text.txt",
-            "--model",
-            "student",
-            "--steps",
-            "8",
-            "--length",
-            "16",
-            "--rate",
-            "0.01",
-        ]
-        monkeypatch.setattr(sys, "argv", ["example", *common, *arguments])
+        common = "--model student --steps 8 --length 16 --rate 0.01"
+        monkeypatch.setattr(sys, "argv", ["example", "text.txt", *common.split(), *arguments])
         example.main()
         return capfd.readouterr().out
 
