@@ -162,6 +162,15 @@ def test_an_empty_input_leaves_the_others_their_gradients():
     assert bias.grad.tolist() == [[1.0]]
 
 
+def test_to_static_breaks_its_graph_around_a_call():
+    def loss(x, t):
+        return P.kl_div(2 * x, t, "sum")
+
+    x = leaf(X)
+    paddle.jit.to_static(loss)(x, to_paddle(T)).backward()
+    np.testing.assert_allclose(x.grad.numpy(), -2 * T)
+
+
 def test_a_static_graph_is_refused():
     with paddle.pir_utils.IrGuard(), paddle.static.program_guard(paddle.static.Program()):
         x = paddle.static.data("x", [4, 5])

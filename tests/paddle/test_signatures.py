@@ -237,6 +237,7 @@ def test_dropout_follows_the_seed_and_the_axis():
 
 
 def test_dropout_in_place():
+    assert P.dropout(paddle.ones([]), 1, inplace=True).item() == 0
     x = paddle.to_tensor(np.ones(64), stop_gradient=False)
     y = 3 * x
     assert P.dropout(y, inplace=True) is y

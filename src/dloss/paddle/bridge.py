@@ -1,26 +1,33 @@
 """The one link between Paddle's autograd and every operator."""
 
 import ctypes
+import functools
 import math
 import os
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec
 
 import numpy as np
 import paddle
+from paddle.jit.marker import force_dynamic
+from paddle.jit.sot import psdb
 
 from dloss.backends import choice
 from dloss.cpu.host import HUGE, Host, ask_for_huge_pages
+from dloss.cpu.threads import openmp_team
 from dloss.ops.base import Arrays, Call
 from dloss.ops.checks import FLOATS
 from dloss.paddle import graph
 from dloss.paddle import namespace as xp
 from dloss.paddle.array import Array
 
+P = ParamSpec("P")
 _CPU = paddle.CPUPlace()
 
 
 class _PaddleHost(Host):
+    team = openmp_team(paddle.base.libpaddle.__file__)
+
     def threads(self) -> int:
         """As many as Paddle's own operators use. Importing Paddle sets the variable if need be."""
         count = os.environ.get("OMP_NUM_THREADS", "")
@@ -127,3 +134,14 @@ def run(call: Call, dtype: str | None = None) -> Array:
     if dtype is not None:
         call = call._replace(options=call.options._replace(dtype=dtype))
     return _run(call, _takes_kernel(call, choice.name))
+
+
+def untraced(function: Callable[P, paddle.Tensor]) -> Callable[P, paddle.Tensor]:
+    """Have `paddle.jit.to_static` break its graph at a function, and trace nothing inside it."""
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> paddle.Tensor:
+        psdb.fallback(recursive=True)
+        return function(*args, **kwargs)
+
+    return force_dynamic(call)

@@ -15,12 +15,13 @@ from dloss.ops.hsigmoid.tree import Tree
 from dloss.ops.primitives import cast, divide
 from dloss.paddle import namespace as xp
 from dloss.paddle.array import Array, as_array
-from dloss.paddle.bridge import run
+from dloss.paddle.bridge import run, untraced
 
 _IGNORED = -100
 _NO_LABEL = -(2**63)
 
 
+@untraced
 def binary_cross_entropy_with_logits(
     logit: Tensor,
     label: Tensor,
@@ -46,6 +47,7 @@ def binary_cross_entropy_with_logits(
     return cast(xp, divide(xp, total, math.prod(x.shape), math.nan), call.options.dtype).tensor
 
 
+@untraced
 def sigmoid_cross_entropy_with_logits(
     x: Tensor,
     label: Tensor,
@@ -76,6 +78,7 @@ def sigmoid_cross_entropy_with_logits(
     return cast(xp, negative + positive, call.options.dtype).tensor
 
 
+@untraced
 def kl_div(
     input: Tensor,
     label: Tensor,
@@ -95,6 +98,7 @@ def _flat(column: Array | None) -> Array | None:
     return column
 
 
+@untraced
 def hsigmoid_loss(
     input: Tensor,
     label: Tensor,
@@ -124,6 +128,7 @@ def hsigmoid_loss(
     return run(call).tensor.unsqueeze(1)
 
 
+@untraced
 @param_one_alias(["x", "input"])
 def dropout(
     x: Tensor,
@@ -151,5 +156,4 @@ def dropout(
     out = run(call).tensor
     if not inplace:
         return out
-    x[...] = out
-    return x
+    return paddle.where_(paddle.zeros_like(x, "bool"), x, out)  # Assignment fails at rank 0.

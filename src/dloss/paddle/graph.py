@@ -69,7 +69,7 @@ def _unused(tensor: Tensor) -> Tensor:
 
 def attach(value: Tensor, inputs: Sequence[Tensor], pullback: Pullback) -> Tensor:
     """`value`, as a function of `inputs`."""
-    if not value.size:
+    if 0 in value.shape:
         return value + sum(_unused(tensor) for tensor in inputs).astype(value.dtype)
     hooks, witness = _Hooks(pullback), np.ones((), np.float32)
     weakref.finalize(witness, hooks.on_release)
@@ -77,7 +77,7 @@ def attach(value: Tensor, inputs: Sequence[Tensor], pullback: Pullback) -> Tenso
     if not value.place.is_cpu_place():
         path = path.to(value.place)
     for index, tensor in enumerate(inputs):
-        if not tensor.size:
+        if 0 in tensor.shape:
             path = path + _unused(tensor)
             continue
         end = _alias(tensor)

@@ -13,7 +13,7 @@ from dloss.ops.nll.formula import classes_last, read_rows
 from dloss.ops.primitives import cast, divide, times, total
 from dloss.paddle import namespace as xp
 from dloss.paddle.array import Array, as_array
-from dloss.paddle.bridge import run
+from dloss.paddle.bridge import run, untraced
 
 
 def _smoothed(call: Call, work: str) -> Array:
@@ -56,6 +56,7 @@ def _row_weights(call: Call, weight: Array | None, work: str) -> Any:
     return xp.where(kept, own, 0.0)
 
 
+@untraced
 @param_one_alias(["label", "target"])
 def cross_entropy(
     input: Tensor,
