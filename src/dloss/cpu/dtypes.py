@@ -1,14 +1,23 @@
 """How each dtype lies in memory, and its conversion to and from the types that kernels use."""
 
+from llvmlite import ir
+
 from dloss.cpu.math import where
-from dloss.cpu.target import has_float16
-from dloss.cpu.values import F16, F32, F64, I8, I16, I32, I64, Value
+from dloss.cpu.target import has_bfloat16, has_float16
+from dloss.cpu.values import F16, F32, F64, I8, I16, I32, I64, Value, emit, shaped
 
 STORAGE = {
     "bool": I8, "uint8": I8, "int8": I8, "uint16": I16, "int16": I16, "uint32": I32, "int32": I32,
     "uint64": I64, "int64": I64, "float16": I16, "bfloat16": I16, "float32": F32, "float64": F64,
 }  # fmt: skip
 _REBIAS = (127 - 15) << 23  # float32's exponent bias less float16's, in the exponent field
+
+
+class _BFloat(ir.Type):
+    """LLVM's `bfloat`, for which llvmlite has no class."""
+
+    def _to_string(self) -> str:
+        return "bfloat"
 
 
 def decode(stored: Value, dtype: str) -> Value:
@@ -24,6 +33,9 @@ def encode(value: Value, dtype: str) -> Value:
     """Round to nearest, ties to even."""
     if dtype == "bfloat16":
         value = value.to(F32)
+        if value.lanes and has_bfloat16():
+            narrow = emit().fptrunc(value.llvm, shaped(_BFloat(), value.lanes))
+            return Value(emit().bitcast(narrow, shaped(I16, value.lanes)))
         bits = value.view(I32)
         rounded = bits + 0x7FFF + ((bits >> 16) & 1)
         return (where(value != value, -1, rounded) >> 16).to(I16)

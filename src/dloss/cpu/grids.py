@@ -7,12 +7,16 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dloss.cpu.target import has_avx512
+
 # Elements in an elementwise tile: enough to hide the cost of finding it.
 _SPAN = 4096
 # Below this length, vectors along an axis would be mostly empty.
 _SHORT = 8
 # Lanes. Several registers to a vector hide the latency of exp and log.
-_NARROW, _WIDE = 16, 32
+_NARROW, _WIDE, _WIDEST = 16, 32, 64
+# Up to this many classes, gathering rows into lanes beats folding each row's lanes.
+_FEW_CLASSES = 28
 
 
 class Layout(NamedTuple):
@@ -70,6 +74,13 @@ def _merged(axes: Sequence[Axis], arrays: int) -> list[Axis]:
     return merged or [Axis(1, (1,) * arrays)]
 
 
+def _lanes(along: Axis) -> int:
+    """The widest vectors pay only where there are registers for them, and nothing to gather."""
+    if along.size >= 32 * _WIDEST and set(along.strides) <= {0, 1} and has_avx512():
+        return _WIDEST
+    return _WIDE if along.size > _NARROW else _NARROW
+
+
 def _tiled(axes: list[Axis], lanes: int, span: int, across: bool = False) -> Grid:
     shape = tuple(axis.size for axis in axes)
     items = math.prod(shape[: -2 if across else -1]) * _pieces(shape[-1], span)
@@ -87,7 +98,7 @@ class Elements:
         shape = np.broadcast_shapes(*(a.shape for a in arrays))
         axes = _axes(shape, [_broadcast(a.shape, a.strides, shape) for a in arrays])
         axes = _merged(axes, len(arrays))
-        return _tiled(axes, _WIDE if axes[-1].size > _NARROW else _NARROW, _SPAN)
+        return _tiled(axes, _lanes(axes[-1]), _SPAN)
 
 
 @dataclass(frozen=True)
@@ -118,9 +129,10 @@ class Rows:
         classes = axes.pop(c)
         rows = _merged(axes, len(arrays))
         nearer = abs(rows[-1].strides[0]) < abs(classes.strides[0]) and rows[-1].size >= _SHORT
-        if classes.size <= _NARROW or (nearer and classes.size < 2**31):  # Lanes count in int32.
+        few = classes.size <= (_FEW_CLASSES if rows[-1].size >= _NARROW else _NARROW)
+        if few or (nearer and classes.size < 2**31):  # Lanes count in int32.
             return _tiled([*rows[:-1], classes, rows[-1]], _NARROW, _NARROW, across=True)
-        return _tiled([*rows, classes], _WIDE, classes.size)
+        return _tiled([*rows, classes], _lanes(classes), classes.size)
 
 
 @dataclass(frozen=True)

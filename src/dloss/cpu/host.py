@@ -20,9 +20,9 @@ class Host:
     team: Any = None  # the framework's GOMP_parallel, if kernels should run on its OpenMP team
 
     def threads(self) -> int:
-        for variable in "NUMBA_NUM_THREADS", "OMP_NUM_THREADS":
-            if (count := os.environ.get(variable, "")).isdecimal():
-                return max(1, int(count))
+        """Not OMP_NUM_THREADS, which merely importing Paddle sets to 1."""
+        if (count := os.environ.get("NUMBA_NUM_THREADS", "")).isdecimal():
+            return max(1, int(count))
         if hasattr(os, "sched_getaffinity"):
             return len(os.sched_getaffinity(0))
         return os.cpu_count() or 1

@@ -17,8 +17,8 @@ from dloss.cpu.frames import HEADER, TOTALS, ArraySlot, Variant
 from dloss.cpu.grids import Elements, Items, Layout, Rows
 from dloss.cpu.host import Host
 
-# Elements that make a task worth waking a thread for.
-_GRAIN = 32768
+# Elements that make work worth sharing with a spinning OpenMP worker, and with a sleeping thread.
+_GRAIN, _POOL_GRAIN = 2**14, 2**17
 # Tasks depend on the shape alone, and their totals are added in order: so any number of threads
 # gives the same bits.
 _MOST_TASKS = 256
@@ -28,6 +28,7 @@ _MOST_TASKS = 256
 class _Plan:
     entry: Any
     tasks: int
+    cost: int
     geometry: Any
     address: int  # of the geometry
     frame: Any
@@ -40,7 +41,8 @@ def _launch(plan: _Plan, host: Host, args: tuple[Any, ...], words: list[Any]) ->
     for i in plan.summed:
         planes.append(np.zeros((plan.tasks, 2, *args[i].shape)))
         words[i] = planes[-1].ctypes.data
-    count, frame = host.threads() if plan.tasks > 1 else 1, plan.frame()
+    shared = plan.tasks > 1 and (host.team is not None or plan.cost >= _POOL_GRAIN)
+    count, frame = host.threads() if shared else 1, plan.frame()
     plan.pack(frame, 0, 0, min(count, plan.tasks), plan.address, *words)
     if count == 1:
         plan.entry(frame)
@@ -91,7 +93,8 @@ class Kernel:
         grid = self.grid.arrange(list(arrays.values()))
         sizes = {i: math.prod(a.shape) for i, a in arrays.items() if a.name in self.sums}
         summed = {i: size for i, size in sizes.items() if size != grid.cost}
-        tasks = min(_MOST_TASKS, grid.items, grid.cost // _GRAIN)
+        # A power of two divides evenly among most thread counts.
+        tasks = min(_MOST_TASKS, grid.items, 1 << (grid.cost // _GRAIN).bit_length())
         if summed:
             for i in summed:
                 arrays[i] = arrays[i]._replace(strides=row_major(arrays[i].shape))
@@ -120,6 +123,7 @@ class Kernel:
         return _Plan(
             cache.entry(self.body, self.sources, variant),
             tasks,
+            grid.cost,
             words,
             ctypes.addressof(words),
             ctypes.c_double * (HEADER + len(kinds) + TOTALS * tasks),

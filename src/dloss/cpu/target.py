@@ -29,6 +29,15 @@ def has_float16() -> bool:
     return _has("f16c")
 
 
+def has_bfloat16() -> bool:
+    """Whether the processor rounds to bfloat16 itself."""
+    return "+avx512bf16" in processor()[2].split(",")
+
+
+def has_avx512() -> bool:
+    return "+avx512f" in processor()[2].split(",")
+
+
 def has_fma() -> bool:
     return _has("fma")
 

@@ -4,6 +4,8 @@ import numbers
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from dloss.ops.primitives import Array, Namespace
 
 FLOATS = ("float32", "float64", "bfloat16", "float16")
@@ -12,8 +14,12 @@ NUMBERS = (*FLOATS, *INDICES, "uint64", "bool")
 REDUCTIONS = ("none", "mean", "sum")
 
 
+# A front end may list its dtypes here: spelling one out is slow beside a small call.
+DTYPE_NAMES: dict[Any, str] = {np.dtype(name): name for name in NUMBERS if name != "bfloat16"}
+
+
 def dtype_of(array: Array) -> str:
-    return str(array.dtype).rpartition(".")[2]
+    return DTYPE_NAMES.get(array.dtype) or str(array.dtype).rpartition(".")[2]
 
 
 def work_dtype(*arrays: Array) -> str:

@@ -24,8 +24,9 @@ def _gradients(ctx: Any, g: torch.Tensor, wanted: Sequence[bool]) -> Sequence[An
     if op.linear:
         rest = arrays[1:]
         return _run(Call(op, (g, *rest), options), backend, False), *[None] * len(rest)
-    call, route = Call(op, arrays, options), routes.choose(op, (g,), "auto")[0]
-    engine = routes.engine_for(backend, arrays)
+    call, (route, engine) = Call(op, arrays, options), routes.choose(op, (g,), "auto")
+    if backend != "auto" or engine != "cpu":
+        engine = routes.engine_for(backend, arrays)
     if route == routes.TRACED and op.sparse and options.sparse and routes.is_concrete(g):
         route = routes.DIRECT
     if torch.is_grad_enabled() or route == routes.AUTODIFF or (route == routes.TRACED and scratch):

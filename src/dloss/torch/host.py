@@ -13,9 +13,10 @@ import torch
 from dloss.cpu.arguments import Scratch
 from dloss.cpu.host import HUGE, Host, ask_for_huge_pages
 from dloss.cpu.threads import openmp_team
-from dloss.ops.checks import FLOATS
+from dloss.ops.checks import DTYPE_NAMES, NUMBERS
 
-_DTYPES = {name: getattr(torch, name) for name in (*FLOATS, "int64")}
+_DTYPES = {name: getattr(torch, name) for name in NUMBERS}
+DTYPE_NAMES.update({dtype: name for name, dtype in _DTYPES.items()})
 _CPU = torch.device("cpu")
 
 

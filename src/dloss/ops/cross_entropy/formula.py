@@ -47,10 +47,11 @@ def backward(
 
     def dx() -> Array:
         # Σq·p − q. Where p is near 1, this form has no difference of two numbers near q.
-        q, h = times(xp, w, u), xp.exp(log_p / 2)  # p = h² may underflow where g·p does not.
-        mass, p = total(xp, q, -1, keepdims=True), h * h
-        near_one = g * ((mass - q) * p + q * xp.expm1(log_p))
-        return classes_back(xp, xp.where(p > 0.5, near_one, g * mass * h * h - g * q))
+        q, p, root = times(xp, w, u), xp.exp(log_p), xp.exp(log_p / 2)
+        mass = total(xp, q, -1, keepdims=True)
+        slope = xp.where(p > 0.5, (mass - q) * p + q * xp.expm1(log_p), mass * p - q)
+        tail = g * mass * root * root - g * q  # Near e^-87, p underflows where g·p need not.
+        return classes_back(xp, xp.where(log_p < -80, tail, g * slope))
 
     def dt() -> Array:
         return classes_back(xp, times(xp, g * (1 - options.label_smoothing), times(xp, w, -log_p)))

@@ -35,6 +35,7 @@ from dloss.ops.reductions_cpu import reduced, share
 
 # A gradient is cut into parts with at most 1/64 of its rows and of the steps, unless those are few.
 _PARTS, _FEW = 64, 1024
+_DIGITS = 512  # of the radix sort, whose output streams must fit in the first cache
 _AHEAD = 8  # steps between fetching a row and reading it
 
 
@@ -216,6 +217,27 @@ def forward(host: Host, arrays: Arrays, results: Arrays, options: Options) -> bo
     return faults > 0
 
 
+@kernel(Items(lambda shape: 0), integers=("starts", "keys", "out"))
+def _sort_by_digit(task: Task, starts: View, keys: View, out: View, size: int, shift: int) -> None:
+    """A stable counting sort. `starts` is one row of zeros, one more than there are digits."""
+    for k in range(size):
+        starts[0, (keys[k] >> shift & _DIGITS - 1) + 1] += 1
+    for digit in range(_DIGITS):
+        starts[0, digit + 1] += starts[0, digit]
+    for k in range(size):
+        digit = keys[k] >> shift & _DIGITS - 1
+        out[starts[0, digit]] = keys[k]
+        starts[0, digit] += 1
+
+
+def _sorted_by_node(host: Host, keys: np.ndarray, node_shift: int, nodes: int) -> np.ndarray:
+    """The keys come in order of sample, so only the node's digits need passes."""
+    for shift in range(node_shift, node_shift + nodes.bit_length(), _DIGITS.bit_length() - 1):
+        unsorted, keys = keys, np.empty_like(keys)
+        _sort_by_digit(host, np.zeros((1, _DIGITS + 1), np.int64), unsorted, keys, len(keys), shift)
+    return keys
+
+
 def _renumber(order: np.ndarray, node_shift: int) -> np.ndarray:
     """Replace each sorted key's node by its rank among the distinct nodes, and return those."""
     node = order >> node_shift
@@ -238,17 +260,16 @@ def backward(
 ) -> None:
     (x, _, weight, bias, *_), (dx, _, dweight, dbias, *_) = arrays, gradients
     keys, slopes, kept = host.numpy(saved[0]), saved[1], saved[2].item()
-    scale, (sample_shift, node_shift) = share(options.reduction, kept), _shifts(keys)
+    scale = share(options.reduction, kept)
+    sample_shift, node_shift = shifts = _shifts(keys)
     keys = keys[keys >= 0]
-    given = keys, slopes, g, np.empty(len(keys), dtype_of(slopes))
+    given = slopes, g, np.empty(len(keys), dtype_of(slopes))
     if dx is not None:
         parts = _parts((keys & (1 << node_shift) - 1) >> sample_shift, x.shape[0])
-        _backward(
-            host, parts, *given, weight, dx, None, x.shape[1], sample_shift, node_shift, 0, scale
-        )
+        _backward(host, parts, keys, *given, weight, dx, None, x.shape[1], *shifts, 0, scale)
     if dweight is None and dbias is None:
         return
-    keys.sort()
+    keys = _sorted_by_node(host, keys, node_shift, weight.shape[0])
     rows, width = weight.shape[0], 0 if dweight is None else x.shape[1]
     if options.sparse:
         distinct = _renumber(keys, node_shift)
@@ -258,7 +279,7 @@ def backward(
         )
         rows = len(distinct)
     parts = _parts(keys >> node_shift, rows)
-    _backward(host, parts, *given, x, dweight, dbias, width, sample_shift, node_shift, 1, scale)
+    _backward(host, parts, keys, *given, x, dweight, dbias, width, *shifts, 1, scale)
 
 
 def _sparse(host: Host, gradient: SparseRows | None, of: Array, rows: np.ndarray) -> Array:
