@@ -15,7 +15,10 @@ test: .venv/test
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
 
 bench: .venv/bench
-	$(BIN)/python -m benchmarks
+	$(BIN)/python -m benchmarks $(ONLY)
+
+plots: .venv/bench
+	$(BIN)/python -m benchmarks.plots
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

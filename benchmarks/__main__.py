@@ -4,13 +4,17 @@ import argparse
 import subprocess
 import sys
 
+from benchmarks import RESULTS
+
 NAMES = ("cpu", "sweep", "scaling", "lm", "transformers", "jax", "paddle", "onnx")
 
 parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
 parser.add_argument("names", nargs="*", default=NAMES, help=f"default: {' '.join(NAMES)}")
+RESULTS.mkdir(exist_ok=True)
 failed = []
 for name in parser.parse_args().names:
     print(f"\n==== benchmarks.{name} ====", flush=True)
-    if subprocess.run([sys.executable, "-m", f"benchmarks.{name}"]).returncode:
+    plotted = ["--json", str(RESULTS / f"{name}.json")] if name in ("cpu", "sweep") else []
+    if subprocess.run([sys.executable, "-m", f"benchmarks.{name}", *plotted]).returncode:
         failed.append(name)
 sys.exit(f"failed: {', '.join(failed)}" if failed else 0)
