@@ -60,8 +60,9 @@ class Comparison:
             yield fault
         if (fault is None or fault.warning) and site.whole:
             for slot in site.subject.wrt:
-                if self.ours[slot] in true and slot in site.subject.offered:
-                    yield from filter(None, [self._judge(site, slot, true[self.ours[slot]])])
+                name = self.ours[slot]
+                if name in true and (slot in site.subject.offered or name in self.definition.owed):
+                    yield from filter(None, [self._judge(site, slot, true[name])])
 
     def _judge(self, site: Site, slot: int | None, true: truth.Truth) -> Fault | None:
         p, expected = site.precision, true.value

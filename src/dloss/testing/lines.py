@@ -108,21 +108,21 @@ class Line:
         start, step = self._nodes(moved[index], h)
         if not step.any():
             return None
-        levels, slopes, first = [], [], None
+        levels, slopes = [0.0], []
+        moved[index] = start - step
         for k in range(2 * panels + 1):
-            moved[index] = start + k * step
+            moved[index] += step  # It is exact, and large inputs spend their time on new arrays.
             if (visit := site.visit({self.slot: moved}, self.slot)) is None:
                 return None
             out, gradient = visit[0], visit[1][index]
             slopes.append(gradient @ step)
-            if first is None:
-                first, changed = out, np.zeros(out.shape, bool)
             if k == panels:
                 terms = gradient * step
-            if k % 2 == 0:
-                change = out - first
-                changed |= change != 0
-                levels.append(site.g @ change)
+            if k == 0:
+                first, changed = out, np.zeros(out.shape, bool)
+            elif k % 2 == 0:
+                changed |= out != first
+                levels.append(site.g @ np.subtract(out, first, out=out))
         s, steps = np.array(slopes), 2 * panels
         size = norm if self.random else lambda a: float(np.abs(a).sum())
         # A forward that stands still may be rounding terms far larger than any that it shows.
