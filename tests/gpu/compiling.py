@@ -9,6 +9,7 @@ import os
 import re
 import subprocess
 import sys
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
@@ -35,32 +36,35 @@ def _describe(kernel):
         "registers": int(usage["REG"]),
         "spilled": int(usage["STACK"]) + int(usage["LOCAL"]),
         "ptx": kernel.asm["ptx"],
-        "cubin": path,
     }
 
 
-def _main(module, capability, *names):
-    import torch
+def replace_launches(capability, instead):
+    """From now on, compile each kernel that is launched and call `instead(kernel, arguments)`."""
     from triton.backends.compiler import GPUTarget
     from triton.runtime import JITFunction, driver
 
-    import dloss
     import dloss.gpu.launch
 
     driver.set_active(
         SimpleNamespace(
             get_current_device=lambda: 0,
             get_current_stream=lambda device: 0,
-            get_current_target=lambda: GPUTarget("cuda", int(capability), 32),
+            get_current_target=lambda: GPUTarget("cuda", capability, 32),
         )
     )
-    run, kernels, found = JITFunction.run, [], {}
+    run = JITFunction.run
+    JITFunction.run = lambda self, **given: instead(run(self, **given | {"warmup": True}), given)
+    dloss.gpu.launch.on_device = nullcontext
 
-    def compile_only(self, *args, **kwargs):
-        kernels.append(run(self, *args, **kwargs | {"warmup": True}))
 
-    JITFunction.run = compile_only
-    dloss.gpu.launch.on_device = lambda device: torch.device("meta")
+def _main(module, capability, *names):
+    import torch
+
+    import dloss
+
+    kernels, found = [], {}
+    replace_launches(int(capability), lambda kernel, _: kernels.append(kernel))
     for name, call in importlib.import_module(module).CALLS.items():
         if not names or name in names:
             with dloss.backend("triton"), torch.device("meta"):

@@ -12,8 +12,15 @@ _BUILDER = interpreter.interpreter_builder
 _TINY = np.finfo(np.float32).tiny
 
 
-def _flushed(x):
+def flushed(x):
     return np.where(abs(x) < _TINY, x * np.float32(0), x)
+
+
+def roughened(x):
+    """Off by up to 2 units in the last place, but not at a power of two, 0, inf or NaN."""
+    bits = x.view(np.int32)
+    inexact = np.isfinite(x) & (bits & 0x7FFFFF > 2)
+    return (bits + np.where(inexact, bits % 5 - 2, 0)).astype(np.int32).view(np.float32)
 
 
 def _rough(exact, flushes):
@@ -21,35 +28,33 @@ def _rough(exact, flushes):
         if operands[0].data.dtype != np.float32:
             return exact(*operands)
         if flushes:
-            operands = [type(a)(_flushed(a.data), a.dtype) for a in operands]
+            operands = [type(a)(flushed(a.data), a.dtype) for a in operands]
         result = exact(*operands)
-        bits = result.data.view(np.int32)
-        # Up to 2 units in the last place, but none at a power of two, 0, inf or NaN.
-        inexact = np.isfinite(result.data) & (bits & 0x7FFFFF > 2)
-        data = (bits + np.where(inexact, bits % 5 - 2, 0)).astype(np.int32).view(np.float32)
-        return type(result)(_flushed(data) if flushes else data, result.dtype)
+        data = roughened(result.data)
+        return type(result)(flushed(data) if flushes else data, result.dtype)
 
     return rough
 
 
-def _extents(argument):
+def extents(argument):
+    """Where each tensor's bytes start and end."""
     if isinstance(argument, tuple):
         for each in argument:
-            yield from _extents(each)
+            yield from extents(each)
     elif isinstance(argument, torch.Tensor) and argument.numel():
         last = sum((n - 1) * s for n, s in zip(argument.shape, argument.stride(), strict=True))
-        yield argument.data_ptr(), argument.data_ptr() + last * argument.itemsize
+        yield argument.data_ptr(), argument.data_ptr() + (last + 1) * argument.itemsize
 
 
 class _Memory:
     def begin(self, arguments):
-        self.extents, self.writers = list(_extents(arguments)), {}
+        self.extents, self.writers = list(extents(arguments)), {}
 
     def touch(self, pointers, mask, writes):
         at = pointers.data[np.broadcast_to(mask.data, pointers.data.shape)]
         inside = np.zeros(at.shape, bool)
-        for first, last in self.extents:
-            inside |= (at >= first) & (at <= last)
+        for start, end in self.extents:
+            inside |= (at >= start) & (at < end)
         assert inside.all(), "an access is out of bounds"
         program, at = _BUILDER.grid_idx, at.tolist()
         assert {self.writers[a] for a in self.writers.keys() & at} <= {program}, "programs race"
