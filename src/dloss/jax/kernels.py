@@ -62,7 +62,7 @@ def _called_back(fill: Callable[..., None], outputs: Sequence[Any], *inputs: Any
         fill(host, arrays[first:], *arrays[:first])
 
     results, tree = jax.tree.flatten(list(outputs))
-    return tree.unflatten(buffer_callback(callback, results)(*jax.tree.leaves(inputs)))
+    return jax.tree.unflatten(tree, buffer_callback(callback, results)(*jax.tree.leaves(inputs)))
 
 
 def _forward(call: Call) -> tuple[Callable[..., None], list[Any]]:

@@ -6,7 +6,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -40,7 +40,7 @@ class Opaque:
     def __call__(self, *arguments: Any) -> Any:
         arrays, tree = jax.tree.flatten(arguments)
         results = _PRIMITIVE.bind(*arrays, function=self, tree=tree)
-        return jax.tree.structure(self.results).unflatten(results)
+        return jax.tree.unflatten(jax.tree.structure(self.results), results)
 
     def __repr__(self) -> str:
         return self.name
@@ -94,8 +94,11 @@ def _merging(arrays: Any, slices: dict[int, jax.Array], function: Opaque, tree: 
     size = len(next(iter(slices.values())))
     stacks = (slices.get(i, jnp.broadcast_to(a, (size, *a.shape))) for i, a in enumerate(arrays))
     merged = [a.reshape(math.prod(a.shape[:2]), *a.shape[2:]) for a in stacks]
-    results, structure = jax.tree.flatten(function.results)
-    found = structure.flatten_up_to(function.merged(*tree.unflatten(merged)))  # type: ignore[misc]
+    results, structure = (
+        jax.tree.leaves(function.results),
+        cast(Any, jax.tree.structure(function.results)),
+    )
+    found = structure.flatten_up_to(cast(Function, function.merged)(*tree.unflatten(merged)))
     return [
         jnp.zeros((size, *r.shape), r.dtype) if a is None else a.reshape(size, *r.shape)
         for a, r in zip(found, results, strict=True)

@@ -15,12 +15,12 @@ from dloss.jax.opaque import NOT_LOCAL, Opaque
 from dloss.jax.sharding import mesh_of
 from dloss.ops.base import Arrays, Call, Operator
 
-# The elements from which a kernel repays its two calls into Python: where they measured equal.
+# The elements from which a kernel repays its two calls into Python, roughly.
 _WORTH_A_KERNEL = {
     "binary_cross_entropy_with_logits": 2**14,
     "cross_entropy": 2**11,
     "distillation_loss": 2**9,
-    "dropout": 2**8,
+    "dropout": 2**9,
     "hsigmoid_loss": 2**12,
     "kl_div": 2**17,
     "nll_loss": 2**16,
