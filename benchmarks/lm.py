@@ -18,7 +18,7 @@ from benchmarks.timing import Step
 THREADS = 2
 TOKENS, WIDTH, CLASSES = 2048, 768, 50257  # GPT-2's head
 CHUNKS = 256, 512, 1024, 2048  # tried for PyTorch's chunked loss
-TURN = 1.0  # seconds: a quick step repeats, as in training, on the pages that it has just freed
+TURN = 0.5  # seconds: a quick step repeats, as in training, on the pages that it has just freed
 OURS, PINNED = "dloss", "dloss, DLOSS_MATMUL=torch"
 
 

@@ -130,3 +130,11 @@ def test_measuring_changes_no_random_state_or_thread_count():
     before = state()
     assert matmul._fastest.__wrapped__(F32, 1).dtype == F32
     assert state() == before
+
+
+def test_pytorchs_options_set_the_chunk(products):
+    x, w, _ = calls.head(F32)
+    L.linear_cross_entropy(
+        x, w, TARGET, options=torch.nn.LinearCrossEntropyOptions(batch_chunk_size=6)
+    )
+    assert [tokens for tokens, _, _ in products] == [6, 6, 4]

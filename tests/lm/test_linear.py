@@ -76,12 +76,12 @@ def test_second_derivatives(name):
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 def test_float16_survives_loss_scaling(reduction):
-    """Unscaled, every slope but the labels' is below the smallest float16."""
-    x, w, _ = head(torch.float16, classes=20_000, tokens=(2048,), width=4)
-    target, x = torch.zeros(2048, dtype=torch.int64), x / 4
+    """Unscaled, the slopes beside the labels would be subnormal in float16."""
+    x, w, _ = head(torch.float16, classes=20_000, tokens=(64,), width=4)
+    target, x = torch.zeros(64, dtype=torch.int64), x / 4
 
     def call(m, x, w):
-        loss = m.linear_cross_entropy(x[:64], w, target[:64], reduction=reduction)
+        loss = m.linear_cross_entropy(x, w, target, reduction=reduction)
         return loss.to(torch.promote_types(loss.dtype, F32)).sum()
 
     for gain in 2.0**-2, 2.0**7:

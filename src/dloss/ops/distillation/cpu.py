@@ -69,7 +69,7 @@ def _add_exps(
     rate: Value,
     sums: tuple[Sum, Sum, Sum],
 ) -> tuple[Sum, Sum, Sum]:
-    """With a and b for x and y less their tops, over the temperature: Σ e^a, Σ e^b, Σ e^a·(a − b)."""
+    """For a = (x − top)·rate, and b likewise of y: Σ e^a, Σ e^b, Σ e^a·(a − b)."""
     a, b = (where(z == top, 0.0, z - top) * rate for z, top in zip((x, y), tops, strict=True))
     terms = (e := exp(a)), exp(b), where(a == -math.inf, 0.0, e * (a - b))
     return (
@@ -80,13 +80,14 @@ def _add_exps(
 
 
 @traced
-def _plain_kl(
-    tile: Cursor, sums: tuple[Sum, Sum, Sum], row: _Row, middle: bool
-) -> tuple[Value, Value]:
-    """KL(p‖q) from the sums alone, and whether it is large enough beside their rounding to stand."""
-    offset = row.q_log_sum - row.p_log_sum
-    value = row_sum(tile, sums[2]) / row_sum(tile, sums[0]) + offset
-    return value, value > (math.inf if middle else (1.0 + row.p_log_sum + row.q_log_sum) * _PLAIN)
+def _plain_kl(tile: Cursor, sums: tuple[Sum, Sum, Sum], row: _Row) -> Value:
+    return row_sum(tile, sums[2]) / row_sum(tile, sums[0]) + (row.q_log_sum - row.p_log_sum)
+
+
+@traced
+def _stands(kl: Value, row: _Row, middle: bool) -> Value:
+    """Whether a KL is so large that the rounding of log p and log q does it no harm."""
+    return kl > (math.inf if middle else (1.0 + row.p_log_sum + row.q_log_sum) * _PLAIN)
 
 
 @traced
@@ -96,15 +97,17 @@ def _log_sum(tile: Cursor, terms: Sum, top: Value) -> Value:
     return where((abs(top) == math.inf) & (total > 1.0), math.nan, log(total))
 
 
-def _logs(row: _Row, x: Value, y: Value) -> tuple[Value, Value, Value]:
+def _logs(row: _Row, x: Value, y: Value, fine: bool = True) -> tuple[Value, Value, Value]:
     """log p, log q and δ."""
     log_p = fma(where(x == row.p_top, 0.0, x - row.p_top), row.rate, -row.p_log_sum)
     log_q = fma(where(y == row.q_top, 0.0, y - row.q_top), row.rate, -row.q_log_sum)
+    rough = where(log_p == log_q, 0.0, log_q - log_p)
+    if not fine:
+        return log_p, log_q, rough
     high, low = two_sum(y, -x)
     apart = (high - row.shift[0]) + (low - row.shift[1])
     delta = fma(apart, row.rate, row.p_log_sum - row.q_log_sum)
-    rough = where(log_p == log_q, 0.0, log_q - log_p)  # Infinite logits have no exact difference.
-    return log_p, log_q, where(delta == delta, delta, rough)
+    return log_p, log_q, where(delta == delta, delta, rough)  # Infinities have no exact difference.
 
 
 def _to_middle(delta: Value) -> tuple[Value, Value, Value, Value]:
@@ -192,8 +195,8 @@ def _forward(
                 sums = _add_exps(at, x[at], y[at], (p_top, q_top), rate, sums)
             p_log_sum, q_log_sum = _log_sum(tile, sums[0], p_top), _log_sum(tile, sums[1], q_top)
             row = _row(p_top, q_top, p_log_sum, q_log_sum, rate)
-            value, stands = _plain_kl(tile, sums, row, middle)
-            p_whole = value
+            value = p_whole = _plain_kl(tile, sums, row)
+            stands = _stands(value, row, middle)
             if any_lane(_still_open(tile, kept, stands)):
                 loss, drift, centre = new_sum(tiles), new_sum(tiles), new_sum(tiles)
                 for at in tile:
@@ -209,20 +212,37 @@ def _forward(
     report(tiles, total, count)
 
 
+def _kl_slopes(
+    g: Value, row: _Row, x: Value, y: Value, kl: Value, epsilon: Value | None
+) -> tuple[Value, Value]:
+    """−g·p·(δ + KL) and g·(q − p). Without `epsilon`, plain subtraction serves."""
+    log_p, log_q, delta = _logs(row, x, y, fine=epsilon is not None)
+    p_root, q_root = root_exp(log_p), root_exp(log_q)
+    gp = g * p_root * p_root
+    dy = fma(g * q_root, q_root, -gp)
+    if epsilon is not None:
+        delta = delta - epsilon
+        dy = where(abs(delta) < 1.0, gp * (delta + excess(delta)), dy)
+    return where(p_root == 0.0, 0.0, _by(times(-g, delta + kl), p_root)), dy
+
+
+@traced
+def _plain_slopes(g: Value, row: _Row, x: Value, y: Value, kl: Value) -> tuple[Value, Value]:
+    return _kl_slopes(g, row, x, y, kl, None)
+
+
 @traced
 def _slopes(
     g: Value, row: _Row, x: Value, y: Value, p_whole: Value, q_whole: Value, middle: bool
 ) -> tuple[Value, Value]:
+    if not middle:
+        return _kl_slopes(g, row, x, y, p_whole, q_whole)
     log_p, log_q, delta = _logs(row, x, y)
-    p_root, q_root = root_exp(log_p), root_exp(log_q)
-    if middle:
-        p_side, q_side, _, _ = _to_middle(delta)
-        g = 0.5 * g
-        return _by(times(g, p_side - p_whole), p_root), _by(times(g, q_side - q_whole), q_root)
-    delta = delta - q_whole
-    gp = g * p_root * p_root
-    dy = where(abs(delta) < 1.0, gp * (delta + excess(delta)), fma(g * q_root, q_root, -gp))
-    return where(p_root == 0.0, 0.0, _by(times(-g, delta + p_whole), p_root)), dy
+    p_side, q_side, _, _ = _to_middle(delta)
+    return (
+        _by(times(0.5 * g, p_side - p_whole), root_exp(log_p)),
+        _by(times(0.5 * g, q_side - q_whole), root_exp(log_q)),
+    )
 
 
 @kernel(Rows(), integers=("mask",))
@@ -236,9 +256,14 @@ def _backward(
         if any_lane(kept):
             row = _row(p_tops[tile], q_tops[tile], p_log_sums[tile], q_log_sums[tile], rate)
             p_whole, q_whole = p_wholes[tile], q_wholes[tile]
-            for at in tile:
-                by_x, by_y = _slopes(upstream, row, x[at], y[at], p_whole, q_whole, middle)
-                dx[at], dy[at] = where(kept, by_x, 0.0), where(kept, by_y, 0.0)
+            if any_lane(_still_open(tile, kept, _stands(p_whole, row, middle))):
+                for at in tile:
+                    by_x, by_y = _slopes(upstream, row, x[at], y[at], p_whole, q_whole, middle)
+                    dx[at], dy[at] = where(kept, by_x, 0.0), where(kept, by_y, 0.0)
+            else:
+                for at in tile:
+                    by_x, by_y = _plain_slopes(upstream, row, x[at], y[at], p_whole)
+                    dx[at], dy[at] = where(kept, by_x, 0.0), where(kept, by_y, 0.0)
         else:
             for at in tile:
                 dx[at] = dy[at] = _zero(tiles)
