@@ -8,7 +8,7 @@ import paddle
 
 
 @functools.cache
-def _name(dtype: Any) -> str:
+def _name(dtype: Any) -> Any:
     return str(dtype).rpartition(".")[2]
 
 
@@ -65,7 +65,7 @@ class Array:
             return self
         sums = self.tensor.astype("float64")  # Paddle adds one by one.
         sums = sums.index_add(rows.tensor, axis, values.tensor.astype("float64"))
-        return Array(sums.astype(self.dtype))
+        return Array(sums.astype(self.tensor.dtype))
 
     def __getitem__(self, index: Any) -> "Array":
         if not isinstance(index, Array):

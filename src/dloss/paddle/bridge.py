@@ -34,7 +34,7 @@ class _PaddleHost(Host):
         return max(1, int(count)) if count.isdecimal() else 1
 
     def empty(self, shape: Sequence[int], dtype: str, like: Any = None) -> Array:
-        array = Array(paddle._C_ops.empty(shape, getattr(paddle, dtype), _CPU))
+        array = Array(paddle._C_ops.empty(list(shape), getattr(paddle, dtype), _CPU))
         if (size := _bytes(array)) >= HUGE:
             ask_for_huge_pages(array.data_ptr(), size)
         return array

@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
 import paddle
 from paddle import Tensor
@@ -148,9 +149,8 @@ def dropout(
     def make_key() -> Array:
         return Array(paddle.randint(0, 2**31 - 1, [2]).to(x.place))
 
-    if isinstance(p, Tensor) and p.stop_gradient and p.size == 1:
-        p = p.item()
-    call = _dropout.bind(as_array("x", x), p, training, mode, axis, make_key)
+    rate: Any = p.item() if isinstance(p, Tensor) and p.stop_gradient and p.size == 1 else p
+    call = _dropout.bind(as_array("x", x), rate, training, mode, axis, make_key)
     if _dropout.is_identity(call):
         return x
     out = run(call).tensor

@@ -70,7 +70,7 @@ def _unused(tensor: Tensor) -> Tensor:
 def attach(value: Tensor, inputs: Sequence[Tensor], pullback: Pullback) -> Tensor:
     """`value`, as a function of `inputs`."""
     if 0 in value.shape:
-        return value + sum(_unused(tensor) for tensor in inputs).astype(value.dtype)
+        return value + paddle.add_n([_unused(tensor) for tensor in inputs]).astype(value.dtype)
     hooks, witness = _Hooks(pullback), np.ones((), np.float32)
     weakref.finalize(witness, hooks.on_release)
     path = paddle.Tensor(value=witness, place=paddle.CPUPlace(), zero_copy=True)

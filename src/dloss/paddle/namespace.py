@@ -13,7 +13,7 @@ float16, bfloat16, float32, float64 = "float16", "bfloat16", "float32", "float64
 finfo = paddle.finfo
 
 
-def _lifted(function: Callable[..., paddle.Tensor]) -> Callable[..., Array]:
+def _lifted(function: Any) -> Callable[..., Array]:
     return lambda x, *args: Array(function(x.tensor, *args))
 
 
@@ -24,7 +24,7 @@ zeros_like, ones_like = _lifted(paddle.zeros_like), _lifted(paddle.ones_like)
 reshape = Array.reshape
 
 
-def astype(x: Array, dtype: str) -> Array:
+def astype(x: Array, dtype: Any) -> Array:
     if dtype == float16 and x.dtype in (float32, float64):
         # Paddle turns some numbers that should round to 0 into subnormals.
         x = x - where(abs(x) <= 2.0**-25, x.detach(), 0.0)
@@ -58,7 +58,7 @@ def sum(x: Array, axis: Any = None, keepdims: builtins.bool = False) -> Array:
     """Floats add up in float64, because Paddle's error grows with the length."""
     if not x.tensor.is_floating_point():
         return Array(paddle.sum(x.tensor, axis, "int64", keepdims))
-    return Array(paddle.sum(x.tensor.astype(float64), axis, keepdim=keepdims).astype(x.dtype))
+    return Array(paddle.sum(x.tensor.astype("float64"), axis, keepdim=keepdims).astype(x.dtype))
 
 
 def cumulative_sum(x: Array, axis: int) -> Array:
@@ -85,7 +85,7 @@ def arange(length: int, device: Any = None) -> Array:
     return Array(paddle.arange(length, dtype="int64", device=device))
 
 
-def zeros(shape: Sequence[int], dtype: str, device: Any) -> Array:
+def zeros(shape: Sequence[int], dtype: Any, device: Any) -> Array:
     return Array(paddle.zeros(shape, dtype, device=device))
 
 
