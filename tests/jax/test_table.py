@@ -19,7 +19,10 @@ FIRST_CASES = [next(c for c in table.CASES if c.operator == operator) for operat
 
 @every_backend
 @table.every(*OPERATORS, dtypes=("float32",))
-def test_case(case, dtype, backend):
+def test_case(case, dtype, backend, request):
+    if (case.name, backend) == ("jensen_shannon of tails and masked classes", "formula"):
+        reason = "XLA flushes subnormal terms, so a loss of 1.6e-38 is 0"
+        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError))
     with dloss.backend(backend):
         contract.check(front, case, dtype)
 
