@@ -19,7 +19,7 @@ from dloss.ops.base import Arrays
 from dloss.ops.distillation import STATISTICS, Options, in_order
 from dloss.ops.softmax.excess_gpu import excess
 
-_TILE, _WARPS = 1024, 4  # Eight elements a thread leave registers for the arithmetic.
+_TILE, _WARPS = 2048, 4  # With half the elements a thread, ptxas saves registers and spills.
 _SAVED = "p_tops", "q_tops", "p_log_sums", "q_log_sums", "p_wholes", "q_wholes"
 
 
