@@ -6,6 +6,7 @@ import numpy as np
 import peft
 import pytest
 import torch
+from torch._dynamo.testing import AotEagerAndRecordGraphs
 from torch.utils.checkpoint import checkpoint
 from transformers import Trainer, TrainingArguments
 
@@ -101,8 +102,10 @@ def test_checkpointing_the_whole_model():
 def test_compile():
     torch.compiler.reset()
     patched, stock = twins("gemma2", num_hidden_layers=1)
-    compiled = torch.compile(patched, backend="aot_eager")
+    backend = AotEagerAndRecordGraphs()
+    compiled = torch.compile(patched, backend=backend)
     assert_same_step(compiled, stock)
+    assert any("down_proj" in graph.code and "embed" in graph.code for graph in backend.graphs)
     with torch.compiler.set_stance("fail_on_recompile"):
         assert_same_step(compiled, stock, lambda out: out.loss + out.logits.square().mean())
         assert type(compiled(**batch()).logits) is not torch.Tensor
