@@ -41,7 +41,7 @@ def _measure(setting: str, words: Sequence[str]) -> list[dict[str, Any]]:
         steps = case.steps()
         if case.comparable:
             _check(steps)
-        ms = timing.medians(steps)
+        ms = timing.medians(steps, rounds=7)
         peers = {name: t for name, t in ms.items() if name not in (cases.OURS, cases.FLOOR)}
         peer = case.against or min(peers, key=peers.__getitem__)
         row = {

@@ -13,9 +13,11 @@ _TURN = 0.08  # seconds: in half of it, another framework's idle threads stop sp
 
 
 def _turn(step: Step, seconds: float) -> list[float]:
-    """Time steps for one turn. Those in its first half only warm up, unless there is no other."""
-    times, begun = [], time.perf_counter()
-    while (start := time.perf_counter()) - begun < seconds:
+    """Time two steps or more. The first half only warm up: a virtual machine may have taken back
+    the memory that a step freed in its last turn."""
+    times: list[float] = []
+    begun = time.perf_counter()
+    while (start := time.perf_counter()) - begun < seconds or len(times) < 2:
         step()
         times.append(time.perf_counter() - start)
     return times[len(times) // 2 :]

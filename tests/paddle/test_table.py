@@ -16,7 +16,7 @@ def backend(request):
         yield
 
 
-@table.every(*OPERATORS)
+@table.every(*OPERATORS, dtypes=("float32", "bfloat16"))
 def test_case(case, dtype):
     contract.check(bridge, case, dtype)
 

@@ -96,6 +96,14 @@ def test_compiled_formula_and_func():
     assert_same(compiled(*call.inputs()), gradient(*call.inputs()))
 
 
+def test_a_compiled_layer_follows_a_loaded_tree():
+    head, x = L.HSigmoid(3, TREE), torch.randn(4, 3)
+    compiled = torch.compile(head, backend="aot_eager", fullgraph=True)
+    before = compiled(x, labels(x))
+    head.load_state_dict(L.HSigmoid(3, dloss.Tree.huffman([1, 9, 2, 4, 1])).state_dict())
+    assert compiled(x, labels(x)) == head(x, labels(x)) != before
+
+
 def test_a_compiled_call_raises_for_a_bad_label():
     compiled = torch.compile(L.cross_entropy, backend="aot_eager", fullgraph=True)
     with pytest.raises(IndexError, match=r"target\[1\] is 3"):

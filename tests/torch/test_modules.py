@@ -51,6 +51,10 @@ def test_legacy_reductions(legacy):
             assert_same(*(getattr(ops, name)(X, target, **legacy) for ops in (L, F)))
 
 
+def test_the_legacy_name_of_the_mean():
+    assert L.nll_loss(X, labels(X), reduction="elementwise_mean") == L.nll_loss(X, labels(X))
+
+
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
 def test_modules_pickle_and_deep_copy(clone):
     used = [(getattr(L, name)(**options), (X, t)) for name, (options, t) in SHARED.items()]

@@ -54,7 +54,7 @@ def cross_entropy(
     `target` holds class indices, or probabilities in the shape of `input`.
     """
     x, w = _floats(input, weight=weight)
-    t = _floats(x, target=target)[1] if np.ndim(target) == np.ndim(x) > 1 else None
+    t = _floats(x, target=target)[1] if np.shape(target) == np.shape(x) != (1,) else None
     t = as_array("target", target) if t is None else t
     return Bound(_cross_entropy.bind(x, t, w, ignore_index, reduction, label_smoothing))
 

@@ -11,7 +11,7 @@ from dloss.cpu.tracing import traced
 from dloss.cpu.values import I32, Value, branch, constant, iota
 from dloss.cpu.views import View, pick
 from dloss.ops.base import Arrays
-from dloss.ops.reductions_cpu import reduced
+from dloss.ops.reductions import reduced
 
 
 @traced

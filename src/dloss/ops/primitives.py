@@ -71,7 +71,7 @@ def times(xp: Namespace, a: Array | None, b: Array) -> Array:
 
     def tamed(u: Array, other: Array) -> Array:
         limit = min(float(xp.finfo(u.dtype).max), sys.float_info.max)  # longdouble's is no float
-        largest = xp.sign(constant(xp, u)) * limit
+        largest = xp.sign(u) * limit
         return xp.where(xp.isinf(u) & (other == 0), largest, u)
 
     return tamed(a, b) * tamed(b, a)

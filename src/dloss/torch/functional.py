@@ -1,6 +1,5 @@
 """The operators as functions. docs/operators.md defines them."""
 
-import weakref
 from collections.abc import Sequence
 
 import torch
@@ -14,27 +13,15 @@ from dloss.ops import kl_div as _kl_div
 from dloss.ops.hsigmoid.tree import Tree
 from dloss.torch import routes, sharded
 from dloss.torch.bridge import register, run, run_loss
+from dloss.torch.trees import links_on
 
 register(bce.OP, _cross_entropy.OP, nll.OP, _kl_div.OP, distillation.OP, hsigmoid.OP, _dropout.OP)
-
-_links: weakref.WeakKeyDictionary[Tree, dict[torch.device, Tensor]] = weakref.WeakKeyDictionary()
 
 
 def _reduction(size_average: bool | None, reduce: bool | None, reduction: str) -> str:
     if size_average is None and reduce is None:
-        return reduction
+        return "mean" if reduction == "elementwise_mean" else reduction
     return legacy_get_string(size_average, reduce)
-
-
-def links_on(tree: Tree, like: Tensor) -> Tensor:
-    """A tree's links on a tensor's device, where they are copied only once."""
-    if not routes.is_concrete(like):
-        return torch.as_tensor(tree.links, device=like.device)
-    copies = _links.setdefault(tree, {})
-    if like.device not in copies:
-        with torch.inference_mode(False):  # A later training step must be able to save it.
-            copies[like.device] = torch.as_tensor(tree.links, device=like.device)
-    return copies[like.device]
 
 
 def binary_cross_entropy_with_logits(
@@ -176,7 +163,11 @@ def dropout(
     def make_key() -> Tensor:
         if seed is None:
             return torch.randint(2**32, (2,), device=input.device)
-        return torch.tensor(_dropout.seed_words(seed), device=input.device)
+        low, high = _dropout.seed_words(seed)
+        if input.is_cpu:
+            return torch.tensor([low, high], device=input.device)
+        # This copies nothing from the host, so a CUDA graph can capture it.
+        return torch.arange(2, device=input.device) * (high - low) + low
 
     call = _dropout.bind(input, p, training, mode, axis, make_key)
     if _dropout.is_identity(call):

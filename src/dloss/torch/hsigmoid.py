@@ -13,6 +13,7 @@ from dloss.ops.hsigmoid.tree import Tree
 from dloss.torch import functional, routes
 from dloss.torch import namespace as xp
 from dloss.torch.host import HOST
+from dloss.torch.trees import links_on
 
 
 class TopK(NamedTuple):
@@ -90,7 +91,7 @@ class HSigmoid(nn.Module):
         work = torch.promote_types(dtype, torch.float32)
         bias = None if self.bias is None else self.bias.to(work)
         logits = nn.functional.linear(input.to(work), self.weight.to(work), bias).to(work)
-        links = torch.as_tensor(self.tree.all_links(), device=input.device)
+        links = links_on(self.tree, input)
         return predict.log_prob(xp, logits, links, self.tree, self.clip).to(dtype)
 
     def topk(self, input: Tensor, k: int) -> TopK:

@@ -14,7 +14,7 @@ from dloss.cpu.views import View
 from dloss.ops.base import Arrays
 from dloss.ops.bce import Options
 from dloss.ops.primitives import Array
-from dloss.ops.reductions_cpu import reduced, share
+from dloss.ops.reductions import reduced, share
 
 
 @traced

@@ -10,7 +10,7 @@ from dloss.gpu.tiles import Tiles
 from dloss.gpu.views import Span, Value, View, load, locate, store, store_sum
 from dloss.ops.base import Arrays
 from dloss.ops.bce import Options
-from dloss.ops.reductions_cpu import share
+from dloss.ops.reductions import share
 
 _TILE = 2048
 

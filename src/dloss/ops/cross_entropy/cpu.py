@@ -1,88 +1,42 @@
-"""Each row saves its maximum `top`, and the root of `rest`: Σ exp(x − top) without one maximum.
+"""Each row saves its softmax's `top` and `root`.
 
-So softmax(x) = exp(x − top) / (1 + rest), and −log softmax(x) = (top − x) + log1p(rest). The root
-stays in range where `rest` would underflow. Plain labels have kernels of their own; smoothing,
-probabilities and the gradient of the weights take the general ones.
+Plain labels have kernels of their own. Smoothing, probabilities and the gradient of the weights
+take the general ones.
 """
 
 import math
 
-from dloss.cpu.cursors import Cursor, Tiles, filled, next_tile
+from dloss.cpu.cursors import Cursor, Tiles, next_tile
 from dloss.cpu.grids import Rows
 from dloss.cpu.host import Host
 from dloss.cpu.kernel import kernel
 from dloss.cpu.math import (
-    any_lane,
-    at_least,
-    count_lanes,
-    exp,
     fma,
-    log,
     root_exp,
-    sqrt,
     times,
     where,
 )
-from dloss.cpu.sums import Sum, in_row, new_row_total, new_sum, report, row_max, row_sum
-from dloss.cpu.tracing import loop, traced
-from dloss.cpu.values import I32, Value, branch, constant
+from dloss.cpu.sums import in_row, new_row_total, new_sum, report, row_sum
+from dloss.cpu.tracing import traced
+from dloss.cpu.values import Value
 from dloss.cpu.views import View, pick, prefetch
 from dloss.ops.base import Arrays
 from dloss.ops.cross_entropy import Options
 from dloss.ops.labels import class_axis
 from dloss.ops.labels_cpu import add_row, finish, is_label, put_label, read_labels, with_label
 from dloss.ops.primitives import Array
-from dloss.ops.reductions_cpu import share
+from dloss.ops.reductions import share
+from dloss.ops.softmax.rows_cpu import (
+    add_exp,
+    below,
+    log1p_rest,
+    no_ties,
+    root_of,
+    row_top,
+    softmax_times,
+)
 
 _ROWS = Rows(per_class=("w", "dw"))
-_LIFT = 64  # `rest` is summed times 2^64, which leaves room for 2^63 terms
-
-
-@traced
-def _below(x: Value, top: Value) -> Value:
-    """top − x, which is 0 at the maximum even if that is infinite."""
-    return where(x == top, 0.0, top - x)
-
-
-@traced
-def _no_ties(tiles: Tiles) -> Value:
-    return constant(0, I32).spread(tiles.lanes) if tiles.across else constant(0)
-
-
-@traced
-def _add_exp(rest: Sum, ties: Value, x: Value, top: Value) -> tuple[Sum, Value]:
-    """Add exp(x − top) to `rest`, but count the maxima instead."""
-    is_top = x == top
-    if ties.lanes:
-        return rest + where(is_top, 0.0, exp(x - top, lift=_LIFT)), ties + is_top.to(I32)
-    x, ties = branch(
-        ~any_lane(is_top),
-        lambda: (x, ties),
-        lambda: (where(is_top, -math.inf, x), ties + count_lanes(is_top)),
-    )
-    return rest + exp(x - top, lift=_LIFT), ties
-
-
-@traced
-def _root(tile: Cursor, rest: Sum, ties: Value, top: Value) -> Value:
-    others = at_least(ties - 1, 0).to(top.dtype)
-    root = sqrt(fma(others, 2.0**_LIFT, row_sum(tile, rest))) * 2.0 ** (-_LIFT // 2)
-    return where((abs(top) == math.inf) & (others > 0.0), math.nan, root)  # There is no limit.
-
-
-@traced
-def _log1p_rest(factor: Value, root: Value) -> Value:
-    """factor·log1p(root²). Dividing by `whole − 1` undoes the rounding of `whole`."""
-    whole = fma(root, root, 1.0)
-    return times(factor, where(whole == 1.0, 1.0, log(whole) / (whole - 1.0)) * root) * root
-
-
-@traced
-def _softmax_times(factor: Value, x: Value, top: Value) -> Value:
-    """factor·exp(x − top). A NaN in x has reached `factor` already; one from inf − inf means 0."""
-    gap = x - top
-    h = root_exp(where(gap < 0.0, gap, 0.0))
-    return factor * h * h
 
 
 @traced
@@ -102,14 +56,6 @@ def _fetch_ahead(at: Cursor, *views: View) -> None:
             prefetch(view, next_tile(next_tile(at)))
 
 
-@loop
-def _row_top(tiles: Tiles, tile: Cursor, x: View) -> Value:
-    top = filled(tiles, -math.inf)
-    for at in tile:
-        top = at_least(top, in_row(at, x[at], -math.inf))
-    return row_max(tile, top)
-
-
 @kernel(_ROWS, integers=("labels",))
 def _forward_labels(
     tiles: Tiles, x: View, labels: View, w: View, out: View, tops: View, roots: View, ignore: Value
@@ -117,12 +63,12 @@ def _forward_labels(
     total, count = new_row_total(tiles), new_row_total(tiles)
     for tile in tiles:
         label, kept, valid, a = read_labels(tile, x, labels, w, ignore)
-        top, rest, ties = _row_top(tiles, tile, x), new_sum(tiles), _no_ties(tiles)
+        top, rest, ties = row_top(tiles, tile, x), new_sum(tiles), no_ties(tiles)
         for at in tile:
             prefetch(x, next_tile(at))
-            rest, ties = _add_exp(rest, ties, in_row(at, x[at], -math.inf), top)
-        root = _root(tile, rest, ties, top)
-        loss = times(a, _below(pick(x, tile, label, valid), top)) + _log1p_rest(a, root)
+            rest, ties = add_exp(rest, ties, in_row(at, x[at], -math.inf), top)
+        root = root_of(tile, rest, ties, top)
+        loss = times(a, below(pick(x, tile, label, valid), top)) + log1p_rest(a, root)
         loss = where(kept, loss, 0.0)
         out[tile], tops[tile], roots[tile] = loss, top, root
         total, count = add_row(total, count, tile, loss, a)
@@ -141,9 +87,7 @@ def _backward_labels(
         own = where(kept, _slope(upstream, pick(x, tile, label, valid), a, a, top, root), 0.0)
         for at in tile:
             _fetch_ahead(at, x, dx)
-            dx[at] = with_label(
-                at, label, own, where(kept, _softmax_times(factor, x[at], top), 0.0)
-            )
+            dx[at] = with_label(at, label, own, where(kept, softmax_times(factor, x[at], top), 0.0))
         put_label(dx, tile, label, valid, own)
 
 
@@ -166,17 +110,17 @@ def _forward(
     total, count = new_row_total(tiles), new_row_total(tiles)
     for tile in tiles:
         label, kept, _, a = read_labels(tile, x, labels, w, ignore)
-        top, rest, ties = _row_top(tiles, tile, x), new_sum(tiles), _no_ties(tiles)
+        top, rest, ties = row_top(tiles, tile, x), new_sum(tiles), no_ties(tiles)
         mass, gaps = new_sum(tiles), new_sum(tiles)
         for at in tile:
             prefetch(x, next_tile(at))
             logit = in_row(at, x[at], -math.inf)
-            rest, ties = _add_exp(rest, ties, logit, top)
+            rest, ties = add_exp(rest, ties, logit, top)
             q = in_row(at, times(w[at], _smoothed(at, label, t[at], a, keep, floor)))
             mass += q
-            gaps += times(q, _below(logit, top))
-        root = _root(tile, rest, ties, top)
-        loss = where(kept, row_sum(tile, gaps) + _log1p_rest(row_sum(tile, mass), root), 0.0)
+            gaps += times(q, below(logit, top))
+        root = root_of(tile, rest, ties, top)
+        loss = where(kept, row_sum(tile, gaps) + log1p_rest(row_sum(tile, mass), root), 0.0)
         out[tile], tops[tile], roots[tile] = loss, top, root
         total, count = add_row(total, count, tile, loss, a)
     report(tiles, total, count)
@@ -185,7 +129,7 @@ def _forward(
 @traced
 def _surprise(factor: Value, x: Value, top: Value, root: Value) -> Value:
     """−factor·log softmax(x)."""
-    return times(factor, _below(x, top)) + _log1p_rest(factor, root)
+    return times(factor, below(x, top)) + log1p_rest(factor, root)
 
 
 @traced

@@ -31,7 +31,7 @@ from dloss.ops.base import Arrays
 from dloss.ops.distillation import STATISTICS, Options, in_order
 from dloss.ops.labels_cpu import add_row, finish
 from dloss.ops.primitives import Array
-from dloss.ops.reductions_cpu import share
+from dloss.ops.reductions import share
 from dloss.ops.softmax.excess_cpu import excess
 
 # The sums give a KL within about 2e-7·(1 + both log-sums): good enough above this part of that.

@@ -31,7 +31,7 @@ from dloss.ops.base import Arrays, SparseRows
 from dloss.ops.checks import dtype_of
 from dloss.ops.hsigmoid import Options
 from dloss.ops.primitives import Array
-from dloss.ops.reductions_cpu import reduced, share
+from dloss.ops.reductions import reduced, share
 
 # A gradient is cut into parts with at most 1/64 of its rows and of the steps, unless those are few.
 _PARTS, _FEW = 64, 1024

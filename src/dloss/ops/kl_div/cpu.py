@@ -15,7 +15,7 @@ from dloss.ops.base import Arrays
 from dloss.ops.kl_div import Options
 from dloss.ops.kl_div.formula import divisor
 from dloss.ops.primitives import Array
-from dloss.ops.reductions_cpu import reduced, share
+from dloss.ops.reductions import reduced, share
 
 
 def _by_target(value: Value, target: Value, log_target: bool) -> Value:

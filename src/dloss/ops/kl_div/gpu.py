@@ -12,7 +12,7 @@ from dloss.ops.base import Arrays
 from dloss.ops.checks import broadcast_shape
 from dloss.ops.kl_div import Options
 from dloss.ops.kl_div.formula import divisor
-from dloss.ops.reductions_cpu import share
+from dloss.ops.reductions import share
 
 _TILE = 2048
 

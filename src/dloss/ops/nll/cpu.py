@@ -12,7 +12,7 @@ from dloss.ops.base import Arrays
 from dloss.ops.labels_cpu import add_row, finish, is_label, put_label, read_labels, with_label
 from dloss.ops.nll import Options
 from dloss.ops.primitives import Array
-from dloss.ops.reductions_cpu import share
+from dloss.ops.reductions import share
 
 _ROWS = Rows(per_class=("w", "dw"))
 

@@ -11,11 +11,11 @@ from dloss.cpu.sums import Sum, fold_lanes, in_row, new_sum, row_sum
 from dloss.cpu.tracing import traced
 from dloss.cpu.values import I32, I64, Value, constant, iota
 from dloss.cpu.views import View, pick, prefetch
-from dloss.ops.cross_entropy.cpu import _add_exp, _below, _no_ties, _root, _row_top
 from dloss.ops.labels_cpu import put_label, with_label
 from dloss.ops.primitives import Array
 from dloss.ops.softmax import Slopes, Statistics, Transform
 from dloss.ops.softmax.excess_cpu import excess
+from dloss.ops.softmax.rows_cpu import add_exp, below, no_ties, root_of, row_top
 
 _ROWS = Rows(per_class=("w",))
 _NOWHERE = 2**31 - 1
@@ -73,18 +73,18 @@ def _statistics(
     moments: View, spreads: View, argmax: View, rate: Value, cap: Value, lowest: Value,
 ) -> None:  # fmt: skip
     for tile in tiles:
-        largest, label = _row_top(tiles, tile, z), labels[tile]
+        largest, label = row_top(tiles, tile, z), labels[tile]
         top = at_least(_transform(largest, rate, cap)[0], lowest)
-        rest, ties, first = new_sum(tiles), _no_ties(tiles), _nowhere(tiles)
+        rest, ties, first = new_sum(tiles), no_ties(tiles), _nowhere(tiles)
         moment, spread = new_sum(tiles), new_sum(tiles)
         for at in tile:
             prefetch(z, next_tile(at))
             y = in_row(at, _transform(z[at], rate, cap)[0], -math.inf)
-            rest, ties = _add_exp(rest, ties, y, top)
-            moment = _add_moment(moment, at, _below(y, top), moments)
-            spread = _add_spread(spread, at, _below(y, top), w[at], spreads)
+            rest, ties = add_exp(rest, ties, y, top)
+            moment = _add_moment(moment, at, below(y, top), moments)
+            spread = _add_spread(spread, at, below(y, top), w[at], spreads)
             first = _earlier(first, at, in_row(at, z[at], -math.inf) == largest, argmax)
-        tops[tile], roots[tile] = top, _root(tile, rest, ties, top)
+        tops[tile], roots[tile] = top, root_of(tile, rest, ties, top)
         picked[tile] = _transform(pick(z, tile, label, _inside(tile, label)), rate, cap)[0]
         moments[tile], spreads[tile] = row_sum(tile, moment), row_sum(tile, spread)
         argmax[tile] = _earliest(tile, first)
@@ -94,7 +94,7 @@ def _statistics(
 def _slope(
     y: Value, w: Value | None, top: Value, level: Value, tilt: Value | None, floor: Value | None
 ) -> Value:
-    gap = _below(y, top)
+    gap = below(y, top)
     root = root_exp(-gap)
     slope = level * root if tilt is None else fma(tilt, times(gap, root), level * root)
     return slope * root if floor is None else fma(slope, root, -times(w, floor))

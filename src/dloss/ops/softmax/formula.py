@@ -26,4 +26,4 @@ def join(xp: Namespace, tops: Array, rests: Array, lowest: float) -> tuple[Array
 def excess_series(bits: int) -> list[float]:
     """Taylor's coefficients of (e^x − 1 − x) / x², the highest first. On |x| <= 1 the relative
     error is under 7e-8 in 32 bits, and 3e-17 in 64."""
-    return [1 / math.factorial(k + 2) for k in reversed(range(17 if bits == 64 else 9))]
+    return [1 / math.factorial(k + 2) for k in reversed(range(17 if bits >= 64 else 9))]

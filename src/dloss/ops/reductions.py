@@ -1,4 +1,4 @@
-"""The last step of a reduction, and the first of its gradient, for the CPU kernels."""
+"""The last step of a reduction, and the first of its gradient, for the kernels."""
 
 import math
 

@@ -1,0 +1,82 @@
+"""A row's softmax, as its maximum `top` and the root of `rest`: Σ exp(x − top) without one maximum.
+
+So softmax(x) = exp(x − top) / (1 + rest), and −log softmax(x) = (top − x) + log1p(rest). The root
+stays in range where `rest` would underflow.
+"""
+
+import math
+
+from dloss.cpu.cursors import Cursor, Tiles, filled
+from dloss.cpu.math import (
+    any_lane,
+    at_least,
+    count_lanes,
+    exp,
+    fma,
+    log,
+    root_exp,
+    sqrt,
+    times,
+    where,
+)
+from dloss.cpu.sums import Sum, in_row, row_max, row_sum
+from dloss.cpu.tracing import loop, traced
+from dloss.cpu.values import I32, Value, branch, constant
+from dloss.cpu.views import View
+
+_LIFT = 64  # `rest` is summed times 2^64, which leaves room for 2^63 terms
+
+
+@traced
+def below(x: Value, top: Value) -> Value:
+    """top − x, which is 0 at the maximum even if that is infinite."""
+    return where(x == top, 0.0, top - x)
+
+
+@traced
+def no_ties(tiles: Tiles) -> Value:
+    return constant(0, I32).spread(tiles.lanes) if tiles.across else constant(0)
+
+
+@traced
+def add_exp(rest: Sum, ties: Value, x: Value, top: Value) -> tuple[Sum, Value]:
+    """Add exp(x − top) to `rest`, but count the maxima instead."""
+    is_top = x == top
+    if ties.lanes:
+        return rest + where(is_top, 0.0, exp(x - top, lift=_LIFT)), ties + is_top.to(I32)
+    x, ties = branch(
+        ~any_lane(is_top),
+        lambda: (x, ties),
+        lambda: (where(is_top, -math.inf, x), ties + count_lanes(is_top)),
+    )
+    return rest + exp(x - top, lift=_LIFT), ties
+
+
+@traced
+def root_of(tile: Cursor, rest: Sum, ties: Value, top: Value) -> Value:
+    others = at_least(ties - 1, 0).to(top.dtype)
+    root = sqrt(fma(others, 2.0**_LIFT, row_sum(tile, rest))) * 2.0 ** (-_LIFT // 2)
+    return where((abs(top) == math.inf) & (others > 0.0), math.nan, root)  # There is no limit.
+
+
+@traced
+def log1p_rest(factor: Value, root: Value) -> Value:
+    """factor·log1p(root²). Dividing by `whole − 1` undoes the rounding of `whole`."""
+    whole = fma(root, root, 1.0)
+    return times(factor, where(whole == 1.0, 1.0, log(whole) / (whole - 1.0)) * root) * root
+
+
+@traced
+def softmax_times(factor: Value, x: Value, top: Value) -> Value:
+    """factor·exp(x − top). A NaN in x has reached `factor` already; one from inf − inf means 0."""
+    gap = x - top
+    h = root_exp(where(gap < 0.0, gap, 0.0))
+    return factor * h * h
+
+
+@loop
+def row_top(tiles: Tiles, tile: Cursor, x: View) -> Value:
+    top = filled(tiles, -math.inf)
+    for at in tile:
+        top = at_least(top, in_row(at, x[at], -math.inf))
+    return row_max(tile, top)
