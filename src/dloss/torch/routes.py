@@ -19,6 +19,8 @@ AUTODIFF = "autodiff"  # the formula in PyTorch operations, which every transfor
 
 _PLAIN = torch.Tensor, torch.nn.Parameter
 _HAS_TRITON = importlib.util.find_spec("triton") is not None
+# Before 2.10, PyTorch brings a Triton that is too old. The kernels' accuracy rests on NVIDIA's.
+_TRITON_BY_DEFAULT = _HAS_TRITON and torch.__version__ >= "2.10" and not torch.version.hip
 
 
 def transformed() -> bool:
@@ -84,7 +86,7 @@ def engine_for(backend: str, arrays: Arrays) -> str:
     if backend == "auto" and device.type == "cpu":
         return "cpu"
     if backend == "auto":
-        kernels = device.type == "cuda" and _HAS_TRITON and work_dtype(*arrays) == "float32"
+        kernels = device.type == "cuda" and _TRITON_BY_DEFAULT and work_dtype(*arrays) == "float32"
         return "triton" if kernels else "formula"
     if backend == "triton" and not _HAS_TRITON:
         require("gpu", "triton")
