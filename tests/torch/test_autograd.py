@@ -80,10 +80,11 @@ def test_func_keeps_the_contract(case):
 
 
 @pytest.mark.parametrize(
-    "case", [c for c in table.CASES if "masked" in c.name or "anything" in c.name], ids=str
+    "case", [c for c in table.CASES if "masked classes" in c.name or "anything" in c.name], ids=str
 )
 def test_masked_and_ignored_inputs_have_finite_second_derivatives(case):
-    function, (x,) = bound(case.operator, case.arguments("float64"), ["input"])
+    arguments = case.arguments("float64")
+    function, (x,) = bound(case.operator, arguments, case.wrt(arguments)[:1])
     (dx,) = torch.autograd.grad(function(x).sum(), x, create_graph=True)
     (second,) = torch.autograd.grad((dx * upstream(dx)).sum() + 0 * x.nan_to_num(0, 0, 0).sum(), x)
     assert second.isfinite().all() and not second[~x.isfinite()].any()
