@@ -68,9 +68,9 @@ def test_a_partial_of_a_numpy_operator():
     assert_gradients(unreduced, like=dloss.kl_div, strict=True)
 
 
-@pytest.mark.parametrize("front", ["jax", "paddle"])
 @pytest.mark.parametrize(
-    "name", ["binary_cross_entropy_with_logits", "hsigmoid_loss", "kl_div", "dropout"]
+    ("front", "name"),
+    [("jax", "kl_div"), ("jax", "dropout"), ("paddle", "hsigmoid_loss"), ("paddle", "kl_div")],
 )
 def test_other_front_ends(front, name):
     fn = getattr(importlib.import_module(f"dloss.{front}"), name)

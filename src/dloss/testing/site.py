@@ -121,6 +121,8 @@ class Site:
     def domains(self) -> dict[int, Domain]:
         domains = {i: Domain.of(self.values[i]) for i in self.subject.wrt}
         for i, at_home in self.home.domains.items() if self.home else ():
+            if i not in domains:  # It turned out to have no gradient.
+                continue
             high = np.inf if at_home.high == 1 < peak(self.values[i]) else at_home.high
             size = domains[i].size if self.values[i].any() else min(at_home.size, 1)
             domains[i] = Domain(at_home.low, high, size)
