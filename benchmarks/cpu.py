@@ -41,7 +41,8 @@ def _measure(setting: str, words: Sequence[str]) -> list[dict[str, Any]]:
         steps = case.steps()
         if case.comparable:
             _check(steps)
-        ms = timing.medians(steps, rounds=7)
+        large = sum(result.nbytes for result in steps[cases.OURS]()) > 2**24
+        ms = timing.medians(steps, 5, timing.LONG_TURN) if large else timing.medians(steps)
         peers = {name: t for name, t in ms.items() if name not in (cases.OURS, cases.FLOOR)}
         peer = case.against or min(peers, key=peers.__getitem__)
         row = {

@@ -16,9 +16,6 @@ import dloss.jax as J
 from benchmarks import timing
 
 THREADS = 2
-# Seconds. A virtual machine's host may take back idle memory, and a large step then has to run
-# once before it is at its steady speed.
-LONG_TURN = 0.7
 SLOWEST, ALLOWANCE_MS = 1.1, 0.05  # No shape may take longer than this factor and this time allow.
 Loss = Callable[..., jax.Array]
 
@@ -130,7 +127,7 @@ def _measure(case: Case) -> None:
             bound = max(1e-3, 4 * float(jnp.finfo(a.dtype).eps)) * abs(b).max()
             assert abs(a - b).max() <= bound, case.name
     large = max(a.size for a in arrays) > 10**6
-    ms = timing.medians({"dloss": ours, "optax": theirs}, *((3, LONG_TURN) if large else ()))
+    ms = timing.medians({"dloss": ours, "optax": theirs}, *((3, timing.LONG_TURN) if large else ()))
     speedup = ms["optax"] / ms["dloss"]
     met = (
         speedup >= case.target

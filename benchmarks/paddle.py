@@ -15,9 +15,6 @@ import dloss.paddle as P
 from benchmarks import timing
 
 THREADS = 2
-# Seconds. A virtual machine's host may take back idle memory, and a large step then has to run
-# once before it is at its steady speed.
-LONG_TURN = 0.7
 
 
 class Case(NamedTuple):
@@ -98,7 +95,9 @@ def _measure(case: Case) -> None:
         for a, b in zip([d.numpy() for d in ours()], [d.numpy() for d in theirs()], strict=True):
             assert np.mean(abs(a - b) > 1e-4 * abs(b).max()) < 1e-6, case.name
     large = leaves[0].size > 10**6
-    ms = timing.medians({"dloss": ours, "Paddle": theirs}, *((3, LONG_TURN) if large else ()))
+    ms = timing.medians(
+        {"dloss": ours, "Paddle": theirs}, *((3, timing.LONG_TURN) if large else ())
+    )
     speedup, verdict = ms["Paddle"] / ms["dloss"], ""
     if case.target:
         verdict = f"(target {case.target}, {'met' if speedup >= case.target else 'MISSED'})"

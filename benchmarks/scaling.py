@@ -74,7 +74,7 @@ def growth() -> None:
     """The limit leaves room for caches, which hold more of the smaller work."""
     for name, make in WORK.items():
         steps = {"once": make(1), "tenfold": make(10)}
-        ms = timing.medians(steps, rounds=5)
+        ms = timing.medians(steps, 3, 2 * timing.LONG_TURN)
         _report(f"{name}, time of ten times the work", ms["tenfold"] / ms["once"], "×", 15)
         small, large = map(timing.peak_mib, steps.values())
         if small and large:

@@ -10,11 +10,13 @@ from pathlib import Path
 
 Step = Callable[[], object]
 _TURN = 0.08  # seconds: in half of it, another framework's idle threads stop spinning
+# A virtual machine may take back memory that lay free during the others' turns, and the first steps
+# that touch it again are several times slower. So steps with large results need long turns.
+LONG_TURN = 0.7
 
 
 def _turn(step: Step, seconds: float) -> list[float]:
-    """Time two steps or more. The first half only warm up: a virtual machine may have taken back
-    the memory that a step freed in its last turn."""
+    """Time two steps or more. The first half only warm up."""
     times: list[float] = []
     begun = time.perf_counter()
     while (start := time.perf_counter()) - begun < seconds or len(times) < 2:
