@@ -11,7 +11,7 @@ import json
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -113,7 +113,7 @@ def _function(options: argparse.Namespace) -> tuple[Any, str]:
             return _called(
                 options.function, fn, **dict(options.set)
             ), f"{source}(**{dict(options.set)})"
-        fn, source = fn.apply, f"{source}.apply"
+        fn, source = cast(Any, fn).apply, f"{source}.apply"
     if options.set and callable(fn):
         source += f"\nfn = __import__('functools').partial(fn, **{dict(options.set)})"
         fn = functools.partial(fn, **dict(options.set))

@@ -138,7 +138,8 @@ class Trial:
                 faults = comparison.faults(Site(subject, subject.given, case.name))
             except Raised as error:
                 if wrt is wanted[0]:
-                    return self._raised(case, subject, error)
+                    self._raised(case, subject, error)
+                    return None
                 self.report.note(
                     f"the gradient of {subject.slots[wrt[-1]].name} was refused: {error}"
                 )
@@ -250,11 +251,11 @@ def check(
     if errors:
         report.note(f"left out class indices: {errors[0].message}")
         cases = soft
-    subject = trial.run(cases[0], plain=True)
+    plain = trial.run(cases[0], plain=True)
     for case in cases[1:]:
         trial.run(case)
-    if subject:
-        _check_habits(subject, cases[0].name, order)
+    if plain:
+        _check_habits(plain, cases[0].name, order)
     if not trial.compared and not report.findings:
         report.inconclusive.append("the function refused every input")
 

@@ -1,5 +1,8 @@
 """Check a function's backward against its own forward."""
 
+import functools
+from collections.abc import Callable
+
 import numpy as np
 
 from dloss.testing import habits, points, scenarios, shrink, wording
@@ -139,7 +142,7 @@ def _examine(site: Site, slot: int, light: bool, special: bool, changed: bool = 
     for find in (points.not_finite, points.wrong_point)[: 2 if special and changed else 1]:
         if fault := find(site, slot):
             if not fault.warning:
-                fault = shrink.smallest(fault, lambda v, _, find=find: find(_like(site, v), slot))
+                fault = shrink.smallest(fault, functools.partial(_find_again, find, site, slot))
             record(fault)
             if not fault.warning:
                 return False
@@ -153,6 +156,12 @@ def _examine(site: Site, slot: int, light: bool, special: bool, changed: bool = 
         _convict(guilty, light)
         return False
     return True
+
+
+def _find_again(
+    find: Callable[[Site, int], Fault | None], site: Site, slot: int, values: Values, _: int | None
+) -> Fault | None:
+    return find(_like(site, values), slot)
 
 
 def _like(site: Site, values: Values) -> Site:

@@ -126,7 +126,7 @@ def elements(site: Site, slot: int, count: int) -> list[int]:
     x, size = site.values[slot].ravel()[index], np.abs(site.gradients[slot][index])
     picks = [size.argmax(), -1, x.argmax(), x.argmin(), size.argmin(), np.abs(x).argmin(), 0]
     picks += site.rng.choice(index.size, min(count, index.size), replace=False).tolist()
-    return list(dict.fromkeys(index[picks].tolist()))[:count]
+    return list(dict.fromkeys(index[np.array(picks)].tolist()))[:count]
 
 
 def lines(site: Site, slot: int, light: bool) -> Iterator[Line]:

@@ -82,7 +82,7 @@ class Site:
         self.gradients = self.run.pull(self.g)
         if upstream is None:
             self._fit_upstream()
-        self.jitter = home.jitter if home else 0.0  # between calls on the same inputs
+        self.jitter: float = home.jitter if home else 0.0  # between calls on the same inputs
         self.jumps: dict[int, float] = home.jumps if home else {}  # a distance that has shown one
         self.steps: dict[tuple[int, bool], float] = {}  # the last that served, by kind of line
         self.output_size = np.array([rms(piece) for piece in self.run.split(self.out)])

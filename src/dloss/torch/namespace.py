@@ -3,4 +3,4 @@
 import torch
 from array_api_compat.torch import *  # noqa: F403
 
-sign, moveaxis, broadcast_to = torch.sign, torch.movedim, torch.Tensor.expand  # type: ignore[assignment]
+sign, moveaxis, broadcast_to = torch.sign, torch.movedim, torch.Tensor.expand
