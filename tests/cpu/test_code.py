@@ -7,7 +7,8 @@ import llvmlite.binding as llvm
 import numpy as np
 import pytest
 
-from dloss.cpu import cache, compiler, kernel
+from dloss.cpu import cache, compiler
+from dloss.cpu.kernel import Kernel
 from tests import contract, table
 from tests.numpy.front import front
 from tests.processes import run
@@ -24,9 +25,9 @@ PROCESSORS = [
     "case", [c for c in table.CASES if c.name in EVERYDAY and c.operator != "nll_loss"], ids=str
 )
 def test_kernels_are_portable_vector_code(case, monkeypatch):
-    used, entry = set(), cache.entry
+    used, entry, call = set(), cache.entry, Kernel.__call__
     monkeypatch.setattr(cache, "entry", lambda *args: used.add(args) or entry(*args))
-    monkeypatch.setattr(kernel.Kernel, "plan", property(lambda self: self._plan), raising=False)
+    monkeypatch.setattr(Kernel, "__call__", lambda k, *args: k.plan.cache_clear() or call(k, *args))
     contract.check(front, case, "float32")
     assert used
     llvm.initialize_all_targets()
