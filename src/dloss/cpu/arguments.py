@@ -4,14 +4,15 @@ import ctypes
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-_C_TYPES: dict[str, Any] = {
-    "float32": ctypes.c_float,
+# The dtypes from which a pass may read a single number.
+C_TYPES: dict[str, Any] = {
     "float64": ctypes.c_double,
     "int64": ctypes.c_int64,
+    "uint32": ctypes.c_uint32,
 }
 
 
@@ -19,34 +20,41 @@ def row_major(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(math.prod(shape[i + 1 :]) for i in range(len(shape)))
 
 
-class Scratch:
-    """An array that only kernels see. It costs a fraction of a tensor to make and to pass."""
+@functools.cache
+def name_of(dtype: Any) -> str:
+    return str(dtype).rpartition(".")[2]
 
-    __slots__ = ("address", "dtype", "items", "kind", "shape")
 
-    def __init__(self, shape: tuple[int, ...], dtype: str) -> None:
-        storage, self.kind = _scratch_layout(shape, dtype)
-        self.shape, self.dtype, self.items = shape, dtype, storage()
-        self.address = ctypes.addressof(self.items)
+class Raw(NamedTuple):
+    """An array known only by where it lies."""
 
-    def tolist(self) -> list[Any]:
-        return self.items[:]
+    address: int
+    dtype: Any
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in elements
+    owner: Any = None  # keeps the memory alive
 
-    def item(self) -> Any:
-        return self.items[0]
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def swapaxes(self, a: int, b: int) -> "Raw":
+        shape, strides = list(self.shape), list(self.strides)
+        shape[a], shape[b], strides[a], strides[b] = shape[b], shape[a], strides[b], strides[a]
+        return self._replace(shape=tuple(shape), strides=tuple(strides))
+
+
+class Pending(NamedTuple):
+    """A number in a pass that is being recorded. Each run reads it from this address."""
+
+    address: int
+    dtype: str
 
 
 @functools.lru_cache(1024)
-def _scratch_layout(shape: tuple[int, ...], dtype: str) -> tuple[Any, Any]:
-    return _C_TYPES[dtype] * math.prod(shape), (dtype, shape, row_major(shape))
-
-
-@functools.lru_cache(1024)
-def positions_in(shape: tuple[int, ...]) -> Scratch:
+def positions_in(shape: tuple[int, ...]) -> Raw:
     """An array with no memory behind it, whose offsets serve as row-major indices."""
-    positions = Scratch((0,), "int64")
-    positions.kind = "int64", shape, row_major(shape)
-    return positions
+    return Raw(0, "int64", shape, row_major(shape))
 
 
 def read(args: Sequence[Any]) -> tuple[list[Any], list[Any]]:
@@ -62,13 +70,24 @@ def read(args: Sequence[Any]) -> tuple[list[Any], list[Any]]:
             word, kind = 0, a
         elif cls is float or cls is int:
             word, kind = a, cls
-        elif cls is Scratch:
-            word, kind = a.address, a.kind
+        elif cls is Raw:
+            word, kind = a.address, a[1:4]
         elif cls is np.ndarray:
             strides = tuple([stride // a.itemsize for stride in a.strides])
             word, kind = a.ctypes.data, (a.dtype, a.shape, strides)
+        elif cls is Pending:
+            word, kind = 0, float if a.dtype == "float64" else int
         else:  # a tensor
             word, kind = a.data_ptr(), (a.dtype, a.shape, a.stride())
         words.append(word)
         kinds.append(kind)
     return words, kinds
+
+
+def element(array: Any, index: int) -> Pending:
+    """Where an array's element lies that has this index on the first axis, and 0 on any other."""
+    (address,), ((dtype, shape, strides),) = read((array,))
+    name = name_of(dtype)
+    if name not in C_TYPES or 0 in shape or index >= math.prod(shape[:1]):
+        raise ValueError(f"an array of {name} with shape {tuple(shape)} has no number {index}")
+    return Pending(address + (index and index * strides[0] * ctypes.sizeof(C_TYPES[name])), name)

@@ -21,9 +21,9 @@ import llvmlite.binding as llvm
 import platformdirs
 
 from dloss.cpu import target
-from dloss.cpu.frames import Variant
+from dloss.cpu.frames import ENTRY, Variant
 
-_ENTRY = ctypes.CFUNCTYPE(None)  # Its one argument is a ctypes array, which needs no conversion.
+_FUNCTION = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 _DIGEST = hashlib.sha256().digest_size
 _loaded: dict[tuple[Any, Variant], tuple[Any, llvm.ExecutionEngine]] = {}
 _lock = threading.RLock()
@@ -59,6 +59,14 @@ def _write(path: Path, code: bytes) -> None:
             draft.replace(path)
 
 
+def load(code: bytes) -> tuple[Any, llvm.ExecutionEngine]:
+    """The function ENTRY of an object file, and what must outlive its calls."""
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target.machine())
+    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    return _FUNCTION(engine.get_function_address(ENTRY)), engine
+
+
 def entry(body: Callable[..., None], sources: bytes, variant: Variant) -> Any:
     """The compiled kernel, as a C function of its frame. `sources` is its module's digest."""
     with _lock:
@@ -71,8 +79,5 @@ def entry(body: Callable[..., None], sources: bytes, variant: Variant) -> Any:
 
                 code = target.machine().emit_object(compile_kernel(body, variant))
                 _write(path, code)
-            engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target.machine())
-            engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-            engine.finalize_object()
-            _loaded[body, variant] = _ENTRY(engine.get_function_address("dloss_entry")), engine
+            _loaded[body, variant] = load(code)
         return _loaded[body, variant][0]

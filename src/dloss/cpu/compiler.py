@@ -107,7 +107,7 @@ def compile_kernel(body: Callable[..., None], variant: Variant) -> llvm.ModuleRe
     """An optimised module that defines `void dloss_entry(frame)`."""
     lowering.register_marked()
     module = ir.Module()
-    entry = ir.Function(module, ir.FunctionType(ir.VoidType(), [_POINTER]), "dloss_entry")
+    entry = ir.Function(module, ir.FunctionType(ir.VoidType(), [_POINTER]), frames.ENTRY)
     b, frame = ir.IRBuilder(entry.append_basic_block()), entry.args[0]
     with lowering.building(b), _flushing_to_zero(), _claiming_tasks(frame) as task:
         arguments = _arguments(frame, variant, task)

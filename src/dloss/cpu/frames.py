@@ -7,6 +7,7 @@ counts of items and tasks, a tiled grid's pieces, span and shape, then each arra
 
 from typing import NamedTuple
 
+ENTRY = "dloss_entry"  # the function that takes a frame
 NEXT_SHARE, SHARES, GEOMETRY, HEADER = range(4)
 TOTALS = 3
 

@@ -8,8 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from dloss.cpu.arguments import Scratch
+from dloss.cpu import threads
+from dloss.cpu.arguments import C_TYPES, Raw, element
+from dloss.cpu.frames import SHARES
+from dloss.cpu.plans import Plan
 
+_POOL_GRAIN = 2**17  # elements that make work worth sharing with a sleeping thread
 _HUGE_PAGE = 2 << 20
 HUGE = 2 * _HUGE_PAGE  # the least size that is sure to hold a whole huge page
 
@@ -35,16 +39,39 @@ class Host:
 
     def numpy(self, array: Any) -> np.ndarray:
         """An integer array that dloss made, as NumPy sees it."""
-        return (
-            np.ndarray(array.shape, array.dtype, array.items)
-            if type(array) is Scratch
-            else np.asarray(array)
-        )
+        return np.asarray(array)
 
-    def write(self, array: Any, values: float | tuple[float, ...] | np.ndarray) -> None:
-        """Fill an array with a number, a few numbers or a NumPy array."""
+    def number(self, array: Any, index: int = 0) -> Any:
+        """The value of `element(array, index)`. A pass may only hand it on to a kernel."""
+        address, dtype = element(array, index)
+        return C_TYPES[dtype].from_address(address).value
+
+    def write(self, array: Any, values: np.ndarray) -> None:
         with np.errstate(over="ignore"):
             array[...] = values
+
+    def launch(self, plan: Plan, args: Sequence[Any], words: list[Any]) -> Raw:
+        """Run a kernel on arguments that `words` stand for, and return its tasks' totals."""
+        planes = {i: np.zeros((plan.tasks, 2, *args[i].shape)) for i in plan.summed}
+        for i, plane in planes.items():
+            words[i] = plane.ctypes.data
+        frame = plan.frame(words)
+        self.start(plan, frame, 0, (args, planes))
+        for i, plane in planes.items():
+            with np.errstate(invalid="ignore", over="ignore"):
+                high, low = plane.sum(0)
+                self.write(args[i], np.where(np.isfinite(high), high + low, high))
+        return plan.totals(frame.buffer_info()[0], frame)
+
+    def start(self, plan: Plan, words: Any, first: int, memory: Any) -> None:
+        """Run the frame that begins at `words[first]`. `memory` owns what it points at."""
+        address = words.buffer_info()[0] + 8 * first
+        shared = plan.tasks > 1 and (self.team is not None or plan.cost >= _POOL_GRAIN)
+        if shared and (count := self.threads()) > 1:
+            words[first + SHARES] = min(count, plan.tasks)
+            threads.run(plan.entry, address, count, self.team, (plan, words, memory))
+        else:
+            plan.entry(address)
 
 
 def ask_for_huge_pages(address: int, size: int) -> None:

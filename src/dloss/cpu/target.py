@@ -5,6 +5,8 @@ import os
 
 import llvmlite.binding as llvm
 
+CACHE_LINE = 64  # bytes
+
 
 @functools.cache
 def processor() -> tuple[str, str, str]:

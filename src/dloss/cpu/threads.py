@@ -33,7 +33,7 @@ def openmp_team(library: str) -> Any:
     return team
 
 
-def run(entry: Any, frame: Any, threads: int, team: Any, arrays: Any) -> None:
+def run(entry: Any, frame: int, threads: int, team: Any, memory: Any) -> None:
     """Call `entry(frame)` on up to `threads` threads. Each call takes shares until none is left."""
     if team is not None and not _forked:
         team(entry, frame, threads, 0)
@@ -41,8 +41,8 @@ def run(entry: Any, frame: Any, threads: int, team: Any, arrays: Any) -> None:
     helpers = []
     try:
         for _ in range(threads - 1):
-            # A helper holds the arrays, so that they outlive it even if the caller is interrupted.
-            helpers.append(_pool.submit(lambda _: entry(frame), arrays))
+            # A helper holds the memory, which must outlive it even if the caller is interrupted.
+            helpers.append(_pool.submit(lambda _: entry(frame), memory))
     except RuntimeError:
         pass  # No thread can start, as at interpreter exit: the caller takes every share.
     entry(frame)

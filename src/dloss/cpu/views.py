@@ -11,6 +11,7 @@ from dloss.cpu.cursors import Cursor
 from dloss.cpu.dtypes import STORAGE, decode, encode
 from dloss.cpu.math import at_most, where
 from dloss.cpu.sums import fold_lanes, two_sum
+from dloss.cpu.target import CACHE_LINE
 from dloss.cpu.tracing import traced
 from dloss.cpu.values import (
     F64,
@@ -25,8 +26,6 @@ from dloss.cpu.values import (
     mangled,
     stack_slot,
 )
-
-CACHE_LINE = 64
 
 
 @dataclass(frozen=True)

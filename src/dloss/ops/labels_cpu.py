@@ -4,14 +4,11 @@ import math
 from typing import Any
 
 from dloss.cpu.cursors import Cursor
-from dloss.cpu.host import Host
 from dloss.cpu.math import at_least, at_most, where
 from dloss.cpu.sums import Total, of_rows
 from dloss.cpu.tracing import traced
 from dloss.cpu.values import I32, Value, branch, constant, iota
 from dloss.cpu.views import View, pick
-from dloss.ops.base import Arrays
-from dloss.ops.reductions import reduced
 
 
 @traced
@@ -56,14 +53,3 @@ def add_row(
     total: Total, count: Total, tile: Cursor, loss: Value, weight: Value
 ) -> tuple[Total, Total]:
     return total + of_rows(tile, loss), count + of_rows(tile, weight)
-
-
-def finish(host: Host, totals: list[float], results: Arrays, reduction: str) -> bool:
-    """Write the reduced loss, and save a mean with its divisor. Tell if a label may be bad."""
-    total, count, _ = totals
-    if reduction != "none":
-        loss = reduced(total, reduction, count)
-        host.write(results[0], loss)
-        if reduction == "mean":
-            host.write(results[-1], (count, loss if count else 0.0))
-    return math.isnan(count)

@@ -1,10 +1,4 @@
-"""The last step of a reduction, and the first of its gradient, for the kernels."""
-
-import math
-
-
-def reduced(total: float, reduction: str, count: float) -> float:
-    return total if reduction == "sum" else total / count if count else math.nan
+"""The first step of a reduction's gradient, for the kernels."""
 
 
 def share(reduction: str, count: float) -> float:

@@ -39,12 +39,7 @@ class _PaddleHost(Host):
             ask_for_huge_pages(array.data_ptr(), size)
         return array
 
-    def write(self, array: Any, values: float | tuple[float, ...] | np.ndarray) -> None:
-        if type(array) is np.ndarray:
-            return super().write(array, values)
-        if array.dtype == "float32" and type(values) is float:  # Many times faster.
-            ctypes.c_float.from_address(array.data_ptr()).value = values
-            return None
+    def write(self, array: Array, values: np.ndarray) -> None:
         exact = Array(paddle.to_tensor(np.asarray(values, np.float64), place=_CPU))
         source = xp.astype(exact, array.dtype)
         ctypes.memmove(array.data_ptr(), source.data_ptr(), _bytes(array))

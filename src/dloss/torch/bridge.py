@@ -1,35 +1,44 @@
 """The one link between PyTorch's autograd and every operator."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from dloss.backends import choice
-from dloss.cpu.arguments import Scratch
+from dloss.cpu.packing import unpacked
 from dloss.ops.base import Arrays, Call, Operator
-from dloss.torch import engines, library, routes
+from dloss.torch import engines, library, routes, shortcuts
 
 
 def _remember(ctx: Any, call: Call, backend: str, saved: Arrays) -> None:
     op, arrays, options = call
-    scratch, tensors = (saved, ()) if saved and type(saved[0]) in (Scratch, dict) else ((), saved)
-    ctx.how = op, options, backend, scratch
+    private, tensors = (saved, ()) if saved and type(saved[0]) is dict else ((), saved)
+    ctx.how = op, options, backend, private
     ctx.save_for_backward(None if op.linear else arrays[0], *arrays[1:], *tensors)
 
 
-def _gradients(ctx: Any, g: torch.Tensor, wanted: Sequence[bool]) -> Sequence[Any]:
-    (op, options, backend, scratch), tensors = ctx.how, ctx.saved_tensors
-    arrays, saved = tensors[: len(op.arrays)], scratch or tensors[len(op.arrays) :]
+def _remembered(ctx: Any) -> tuple[Call, str, Arrays]:
+    (op, options, backend, private), tensors = ctx.how, ctx.saved_tensors
+    count = len(op.arrays)
+    return Call(op, tensors[:count], options), backend, private or tensors[count:]
+
+
+def _gradients(
+    call: Call, backend: str, saved: Arrays, g: torch.Tensor, wanted: Sequence[bool]
+) -> Sequence[Any]:
+    op, arrays, options = call
     if op.linear:
         rest = arrays[1:]
         return _run(Call(op, (g, *rest), options), backend, False), *[None] * len(rest)
-    call, (route, engine) = Call(op, arrays, options), routes.choose(op, (g,), "auto")
+    route, engine = routes.choose(op, (g,), "auto")
     if backend != "auto" or engine != "cpu":
         engine = routes.engine_for(backend, arrays)
     if route == routes.TRACED and op.sparse and options.sparse and routes.is_concrete(g):
         route = routes.DIRECT
-    if torch.is_grad_enabled() or route == routes.AUTODIFF or (route == routes.TRACED and scratch):
+    private = saved and not isinstance(saved[0], torch.Tensor)
+    if torch.is_grad_enabled() or route == routes.AUTODIFF or (route == routes.TRACED and private):
         engine = "formula"  # This pass is itself being differentiated, transformed or traced.
     elif route == routes.TRACED and engine != "formula":
         return library.backward(call, backend, saved, g, wanted)
@@ -46,11 +55,36 @@ class Dloss(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *upstream: torch.Tensor) -> Any:
-        return None, *_gradients(ctx, upstream[0], ctx.needs_input_grad[1:])
+        return None, *_gradients(*_remembered(ctx), upstream[0], ctx.needs_input_grad[1:])
+
+
+class DlossRepeated(torch.autograd.Function):
+    """`Dloss` for a signature that has a Shortcut. It is given no None for an absent array."""
+
+    @staticmethod
+    def forward(ctx: Any, how: tuple[Any, ...], *tensors: Any) -> torch.Tensor:
+        shortcut, addresses, backend = how
+        value, saved = shortcut.forward(tensors, addresses)
+        ctx.how = shortcut, saved, backend
+        ctx.save_for_backward(*((None, *tensors[1:]) if shortcut.op.linear else tensors))
+        return value
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: torch.Tensor) -> Any:
+        (shortcut, saved, backend), tensors, g = ctx.how, ctx.saved_tensors, upstream[0]
+        if not (shortcut.op.linear or torch.is_grad_enabled() or routes.watched()):
+            gradients = shortcut.backward(tensors, saved, g)
+            if gradients is not None:
+                return None, *gradients
+        call = Call(shortcut.op, shortcut.arrays(tensors), shortcut.options)
+        saved = unpacked(saved, shortcut.saved)
+        found = _gradients(call, backend, saved, g, shortcut.arrays(shortcut.wanted))
+        return None, *itertools.compress(found, shortcut.present)
 
 
 # `Function.apply` only adds work for `torch.func`, whose calls take another route.
 _apply = super(torch.autograd.Function, Dloss).apply
+_apply_repeated = super(torch.autograd.Function, DlossRepeated).apply
 
 
 class DlossInPlace(torch.autograd.Function):
@@ -65,7 +99,7 @@ class DlossInPlace(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *upstream: torch.Tensor) -> Any:
-        return _gradients(ctx, upstream[0], (True,))[0], None, None, None
+        return _gradients(*_remembered(ctx), upstream[0], (True,))[0], None, None, None
 
 
 class DlossOp(Dloss):
@@ -90,10 +124,33 @@ def register(*operators: Operator) -> None:
     """Define the operators in `torch.ops.dloss`."""
     for op in operators:
         library.define(op, _op_with_autograd)
+        if not op.driver:
+            shortcuts.CONSTANTS.add(op.options)
+
+
+def _repeat(kind: Any, args: Sequence[Any], call: Callable[[], Call], backend: str) -> Any:
+    """The value by a shortcut, or None. `kind` and `args` must determine the call."""
+    if backend not in ("auto", "cpu") or routes.watched():
+        return None
+    signature, tensors, addresses = shortcuts.read(args)
+    if signature is None:
+        return None
+    key = kind, signature
+    shortcut = shortcuts.KNOWN.get(key, False)
+    if shortcut is False:
+        shortcut = shortcuts.learn(key, call(), tensors)
+    if shortcut is None:
+        return None
+    if shortcut.differentiable and torch.is_grad_enabled():
+        return _apply_repeated((shortcut, addresses, backend), *tensors)
+    return shortcut.forward(tensors, addresses)[0]
 
 
 def _run(call: Call, backend: str, inplace: bool) -> torch.Tensor:
     arrays = call.arrays
+    value = None if inplace else _repeat(call.op, (call.options, *arrays), lambda: call, backend)
+    if value is not None:
+        return value
     route, engine = routes.choose(call.op, arrays, backend)
     if route != routes.DIRECT:
         value = (
@@ -125,10 +182,21 @@ def run(call: Call, inplace: bool = False) -> torch.Tensor:
 _run_outside_graph = torch._disable_dynamo(_run)
 
 
-def run_loss(call: Call) -> torch.Tensor:
+def _as_loss(call: Call) -> Call:
     """Like PyTorch's losses, give float32 under autocast. The inputs need no cast for that."""
     if call.options.dtype in ("float16", "bfloat16") and isinstance(call.arrays[0], torch.Tensor):
         kind = call.arrays[0].device.type
         if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
-            call = Call(call.op, call.arrays, call.options._replace(dtype="float32"))
-    return run(call)
+            return Call(call.op, call.arrays, call.options._replace(dtype="float32"))
+    return call
+
+
+def run_loss(call: Call) -> torch.Tensor:
+    return run(_as_loss(call))
+
+
+def bind_and_run_loss(bind: Callable[..., Call], *args: Any) -> torch.Tensor:
+    """`run_loss(bind(*args))`, without the checks if they have passed for this signature."""
+    kind = bind, torch.is_autocast_enabled("cpu")
+    value = _repeat(kind, args, lambda: _as_loss(bind(*args)), choice.name)
+    return run_loss(bind(*args)) if value is None else value

@@ -1,19 +1,14 @@
 """Run one pass of an operator on one back end. Nothing here records a graph by itself."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from dloss.cpu.arguments import Scratch
 from dloss.ops.base import Arrays, Call, SparseRows
 from dloss.torch import namespace as xp
 from dloss.torch import routes
 from dloss.torch.host import HOST, allocate
-
-# Saved arrays up to this size are not worth freeing early, or offering to autograd's hooks.
-_SMALL = 2**14
 
 
 def evaluate(call: Call) -> torch.Tensor:
@@ -31,7 +26,7 @@ def empty_results(call: Call) -> list[torch.Tensor]:
 
 
 def forward(call: Call, engine: str, inplace: bool = False, tensors: bool = False) -> list[Any]:
-    """The value, then what the back end saves: as Scratch if small, unless `tensors` are needed."""
+    """The value, then what the back end saves: a driver only saves `tensors` if it must."""
     if engine == "formula":
         return [call.arrays[0].copy_(evaluate(call)) if inplace else evaluate(call).clone()]
     op, arrays, options = call
@@ -41,11 +36,7 @@ def forward(call: Call, engine: str, inplace: bool = False, tensors: bool = Fals
         results: list[Any] = [arrays[0]] if inplace else empty_results(call)
         op.gpu.forward(arrays, results, options)
         return results
-    value, *saved = op.results(arrays, options)
-    results = [arrays[0] if inplace else HOST.empty(*value)]
-    small = saved and not tensors and math.prod(saved[0].shape) <= _SMALL
-    for shape, dtype, _ in saved:
-        results.append(Scratch(shape, dtype) if small else HOST.empty(shape, dtype))
+    results = [arrays[0]] if inplace else [HOST.empty(*r) for r in op.results(arrays, options)]
     if op.cpu.forward(HOST, arrays, results, options) and op.check_indices:
         op.check_indices(xp, *arrays, options)
     return results

@@ -12,7 +12,7 @@ from dloss.ops import dropout as _dropout
 from dloss.ops import kl_div as _kl_div
 from dloss.ops.hsigmoid.tree import Tree
 from dloss.torch import routes, sharded
-from dloss.torch.bridge import register, run, run_loss
+from dloss.torch.bridge import bind_and_run_loss, register, run, run_loss
 from dloss.torch.trees import links_on
 
 register(bce.OP, _cross_entropy.OP, nll.OP, _kl_div.OP, distillation.OP, hsigmoid.OP, _dropout.OP)
@@ -41,7 +41,9 @@ def binary_cross_entropy_with_logits(
     Elements whose target is `ignore_index` are left out. `normalize` divides by the number kept.
     """
     reduction = _reduction(size_average, reduce, reduction)
-    return run_loss(bce.bind(input, target, weight, reduction, pos_weight, ignore_index, normalize))
+    return bind_and_run_loss(
+        bce.bind, input, target, weight, reduction, pos_weight, ignore_index, normalize
+    )
 
 
 def cross_entropy(
@@ -60,10 +62,10 @@ def cross_entropy(
     DTensor that is sharded by class.
     """
     reduction = _reduction(size_average, reduce, reduction)
-    call = _cross_entropy.bind(input, target, weight, ignore_index, reduction, label_smoothing)
+    args = input, target, weight, ignore_index, reduction, label_smoothing
     if type(input) is not Tensor and sharded.by_class(input):
-        return sharded.run(call, run_loss)
-    return run_loss(call)
+        return sharded.run(_cross_entropy.bind(*args), run_loss)
+    return bind_and_run_loss(_cross_entropy.bind, *args)
 
 
 def nll_loss(
@@ -77,7 +79,7 @@ def nll_loss(
 ) -> Tensor:
     """−input[target], for log-probabilities [C] or [N, C, ...] and class indices."""
     reduction = _reduction(size_average, reduce, reduction)
-    return run_loss(nll.bind(input, target, weight, ignore_index, reduction))
+    return bind_and_run_loss(nll.bind, input, target, weight, ignore_index, reduction)
 
 
 def kl_div(
@@ -93,7 +95,7 @@ def kl_div(
     `reduction="batchmean"` gives the divergence per sample; `"mean"` divides by every element.
     """
     reduction = _reduction(size_average, reduce, reduction)
-    return run_loss(_kl_div.bind(input, target, reduction, log_target))
+    return bind_and_run_loss(_kl_div.bind, input, target, reduction, log_target)
 
 
 def distillation_loss(
@@ -111,8 +113,8 @@ def distillation_loss(
     never negative, and is not multiplied by T². Tokens where `mask` is 0 are left out, also of the
     mean's count. A class is masked by a logit of −inf.
     """
-    return run_loss(
-        distillation.bind(student_logits, teacher_logits, mask, divergence, temperature, reduction)
+    return bind_and_run_loss(
+        distillation.bind, student_logits, teacher_logits, mask, divergence, temperature, reduction
     )
 
 

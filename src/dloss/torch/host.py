@@ -3,14 +3,12 @@
 Kernels get a tensor's address, because `Tensor.numpy()` would freeze the size of its storage.
 """
 
-import ctypes
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from dloss.cpu.arguments import Scratch
 from dloss.cpu.host import HUGE, Host, ask_for_huge_pages
 from dloss.cpu.threads import openmp_team
 from dloss.ops.checks import DTYPE_NAMES, NUMBERS
@@ -25,25 +23,16 @@ class TorchHost(Host):
     threads: Any = staticmethod(torch.get_num_threads)
 
     def empty(self, shape: Sequence[int], dtype: str, like: Any = None) -> torch.Tensor:
-        return _on_huge_pages(allocate(shape, dtype, like, _CPU))
+        return on_huge_pages(allocate(shape, dtype, like, _CPU))
 
     def empty_like(self, like: torch.Tensor) -> torch.Tensor:
-        return _on_huge_pages(torch.empty_like(like))
+        return on_huge_pages(torch.empty_like(like))
 
-    def write(self, array: Any, values: float | tuple[float, ...] | np.ndarray) -> None:
-        if type(array) is Scratch:
-            array.items[:] = values if type(values) is tuple else (values,)
-        elif isinstance(values, np.ndarray):
-            array.copy_(torch.from_numpy(values))
-        elif isinstance(values, tuple):
-            (ctypes.c_double * len(values)).from_address(array.data_ptr())[:] = list(values)
-        elif array.dtype is torch.float32:  # Several times faster than `fill_`.
-            ctypes.c_float.from_address(array.data_ptr()).value = values
-        else:
-            array.copy_(torch.scalar_tensor(values, dtype=torch.float64, device="cpu"))
+    def write(self, array: torch.Tensor, values: np.ndarray) -> None:
+        array.copy_(torch.from_numpy(values))
 
 
-def _on_huge_pages(tensor: torch.Tensor) -> torch.Tensor:
+def on_huge_pages(tensor: torch.Tensor) -> torch.Tensor:
     if tensor.nbytes >= HUGE and tensor.is_cpu:
         ask_for_huge_pages(tensor.data_ptr(), tensor.nbytes)
     return tensor

@@ -32,6 +32,11 @@ def recording() -> bool:
     return bool(torch._C._len_torch_dispatch_stack() or torch._C._is_tracing())
 
 
+def watched() -> bool:
+    """Whether anything but plain autograd needs to see the call."""
+    return is_compiling() or transformed() or recording()
+
+
 def plain_cpu(arrays: Arrays) -> bool:
     """Whether these are CPU tensors whose memory holds just what they stand for."""
     try:
@@ -124,7 +129,7 @@ def _route(arrays: Arrays, engine: str) -> str:
 
 def is_everyday(arrays: Arrays) -> bool:
     """A quick test for the commonest DIRECT call."""
-    return not (is_compiling() or transformed() or recording()) and plain_cpu(arrays)
+    return not watched() and plain_cpu(arrays)
 
 
 def is_concrete(a: torch.Tensor) -> bool:

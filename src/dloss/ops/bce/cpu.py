@@ -1,6 +1,7 @@
 """With e = exp(−|x|): sp(±x) = max(±x, 0) + log1p(e), and s(±x) is 1/(1+e) or e/(1+e)."""
 
 import math
+from typing import Any
 
 from dloss.cpu.cursors import Cursor, Tiles, inside
 from dloss.cpu.grids import Elements
@@ -14,7 +15,8 @@ from dloss.cpu.views import View
 from dloss.ops.base import Arrays
 from dloss.ops.bce import Options
 from dloss.ops.primitives import Array
-from dloss.ops.reductions import reduced, share
+from dloss.ops.reductions import share
+from dloss.ops.reductions_cpu import finish
 
 
 @traced
@@ -90,26 +92,32 @@ def _ignore(options: Options) -> float | None:
     return None if options.ignore_index is None else float(options.ignore_index)
 
 
-def forward(host: Host, arrays: Arrays, results: Arrays, options: Options) -> bool:
-    loss, ignore, unreduced = results[0], _ignore(options), options.reduction == "none"
+def _divides(options: Options) -> bool:
+    return options.normalize or options.reduction == "mean"
+
+
+def _share(host: Host, x: Array, saved: Arrays, options: Options) -> Any:
+    """The derivative of the value by each element's loss."""
+    if not _divides(options):
+        return 1.0
+    return host.number(saved[0]) if saved else share("mean", math.prod(x.shape))
+
+
+def forward(host: Host, arrays: Arrays, results: Arrays, options: Options) -> None:
+    x, (loss, *saved), ignore = arrays[0], results, _ignore(options)
+    unreduced = options.reduction == "none"
     out = loss if unreduced and not options.normalize else None
-    total, count, _ = _forward(host, *arrays, out, ignore, None)
-    if ignore is None:
-        count = math.prod(arrays[0].shape)
-    else:
-        host.write(results[1], count)
+    totals = _forward(host, *arrays, out, ignore, None)
+    if saved or not unreduced:
+        divisor = 1 if not _divides(options) else None if saved else math.prod(x.shape)
+        of_nothing = 0.0 if options.normalize else math.nan
+        finish(host, totals, None if unreduced else loss, *saved, divisor=divisor, empty=of_nothing)
     if options.normalize and unreduced:  # Only now is the divisor known.
-        _forward(host, *arrays, loss, ignore, share("mean", count))
-    elif options.normalize:
-        host.write(loss, total * share("mean", count))
-    elif not unreduced:
-        host.write(loss, reduced(total, options.reduction, count))
-    return False
+        _forward(host, *arrays, loss, ignore, _share(host, x, saved, options))
 
 
 def backward(
     host: Host, g: Array, arrays: Arrays, saved: Arrays, gradients: Arrays, options: Options
 ) -> None:
-    count = saved[0].item() if saved else math.prod(arrays[0].shape)
-    scale = share("mean" if options.normalize else options.reduction, count)
+    scale = _share(host, arrays[0], saved, options)
     _backward(host, *arrays, g, *gradients, _ignore(options), scale)

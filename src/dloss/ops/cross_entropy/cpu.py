@@ -5,6 +5,7 @@ take the general ones.
 """
 
 import math
+from typing import Any
 
 from dloss.cpu.cursors import Cursor, Tiles, next_tile
 from dloss.cpu.grids import Rows
@@ -23,9 +24,9 @@ from dloss.cpu.views import View, pick, prefetch
 from dloss.ops.base import Arrays
 from dloss.ops.cross_entropy import Options
 from dloss.ops.labels import class_axis
-from dloss.ops.labels_cpu import add_row, finish, is_label, put_label, read_labels, with_label
+from dloss.ops.labels_cpu import add_row, is_label, put_label, read_labels, with_label
 from dloss.ops.primitives import Array
-from dloss.ops.reductions import share
+from dloss.ops.reductions_cpu import finish_rows, share_and_mean
 from dloss.ops.softmax.rows_cpu import (
     add_exp,
     below,
@@ -166,7 +167,7 @@ def _targets(x: Array, target: Array, options: Options) -> tuple[Array, Array, f
     return labels, t, 1 - smoothing, smoothing / max(x.shape[class_axis(x)], 1)
 
 
-def forward(host: Host, arrays: Arrays, results: Arrays, options: Options) -> bool:
+def forward(host: Host, arrays: Arrays, results: Arrays, options: Options) -> Any:
     (x, target, w), ignore = arrays, options.ignore_index
     outputs = results[0] if options.reduction == "none" else None, results[1], results[2]
     if target.ndim < x.ndim and not options.label_smoothing:
@@ -174,15 +175,15 @@ def forward(host: Host, arrays: Arrays, results: Arrays, options: Options) -> bo
     else:
         labels, t, keep, floor = _targets(x, target, options)
         totals = _forward(host, x, labels, t, w, *outputs, ignore, keep, floor)
-    return finish(host, totals, results, options.reduction)
+    return finish_rows(host, totals, results, options.reduction)
 
 
 def backward(
     host: Host, g: Array, arrays: Arrays, saved: Arrays, gradients: Arrays, options: Options
 ) -> None:
     (x, target, w), (dx, dt, dw), ignore = arrays, gradients, options.ignore_index
-    count, mean = saved[2].tolist() if options.reduction == "mean" else (1.0, 0.0)
-    scale, given = share(options.reduction, count), (w, g, saved[0], saved[1])
+    scale, mean = share_and_mean(host, saved, options.reduction)
+    given = w, g, saved[0], saved[1]
     if target.ndim < x.ndim and not options.label_smoothing and dw is None:
         _backward_labels(host, x, target, *given, dx, ignore, scale)
     else:

@@ -29,9 +29,9 @@ from dloss.cpu.values import Value, constant
 from dloss.cpu.views import View, prefetch
 from dloss.ops.base import Arrays
 from dloss.ops.distillation import STATISTICS, Options, in_order
-from dloss.ops.labels_cpu import add_row, finish
+from dloss.ops.labels_cpu import add_row
 from dloss.ops.primitives import Array
-from dloss.ops.reductions import share
+from dloss.ops.reductions_cpu import finish_rows, share_and_mean
 from dloss.ops.softmax.excess_cpu import excess
 
 # The sums give a KL within about 2e-7·(1 + both log-sums): good enough above this part of that.
@@ -276,18 +276,18 @@ def _classes_second(logits: Array) -> Array:
     return logits
 
 
-def forward(host: Host, arrays: Arrays, results: Arrays, options: Options) -> bool:
+def forward(host: Host, arrays: Arrays, results: Arrays, options: Options) -> None:
     logits = map(_classes_second, in_order(arrays, options))
     out, statistics = results[0] if options.reduction == "none" else None, results[1:][:STATISTICS]
     middle = options.divergence == "jensen_shannon"
     totals = _forward(host, *logits, arrays[2], out, *statistics, 1 / options.temperature, middle)
-    return finish(host, totals, results, options.reduction)
+    finish_rows(host, totals, results, options.reduction)
 
 
 def backward(
     host: Host, g: Array, arrays: Arrays, saved: Arrays, gradients: Arrays, options: Options
 ) -> None:
     logits, slopes = (map(_classes_second, in_order(a, options)) for a in (arrays, gradients))
-    scale = share(options.reduction, saved[-1].tolist()[0] if options.reduction == "mean" else 1)
+    scale = share_and_mean(host, saved, options.reduction)[0]
     rate, middle = 1 / options.temperature, options.divergence == "jensen_shannon"
     _backward(host, *logits, arrays[2], g, *saved[:STATISTICS], *slopes, rate, scale, middle)

@@ -86,9 +86,8 @@ def _drop(
             out[at] = _dropped(x[at], positions, at, k0, k1, threshold, scale)
 
 
-def forward(host: Host, arrays: Arrays, results: Arrays, options: Options) -> bool:
+def forward(host: Host, arrays: Arrays, results: Arrays, options: Options) -> None:
     x, key = arrays
     positions = None if key is None else positions_in(mask_shape(x, options.shared))
-    k0, k1 = (0, 0) if key is None else key.tolist()
+    k0, k1 = (0, 0) if key is None else (host.number(key, 0), host.number(key, 1))
     _drop(host, x, results[0], positions, k0, k1, options.threshold, options.scale)
-    return False

@@ -31,7 +31,7 @@ from dloss.ops.base import Arrays, SparseRows
 from dloss.ops.checks import dtype_of
 from dloss.ops.hsigmoid import Options
 from dloss.ops.primitives import Array
-from dloss.ops.reductions import reduced, share
+from dloss.ops.reductions_cpu import finish
 
 # A gradient is cut into parts with at most 1/64 of its rows and of the steps, unless those are few.
 _PARTS, _FEW = 64, 1024
@@ -204,17 +204,15 @@ def _shifts(keys: Array) -> tuple[int, int]:
     return 1 + depth.bit_length(), 1 + depth.bit_length() + samples.bit_length()
 
 
-def forward(host: Host, arrays: Arrays, results: Arrays, options: Options) -> bool:
-    (x, _, weight, _, links, _, _), (loss, keys, slopes, kept) = arrays, results
+def forward(host: Host, arrays: Arrays, results: Arrays, options: Options) -> Any:
+    (x, _, weight, _, links, _, _), (loss, keys, slopes, share) = arrays, results
     nodes = weight.shape[0] if links is None else links.shape[0] - options.classes
-    total, count, faults = _forward(
+    totals = _forward(
         host, *arrays, loss if options.reduction == "none" else None, keys, slopes, x.shape[1],
         keys.shape[1], nodes, options.classes, options.ignore_index, options.clip, *_shifts(keys),
     )  # fmt: skip
-    host.write(kept, count)
-    if options.reduction != "none":
-        host.write(loss, reduced(total, options.reduction, count))
-    return faults > 0
+    divisor = None if options.reduction == "mean" else 1
+    return finish(host, totals, None if options.reduction == "none" else loss, share, divisor)
 
 
 @kernel(Items(lambda shape: 0), integers=("starts", "keys", "out"))
@@ -259,8 +257,7 @@ def backward(
     host: Host, g: Array, arrays: Arrays, saved: Arrays, gradients: Arrays, options: Options
 ) -> None:
     (x, _, weight, bias, *_), (dx, _, dweight, dbias, *_) = arrays, gradients
-    keys, slopes, kept = host.numpy(saved[0]), saved[1], saved[2].item()
-    scale = share(options.reduction, kept)
+    keys, slopes, scale = host.numpy(saved[0]), saved[1], host.number(saved[2])
     sample_shift, node_shift = shifts = _shifts(keys)
     keys = keys[keys >= 0]
     given = slopes, g, np.empty(len(keys), dtype_of(slopes))

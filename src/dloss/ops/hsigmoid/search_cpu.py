@@ -127,8 +127,8 @@ def search(
     children, root = _downward(tree)
     stack = np.empty((samples, tree.depth + 1), np.int64)
     limit = None if clip is None else float(clip)
-    visits = _search(
+    totals = _search(
         host, x, weight, bias, children, found, np.empty((samples, k), work), stack,
         np.empty(stack.shape, work), width, tree.num_nodes, root, k, limit,
-    )[0]  # fmt: skip
-    return Found(found, int(visits))
+    )  # fmt: skip
+    return Found(found, int(sum(host.number(totals, task) for task in range(totals.shape[0]))))

@@ -15,7 +15,8 @@ from dloss.ops.base import Arrays
 from dloss.ops.kl_div import Options
 from dloss.ops.kl_div.formula import divisor
 from dloss.ops.primitives import Array
-from dloss.ops.reductions import reduced, share
+from dloss.ops.reductions import share
+from dloss.ops.reductions_cpu import finish
 
 
 def _by_target(value: Value, target: Value, log_target: bool) -> Value:
@@ -66,12 +67,11 @@ def _backward(
             dx[at], dt[at] = _gradients(g[at] * scale, x[at], t[at], log_target)
 
 
-def forward(host: Host, arrays: Arrays, results: Arrays, options: Options) -> bool:
+def forward(host: Host, arrays: Arrays, results: Arrays, options: Options) -> None:
     (x, t), (loss,), reduction = arrays, results, options.reduction
-    total = _forward(host, x, t, loss if reduction == "none" else None, options.log_target)[0]
+    totals = _forward(host, x, t, loss if reduction == "none" else None, options.log_target)
     if reduction != "none":
-        host.write(loss, reduced(total, reduction, divisor(x, t, reduction)))
-    return False
+        finish(host, totals, loss, divisor=1 if reduction == "sum" else divisor(x, t, reduction))
 
 
 def backward(

@@ -1,5 +1,7 @@
 """Forward reads one element of each row. Backward writes one, among zeros."""
 
+from typing import Any
+
 from dloss.cpu.cursors import Tiles
 from dloss.cpu.grids import Rows
 from dloss.cpu.host import Host
@@ -9,10 +11,10 @@ from dloss.cpu.sums import new_row_total, report
 from dloss.cpu.values import Value
 from dloss.cpu.views import View, pick
 from dloss.ops.base import Arrays
-from dloss.ops.labels_cpu import add_row, finish, is_label, put_label, read_labels, with_label
+from dloss.ops.labels_cpu import add_row, is_label, put_label, read_labels, with_label
 from dloss.ops.nll import Options
 from dloss.ops.primitives import Array
-from dloss.ops.reductions import share
+from dloss.ops.reductions_cpu import finish_rows, share_and_mean
 
 _ROWS = Rows(per_class=("w", "dw"))
 
@@ -44,15 +46,15 @@ def _backward(
         put_label(dx, tile, label, valid, slope)
 
 
-def forward(host: Host, arrays: Arrays, results: Arrays, options: Options) -> bool:
+def forward(host: Host, arrays: Arrays, results: Arrays, options: Options) -> Any:
     out = results[0] if options.reduction == "none" else None
     totals = _forward(host, *arrays, out, options.ignore_index)
-    return finish(host, totals, results, options.reduction)
+    return finish_rows(host, totals, results, options.reduction)
 
 
 def backward(
     host: Host, g: Array, arrays: Arrays, saved: Arrays, gradients: Arrays, options: Options
 ) -> None:
-    count, mean = saved[0].tolist() if saved else (1.0, 0.0)
+    scale, mean = share_and_mean(host, saved, options.reduction)
     dx, _, dw = gradients
-    _backward(host, *arrays, g, dx, dw, options.ignore_index, share(options.reduction, count), mean)
+    _backward(host, *arrays, g, dx, dw, options.ignore_index, scale, mean)

@@ -14,8 +14,7 @@ def any_distributed(arrays: Arrays) -> bool:
 
 def by_class(logits: Any) -> bool:
     """Whether this is a DTensor whose classes are sharded."""
-    axis = min(1, logits.ndim - 1)
-    return hasattr(logits, "placements") and any(p.is_shard(axis) for p in logits.placements)
+    return any(p.is_shard(min(1, logits.ndim - 1)) for p in getattr(logits, "placements", ()))
 
 
 @torch._disable_dynamo

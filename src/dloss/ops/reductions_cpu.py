@@ -1,0 +1,68 @@
+"""The last step of a reduction. It is a kernel too, so that a recorded pass needs no Python."""
+
+import math
+from typing import Any
+
+from dloss.cpu.arguments import Raw
+from dloss.cpu.cursors import Task
+from dloss.cpu.grids import Items
+from dloss.cpu.host import Host
+from dloss.cpu.kernel import kernel
+from dloss.cpu.math import where
+from dloss.cpu.sums import new_row_total, report, value_of
+from dloss.cpu.values import Value
+from dloss.cpu.views import View
+from dloss.ops.base import Arrays
+from dloss.ops.primitives import Array
+
+_NOWHERE = Raw(0, "float64", (0,), (1,))
+_COUNTED = -1.0
+
+
+@kernel(Items(lambda shape: 0))
+def _finish(
+    task: Task, totals: View, loss: View, saved: View, length: int, divisor: Value, empty: Value
+) -> None:
+    total, count, faults = new_row_total(task), new_row_total(task), new_row_total(task)
+    for i in task:
+        total, count, faults = total + totals[i, 0], count + totals[i, 1], faults + totals[i, 2]
+    counted = value_of(count)
+    divisor = where(divisor == _COUNTED, counted, divisor)
+    mean = value_of(total) / divisor
+    loss[0] = where(divisor == 0.0, empty, mean)
+    for k in range(length):
+        saved[k] = where(divisor == 0.0, 0.0, mean if k else 1.0 / divisor)
+    report(task, where(counted != counted, 1.0, value_of(faults)))
+
+
+def finish(
+    host: Host,
+    totals: Raw,
+    loss: Array | None,
+    saved: Array | None = None,
+    divisor: int | None = None,
+    empty: float = math.nan,
+) -> Any:
+    """Divide the sum of the tasks' first totals by `divisor`, or else by that of their second.
+
+    `loss` gets the result, or `empty` if the divisor is 0. `saved` gets each term's share and, if
+    it has room, the result in float64. The number returned is nonzero if an index may be bad: the
+    second totals hold a NaN, or the third count a fault.
+    """
+    saved = _NOWHERE if saved is None else saved
+    by = _COUNTED if divisor is None else float(divisor)
+    return host.number(_finish(host, totals, loss, saved, math.prod(saved.shape), by, empty))
+
+
+def finish_rows(host: Host, totals: Raw, results: Arrays, reduction: str) -> Any:
+    """`finish` for an operator whose last result, in a mean, is there for `share_and_mean`."""
+    if reduction == "mean":
+        return finish(host, totals, results[0], results[-1])
+    return finish(host, totals, results[0] if reduction == "sum" else None, divisor=1)
+
+
+def share_and_mean(host: Host, saved: Arrays, reduction: str) -> tuple[Any, Any]:
+    """The reduction's derivative by each row's loss; and its value if it is a mean, else 0."""
+    if reduction == "mean":
+        return host.number(saved[-1], 0), host.number(saved[-1], 1)
+    return 1.0, 0.0
