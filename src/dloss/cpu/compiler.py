@@ -10,13 +10,13 @@ from typing import Any
 import llvmlite.binding as llvm
 import numba
 from llvmlite import ir
-from numba.core import cgutils
 from numba.core.registry import cpu_target
 
 from dloss.cpu import frames, lowering, target
 from dloss.cpu.cursors import Task, Tiles
 from dloss.cpu.frames import ArraySlot, Variant
-from dloss.cpu.values import F32, F64, I32, I64, Value, call, emit, stack_slot
+from dloss.cpu.stages import new_stage
+from dloss.cpu.values import F32, F64, I32, I64, Value, call, emit, for_range, stack_slot
 from dloss.cpu.views import Accumulator, View
 
 _POINTER = ir.PointerType()
@@ -46,7 +46,8 @@ def _arguments(frame: Any, variant: Variant, task: Value) -> list[Any]:
         arguments = [Tiles(*common, tuple(shape), pieces, span, variant.across)]
     for i, slot in enumerate(variant.slots, frames.HEADER):
         if isinstance(slot, ArraySlot):
-            arguments.append(_view(slot, _read(frame, i, _POINTER), geometry, work, task))
+            view = _view(slot, _read(frame, i, _POINTER), geometry, work, task)
+            arguments.append(new_stage(view, variant.lanes) if slot.staged else view)
         elif isinstance(slot, str):
             arguments.append(_read(frame, i) if slot == "int" else _read(frame, i, F64).to(work))
         else:
@@ -56,7 +57,7 @@ def _arguments(frame: Any, variant: Variant, task: Value) -> list[Any]:
 
 def _view(
     slot: ArraySlot, address: Value, geometry: Iterator[Value], work: Any, task: Value
-) -> View | Accumulator:
+) -> Any:
     plane = next(geometry) if slot.summed else None
     *outer, last = itertools.islice(geometry, slot.ndim)
     strides = (*outer, last if slot.last_stride is None else slot.last_stride)
@@ -75,7 +76,7 @@ def _flushing_to_zero() -> Iterator[None]:
         return
     b, before, during = emit(), stack_slot(I32), stack_slot(I32)
     call("llvm.x86.sse.stmxcsr", ir.VoidType(), before)
-    b.store(b.or_(b.load(before), I32(_FLUSH_TO_ZERO)), during)
+    b.store(b.or_(b.load(before, typ=I32), I32(_FLUSH_TO_ZERO)), during)
     call("llvm.x86.sse.ldmxcsr", ir.VoidType(), during)
     yield
     call("llvm.x86.sse.ldmxcsr", ir.VoidType(), before)
@@ -97,8 +98,8 @@ def _claiming_tasks(frame: Any) -> Iterator[Value]:
     with b.if_then((share >= shares).llvm):
         b.branch(done)
     first, last = (tasks * (share + k) // shares for k in (0, 1))
-    with cgutils.for_range(b, last.llvm, first.llvm, I64) as loop:
-        yield Value(loop.index)
+    with for_range(last, first) as task:
+        yield task
     b.branch(claim)
     b.position_at_end(done)
 

@@ -17,6 +17,8 @@ _SHORT = 8
 _NARROW, _WIDE, _WIDEST = 16, 32, 64
 # Up to this many classes, gathering rows into lanes beats folding each row's lanes.
 _FEW_CLASSES = 28
+# A stage transposes this many classes at a time, and has room for this many.
+STAGE_BLOCK, STAGE_ROOM = 4, 128
 
 
 class Layout(NamedTuple):
@@ -38,6 +40,7 @@ class Grid(NamedTuple):
     shape: tuple[int, ...] = ()  # empty if the kernel indexes its arrays itself
     span: int = 0
     across: bool = False
+    staged: tuple[str, ...] = ()
 
     @property
     def pieces(self) -> int:
@@ -106,10 +109,13 @@ class Rows:
     """A tile is one row of the first array's classes, or one row a lane.
 
     The classes are axis 1, or the only axis. Arrays named in `per_class` have that axis alone;
-    other arrays of lower rank have every axis but that one.
+    other arrays of lower rank have every axis but that one. The kernel calls `stage` or `unstage`
+    on the arrays named in `staged`, and touches them only by walking a tile.
     """
 
     per_class: tuple[str, ...] = ()
+    staged: tuple[str, ...] = ()
+    staged_classes: int = 48  # the most for which that pays; at most STAGE_ROOM
 
     def arrange(self, arrays: Sequence[Layout]) -> Grid:
         shape = arrays[0].shape
@@ -130,9 +136,21 @@ class Rows:
         rows = _merged(axes, len(arrays))
         nearer = abs(rows[-1].strides[0]) < abs(classes.strides[0]) and rows[-1].size >= _SHORT
         few = classes.size <= (_FEW_CLASSES if rows[-1].size >= _NARROW else _NARROW)
-        if few or (nearer and classes.size < 2**31):  # Lanes count in int32.
-            return _tiled([*rows[:-1], classes, rows[-1]], _NARROW, _NARROW, across=True)
+        staged = self._staged(arrays, classes, rows[-1])
+        if few or staged or (nearer and classes.size < 2**31):  # Lanes count in int32.
+            gathered = not staged and rows[-1].strides[0] != 1
+            lanes = _NARROW if gathered or rows[-1].size < 16 * _WIDE else _WIDE
+            grid = _tiled([*rows[:-1], classes, rows[-1]], lanes, lanes, across=True)
+            return grid._replace(staged=staged)
         return _tiled([*rows, classes], _lanes(classes), classes.size)
+
+    def _staged(self, arrays: Sequence[Layout], classes: Axis, rows: Axis) -> tuple[str, ...]:
+        """The arrays to transpose: none unless the first is among them."""
+        if not STAGE_BLOCK <= classes.size <= self.staged_classes or rows.size < _NARROW:
+            return ()
+        steps = zip(arrays, classes.strides, rows.strides, strict=True)
+        names = [a.name for a, step, row in steps if step == 1 and row not in (0, 1)]
+        return tuple(n for n in names if n in self.staged) if arrays[0].name in names else ()
 
 
 @dataclass(frozen=True)

@@ -174,7 +174,7 @@ def _step(context: Any, builder: Any, signature: Any, args: Any, result: Any) ->
         result.set_valid(walk.valid().llvm)
         with builder.if_then(result.is_valid(), likely=True):
             result.yield_(to_numba(context, walker.yield_type, walk.current()))
-            builder.store(to_numba(context, walker.walk, walk.advance()), args[0])
+        builder.store(to_numba(context, walker.walk, walk.advance()), args[0])
 
 
 def _load(view: Any, at: Any) -> Any:

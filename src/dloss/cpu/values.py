@@ -7,7 +7,8 @@ which would remove the checks for NaN and infinity.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -187,9 +188,29 @@ def branch(usual: Value, then: Callable[[], Any], otherwise: Callable[[], Any]) 
     return tuple(merged) if isinstance(result, tuple) else merged[0]
 
 
+@contextmanager
+def for_range(stop: Value, start: Value | None = None) -> Iterator[Value]:
+    """Repeat a block for each index."""
+    b, start = emit(), constant(0) if start is None else start
+    before = b.block
+    test, body, done = (b.append_basic_block(name) for name in ("test", "body", "done"))
+    b.branch(test)
+    b.position_at_end(test)
+    index = Value(b.phi(I64))
+    index.llvm.add_incoming(start.llvm, before)
+    b.cbranch((index < stop).llvm, body, done)
+    b.position_at_end(body)
+    yield index
+    index.llvm.add_incoming((index + 1).llvm, b.block)
+    b.branch(test)
+    b.position_at_end(done)
+
+
 def stack_slot(llvm_type: Any) -> Any:
     """A pointer to room for one value, reserved once however often the code runs."""
     b = emit()
     with b.goto_block(b.function.entry_basic_block):
         b.position_at_start(b.function.entry_basic_block)
-        return b.alloca(llvm_type)
+        slot = b.alloca(llvm_type)
+    slot.type = ir.PointerType()  # opaque, as every other pointer here is
+    return slot

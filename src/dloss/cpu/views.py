@@ -140,7 +140,6 @@ def pick(view: View, tile: Cursor, column: Value, valid: Value) -> Value:
     """One element of each of the tile's rows. Where not `valid`, it reads a spare 0 instead."""
     b, spare = emit(), stack_slot(I64)
     b.store(I64(0), spare)
-    spare = b.bitcast(spare, view.address.llvm.type)
     offset = view.offset(tile.index) + column * view.strides[tile.axis]
     if not tile.across:
         return view.read(b.select(valid.llvm, view.pointer(offset), spare))
@@ -154,7 +153,7 @@ def pick(view: View, tile: Cursor, column: Value, valid: Value) -> Value:
 @traced
 def prefetch(view: View | None, key: Any) -> None:
     """Hint that `view[key]` is needed soon. Any index is safe."""
-    if view is not None and view.contiguous:
+    if isinstance(view, View) and view.contiguous:
         offset, at = view.locate(key)
         per_line = CACHE_LINE * 8 // bits_of(STORAGE[view.dtype])
         for start in range(0, at.lanes if at else 1, per_line):

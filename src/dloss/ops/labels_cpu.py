@@ -36,6 +36,20 @@ def is_label(at: Cursor, label: Value) -> Value:
 
 
 @traced
+def pick_along(view: View, tile: Cursor, label: Value, valid: Value) -> Value:
+    """With `pick_across`, gives each row's element at its label, or 0. This one serves one row."""
+    return (
+        constant(0, view.work).spread(tile.lanes) if tile.across else pick(view, tile, label, valid)
+    )
+
+
+@traced
+def pick_across(at: Cursor, label: Value, x: Value, picked: Value) -> Value:
+    """Across lanes, a choice in every vector is cheaper than gathering."""
+    return with_label(at, label, x, picked)
+
+
+@traced
 def with_label(at: Cursor, label: Value, own: Value, others: Value) -> Value:
     """With `put_label`, gives each row `own` at its label. This one serves rows across lanes."""
     return where(is_label(at, label), own, others) if at.across else others

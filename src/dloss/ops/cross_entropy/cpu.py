@@ -5,10 +5,11 @@ take the general ones.
 """
 
 import math
+from dataclasses import replace
 from typing import Any
 
 from dloss.cpu.cursors import Cursor, Tiles, next_tile
-from dloss.cpu.grids import Rows
+from dloss.cpu.grids import STAGE_ROOM, Rows
 from dloss.cpu.host import Host
 from dloss.cpu.kernel import kernel
 from dloss.cpu.math import (
@@ -17,14 +18,23 @@ from dloss.cpu.math import (
     times,
     where,
 )
+from dloss.cpu.stages import stage, unstage
 from dloss.cpu.sums import in_row, new_row_total, new_sum, report, row_sum
 from dloss.cpu.tracing import traced
 from dloss.cpu.values import Value
-from dloss.cpu.views import View, pick, prefetch
+from dloss.cpu.views import View, prefetch
 from dloss.ops.base import Arrays
 from dloss.ops.cross_entropy import Options
 from dloss.ops.labels import class_axis
-from dloss.ops.labels_cpu import add_row, is_label, put_label, read_labels, with_label
+from dloss.ops.labels_cpu import (
+    add_row,
+    is_label,
+    pick_across,
+    pick_along,
+    put_label,
+    read_labels,
+    with_label,
+)
 from dloss.ops.primitives import Array
 from dloss.ops.reductions_cpu import finish_rows, share_and_mean
 from dloss.ops.softmax.rows_cpu import (
@@ -37,7 +47,9 @@ from dloss.ops.softmax.rows_cpu import (
     softmax_times,
 )
 
-_ROWS = Rows(per_class=("w", "dw"))
+_ROWS = Rows(per_class=("w", "dw"), staged=("x", "t", "dx", "dt"))
+# Forward has more to do once a row, which lanes do for many rows at once.
+_FORWARD_ROWS = replace(_ROWS, staged_classes=STAGE_ROOM)
 
 
 @traced
@@ -50,6 +62,12 @@ def _slope(g: Value, x: Value, q: Value, mass: Value, top: Value, root: Value) -
 
 
 @traced
+def _at_label(x: Value, share: Value, top: Value, whole: Value, at_top: Value) -> Value:
+    """share − whole, which at the maximum would cancel."""
+    return where(x == top, at_top, share - whole)
+
+
+@traced
 def _fetch_ahead(at: Cursor, *views: View) -> None:
     """With a stream of memory for each class, the processor's own prefetcher falls behind."""
     if at.across:
@@ -57,19 +75,23 @@ def _fetch_ahead(at: Cursor, *views: View) -> None:
             prefetch(view, next_tile(next_tile(at)))
 
 
-@kernel(_ROWS, integers=("labels",))
+@kernel(_FORWARD_ROWS, integers=("labels",))
 def _forward_labels(
     tiles: Tiles, x: View, labels: View, w: View, out: View, tops: View, roots: View, ignore: Value
 ) -> None:
     total, count = new_row_total(tiles), new_row_total(tiles)
     for tile in tiles:
+        stage(tile, x)
         label, kept, valid, a = read_labels(tile, x, labels, w, ignore)
         top, rest, ties = row_top(tiles, tile, x), new_sum(tiles), no_ties(tiles)
+        picked = pick_along(x, tile, label, valid)
         for at in tile:
             prefetch(x, next_tile(at))
-            rest, ties = add_exp(rest, ties, in_row(at, x[at], -math.inf), top)
+            logit = in_row(at, x[at], -math.inf)
+            rest, ties = add_exp(rest, ties, logit, top)
+            picked = pick_across(at, label, logit, picked)
         root = root_of(tile, rest, ties, top)
-        loss = times(a, below(pick(x, tile, label, valid), top)) + log1p_rest(a, root)
+        loss = times(a, below(picked, top)) + log1p_rest(a, root)
         loss = where(kept, loss, 0.0)
         out[tile], tops[tile], roots[tile] = loss, top, root
         total, count = add_row(total, count, tile, loss, a)
@@ -82,14 +104,21 @@ def _backward_labels(
     ignore: Value, scale: Value,
 ) -> None:  # fmt: skip
     for tile in tiles:
+        stage(tile, x)
         label, kept, valid, a = read_labels(tile, x, labels, w, ignore)
         upstream, top, root = g[tile] * scale, tops[tile], roots[tile]
         factor = upstream * a / fma(root, root, 1.0)
-        own = where(kept, _slope(upstream, pick(x, tile, label, valid), a, a, top, root), 0.0)
+        whole, at_top = upstream * a, -(factor * root) * root
+        picked = pick_along(x, tile, label, valid)
+        own = _at_label(picked, softmax_times(factor, picked, top), top, whole, at_top)
         for at in tile:
             _fetch_ahead(at, x, dx)
-            dx[at] = with_label(at, label, own, where(kept, softmax_times(factor, x[at], top), 0.0))
+            logit = x[at]
+            others = softmax_times(factor, logit, top)
+            slope = with_label(at, label, _at_label(logit, others, top, whole, at_top), others)
+            dx[at] = where(kept, slope, 0.0)
         put_label(dx, tile, label, valid, own)
+        unstage(tile, dx)
 
 
 @traced
@@ -103,18 +132,20 @@ def _smoothed(
     return where(is_label(at, label), keep + floor, floor)
 
 
-@kernel(_ROWS, integers=("labels",))
+@kernel(_FORWARD_ROWS, integers=("labels",))
 def _forward(
     tiles: Tiles, x: View, labels: View, t: View, w: View, out: View, tops: View, roots: View,
     ignore: Value, keep: Value, floor: Value,
 ) -> None:  # fmt: skip
     total, count = new_row_total(tiles), new_row_total(tiles)
     for tile in tiles:
+        stage(tile, x, t)
         label, kept, _, a = read_labels(tile, x, labels, w, ignore)
         top, rest, ties = row_top(tiles, tile, x), new_sum(tiles), no_ties(tiles)
         mass, gaps = new_sum(tiles), new_sum(tiles)
         for at in tile:
             prefetch(x, next_tile(at))
+            _fetch_ahead(at, t)
             logit = in_row(at, x[at], -math.inf)
             rest, ties = add_exp(rest, ties, logit, top)
             q = in_row(at, times(w[at], _smoothed(at, label, t[at], a, keep, floor)))
@@ -146,6 +177,7 @@ def _backward(
     scale: Value, mean: Value,
 ) -> None:  # fmt: skip
     for tile in tiles:
+        stage(tile, x, t)
         label, kept, _, a = read_labels(tile, x, labels, w, ignore)
         upstream, top, root, masses = g[tile] * scale, tops[tile], roots[tile], new_sum(tiles)
         for at in tile:
@@ -153,11 +185,13 @@ def _backward(
         mass = row_sum(tile, masses)
         for at in tile:
             prefetch(t, next_tile(at))
+            _fetch_ahead(at, x, dx)
             logit, weight, u = x[at], w[at], _smoothed(at, label, t[at], a, keep, floor)
             dx[at] = where(kept, _slope(upstream, logit, times(weight, u), mass, top, root), 0.0)
             dt[at] = _surprise(times(weight, upstream * keep), logit, top, root)
             direct = _surprise(upstream * u, logit, top, root)
             dw[at] = where(kept, direct - _through_divisor(at, label, upstream * mean), 0.0)
+        unstage(tile, dx, dt)
 
 
 def _targets(x: Array, target: Array, options: Options) -> tuple[Array, Array, float, float]:

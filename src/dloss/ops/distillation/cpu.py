@@ -23,6 +23,7 @@ from dloss.cpu.math import (
     times,
     where,
 )
+from dloss.cpu.stages import stage, unstage
 from dloss.cpu.sums import Sum, in_row, new_row_total, new_sum, report, row_max, row_sum, two_sum
 from dloss.cpu.tracing import traced
 from dloss.cpu.values import Value, constant
@@ -36,6 +37,7 @@ from dloss.ops.softmax.excess_cpu import excess
 
 # The sums give a KL within about 2e-7·(1 + both log-sums): good enough above this part of that.
 _PLAIN = 1 / 32
+_ROWS = Rows(staged=("x", "y", "dx", "dy"))
 
 
 @dataclass(frozen=True)
@@ -173,7 +175,7 @@ def _zero(tiles: Tiles) -> Value:
     return constant(0, tiles.work).spread(tiles.lanes if tiles.across else 0)
 
 
-@kernel(Rows(), integers=("mask",))
+@kernel(_ROWS, integers=("mask",))
 def _forward(
     tiles: Tiles, x: View, y: View, mask: View, out: View, p_tops: View, q_tops: View,
     p_log_sums: View, q_log_sums: View, p_wholes: View, q_wholes: View, rate: Value, middle: bool,
@@ -183,6 +185,7 @@ def _forward(
         kept, zero = _kept(tile, mask), _zero(tiles)
         value = p_top = q_top = p_log_sum = q_log_sum = p_whole = q_whole = zero
         if any_lane(kept):
+            stage(tile, x, y)
             xs, ys = filled(tiles, -math.inf), filled(tiles, -math.inf)
             for at in tile:
                 xs = at_least(xs, in_row(at, x[at], -math.inf))
@@ -245,7 +248,7 @@ def _slopes(
     )
 
 
-@kernel(Rows(), integers=("mask",))
+@kernel(_ROWS, integers=("mask",))
 def _backward(
     tiles: Tiles, x: View, y: View, mask: View, g: View, p_tops: View, q_tops: View,
     p_log_sums: View, q_log_sums: View, p_wholes: View, q_wholes: View, dx: View, dy: View,
@@ -254,6 +257,7 @@ def _backward(
     for tile in tiles:
         kept, upstream = _kept(tile, mask), g[tile] * scale * rate
         if any_lane(kept):
+            stage(tile, x, y)
             row = _row(p_tops[tile], q_tops[tile], p_log_sums[tile], q_log_sums[tile], rate)
             p_whole, q_whole = p_wholes[tile], q_wholes[tile]
             if any_lane(_still_open(tile, kept, _stands(p_whole, row, middle))):
@@ -267,6 +271,7 @@ def _backward(
         else:
             for at in tile:
                 dx[at] = dy[at] = _zero(tiles)
+        unstage(tile, dx, dy)
 
 
 def _classes_second(logits: Array) -> Array:

@@ -7,6 +7,7 @@ from dloss.cpu.grids import Rows
 from dloss.cpu.host import Host
 from dloss.cpu.kernel import kernel
 from dloss.cpu.math import times, where
+from dloss.cpu.stages import unstage
 from dloss.cpu.sums import new_row_total, report
 from dloss.cpu.values import Value
 from dloss.cpu.views import View, pick
@@ -16,7 +17,7 @@ from dloss.ops.nll import Options
 from dloss.ops.primitives import Array
 from dloss.ops.reductions_cpu import finish_rows, share_and_mean
 
-_ROWS = Rows(per_class=("w", "dw"))
+_ROWS = Rows(per_class=("w", "dw"), staged=("dx",))
 
 
 @kernel(_ROWS, integers=("labels",))
@@ -44,6 +45,7 @@ def _backward(
             dx[at] = with_label(at, label, slope, others)
             dw[at] = where(valid & is_label(at, label), own, others)
         put_label(dx, tile, label, valid, slope)
+        unstage(tile, dx)
 
 
 def forward(host: Host, arrays: Arrays, results: Arrays, options: Options) -> Any:
