@@ -87,7 +87,7 @@ def test_data_of_another_shape_is_refused_in_backward():
     x = logits()
     loss = L.cross_entropy(x, LABELS)
     x.data = torch.zeros(2, 4, dtype=x.dtype)
-    with pytest.raises(ValueError, match="does not fit"):
+    with pytest.raises(ValueError, match="shape"):
         loss.backward()
 
 

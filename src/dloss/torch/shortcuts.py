@@ -96,7 +96,7 @@ class Shortcut:
     def arrays(self, tensors: Sequence[Any]) -> tuple[Any, ...]:
         """With None for each that was left out."""
         given = iter(tensors)
-        return tuple(next(given) if present else None for present in self.present)
+        return tuple([next(given) if present else None for present in self.present])
 
     def forward(self, tensors: Arrays, addresses: list[int]) -> tuple[Tensor, Any]:
         """The value, and the buffer of what is saved."""
