@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.testing._internal.two_tensor import TwoTensor
 
 import dloss.torch as L
 from dloss.transformers import patch
@@ -60,6 +61,7 @@ READS = dict(
     item=lambda z: z[1, 2, 3].item(),
     data=lambda z: z.data,
     cpu=lambda z: z.to("cpu").cpu(),
+    set_=lambda z: torch.empty(0).set_(z),
     shared=lambda z: z.share_memory_(),
     apply=lambda z: z.apply_(abs),
     repr=repr,
@@ -124,9 +126,19 @@ def test_the_gradient_of_the_logits_is_refused(watch):
     [
         (lambda z: z.unsqueeze_(0), "clone them first"),
         (lambda z: setattr(z, "data", torch.ones(z.shape)), "clone them first"),
+        (lambda z: setattr(torch.ones(3), "data", z), "clone them first"),
+        (lambda z: setattr(torch.nn.Linear(1, 1).bias, "data", z.view(-1) / 2), "clone them first"),
         (torch.utils.dlpack.to_dlpack, "data pointer"),
     ],
 )
 def test_what_needs_memory_of_its_own_is_refused(use, message):
     with pytest.raises(RuntimeError, match=message):
         use(patch(tiny())(**batch()).logits)
+
+
+def test_other_subclasses_may_still_be_a_tensors_data():
+    tensor = TwoTensor(torch.ones(2), torch.ones(2))
+    tensor.data = TwoTensor(torch.ones(3), torch.ones(3))
+    assert tensor.shape == (3,)
+    with pytest.raises(RuntimeError, match="incompatible tensor type"):
+        tensor.data = torch.ones(3).to_sparse()

@@ -74,6 +74,19 @@ class Logits(Tensor):
         return op(*args, **kwargs)
 
 
+def _may_share_data(tensor: Tensor, source: Tensor) -> bool:
+    """`tensor.data = source` takes the source's memory, and asks its class nothing but this."""
+    if isinstance(source, Logits):
+        raise RuntimeError("dloss cannot make deferred logits a tensor's data; clone them first")
+    with torch._C.DisableTorchFunction():
+        return aten._has_compatible_shallow_copy_type.default.decompose(tensor, source)
+
+
+# Only calls that involve a `__torch_dispatch__` carry this key, so plain tensors never come here.
+_LIBRARY = torch.library.Library("aten", "IMPL")
+_LIBRARY.impl("_has_compatible_shallow_copy_type", _may_share_data, "PythonTLSSnapshot")
+
+
 def _elements(logits: Logits, op: Any) -> Tensor:
     logits.recipe.head.outcome.blame(f"its logits are read by {op}")
     with torch.inference_mode(logits.is_inference()):
