@@ -10,7 +10,7 @@ import torch
 import dloss
 import dloss.torch
 from dloss.testing import assert_gradients
-from dloss.testing.operators import DEFINITIONS
+from dloss.testing.like.definitions import DEFINITIONS
 
 NUMPY = [name for name in DEFINITIONS if hasattr(dloss, name)]
 rng = np.random.default_rng(0)

@@ -1,20 +1,21 @@
 """The two entry points, and the checks of their arguments."""
 
-import contextlib
 import functools
-import random
-import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from dloss.testing import definition, frameworks, own, trees
-from dloss.testing.frameworks.base import Framework
+from dloss.testing import frameworks
+from dloss.testing.calls import trees
+from dloss.testing.calls.precision import PRECISIONS
+from dloss.testing.calls.session import seeded
+from dloss.testing.calls.subject import Subject
 from dloss.testing.frameworks.numpy import with_pullback
-from dloss.testing.precision import PRECISIONS
+from dloss.testing.like import trial
+from dloss.testing.like.candidate import Candidate
+from dloss.testing.own import search
 from dloss.testing.report import Report, UsageError
-from dloss.testing.subject import Session, Subject, random_state
 
 Which = int | str | Sequence[int | str] | None
 
@@ -68,15 +69,15 @@ def check_gradients(
     fn = with_pullback(fn, pullback) if adapter.name == "numpy" else fn
     which = None if wrt is None else [wrt] if isinstance(wrt, (int, str)) else list(wrt)
     if like is None:
-        with _session(adapter, report, int(seed), trees.leaves(args), fn) as session:
+        with seeded(adapter, report, int(seed), trees.leaves(args), fn) as session:
             subject = Subject(session, fn, args, {})
             subject.choose(which)
-            own.check(subject, order)
+            search.check(subject, order)
     else:
         dtype, example = _dtype(dtype), adapter.example(str(device)) if device else None
         leaves = [example, *trees.leaves(args)]
-        with adapter.allow(dtype), _session(adapter, report, int(seed), leaves, fn) as session:
-            definition.check(session, fn, str(like), args, which, order, dtype, example)
+        with adapter.allow(dtype), seeded(adapter, report, int(seed), leaves, fn) as session:
+            trial.check(Candidate(session, fn, str(like), dtype, example), args, which, order)
     if strict:
         report.findings, report.warnings = report.findings + report.warnings, []
     return report
@@ -103,21 +104,3 @@ def _dtype(dtype: Any) -> str:
     if name not in PRECISIONS:
         raise UsageError(f"dtype must be one of {', '.join(PRECISIONS)}, got {dtype!r}")
     return name
-
-
-@contextlib.contextmanager
-def _session(
-    framework: Framework, report: Report, seed: int, leaves: list[Any], fn: Any
-) -> Iterator[Session]:
-    """Seed the generators for a check, and hand them back afterwards as they were."""
-    restore = random_state(framework, leaves, fn)
-    random.seed(seed)
-    np.random.seed(seed)
-    framework.seed(seed, leaves)
-    # Not default_rng(seed), which may well have made the inputs.
-    rng = np.random.default_rng([seed, 1])
-    try:
-        with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
-            yield Session(framework, report, seed, rng, random_state(framework, leaves, fn))
-    finally:
-        restore()

@@ -29,17 +29,13 @@ class Finding:
     reproduce: str = field(default="", repr=False)
     subject: str = ""  # what is wrong, in words
 
-    @property
-    def figures(self) -> str:
-        digits = 17 if f"{self.expected:.6g}" == f"{self.got:.6g}" else 8
-        return f"expected {self.expected:.{digits}g}, got {self.got:.{digits}g}"
-
     def __str__(self) -> str:
         lines = [self.message]
         if self.case:
             lines.append(f"tried on: {self.case}")
         if self.expected is not None:
-            lines.append(f"at {list(self.index)}: {self.figures}" if self.index else self.figures)
+            where = f"at {list(self.index)}: " if self.index else ""
+            lines.append(where + _figures(self))
         if self.reproduce:
             lines += ["to reproduce:", textwrap.indent(self.reproduce, "    ")]
         body = textwrap.indent("\n".join(lines), "  ")
@@ -56,7 +52,7 @@ class Report:
     warnings: list[Finding] = field(default_factory=list)
     inconclusive: list[str] = field(default_factory=list)  # why it could not tell
     notes: list[str] = field(default_factory=list)  # what was left out, and why
-    resolution: dict[str, float] = field(default_factory=dict)  # the least relative error seen
+    resolution: dict[str, float] = field(default_factory=dict)  # the least error that would show
     calls: int = 0
 
     @property
@@ -70,10 +66,6 @@ class Report:
     def __bool__(self) -> bool:
         return self.ok
 
-    def note(self, text: str) -> None:
-        if text not in self.notes:
-            self.notes.append(text)
-
     def to_dict(self) -> dict[str, Any]:
         """The report as strict JSON holds it: NaN and infinities become strings."""
         return {"status": self.status, "ok": self.ok, **_plain(self)}
@@ -83,7 +75,7 @@ class Report:
         parts += [f"\n{finding}" for finding in self.findings]
         closing = [f"cannot tell: {reason}" for reason in self.inconclusive]
         for w in self.warnings:
-            figures = "" if w.expected is None else f"; {w.figures}"
+            figures = "" if w.expected is None else f"; {_figures(w)}"
             closing.append(f"warning: {w.subject}: {w.cause}{figures}")
             closing.append(textwrap.indent(f"{w.message}\ntried on: {w.case}", "  "))
         closing += [f"note: {note}" for note in self.notes]
@@ -93,6 +85,12 @@ class Report:
         return "\n".join(parts + [""] * bool(self.findings and closing) + closing)
 
     __repr__ = __str__  # `assert report.ok` then shows what failed.
+
+
+def _figures(finding: Finding) -> str:
+    expected, got = finding.expected, finding.got
+    digits = 17 if f"{expected:.6g}" == f"{got:.6g}" else 8
+    return f"expected {expected:.{digits}g}, got {got:.{digits}g}"
 
 
 def _plain(value: Any) -> Any:

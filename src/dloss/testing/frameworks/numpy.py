@@ -47,7 +47,7 @@ class Adapter(Framework):
         return f"value, pullback = {call}\ngrad = pullback({upstream})"
 
 
-def is_operator(fn: Callable[..., Any]) -> bool:
+def _is_operator(fn: Callable[..., Any]) -> bool:
     while isinstance(fn, functools.partial):
         fn = fn.func
     return getattr(fn, "__module__", "").startswith("dloss.numpy.")
@@ -57,7 +57,7 @@ def with_pullback(
     fn: Callable[..., Any], pullback: Callable[..., Any] | None
 ) -> Callable[..., Any]:
     """`fn` in the one form that the checker calls: it returns (value, pullback)."""
-    if pullback is None and not is_operator(fn):
+    if pullback is None and not _is_operator(fn):
         return fn
 
     @functools.wraps(fn)

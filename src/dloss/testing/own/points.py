@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dloss.testing.precision import PRECISIONS, finite, peak
-from dloss.testing.site import Fault, Site
+from dloss.testing.calls.precision import PRECISIONS, finite, peak
+from dloss.testing.calls.site import Site
+from dloss.testing.faults.fault import Fault
 
 
 class Around(NamedTuple):
@@ -17,6 +18,10 @@ class Around(NamedTuple):
     gap: float  # by which the slope at the point lies outside
     offset: float  # of the forward, from where the slopes on both sides lead
     noise: float
+
+    def distance(self, slope: float) -> float:
+        """From `slope` to the nearer of `low` and `high`."""
+        return min(abs(slope - self.low), abs(slope - self.high))
 
 
 def _reach(site: Site, slot: int, radius: float) -> np.ndarray:
@@ -92,11 +97,7 @@ def _outlier(site: Site, slot: int, v: np.ndarray) -> Around | None:
                 fits = inner.offset <= inner.noise + (drift + site.rtol(slot) * steepest) * reach
                 # A flat spot that is too small for the forward to show may be real.
                 return inner if fits and not 0 < agreed * inner.gap < inner.noise else None
-        if (
-            outer
-            and outer.gap <= 0
-            and min(abs(here - outer.low), abs(here - outer.high)) < usual / 10
-        ):
+        if outer and outer.gap <= 0 and outer.distance(here) < usual / 10:
             agreed = outer.radius
         inner, radius = outer, radius * 4
     return None
@@ -147,6 +148,5 @@ def not_finite(site: Site, slot: int) -> Fault | None:
         message += " The slope grows without bound towards this point."
     expected = None if steep or not np.isfinite(close) else near[-1]
     warning = site.home is not None and bool(steep or overflow)
-    return Fault(
-        site, slot, "NaN" if np.isnan(got) else "infinite", message, element, expected, got, warning
-    )
+    cause = "NaN" if np.isnan(got) else "infinite"
+    return Fault(site, slot, cause, message, element, expected, got, warning)

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dloss.testing.precision import PRECISIONS, norm
-from dloss.testing.site import Site
+from dloss.testing.calls.precision import PRECISIONS, norm
+from dloss.testing.calls.site import Site
 
 _MOST_STEPS = 10  # A window takes eight, and starts up to two from the site.
 
@@ -89,13 +89,10 @@ class Line:
         The start is just off the site, which may be a kink.
         """
         precision = PRECISIONS[self.site.subject.slots[self.slot].dtype]
-        (low, high, _), sign, step = (
-            self.site.domains[self.slot],
-            np.sign(self.v),
-            h * np.abs(self.v),
-        )
+        low, high, _ = self.site.domains[self.slot]
+        sign = np.sign(self.v)
         room = np.where(sign > 0, high - x, x - low) / _MOST_STEPS
-        step = np.minimum(step, room)
+        step = np.minimum(h * np.abs(self.v), room)
         grid = precision.spacing(1.1 * (np.abs(x) + _MOST_STEPS * step))
         units = np.minimum(np.maximum(np.round(step / grid), 1), np.floor(room / grid))
         start = (np.round(x / grid) + sign * np.ceil(units / 4096)) * grid

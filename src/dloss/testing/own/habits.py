@@ -4,14 +4,16 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from dloss.testing.precision import finite, peak
-from dloss.testing.site import Fault, Site
-from dloss.testing.subject import Raised, Run
+from dloss.testing.calls.precision import finite, peak
+from dloss.testing.calls.run import Raised, Run, Values
+from dloss.testing.calls.site import Site
+from dloss.testing.faults import shrink, wording
+from dloss.testing.faults.fault import Fault
 
 Gradients = dict[int, np.ndarray]
 
 
-def differing(site: Site, expected: np.ndarray, got: np.ndarray) -> int | None:
+def _differing(site: Site, expected: np.ndarray, got: np.ndarray) -> int | None:
     """The element that differs most, if by more than another order of operations explains."""
     p = site.precision
     allowed = 4 * p.rtol * (np.abs(expected) + peak(expected)) + p.tiny
@@ -23,7 +25,7 @@ def _compare(
     site: Site, expected: Gradients, got: Gradients, cause: str, why: str
 ) -> Iterator[Fault]:
     for slot in got:
-        if (at := differing(site, expected[slot], got[slot])) is not None:
+        if (at := _differing(site, expected[slot], got[slot])) is not None:
             yield Fault(site, slot, cause, why, at, expected[slot][at], got[slot][at])
 
 
@@ -31,7 +33,7 @@ def _pull(site: Site, g: np.ndarray, layout: str = "") -> Gradients:
     return Run(site.subject, site.values).pull(g, layout=layout)
 
 
-def unchanged(site: Site) -> Iterator[Fault]:
+def _unchanged(site: Site) -> Iterator[Fault]:
     read, run = site.subject.framework.read, site.run
     for slot, (array, before) in enumerate(zip(run.arrays, site.values, strict=True)):
         after, before = read(array).ravel(), before.ravel()
@@ -47,7 +49,7 @@ def unchanged(site: Site) -> Iterator[Fault]:
         yield Fault(site, site.subject.wrt[0], "changed input", why)
 
 
-def linear(site: Site) -> Iterator[Fault]:
+def _linear(site: Site) -> Iterator[Fault]:
     """Powers of two scale without rounding, so small and large upstreams show no noise."""
     narrow, base = site.precision.name == "float16", site.gradients
     top = max(map(peak, base.values()))
@@ -60,7 +62,7 @@ def linear(site: Site) -> Iterator[Fault]:
             assert fault.slot is not None
             guesses = {1: "did not change.", -factor: "lost its sign.", factor**2: "by its square."}
             before, after = base[fault.slot], other.gradients[fault.slot]
-            fit = [k for k in guesses if differing(site, before * k, after) is None]
+            fit = [k for k in guesses if _differing(site, before * k, after) is None]
             fault.message += guesses[fit[0]] if fit else "was not: is either clipped or cut off?"
             if fit[:1] == [1]:
                 fault.cause = "upstream gradient ignored"
@@ -71,24 +73,23 @@ def linear(site: Site) -> Iterator[Fault]:
         why = "The gradients for two parts of the upstream gradient do not add up to the whole."
         for i, G in base.items():
             parts = first[i] + second[i]
-            if peak(G) > peak(first[i]) / 4 and (at := differing(site, parts, G)) is not None:
+            if peak(G) > peak(first[i]) / 4 and (at := _differing(site, parts, G)) is not None:
                 yield Fault(site, i, "not linear in upstream", why, at, parts[at], G[at])
 
 
-def repeatable(site: Site) -> Iterator[Fault]:
+def _repeatable(site: Site) -> Iterator[Fault]:
     subject, run = site.subject, Run(site.subject, site.values)
     try:
         run.pull(site.g, keep=True)
     except Raised as error:  # A compiled graph may refuse to be kept.
-        subject.session.report.note(f"no second backward, since the graph cannot be kept: {error}")
+        subject.session.note(f"no second backward, since the graph cannot be kept: {error}")
     else:
         why = "A second backward through the same forward gives another gradient."
         try:
             yield from _compare(site, site.gradients, run.pull(site.g), "second backward", why)
         except Raised as error:
-            yield Fault(
-                site, subject.wrt[0], "second backward", f"A second backward raised {error}"
-            )
+            why = f"A second backward raised {error}"
+            yield Fault(site, subject.wrt[0], "second backward", why)
     run, others = Run(subject, site.values), list(site.values)
     for i in subject.wrt:
         others[i] = site.rounded(i, np.roll(others[i], 1) * 0.75)
@@ -100,9 +101,11 @@ def repeatable(site: Site) -> Iterator[Fault]:
     yield from _compare(site, site.gradients, run.pull(site.g), "shared state", why)
 
 
-def alone(site: Site) -> Iterator[Fault]:
+def _alone(site: Site) -> Iterator[Fault]:
     """Kernels take other paths when fewer gradients are asked for."""
-    for i in site.subject.wrt if len(site.subject.wrt) > 1 else ():
+    if len(site.subject.wrt) == 1:
+        return
+    for i in site.subject.wrt:
         try:
             gradients = Run(site.subject, site.values, wrt=[i]).pull(site.g)
         except Raised as error:
@@ -113,7 +116,7 @@ def alone(site: Site) -> Iterator[Fault]:
         yield from _compare(site, site.gradients, gradients, "wrong when alone", why)
 
 
-def strides(site: Site, random: bool) -> Iterator[Fault]:
+def _strides(site: Site, random: bool) -> Iterator[Fault]:
     """`random` functions may draw another mask for another layout."""
     subject = site.subject
     for layout in subject.framework.layouts:
@@ -124,9 +127,9 @@ def strides(site: Site, random: bool) -> Iterator[Fault]:
         except Raised as error:
             if error.stage == "backward":
                 raise
-            subject.session.report.note(f"{layout} inputs were refused: {error}")
+            subject.session.note(f"{layout} inputs were refused: {error}")
             continue
-        if (at := differing(site, site.run.out, other.run.out)) is None:
+        if (at := _differing(site, site.run.out, other.run.out)) is None:
             why = f"The gradient changes when the inputs are {layout} in memory."
             yield from _compare(other, site.gradients, other.gradients, "strides", why)
         elif not random:
@@ -155,15 +158,29 @@ def is_random(site: Site) -> bool:
         session.rewind = rewind
 
 
-def faults(site: Site) -> Iterator[Fault]:
+def _faults(site: Site) -> Iterator[Fault]:
     try:
-        yield from unchanged(site)
-        yield from linear(site)
-        yield from repeatable(site)
-        yield from alone(site)
-        yield from strides(site, is_random(site))
+        yield from _unchanged(site)
+        yield from _linear(site)
+        yield from _repeatable(site)
+        yield from _alone(site)
+        yield from _strides(site, is_random(site))
     except Raised as error:
-        why = "with another upstream gradient or layout"
-        yield Fault(
-            site, site.subject.wrt[0], "exception", f"The {error.stage} raised {why}: {error}"
-        )
+        why = f"The {error.stage} raised with another upstream gradient or layout: {error}"
+        yield Fault(site, site.subject.wrt[0], "exception", why)
+
+
+def check(site: Site) -> list[int]:
+    """Report bad habits. Return the inputs whose gradients are still worth comparing."""
+    open_ = list(site.subject.wrt)
+    for fault in _faults(site):
+
+        def retry(values: Values, _: int | None, fault: Fault = fault) -> Fault | None:
+            again = _faults(site.resized(values))
+            return next((f for f in again if (f.slot, f.cause) == (fault.slot, fault.cause)), None)
+
+        if fault.slot is None or fault.slot in open_ or fault.cause == "changed input":
+            wording.record(fault if fault.element is None else shrink.smallest(fault, retry))
+        if fault.cause not in ("changed input", "exception"):
+            open_ = [i for i in open_ if i != fault.slot]
+    return open_

@@ -6,8 +6,8 @@ import numpy as np
 
 from dloss.ops.base import Call, SparseRows
 from dloss.ops.cross_entropy.formula import log_softmax
-from dloss.testing.operators import Definition
-from dloss.testing.precision import finite
+from dloss.testing.calls.precision import finite
+from dloss.testing.like.definitions import Definition
 
 ROW_SUMS = "row sums"  # a reduction that dloss lacks, and that optax's KL divergence has
 # What a function like linear_log_probs may return.
@@ -21,7 +21,7 @@ class Truth(NamedTuple):
     scale: np.ndarray  # what a relative error in every input would do to it, or its own size
 
 
-def _is_float(a: Any) -> bool:
+def is_float(a: Any) -> bool:
     return isinstance(a, np.ndarray) and a.dtype.kind == "f"
 
 
@@ -44,7 +44,7 @@ def _solve(call: Call, arrays: list[Any], g: Any, view: str, mask: Any) -> dict[
     results = {"value": _seen(value, view)}
     if g is not None:
         g = _unseen(g.reshape(results["value"].shape), value.shape, view) * mask
-        wanted = [_is_float(a) for a in arrays]
+        wanted = [is_float(a) for a in arrays]
         gradients = op.differentiate(np, np.asarray(g, arrays[0].dtype), arrays, options, wanted)
         for name, gradient in zip(op.arrays, gradients, strict=True):
             if gradient is not None:
@@ -75,12 +75,12 @@ def results(
     """The value, and each floating array's gradient by name. `wide` asks for more than float64."""
     call, view = _bound(definition, arguments)
     plain = _solve(call, list(call.arrays), g, view, mask)
-    arrays = [a.astype(np.longdouble) if _is_float(a) else a for a in call.arrays]
+    arrays = [a.astype(np.longdouble) if is_float(a) else a for a in call.arrays]
     true = _solve(call, arrays, g, view, mask) if wide else plain
     scale, rng = {name: np.abs(a) for name, a in true.items()}, np.random.default_rng(0)
 
     def nudged(name: str, a: Any) -> Any:
-        if not _is_float(a):
+        if not is_float(a):
             return a
         size = np.maximum(np.abs(finite(a)), 1 if name in _LOGITS else 0)
         size = size * (a != np.round(a)) if name == "target" else size  # Labels are exact.

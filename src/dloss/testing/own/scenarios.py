@@ -4,10 +4,11 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from dloss.testing.lines import Line
-from dloss.testing.precision import finite
-from dloss.testing.site import Site
-from dloss.testing.subject import Raised
+from dloss.testing.calls.precision import finite
+from dloss.testing.calls.run import Raised
+from dloss.testing.calls.site import Site
+from dloss.testing.faults import wording
+from dloss.testing.own.lines import Line
 
 Change = Callable[[np.ndarray, float, float], np.ndarray]  # (values, their size, boldness)
 
@@ -53,10 +54,11 @@ def _changed(home: Site, slot: int, change: Change, bold: float) -> np.ndarray:
     return np.where(np.isfinite(y), y, x)
 
 
-def sites(home: Site, light: bool) -> Iterator[tuple[Site | Raised, list[int], bool]]:
+def sites(home: Site, light: bool) -> Iterator[tuple[Site, list[int], bool]]:
     """Sites inside the function's domain, with the inputs that changed and if they are special.
 
-    The domain ends where the forward raises or is not finite. A backward that raises is a fault.
+    The domain ends where the forward raises or is not finite. A backward that raises is reported,
+    and ends the search.
     """
     subject, wrt = home.subject, home.subject.wrt
     for name, change, special in _changes(home, light):
@@ -72,8 +74,9 @@ def sites(home: Site, light: bool) -> Iterator[tuple[Site | Raised, list[int], b
                     site = Site(subject, values, case, home)
                 except Raised as error:
                     if error.stage == "backward":
-                        error.case, error.values = case, values
-                        yield error, group, special
+                        finding = wording.exception(subject, values, case, error)
+                        subject.session.report.findings.append(finding)
+                        return
                     continue
                 if site.live.sum() >= home.live.sum():
                     yield site, group, special

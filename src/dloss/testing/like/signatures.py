@@ -1,13 +1,12 @@
 """Fit an operator's arguments to the parameters of somebody else's function."""
 
-import inspect
 from collections.abc import Callable
 from inspect import Parameter
 from typing import Any
 
-from dloss.testing.operators import Definition
+from dloss.testing.calls.parameters import parameters_of
+from dloss.testing.like.definitions import Definition
 from dloss.testing.report import UsageError
-from dloss.testing.subject import parameters_of
 
 _ALIASES = {
     "target": ("label", "labels", "targets"),
@@ -26,9 +25,9 @@ _ALIASES = {
 def _classes(arguments: dict[str, Any]) -> int:
     """A tree has one more class than its weight has rows."""
     weight = arguments.get("weight")
-    return (
-        len(weight) + 1 if weight is not None and weight.ndim == 2 else arguments["input"].shape[1]
-    )
+    if weight is not None and weight.ndim == 2:
+        return len(weight) + 1
+    return arguments["input"].shape[1]
 
 
 # Parameters that the operators lack, and whose values follow from their arguments.
@@ -66,6 +65,7 @@ class Signature:
             self.parameters.setdefault(self.names[ours], Parameter(ours, Parameter.POSITIONAL_ONLY))
         if Parameter.VAR_KEYWORD in kinds and len(self.parameters) == len(definition.leading):
             self.names = {name: name for name in definition.defaults} | self.names  # a wrapper
+        self.ours = {theirs: ours for ours, theirs in self.names.items()}
         known = (*self.names.values(), *_DERIVED, *(_KEYS if key is not None else ()))
         for name, p in self.parameters.items():
             if p.default is p.empty and name not in known:
@@ -85,7 +85,6 @@ class Signature:
         """The arguments to pass by position and by keyword, both under the function's names."""
         named = {self.names[k]: a for k, a in arguments.items() if self.takes(k)}
         for name, p in self.parameters.items():
-            ours = next((k for k, theirs in self.names.items() if theirs == name), "")
             if name in named or name in self.fixed:
                 continue
             if name in _DERIVED:
@@ -93,12 +92,13 @@ class Signature:
             elif name in _KEYS and self.key is not None:
                 named[name] = self.key
             elif p.default is p.empty:
+                ours = self.ours[name]
                 named[name] = 0 if ours == "seed" else self.definition.defaults[ours]
             elif self.by_position:
                 named[name] = p.default
         positional = {}
         for name, p in self.parameters.items():
-            keyword = p.default is not inspect.Parameter.empty and not self.by_position
+            keyword = p.default is not p.empty and not self.by_position
             if name not in named or p.kind == p.KEYWORD_ONLY or keyword:
                 break
             positional[name] = named.pop(name)

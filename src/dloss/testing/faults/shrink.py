@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from dloss.testing import trees
-from dloss.testing.site import Fault
-from dloss.testing.subject import Raised, Subject, Values
+from dloss.testing.calls import trees
+from dloss.testing.calls.run import Raised, Values
+from dloss.testing.calls.subject import Subject
+from dloss.testing.faults.fault import Fault
 
 Retry = Callable[[Values, int | None], Fault | None]  # (inputs, the element that was wrong)
 
@@ -34,11 +35,9 @@ def _smaller(fault: Fault, slot: int, axis: int) -> Iterator[tuple[Values, int |
     shape = values[slot].shape
     known = fault.slot is not None and fault.element is not None
     within = shape if known else fault.site.run.shapes[0]  # Outputs follow the leading axes.
-    at = [
-        *np.unravel_index((fault.element or 0) % np.prod(within, dtype=int), within),
-        *[0] * len(shape),
-    ]
-    at = [min(place, size - 1) for place, size in zip(at, shape, strict=False)]
+    index = np.unravel_index((fault.element or 0) % np.prod(within, dtype=int), within)
+    padded = [*index, *[0] * len(shape)]
+    at = [min(place, size - 1) for place, size in zip(padded, shape, strict=False)]
     for count in (n for n in (1, 2, 4, 16, 64) if n < shape[axis]):
         start = min(int(at[axis]), shape[axis] - count)
         if cut := _cut(fault.site.subject, values, slot, axis, slice(start, start + count)):

@@ -1,36 +1,16 @@
 """A function at one set of inputs: its value, its gradients, and the sizes that set tolerances."""
 
 import functools
-from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from dloss.ops.checks import dtype_of
-from dloss.testing.precision import PRECISIONS, coarsest, finite, norm, peak, rms
-from dloss.testing.subject import Raised, Run, Subject, Values
+from dloss.testing.calls.precision import PRECISIONS, coarsest, finite, norm, peak, rms
+from dloss.testing.calls.run import Raised, Run, Values
+from dloss.testing.calls.subject import Subject
 
 _GAIN = 40.0  # about the size of an upstream gradient
-
-
-@dataclass
-class Fault:
-    """A finding, before it is put into words."""
-
-    site: "Site"
-    slot: int | None  # None for the value
-    cause: str  # empty if it is still to be diagnosed
-    message: str = ""
-    element: int | None = None
-    expected: float | None = None
-    got: float | None = None
-    warning: bool = False
-
-    def explained_as(self, larger: "Fault") -> "Fault":
-        """A larger input tells more about the cause, but a factor may depend on the size."""
-        own = self.cause == larger.cause == "constant factor"
-        message = self.message if own else larger.message.partition(" The figures")[0]
-        return replace(self, cause=larger.cause, message=message, warning=larger.warning)
 
 
 class Domain(NamedTuple):
@@ -120,7 +100,9 @@ class Site:
     @functools.cached_property
     def domains(self) -> dict[int, Domain]:
         domains = {i: Domain.of(self.values[i]) for i in self.subject.wrt}
-        for i, at_home in self.home.domains.items() if self.home else ():
+        if self.home is None:
+            return domains
+        for i, at_home in self.home.domains.items():
             if i not in domains:  # It turned out to have no gradient.
                 continue
             high = np.inf if at_home.high == 1 < peak(self.values[i]) else at_home.high
@@ -131,13 +113,10 @@ class Site:
     @functools.cached_property
     def _weights(self) -> tuple[np.ndarray, float]:
         """What each output's rounding counts for, and that of one whose rounding hides a change."""
-        terms = norm(
-            np.array([norm(finite(G * self.values[i].ravel())) for i, G in self.gradients.items()])
-        )
-        sizes = np.maximum(self.output_size, terms / (norm(self.g) or 1))
-        sizes = np.repeat(
-            np.maximum(sizes, self.precision.tiny), [*map(np.size, self.run.split(self.out))]
-        )
+        terms = [norm(finite(G * self.values[i].ravel())) for i, G in self.gradients.items()]
+        least = max(norm(np.array(terms)) / (norm(self.g) or 1), self.precision.tiny)
+        counts = [piece.size for piece in self.run.split(self.out)]
+        sizes = np.repeat(np.maximum(self.output_size, least), counts)
         return self.g * np.maximum(np.abs(self.out), sizes), peak(self.g * sizes)
 
     def noise(self, changed: np.ndarray) -> float:
@@ -176,6 +155,12 @@ class Site:
             return (out, run.pull(self.g, slot)[slot]) if np.isfinite(out).all() else None
         except Raised:
             return None
+
+    def resized(self, values: Values) -> "Site":
+        """A site with other shapes, but the same tolerances and domains."""
+        other = Site(self.subject, values, self.case, self.home)
+        other.domains = self.domains
+        return other
 
     def rounded(self, slot: int, x: np.ndarray) -> np.ndarray:
         return PRECISIONS[self.subject.slots[slot].dtype].round(x)

@@ -5,12 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from dloss.testing import shrink, truth
-from dloss.testing.causes import classify
-from dloss.testing.operators import Definition
-from dloss.testing.precision import PRECISIONS, Precision, peak
-from dloss.testing.site import Fault, Site
-from dloss.testing.subject import Values
+from dloss.testing.calls.precision import PRECISIONS, Precision, peak
+from dloss.testing.calls.run import Values
+from dloss.testing.calls.site import Site
+from dloss.testing.faults import shrink
+from dloss.testing.faults.causes import classify
+from dloss.testing.faults.fault import Fault
+from dloss.testing.like import truth
+from dloss.testing.like.definitions import Definition
 
 _SINGLE = PRECISIONS["float32"]
 
@@ -25,11 +27,8 @@ def _bounds(p: Precision, true: truth.Truth, usual: float, matmul: bool) -> tupl
     tight = (1e-12 if double else 1e-5) * true.scale + 1e3 * (p if double else _SINGLE).tiny
     if p.half:
         tight = tight + p.eps * (np.maximum(np.abs(true.value), p.tiny) / 2)
-    loose = (
-        tight
-        + 1e-5 * true.scale
-        + (2 * p.eps if p.half else 16 * _SINGLE.eps) * (true.scale + usual)
-    )
+    rounding = 2 * p.eps if p.half else 16 * _SINGLE.eps
+    loose = tight + 1e-5 * true.scale + rounding * (true.scale + usual)
     return loose if matmul else tight, loose
 
 
@@ -46,7 +45,7 @@ class Comparison:
         kept = site.run.out.reshape(site.values[0].shape) != 0
         return kept if 0 < arguments["p"] < 1 else 1.0 - arguments["p"]
 
-    def _faults(self, site: Site) -> Iterator[Fault]:
+    def faults(self, site: Site) -> Iterator[Fault]:
         arguments = self.arguments | dict(zip(self.ours, site.values, strict=True))
         count = truth.value(self.definition, arguments).size
         if count != site.out.size:
@@ -90,13 +89,10 @@ class Comparison:
         why = "It is close beside the other entries, but has lost its own digits."
         return Fault(site, slot, "loss of accuracy", why, at, expected[at], got[at], True)
 
-    def faults(self, site: Site) -> list[Fault]:
-        return list(self._faults(site))
-
     def smallest(self, fault: Fault) -> Fault:
         def retry(values: Values, element: int | None) -> Fault | None:
             try:
-                found = self.faults(Site(fault.site.subject, values, fault.site.case))
+                found = list(self.faults(Site(fault.site.subject, values, fault.site.case)))
             except (ValueError, IndexError):  # The operator does not take these shapes.
                 return None
             for again in found:
@@ -119,7 +115,6 @@ def _bad_mask(site: Site, mask: Any, arguments: dict[str, Any]) -> Fault | None:
         mask = mask.any(others)
     dropped = 1 - mask.mean()
     if abs(dropped - p) > 6 * (p * (1 - p) / mask.size) ** 0.5 + site.precision.eps:
-        return Fault(
-            site, None, "wrong mask", "The share of dropped elements is off.", None, p, dropped
-        )
+        why = "The share of dropped elements is off."
+        return Fault(site, None, "wrong mask", why, None, p, dropped)
     return None

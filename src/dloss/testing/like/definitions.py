@@ -9,7 +9,7 @@ import numpy as np
 import dloss
 from dloss.ops import linear_cross_entropy, linear_distillation, linear_log_probs
 from dloss.ops.base import Call
-from dloss.testing import cases
+from dloss.testing.like import cases
 from dloss.testing.report import UsageError
 
 

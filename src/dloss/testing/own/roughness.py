@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from dloss.testing.precision import PRECISIONS, Precision, finite
-from dloss.testing.site import Site
+from dloss.testing.calls.precision import PRECISIONS, Precision, finite
+from dloss.testing.calls.site import Site
 
 
 def _roughness(site: Site, slot: int, step: float) -> float:
@@ -23,7 +23,9 @@ def hidden_precision(site: Site, slots: list[int]) -> Precision | None:
     Rounding is as rough at one step as at another. Kinks and curvature fade with the step.
     """
     p, eps = site.precision, 0.0
-    for slot in () if p.half else slots:
+    if p.half:
+        return None
+    for slot in slots:
         rough = _roughness(site, slot, 2.0**-8)
         noise = 20 * rough / site.noise(site.live) * p.eps  # as the eps that would make it
         if noise > 300 * p.eps and _roughness(site, slot, 2.0**-10) > rough / 4:

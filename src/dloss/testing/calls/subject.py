@@ -1,12 +1,7 @@
-"""The function under test, seen as a map from host arrays to one vector, with its pullback."""
+"""The function under test, seen as a map from host arrays to one vector with a pullback."""
 
-import contextlib
 import copy
-import inspect
-import itertools
-import random
-import textwrap
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,34 +9,11 @@ import numpy as np
 
 from dloss.ops.checks import FLOATS, NUMBERS, dtype_of
 from dloss.ops.primitives import Array
-from dloss.testing import trees
-from dloss.testing.frameworks.base import Framework
+from dloss.testing.calls import trees
+from dloss.testing.calls.parameters import parameters_of
+from dloss.testing.calls.session import Session
 from dloss.testing.frameworks.numpy import Outputs, split
-from dloss.testing.report import Report, UsageError
-
-Values = list[np.ndarray]
-
-
-class Raised(Exception):
-    """The function under test raised, or broke the rules of a backward pass."""
-
-    case: str  # These two are set where the inputs were made up.
-    values: Values
-
-    def __init__(self, stage: str, error: BaseException | str) -> None:
-        kind = "" if isinstance(error, str) else f"{type(error).__name__}: "
-        super().__init__(f"{kind}{textwrap.shorten(str(error), 400)}")
-        self.stage, self.error = stage, error
-
-
-@contextlib.contextmanager
-def _guard(stage: str) -> Iterator[None]:
-    try:
-        yield
-    except UsageError:
-        raise
-    except Exception as error:
-        raise Raised(stage, error) from error
+from dloss.testing.report import UsageError
 
 
 @dataclass(eq=False)
@@ -51,47 +23,6 @@ class Slot:
     name: str
     dtype: str
     like: Array
-
-
-@dataclass
-class Session:
-    """What all calls in one check share."""
-
-    framework: Framework
-    report: Report
-    seed: int
-    rng: np.random.Generator
-    rewind: Callable[[], None]  # sets every random generator to where each call starts
-    random: bool = False  # whether the function was seen to draw from them
-
-
-def random_state(framework: Framework, arrays: Sequence[Array], fn: Any) -> Callable[[], None]:
-    """A function that restores the global generators, and any among the function's arguments."""
-    python, numpy, own = random.getstate(), np.random.get_state(), framework.random_state(arrays)
-    others = [*arrays, *trees.leaves([getattr(fn, "args", ()), getattr(fn, "keywords", {})])]
-    bits = [(g.bit_generator, g.bit_generator.state) for g in others if hasattr(g, "bit_generator")]
-    states = [(g, g.get_state()) for g in others if hasattr(g, "set_state")]
-
-    def restore() -> None:
-        random.setstate(python)
-        np.random.set_state(numpy)
-        own()
-        for generator, state in bits:
-            generator.state = state
-        for generator, state in states:
-            generator.set_state(state)
-
-    return restore
-
-
-def parameters_of(fn: Callable[..., Any]) -> list[inspect.Parameter]:
-    """A module's and an autograd function's are those of `forward`. A built-in has none."""
-    owner = getattr(fn, "__self__", fn) if getattr(fn, "__name__", "") == "apply" else fn
-    try:
-        found = list(inspect.signature(getattr(owner, "forward", fn)).parameters.values())
-    except (TypeError, ValueError):
-        return []
-    return found[1:] if found and found[0].name == "ctx" else found
 
 
 class Subject:
@@ -139,7 +70,8 @@ class Subject:
 
     def _floats_in(self, which: int | str) -> list[int]:
         names = list(self.arguments)
-        name = names[which] if isinstance(which, int) and abs(which + 0.5) < len(names) else which
+        is_position = isinstance(which, int) and -len(names) <= which < len(names)
+        name = names[int(which)] if is_position else which
         if name not in names:
             raise UsageError(f"wrt has {which!r}, but the arguments are {', '.join(names)}")
         inside = trees.leaves(self.arguments[str(name)])
@@ -153,12 +85,11 @@ class Subject:
         return trees.mapped(lambda _, a: next(each) if isinstance(a, Slot) else a, self.arguments)
 
     def flat(self, *arrays: Array) -> list[Array]:
+        """The function's floating outputs, with `arrays` in the slots."""
         if self.first:
             inner, index = self.first
-            count = len(inner.slots)
-            return [
-                self.framework.gradient(inner.flat, [*arrays[:count]], [*arrays[count:]], index)
-            ]
+            inputs, upstreams = [*arrays[: len(inner.slots)]], [*arrays[len(inner.slots) :]]
+            return [self.framework.gradient(inner.flat, inputs, upstreams, index)]
         named = self.filled(arrays)
         args = [named.pop(name) for name in self.positional]
         result = self.fn(*args, **named)
@@ -193,13 +124,13 @@ class Subject:
         self.offered = self.wrt if named else self.floats[: len(gradients)]
         return dict(zip(self.offered, gradients, strict=False))
 
-    def gradient(self, index: int, run: "Run", upstream: np.ndarray) -> "Subject":
+    def gradient(self, index: int, outputs: list[Array], upstreams: list[np.ndarray]) -> "Subject":
         """One input's gradient, as a function of the inputs and the upstream gradients."""
-        outer, count = copy.copy(self), len(run.outputs)
+        outer, count = copy.copy(self), len(outputs)
         names = ["upstream"] if count == 1 else [f"upstream{k}" for k in range(count)]
-        more = [Slot(n, dtype_of(out), out) for n, out in zip(names, run.outputs, strict=True)]
+        more = [Slot(n, dtype_of(out), out) for n, out in zip(names, outputs, strict=True)]
         outer.first, outer.slots, outer.several = (self, index), self.slots + more, False
-        outer.given = self.given + run.split(upstream)
+        outer.given = self.given + upstreams
         outer.wrt = self.wrt + list(range(len(self.slots), len(outer.slots)))
         return outer
 
@@ -208,46 +139,3 @@ class Subject:
         if self.first:
             return f"second derivative, by {self.slots[self.first[1]].name} and then {name}"
         return f"gradient of {name}"
-
-
-class Run:
-    """One forward call, on fresh arrays and from the same random state as every other."""
-
-    def __init__(
-        self, subject: Subject, values: Values, layout: str = "", wrt: list[int] | None = None
-    ) -> None:
-        self.subject, self.values, self.wrt = subject, values, subject.wrt if wrt is None else wrt
-        framework, pairs = subject.framework, zip(values, subject.slots, strict=True)
-        self.arrays = [framework.make(v, slot.dtype, slot.like, layout) for v, slot in pairs]
-        subject.session.rewind()
-        subject.session.report.calls += 1
-        with _guard("forward"):
-            self.outputs, self._pullback = framework.vjp(subject.flat, self.arrays, self.wrt)
-            pieces = [framework.read(out) for out in self.outputs]
-        self.shapes = [piece.shape for piece in pieces]
-        self.out = pieces[0].ravel() if len(pieces) == 1 else np.concatenate(pieces, axis=None)
-
-    def split(self, vector: np.ndarray) -> Values:
-        ends = [0, *itertools.accumulate(int(np.prod(shape)) for shape in self.shapes)]
-        return [vector[ends[k] : ends[k + 1]].reshape(s) for k, s in enumerate(self.shapes)]
-
-    def pull(
-        self, upstream: np.ndarray, only: int | None = None, keep: bool = False, layout: str = ""
-    ) -> dict[int, np.ndarray]:
-        """The gradients by slot, flat, with zeros for one that is missing."""
-        framework, pairs = (
-            self.subject.framework,
-            zip(self.split(upstream), self.outputs, strict=True),
-        )
-        self.upstreams = [framework.make(g, dtype_of(out), out, layout) for g, out in pairs]
-        with _guard("backward"):
-            found = dict(zip(self.wrt, self._pullback(self.upstreams, keep), strict=True))
-            gradients = {
-                i: np.zeros(self.values[i].shape) if found[i] is None else framework.read(found[i])
-                for i in (self.wrt if only is None else [only])
-            }
-        for i, gradient in gradients.items():
-            if gradient.shape != (shape := self.values[i].shape):
-                name = self.subject.slots[i].name
-                raise Raised("backward", f"{name} has shape {shape}, its gradient {gradient.shape}")
-        return {i: gradient.ravel().astype(float, copy=False) for i, gradient in gradients.items()}

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dloss.testing.lines import Line, Window
+from dloss.testing.own.lines import Line, Window
 
 _LONGEST = 1.0  # step, as a multiple of the input's size
 
@@ -23,6 +23,7 @@ def sharpest(*windows: Window | None) -> Window | None:
 def search(line: Line, tries: int) -> Iterator[Window]:
     """Windows on the way to the step at which rounding and curvature are in balance."""
     site, kind = line.site, (line.slot, len(line.index) == 1)
+    # `way` is 1 once the step has grown and -1 once it has shrunk. It never turns back.
     h, way, misses = site.steps.get(kind, site.precision.step), 0, 0
     while tries and misses < 6:
         if (w := line.window(h)) is None:

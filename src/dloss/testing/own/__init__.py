@@ -1,0 +1,1 @@
+"""Checks of a backward against its own forward. `search.py` runs them."""
