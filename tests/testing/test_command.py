@@ -14,19 +14,26 @@ print("loading")
 
 class Cube(torch.autograd.Function):
     @staticmethod
-    def forward(ctx, x):
-        ctx.save_for_backward(x)
+    def forward(saved, x):
+        saved.save_for_backward(x)
         return x**3
 
     @staticmethod
     def backward(ctx, g):
         return 2 * g * ctx.saved_tensors[0] ** 2
 
+class Leaky(torch.nn.Linear):
+    def forward(self, x):
+        return super().forward(x + x.detach())
+
 def entropy(logits, labels, scale=1):
     return torch.nn.functional.cross_entropy(logits, labels) * scale
 
 def batch():
     return torch.randn(3, 4), torch.tensor([0, 3, 1])
+
+def vector():
+    return torch.randn(3)
 
 def swamped(x):
     return x.sin().sum() + 1e9
@@ -65,12 +72,24 @@ def test_exit_status(capsys, line, status, text):
     assert text in capsys.readouterr()[status == 2]
 
 
-def test_json_holds_a_script_that_runs(capsys):
-    assert main(["check", "kernels.py:Cube", "--json"]) == 1
+@pytest.mark.parametrize(
+    ("line", "factor"),
+    [("Cube", 2 / 3), ("Leaky --set in_features=7 --set out_features=2", 1 / 2)],
+)
+def test_json_holds_a_script_that_runs(capsys, line, factor):
+    assert main(["check", *f"kernels.py:{line} --json".split()]) == 1
     (finding,) = json.loads(capsys.readouterr().out)["findings"]
-    assert finding["got"] == pytest.approx(finding["expected"] * 2 / 3, rel=1e-3)
+    assert finding["got"] == pytest.approx(finding["expected"] * factor, rel=1e-3)
     exec(finding["reproduce"], names := {})
-    assert names["grad"].item() == pytest.approx(finding["got"])
+    assert names["grad"][*finding["index"]].item() == pytest.approx(finding["got"])
+
+
+def test_the_seed_fixes_the_inputs(capsys):
+    def report(seed):
+        main(["check", "kernels.py:Cube", "--inputs", "vector", "--seed", seed])
+        return capsys.readouterr().out.partition("FAILED")[2]
+
+    assert report("1") == report("1") != report("2")
 
 
 def test_a_huge_shape_is_refused(capsys):

@@ -106,6 +106,22 @@ def test_given_inputs_are_compared_too():
     assert "the given inputs" in check_gradients(fn, *args, like="nll_loss").findings[0].case
 
 
+def test_given_labels_may_come_first():
+    args = torch.tensor([0, 2]), torch.randn(2, 3)
+    assert_gradients(lambda target, input: F.nll_loss(input, target), *args, like="nll_loss")
+
+
+def test_a_dropouts_given_inputs_are_compared_unless_they_hold_a_zero():
+    def fn(x):
+        return F.dropout(x, 0.2) * (1 + (len(x) == 77))
+
+    (finding,) = check_gradients(fn, torch.randn(77), like="dropout").findings
+    assert "the given inputs" in finding.case and finding.got == pytest.approx(2 * finding.expected)
+    assert_gradients(F.dropout, torch.randn(77), 0.6, like="dropout")
+    report = assert_gradients(fn, torch.arange(77.0), like="dropout")
+    assert report.notes[0].startswith("left out the given inputs")
+
+
 def test_exceptions_and_wrong_calls():
     def blocks(x, y):
         return F.nll_loss(x.view(len(y), 11), y)

@@ -108,6 +108,15 @@ def test_numpy_pullbacks():
         check_gradients(np.sin, X)
 
 
+def test_a_script_calls_a_separate_pullback():
+    def pullback(g, x):
+        return -g * np.cos(x)
+
+    (finding,) = check_gradients(np.sin, np.zeros(1), pullback=pullback).findings
+    exec(finding.reproduce, names := {"fn": np.sin, "pullback": pullback})
+    assert names["grad"] == finding.got == -finding.upstream[0]
+
+
 def test_numpy_alone_is_enough():
     code = """
 import sys

@@ -1,5 +1,6 @@
 """What a check against a function's own forward promises."""
 
+import functools
 import json
 import random
 
@@ -80,13 +81,40 @@ def test_a_finding_is_small_and_can_be_run():
     assert json.loads(json.dumps(report.to_dict()))["findings"][0]["input"] == "x"
 
 
+def test_a_script_keeps_its_own_names_apart_from_the_arguments():
+    def gated(g, g_):
+        return g * g.detach() * g_
+
+    (finding,) = check_gradients(gated, torch.tensor([2.0]), torch.tensor([3.0])).findings
+    exec(finding.reproduce, names := {"fn": gated})
+    assert names["grad"].item() == finding.got == 6 * finding.upstream[0].item()
+
+
+@pytest.mark.parametrize("with_context", [True, False])
+def test_an_autograd_functions_arguments_have_their_names(with_context):
+    class Double(torch.autograd.Function):
+        backward = staticmethod(lambda _, g: 2 * g)
+        if with_context:
+            forward = staticmethod(lambda _, x: 2 * x)
+        else:
+            forward, setup_context = staticmethod(lambda x: 2 * x), staticmethod(lambda *_: None)
+
+    for fn in Double.apply, functools.partial(Double.apply):
+        assert list(assert_gradients(fn, torch.ones(1)).resolution) == ["x"]
+
+
+def test_an_empty_argument_leaves_the_second_order_conclusive():
+    report = assert_gradients(lambda a, b: a.sum() + b * b, torch.ones(0), torch.ones(1), order=2)
+    assert "second derivative, by b and then b" in report.resolution
+
+
 def test_only_what_is_asked_for_is_checked():
     def half_right(a, b):
         return a * b.detach()
 
     a, b = torch.randn(3, requires_grad=True), torch.randn(3)
     assert_gradients(half_right, a, b)
-    for wrt in 1, "b", [0, -1]:
+    for wrt in np.int64(1), "b", [0, -1]:
         assert [f.input for f in check_gradients(half_right, a, b, wrt=wrt).findings] == ["b"]
 
 
@@ -131,6 +159,9 @@ def test_a_sparse_gradient_and_several_outputs():
         ((torch.ones(2, dtype=int),), {}, "no floating array"),
         ((torch.ones(0),), {}, "no floating array"),
         ((torch.ones(2) * 1j,), {}, "complex"),
+        ((), dict(like="kl_div", wrt=[]), "wrt must hold"),
+        ((), dict(like="nll_loss", wrt="target"), "target is no floating array"),
+        ((np.ones(2), np.ones(2)), dict(like="kl_div", framework="torch"), "no floating torch"),
         ((), dict(like="mse"), "like must be one of"),
         ((), dict(like="dropout", dtype="int8"), "dtype must be"),
     ],

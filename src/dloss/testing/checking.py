@@ -1,7 +1,7 @@
 """The two entry points, and the checks of their arguments."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,6 @@ from dloss.testing.calls import trees
 from dloss.testing.calls.precision import PRECISIONS
 from dloss.testing.calls.session import seeded
 from dloss.testing.calls.subject import Subject
-from dloss.testing.frameworks.numpy import with_pullback
 from dloss.testing.like import trial
 from dloss.testing.like.candidate import Candidate
 from dloss.testing.own import search
@@ -63,11 +62,9 @@ def check_gradients(
     adapter = frameworks.choose(fn, trees.leaves(args), framework)
     if adapter.name == "numpy" and order == 2:
         raise UsageError("order=2 needs autodiff; check the pullback as a function of its own")
-    if adapter.name != "numpy" and pullback is not None:
-        raise UsageError(f"pullback is for NumPy functions; {adapter.name} makes its own")
     report = Report(_name(fn), "its own forward")
-    fn = with_pullback(fn, pullback) if adapter.name == "numpy" else fn
-    which = None if wrt is None else [wrt] if isinstance(wrt, (int, str)) else list(wrt)
+    fn = adapter.prepare(fn, pullback)
+    which = None if wrt is None else _which(wrt)
     if like is None:
         with seeded(adapter, report, int(seed), trees.leaves(args), fn) as session:
             subject = Subject(session, fn, args, {})
@@ -97,6 +94,13 @@ def _name(fn: Callable[..., Any]) -> str:
         fn = fn.func
     name = getattr(fn, "__name__", type(fn).__name__)
     return getattr(getattr(fn, "__self__", None), "__name__", name) if name == "apply" else name
+
+
+def _which(wrt: Any) -> list[int | str]:
+    entries = [wrt] if isinstance(wrt, str) or not isinstance(wrt, Iterable) else list(wrt)
+    if not entries or not all(isinstance(w, (int, np.integer, str)) for w in entries):
+        raise UsageError(f"wrt must hold positions or names of arguments, got {wrt!r}")
+    return [w if isinstance(w, str) else int(w) for w in entries]
 
 
 def _dtype(dtype: Any) -> str:

@@ -56,7 +56,9 @@ def _parser() -> argparse.ArgumentParser:
     add, inputs = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
     add("function", help="FILE.py:NAME or MODULE:NAME")
     add("--like", metavar="OPERATOR", help=f"one of {', '.join(DEFINITIONS)}")
-    inputs("--inputs", metavar="FUNCTION", help="NAME or FILE.py:NAME: it returns the arguments")
+    inputs(
+        "--inputs", metavar="FUNCTION", help="NAME or FILE.py:NAME: it returns a tuple of arguments"
+    )
     inputs("--shape", type=_shape, nargs="+", help="a random argument for each, such as 8x100")
     add("--set", type=_option, action="append", default=[], metavar="NAME=VALUE", help="an option")
     add("--framework", choices=frameworks.NAMES, help="by default, the one that the function uses")
@@ -74,7 +76,7 @@ def _made_by(options: argparse.Namespace) -> tuple[Any, ...]:
     """The arguments that the function named by --inputs returns."""
     beside = "" if ":" in options.inputs else f"{options.function.rpartition(':')[0]}:"
     make, _ = loading.load(beside + options.inputs)
-    args = loading.called(options.inputs, make, {})
+    args = loading.called(options.inputs, make, {}, options.seed)
     return args if type(args) is tuple else (args,)
 
 
@@ -104,7 +106,7 @@ def main(argv: Sequence[str]) -> int:
     options = _parser().parse_args(argv)
     try:
         with contextlib.redirect_stdout(sys.stderr):  # What the function prints is not the report.
-            fn, source = loading.function(options.function, dict(options.set))
+            fn, source = loading.function(options.function, dict(options.set), options.seed)
             report = _check(fn, options)
     except (UsageError, ModuleNotFoundError) as error:
         print(f"dloss check: {error}", file=sys.stderr)

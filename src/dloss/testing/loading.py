@@ -4,11 +4,15 @@ import functools
 import importlib.machinery
 import importlib.util
 import inspect
+import random
 import sys
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import numpy as np
+
+from dloss.testing import frameworks
 from dloss.testing.report import UsageError
 
 
@@ -47,12 +51,16 @@ def _run_file(path: Path) -> ModuleType:
     return module
 
 
-def function(target: str, options: dict[str, Any]) -> tuple[Any, str]:
+def function(target: str, options: dict[str, Any], seed: int) -> tuple[Any, str]:
     """`load`, with `options` bound. An autograd function is applied, and a module is made."""
     fn, source = load(target)
     if inspect.isclass(fn):
         if not hasattr(fn, "backward") or not hasattr(fn, "apply") or hasattr(fn, "parameters"):
-            return called(target, fn, options), f"{source}(**{options})"
+            module = called(target, fn, options, seed)
+            if name := frameworks.of_function(module):  # Its weights may be random.
+                framework = frameworks.named(name)
+                source += f"\n{framework.imports}\n{framework.seeding.format(seed)}"
+            return module, f"{source}\nfn = fn(**{options})"
         fn, source = fn.apply, f"{source}.apply"
     if options and callable(fn):
         source = f"import functools\n{source}\nfn = functools.partial(fn, **{options})"
@@ -60,7 +68,14 @@ def function(target: str, options: dict[str, Any]) -> tuple[Any, str]:
     return fn, source
 
 
-def called(name: str, fn: Any, options: dict[str, Any]) -> Any:
+def called(name: str, fn: Any, options: dict[str, Any], seed: int) -> Any:
+    """Call it with seeded generators, so that the same command makes the same check."""
+    random.seed(seed)
+    np.random.seed(seed)
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(seed)
+    if paddle := sys.modules.get("paddle"):
+        paddle.seed(seed)
     try:
         return fn(**options)
     except Exception as error:

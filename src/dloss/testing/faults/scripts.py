@@ -14,6 +14,7 @@ from dloss.testing.faults.fault import Fault
 _MOST_NUMBERS = 160  # Larger inputs are named, not spelled out.
 # These need more than one call to show.
 _UNSCRIPTED = ("changed input", "second backward", "shared state", "strides", "wrong when alone")
+_RESERVED = ("fn", "g", "grad", "first", "pullback", "dloss", "jax", "jnp", "np", "paddle", "torch")
 
 
 class _Source(str):
@@ -21,8 +22,15 @@ class _Source(str):
         return str(self)
 
 
-def _variable(name: str) -> _Source:
-    return _Source(re.sub(r"\W+", "_", name).strip("_") or "x")
+def _variables(subject: Subject) -> list[_Source]:
+    """A name for each array, which no other has and the script does not use itself."""
+    names: list[_Source] = []
+    for slot in subject.slots:
+        name = re.sub(r"\W+", "_", slot.name).strip("_") or "x"
+        while name in names or name in _RESERVED:
+            name += "_"
+        names.append(_Source(name))
+    return names
 
 
 def _numbers(x: np.ndarray, dtype: str) -> str:
@@ -37,14 +45,14 @@ def _numbers(x: np.ndarray, dtype: str) -> str:
 def _setup(subject: Subject, values: Values) -> tuple[list[str], str]:
     """Lines that make the arrays, and the arguments of the call."""
     framework, session = subject.framework, subject.session
-    lines = [framework.imports]
+    lines, names = [framework.imports], _variables(subject)
     for i, (slot, x) in enumerate(zip(subject.slots, values, strict=True)):
         numbers = _numbers(x, slot.dtype)
         literal = framework.literal(numbers, slot.dtype, slot.like, i in subject.wrt)
-        lines.append(f"{_variable(slot.name)} = {literal}")
+        lines.append(f"{names[i]} = {literal}")
     if session.random:
         lines.append(framework.seeding.format(session.seed))
-    named = subject.filled([_variable(slot.name) for slot in subject.slots])
+    named = subject.filled(names)
     args = [repr(named.pop(name)) for name in subject.positional]
     return lines, ", ".join(args + [f"{k}={a!r}" for k, a in named.items()])
 
@@ -57,7 +65,7 @@ def _backward(site: Site, slot: int, call: str) -> list[str]:
         for g, out in zip(site.run.split(site.g), site.run.outputs, strict=True)
     ]
     g = f"g = ({', '.join(gs)},)" if subject.several else f"g = {gs[0]}"
-    names = [_variable(each.name) for each in subject.slots]
+    names = _variables(subject)
     if subject.first is None:
         return [g, framework.recipe(call, names[slot], "g", None)]
     inner, first = subject.first
@@ -72,7 +80,9 @@ def of_fault(fault: Fault, index: tuple[int, ...] | None) -> str:
         return "# Too large to print: see this finding's .inputs and .upstream, or the JSON."
     lines, arguments = _setup(site.subject, site.values)
     if fault.cause in _UNSCRIPTED:
-        again = f"print(dloss.testing.check_gradients(fn, {arguments}))"
+        again = (
+            f"print(dloss.testing.check_gradients(fn, {arguments}{site.subject.framework.extra}))"
+        )
         return "" if "=" in arguments else "\n".join(["import dloss.testing", *lines, again])
     if fault.slot is None:
         return "\n".join([*lines, f"print(fn({arguments}))"])

@@ -20,6 +20,13 @@ class Framework(ABC):
     layouts: tuple[str, ...] = ()  # of "transposed" and "stepped"; upstreams are also "repeated"
     imports: str
     seeding = "np.random.seed({})"
+    extra = ""  # source code for what else `check_gradients` needs to call the function
+
+    def prepare(self, fn: Callable[..., Any], pullback: Any) -> Callable[..., Any]:
+        """`fn` in the form that the checker calls."""
+        if pullback is not None:
+            raise UsageError(f"pullback is for NumPy functions; {self.name} makes its own")
+        return fn
 
     @abstractmethod
     def read(self, array: Array) -> np.ndarray:

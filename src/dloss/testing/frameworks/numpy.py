@@ -23,6 +23,10 @@ class Adapter(Framework):
     name, layouts, imports = "numpy", ("transposed", "stepped"), "import numpy as np"
     array = (np.ndarray, np.floating)
 
+    def prepare(self, fn: Callable[..., Any], pullback: Any) -> Callable[..., Any]:
+        self.extra = "" if pullback is None else ", pullback=pullback"
+        return _with_pullback(fn, pullback)
+
     def read(self, array: Any) -> np.ndarray:
         array = np.asarray(array.to_dense() if isinstance(array, dloss.SparseRows) else array)
         return np.array(array, np.float64 if dtype_of(array) in FLOATS else None, order="C")
@@ -44,6 +48,8 @@ class Adapter(Framework):
         return f'np.array({values}, "{dtype}")'
 
     def recipe(self, call: str, name: str, upstream: str, outer: tuple[str, str] | None) -> str:
+        if self.extra:
+            return f"grad = pullback({upstream}, {call.removeprefix('fn(')}"
         return f"value, pullback = {call}\ngrad = pullback({upstream})"
 
 
@@ -53,7 +59,7 @@ def _is_operator(fn: Callable[..., Any]) -> bool:
     return getattr(fn, "__module__", "").startswith("dloss.numpy.")
 
 
-def with_pullback(
+def _with_pullback(
     fn: Callable[..., Any], pullback: Callable[..., Any] | None
 ) -> Callable[..., Any]:
     """`fn` in the one form that the checker calls: it returns (value, pullback)."""

@@ -13,7 +13,7 @@ from dloss.testing.calls.run import Raised, Run
 from dloss.testing.calls.session import Session
 from dloss.testing.calls.subject import Subject
 from dloss.testing.faults import wording
-from dloss.testing.like import definitions, truth
+from dloss.testing.like import cases, definitions, truth
 from dloss.testing.like.cases import Case
 from dloss.testing.like.signatures import Signature
 from dloss.testing.report import Finding, UsageError
@@ -62,7 +62,7 @@ class Candidate:
         for name, value in list(arguments.items()):
             if name == "reduction" or self.signature.takes(name):
                 continue
-            if name == "bias" or name == "p" and value == 0.3:  # Every case has these.
+            if name == "bias" or name == "p" and value == cases.RATE:  # Every case has these.
                 del arguments[name]
                 continue
             assumed = _ASSUMED.get(name) if case.form or name == "training" else None
@@ -70,17 +70,26 @@ class Candidate:
                 return None
         return self.implied | arguments
 
-    def given(self, args: Sequence[Any]) -> Case:
+    def given(self, args: Sequence[Any]) -> Case | None:
         """The caller's own arguments as a case. Their dtype and device then hold for every case."""
         subject = Subject(self.session, self.fn, args, {}, list(self.signature.parameters))
-        ours = self.signature.ours
+        if not subject.floats:
+            raise UsageError(f"the arguments hold no floating {subject.framework.name} array")
+        first, ours = subject.slots[subject.floats[0]], self.signature.ours
+        self.dtype, self.example = first.dtype, first.like
         arguments = {ours[k]: a for k, a in subject.filled(subject.given).items() if k in ours}
-        self.dtype, self.example = subject.slots[0].dtype, subject.slots[0].like
         try:
             truth.value(self.definition, arguments)
         except (ValueError, TypeError, IndexError) as error:
             raise UsageError(f"{self.like} does not take these arguments: {error}") from None
-        return Case("the given inputs", {"reduction": self.implied.get("reduction")} | arguments)
+        if self.like != "dropout":
+            usual = {"reduction": self.implied.get("reduction")}
+        elif arguments["input"].size and arguments["input"].all():
+            usual = {"training": True, "p": cases.RATE}
+        else:
+            self.session.note("left out the given inputs: a 0 does not show whether it was dropped")
+            return None
+        return Case("the given inputs", usual | arguments)
 
     def learn(self, case: Case) -> Finding | None:
         """Find the options that the function has fixed from an easy case, or say how it raised."""

@@ -14,6 +14,7 @@ from dloss.ops.hsigmoid.tree import Tree
 
 TAILS = np.array([0.5, 3, 6, 9, 12, 17, 20, 30, 39, 45, 60, 85, 100])
 TAILS = np.concatenate([TAILS, -TAILS])
+RATE = 0.3  # dropout's p, in the cases that are not about p
 
 
 class Case(NamedTuple):
@@ -182,7 +183,8 @@ def hsigmoid(r: Generator) -> Iterator[Case]:
 
 def dropout(r: Generator) -> Iterator[Case]:
     def plain(*shape: int) -> dict[str, Any]:
-        return {"input": _weights(r, *shape) * r.choice([-1, 1], shape), "training": True, "p": 0.3}
+        x = _weights(r, *shape) * r.choice([-1, 1], shape)
+        return {"input": x, "training": True, "p": RATE}
 
     base = plain(67, 131)
     yield Case("training", base)

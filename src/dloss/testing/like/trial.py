@@ -116,8 +116,8 @@ def check(
     session, report = candidate.session, candidate.session.report
     report.against = f"the definition of {candidate.like}"
     cases = list(candidate.definition.cases(session.rng))
-    if args and candidate.like != "dropout":
-        cases.append(candidate.given(args))
+    if args and (given := candidate.given(args)):
+        cases.append(given)
     named = None if which is None else {_our_name(candidate, w, cases) for w in which}
     if refusal := candidate.learn(cases[0]):  # A cross entropy may take probabilities alone.
         cases = [case for case in cases if case.form == "probabilities as targets"]

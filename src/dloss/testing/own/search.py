@@ -25,7 +25,7 @@ def check(subject: Subject, order: int, case: str = "the given inputs") -> None:
 def check_second(subject: Subject, case: str) -> None:
     """Each gradient is a function too, of the inputs and the upstream gradient."""
     report, run = subject.session.report, Run(subject, subject.given)
-    for slot in subject.wrt:
+    for slot in (i for i in subject.wrt if subject.given[i].size):
         _check(subject.gradient(slot, run.outputs, run.split(draw_upstream(run, 2.0))), case)
         if any(finding.cause == "exception" for finding in report.findings):
             break
