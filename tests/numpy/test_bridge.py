@@ -1,3 +1,5 @@
+import inspect
+import typing
 from functools import partial
 
 import numpy as np
@@ -9,11 +11,18 @@ from dloss.ops.base import Operator
 X, T = np.log([[0.2, 0.8]]), np.array([[0.5, 0.5]])
 
 
-def test_argnums_count_in_the_signature_however_arguments_are_passed():
-    both = dloss.value_and_grad(partial(dloss.kl_div, reduction="sum"), argnums=(1, 0))
+@pytest.mark.parametrize("argnums", [(1, 0), np.array([1, 0])])
+def test_argnums_count_in_the_signature_however_arguments_are_passed(argnums):
+    both = dloss.value_and_grad(partial(dloss.kl_div, reduction="sum"), argnums)
     loss, (dt, dx) = both(target=T, input=X)
     assert loss == pytest.approx(np.log(1.25))
     np.testing.assert_allclose([dx, dt], [-T, np.log(T) + 1 - X])
+
+
+def test_an_operator_shows_its_own_arguments_and_an_array_as_its_result():
+    signature, floats = inspect.signature(dloss.kl_div), np.typing.NDArray[np.floating]
+    assert list(signature.parameters) == ["input", "target", "reduction", "log_target"]
+    assert signature.return_annotation == typing.get_type_hints(dloss.kl_div)["return"] == floats
 
 
 def test_lists_and_numbers_take_the_inputs_dtype():

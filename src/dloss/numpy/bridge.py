@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, ParamSpec
 
 import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
 from dloss.backends import choice
 from dloss.cpu.host import Host
@@ -13,6 +14,7 @@ from dloss.ops import checks
 from dloss.ops.base import Call, SparseRows
 
 P = ParamSpec("P")
+Floats = NDArray[np.floating]  # or, with no axes, a NumPy scalar, which has the same methods
 _HOST = Host()
 _BINDERS: dict[Callable[..., Any], Callable[..., "Bound"]] = {}
 
@@ -37,14 +39,15 @@ def as_array(name: str, value: Any, floats: Any = None) -> Any:
     )
 
 
-def operator(bind: Callable[P, Bound]) -> Callable[P, Any]:
+def operator(bind: Callable[P, Bound]) -> Callable[P, Floats]:
     """Turn a function that checks an operator's arguments into the operator."""
 
     @functools.wraps(bind)
-    def run(*args: P.args, **kwargs: P.kwargs) -> Any:
+    def run(*args: P.args, **kwargs: P.kwargs) -> Floats:
         return _forward(bind(*args, **kwargs), choice.name)[0]
 
-    run.__signature__ = inspect.signature(bind).replace(return_annotation=np.ndarray)  # type: ignore[attr-defined]
+    run.__annotations__ = bind.__annotations__ | {"return": Floats}
+    run.__signature__ = inspect.signature(bind).replace(return_annotation=Floats)  # type: ignore[attr-defined]
     _BINDERS[run] = bind
     return run
 
@@ -106,7 +109,7 @@ def _position(call: Call, bind: Callable[..., Bound], argnum: int) -> int:
 
 def vjp(
     function: Callable[..., Any], *args: Any, argnums: int | Sequence[int] = 0, **kwargs: Any
-) -> tuple[Any, Callable[[Any], Any]]:
+) -> tuple[Floats, Callable[[ArrayLike], Any]]:
     """Call an operator, and return its value with a function from upstream to input gradients.
 
     `argnums` counts in the operator's signature, also for arguments passed by name. The pullback
@@ -116,7 +119,7 @@ def vjp(
     >>> dx = pullback(dy)
     """
     bind, backend = _binder(function), choice.name
-    bound, several = bind(*args, **kwargs), isinstance(argnums, Sequence)
+    bound, several = bind(*args, **kwargs), np.ndim(argnums) > 0
     positions = [_position(bound.call, bind, n) for n in np.atleast_1d(np.asarray(argnums, object))]
     wanted = [i in positions for i in range(len(bound.call.arrays))]
     value, saved = _forward(bound, backend)
@@ -135,7 +138,7 @@ def vjp(
 
 def value_and_grad(
     function: Callable[..., Any], argnums: int | Sequence[int] = 0
-) -> Callable[..., tuple[Any, Any]]:
+) -> Callable[..., tuple[np.floating, Any]]:
     """Make an operator return its scalar value and the gradients of the arguments `argnums`.
 
     >>> loss, grad = value_and_grad(dloss.cross_entropy)(logits, labels)
