@@ -96,6 +96,5 @@ def log(x: Value) -> Value:
     e = (bits - field).to(tl.float32, bitcast=True) - 1.0
     n = field.to(tl.float32) * 2.0**-23 - tl.where(subnormal, 23.0, 0.0)
     result = n * _LN2 + e * log1p_ratio(e)
-    return nan_where(
-        x < 0.0, clamp(result, x - _LARGEST, None)
-    )  # That bound passes on inf and NaN.
+    result = clamp(result, x - _LARGEST, None)  # This bound passes on inf and NaN.
+    return nan_where(x < 0.0, result)

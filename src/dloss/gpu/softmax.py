@@ -14,7 +14,7 @@ from dloss.gpu.math import INF, nan_where, root_exp, times
 from dloss.gpu.views import Tile, Value, View, places, read
 
 _ROOT_LIFT = tl.constexpr(2.0**32)  # `rest` is summed times 2^64, which leaves room for 2^63 terms
-_LIFT = tl.constexpr(2.0**64)
+LIFT = tl.constexpr(2.0**64)
 _LOG2_E = tl.constexpr(math.log2(math.e))
 
 
@@ -36,14 +36,14 @@ def summarise(x: Value, rests: Value, QUICK: tl.constexpr) -> tuple[Value, Value
     is_top = x == top
     if rests is not None:
         h = root_exp(x - top)
-        terms = tl.where(is_top, rests, (_LIFT + rests) * h * h)
+        terms = tl.where(is_top, rests, (LIFT + rests) * h * h)
     elif QUICK:  # As accurate as the quick `root_exp`, with the lift in the exponent.
         terms = tl.where(is_top, 0.0, tl.exp2((x - top) * _LOG2_E + 64.0))
     else:
         h = tl.where(is_top, 0.0, root_exp(x - top)) * _ROOT_LIFT
         terms = h * h
     ties = tl.sum(tl.where(is_top, 1.0, 0.0), 1, keep_dims=True)
-    return top, tl.sum(terms, 1, keep_dims=True) + tl.maximum(ties - 1.0, 0.0) * _LIFT
+    return top, tl.sum(terms, 1, keep_dims=True) + tl.maximum(ties - 1.0, 0.0) * LIFT
 
 
 @triton.jit

@@ -139,6 +139,11 @@ def pick(view: View, tile: Tile, column: Value, wanted: Value) -> Value:
 
 
 @triton.jit
+def row_sum(tile: Tile, terms: Value) -> Value:
+    return tl.sum(tl.where(tile.columns, terms, 0.0), 1, keep_dims=True)
+
+
+@triton.jit
 def store(view: View, tile: Tile, value: Value) -> None:
     if view is not None:
         at, inside = places(view, tile)

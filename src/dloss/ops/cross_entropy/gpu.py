@@ -21,7 +21,7 @@ from dloss.gpu.softmax import (
 )
 from dloss.gpu.sums import Outcome, outcome_of, report, shared, summing
 from dloss.gpu.tiles import Tiles
-from dloss.gpu.views import Span, Tile, Value, View, load, locate, pick, store, store_sum
+from dloss.gpu.views import Span, Tile, Value, View, load, locate, pick, row_sum, store, store_sum
 from dloss.ops.base import Arrays
 from dloss.ops.cross_entropy import Options
 from dloss.ops.labels import row_shape
@@ -44,11 +44,6 @@ def _dense(t: View, tile: Tile, keep: Value, floor: Value) -> Value:
 def _needed(rows: Labels, tile: Tile) -> Value:
     """The rows to load. Skipping short ones would split the loads that span several."""
     return rows.kept if tile.columns.shape[1] > 128 else tile.rows
-
-
-@triton.jit
-def _row_sum(tile: Tile, terms: Value) -> Value:
-    return tl.sum(tl.where(tile.columns, terms, 0.0), 1, keep_dims=True)
 
 
 @triton.jit
@@ -75,7 +70,7 @@ def _forward(
         else:
             q = load(masses, tile)
             terms = times(q, below(logits, top)) + load(gaps, tile)
-        mass, gap = _row_sum(tile, q), _row_sum(tile, terms)
+        mass, gap = row_sum(tile, q), row_sum(tile, terms)
     if next_values is not None:
         store(next_values, tile, top)
         store(next_rests, tile, rest)
@@ -124,7 +119,7 @@ def _backward(
     if DENSE:
         weights = load(w, tile)
         q = times(weights, u)
-        mass = _row_sum(tile, q) if masses is None else load(masses, tile)
+        mass = row_sum(tile, q) if masses is None else load(masses, tile)
         if labels is not None:
             own = times(keep, rows.weight)
             q, mass = tl.where(hot, q + own, q), mass + own

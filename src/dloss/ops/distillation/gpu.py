@@ -14,7 +14,7 @@ from dloss.gpu.math import INF, clamp, log, log1p_ratio, nan_where, root_exp, ti
 from dloss.gpu.softmax import below, load_logits
 from dloss.gpu.sums import Outcome, outcome_of, report, shared, summing
 from dloss.gpu.tiles import Classes, Tiles
-from dloss.gpu.views import ABSENT, Span, Tile, Value, View, load, locate, store
+from dloss.gpu.views import ABSENT, Span, Tile, Value, View, load, locate, row_sum, store
 from dloss.ops.base import Arrays
 from dloss.ops.distillation import STATISTICS, Options, in_order
 from dloss.ops.softmax.excess_gpu import excess
@@ -47,7 +47,7 @@ def _piece(span: Span, tile: Tile, first: Value) -> Tile:
 
 @triton.jit
 def _sum(tile: Tile, terms: Value) -> Value:
-    return tl.sum(tl.where(tile.columns, terms, 0.0), 1, keep_dims=True).to(tl.float64)
+    return row_sum(tile, terms).to(tl.float64)
 
 
 @triton.jit

@@ -8,9 +8,9 @@ import triton
 import triton.language as tl
 
 from dloss.gpu.math import INF, is_half, root_exp, times
-from dloss.gpu.softmax import below, load_logits, summarise
+from dloss.gpu.softmax import LIFT, below, load_logits, summarise
 from dloss.gpu.tiles import Classes, Tiles
-from dloss.gpu.views import Span, Tile, Value, View, load, locate, pick, places, store
+from dloss.gpu.views import Span, Tile, Value, View, load, locate, pick, places, row_sum, store
 from dloss.ops import primitives
 from dloss.ops.softmax import Slopes, Statistics, Transform
 from dloss.ops.softmax.excess_gpu import excess
@@ -18,7 +18,6 @@ from dloss.ops.softmax.formula import join
 
 _TILE = 4096
 _CLASSES = Classes(axis=1, rank=2)
-_UNLIFT = 2.0**-64  # `summarise` lifts its sum
 
 
 @triton.jit
@@ -46,11 +45,6 @@ def _label(labels: View, tile: Tile, classes: Value) -> tuple[Value, Value, Valu
 
 
 @triton.jit
-def _row_sum(tile: Tile, terms: Value) -> Value:
-    return tl.sum(tl.where(tile.columns, terms, 0.0), 1, keep_dims=True)
-
-
-@triton.jit
 def _pieces(
     span: Span, z: View, labels: View, w: View, tops: View, rests: View, picked: View,
     moments: View, spreads: View, masses: View, largest: View, columns: View, rate: Value,
@@ -70,11 +64,11 @@ def _pieces(
     gap = below(y, top)
     if moments is not None:
         h = root_exp(-gap, QUICK)
-        store(moments, tile, _row_sum(tile, times(h, gap) * h))
+        store(moments, tile, row_sum(tile, times(h, gap) * h))
     if spreads is not None:
         weights = tl.full((1, 1), 1.0, tl.float32) if w is None else load(w, tile)
-        store(spreads, tile, _row_sum(tile, times(weights, gap)))
-        store(masses, tile, _row_sum(tile, weights))
+        store(spreads, tile, row_sum(tile, times(weights, gap)))
+        store(masses, tile, row_sum(tile, weights))
     if largest is not None:
         best = tl.max(raw, 1, keep_dims=True)
         found = tl.where(raw == best, tl.arange(0, COLUMNS)[None, :], COLUMNS)
@@ -129,7 +123,7 @@ def statistics(
     tiles.launch(_pieces, **_constants(z, transform))
 
     tops, rests, picked, moments, spreads, masses, largest, columns = room.double()
-    rests = rests * _UNLIFT
+    rests = rests / LIFT.value
     top, rest, gaps = join(xp, tops, rests, lowest)
     rows.top.copy_(top)
     rows.root.copy_(torch.where(top.isinf() & (rest > 0), math.nan, rest.sqrt()))
