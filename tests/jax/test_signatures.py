@@ -130,6 +130,15 @@ def test_linear_cross_entropy_with_padding_and_z_loss_has_a_hessian():
     assert_agrees(jax.hessian(ours), jax.hessian(unfused), 0, X[:, 0])
 
 
+def test_a_saturated_softcap_keeps_its_slope():
+    def loss(x):
+        return J.linear_cross_entropy(x, jnp.eye(2, 1), jnp.ones(3, int), softcap=2.0)
+
+    u = np.array([[0.5], [7], [-20]])
+    true = 1 / (1 + np.exp(-2 * np.tanh(u))) / np.cosh(u) ** 2 / 3
+    np.testing.assert_allclose(jax.jit(jax.grad(loss))(jnp.asarray(2 * u)), true, 1e-5)
+
+
 def test_linear_cross_entropy_never_holds_the_logits():
     tokens, classes = 8192, 32768
     x, head = (jax.ShapeDtypeStruct((n, 16), "bfloat16") for n in (tokens, classes))
@@ -150,6 +159,7 @@ KEYS = jax.random.split(jax.random.key(0))
         (lambda: J.dropout(X, inplace=True, key=KEYS[0]), ValueError, "inplace"),
         (lambda: J.hsigmoid_loss(X[0], LABELS[0], HEAD, sparse=True), ValueError, "sparse"),
         (lambda: getattr(J, INTEGER)(X, LABELS - 100), IndexError, "out of bounds"),
+        (lambda: getattr(J, INTEGER)(X, LABELS + 2**32, where=MASK), IndexError, "out of bounds"),
         (lambda: getattr(J, INTEGER)(X, LABELS.T), ValueError, "labels has shape"),
         (lambda: getattr(J, INTEGER)(X, T), TypeError, "labels has dtype"),
         (lambda: getattr(J, SOFT)(X, T, axis=3), ValueError, "axis"),

@@ -101,6 +101,16 @@ def test_torch_func(name):
     calls.assert_close(results(L), results(calls.REFERENCE), F64)
 
 
+def test_torch_func_keeps_the_slope_of_a_saturated_softcap():
+    def loss(x):
+        return L.linear_cross_entropy(x, torch.eye(2, 1), torch.tensor(1), softcap=2.0)
+
+    for x in torch.tensor([[1.0], [14], [-40]]):
+        u = x.double() / 2
+        true = (2 * u.tanh()).sigmoid() / u.cosh() ** 2
+        torch.testing.assert_close(torch.func.grad(loss)(x), true.float(), rtol=1e-5, atol=0)
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing_and_accumulation(reentrant):
     call, make = CALLS["everything"]

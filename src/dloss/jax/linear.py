@@ -12,7 +12,7 @@ from dloss.backends import choice
 from dloss.jax import bridge
 from dloss.jax.passes import is_still
 from dloss.jax.sharding import mesh_of, with_shardings_inferred
-from dloss.ops import checks, cross_entropy, heads, labels
+from dloss.ops import checks, heads
 from dloss.ops import linear_cross_entropy as linear
 from dloss.ops.linear_cross_entropy import Options, formula
 from dloss.ops.primitives import divide
@@ -29,11 +29,8 @@ def _losses(options: Options, backend: str, head: Head, chunk: Chunks) -> jax.Ar
     (weight, bias, w), (x, target, live) = head, chunk
     operands = x.astype(options.matmul), weight.astype(options.matmul).T
     z = jnp.matmul(*operands, preferred_element_type=checks.work_dtype(*head, *chunk))
-    y = heads.transform(jnp, z if bias is None else z + bias, options.logit_scale, options.softcap)
-    call = cross_entropy.bind(y, target, w, options.ignore_index, "none", options.label_smoothing)
-    losses = bridge.run(call, backend=backend)
-    if options.z_loss:
-        losses += formula.z_term(jnp, y, target, w, options._replace(reduction="none"))
+    z, run = z if bias is None else z + bias, functools.partial(bridge.run, backend=backend)
+    losses = linear.of_logits(jnp, run, z, target, w, options._replace(reduction="none"))
     return jnp.where(live, losses, 0.0)
 
 
@@ -92,13 +89,6 @@ def _in_chunks(x: jax.Array, target: jax.Array, most: int) -> Chunks:
     return split(x), split(target), split(jnp.ones(len(x), bool))
 
 
-def _divisor(target: jax.Array, w: Any, classes: int, options: Options) -> Any:
-    if formula.is_soft(target):
-        return len(target)
-    label, kept, _ = labels.classify(jnp, target, classes, options.ignore_index)
-    return jnp.sum(kept if w is None else jnp.where(kept, _widened(w)[label], 0.0))
-
-
 def _chunked(options: Options, backend: str, *arrays: Any) -> jax.Array:
     input, weight, bias, target, w = arrays
     x, target = formula.flatten(jnp, input, weight, target, options.ignore_index)
@@ -109,7 +99,9 @@ def _chunked(options: Options, backend: str, *arrays: Any) -> jax.Array:
     # Inside shard_map, an early gradient of a replicated weight would be summed over the devices.
     loss = _total(*given) if mesh_of(arrays) is None else _all_losses(*given).sum()
     if options.reduction == "mean":
-        loss = divide(jnp, loss, _divisor(target, w, len(weight), options), math.nan)
+        wide = None if w is None else _widened(w)
+        count = formula.divisor(jnp, target, wide, len(weight), options.ignore_index)
+        loss = divide(jnp, loss, count, math.nan)
     return loss.astype(options.dtype)
 
 
@@ -148,7 +140,6 @@ def linear_cross_entropy(
         x, head, bridge.as_array(target), bias, w, reduction, ignore_index, label_smoothing,
         logit_scale, softcap, z_loss,
     )  # fmt: skip
-    if chunk_size is not None:
-        chunk_size = checks.check_integer("chunk_size", chunk_size, 1)
+    options = call.options._replace(chunk=heads.check_chunk("chunk_size", chunk_size))
     bridge.check_indices(call)
-    return _run(call.options._replace(chunk=chunk_size), choice.name, *call.arrays)
+    return _run(options, choice.name, *call.arrays)

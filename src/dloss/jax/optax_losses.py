@@ -109,6 +109,8 @@ def softmax_cross_entropy_with_integer_labels(
     def targets(labels: Any, mask: Any, axes: tuple[int, ...], rows: tuple[int, ...]) -> Any:
         labels = (np if isinstance(labels, np.ndarray) else jnp).broadcast_to(labels, shape)
         if mask is not None:
+            if isinstance(labels, np.ndarray):  # JAX would cut a bad label to 32 bits, and mend it.
+                labels = labels.astype(np.int64).clip(_LEFT_OUT + 1, 2**31 - 1)
             labels = jnp.where(mask.any(axes), labels.astype(int), _LEFT_OUT)
         return labels.reshape(rows)
 

@@ -45,10 +45,8 @@ def check_transform(logit_scale: float, softcap: float | None) -> tuple[float, f
     return check_positive("logit_scale", logit_scale), cap
 
 
-def check_chunk(chunk: int | None) -> int | None:
-    if chunk is None:
-        return None
-    return checks.check_integer("options.batch_chunk_size", chunk, 1, sys.maxsize)
+def check_chunk(name: str, chunk: int | None) -> int | None:
+    return None if chunk is None else checks.check_integer(name, chunk, 1, sys.maxsize)
 
 
 def matrix(xp: Namespace, a: Array) -> Array:
@@ -64,10 +62,17 @@ def project(xp: Namespace, x: Array, weight: Array, bias: Array | None) -> Array
     return z if bias is None else z + bias
 
 
+def _tanh(xp: Namespace, u: Array) -> Array:
+    """Autodiff would take its slope as 1 − tanh², which loses the tails. So they come from exp."""
+    e = xp.exp(2 * xp.where(u > 0, -u, u))
+    size = 1 - 2 * e / (1 + e)
+    return xp.where(e > 0.1, xp.tanh(u), xp.where(u > 0, size, -size))
+
+
 def transform(xp: Namespace, z: Array, scale: float, cap: float | None) -> Array:
     if cap is None:
         return z if scale == 1 else z * scale
-    return cap * xp.tanh(z * (scale / cap))
+    return cap * _tanh(xp, z * (scale / cap))
 
 
 def through_transform(xp: Namespace, dy: Array, z: Array, scale: float, cap: float | None) -> Array:

@@ -1,8 +1,9 @@
 """Cross entropy of a linear head. A front end drives its matmuls and `ops.softmax`'s kernels."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
-from dloss.ops import checks, heads, labels
+from dloss.ops import checks, cross_entropy, heads, labels
 from dloss.ops.base import Arrays, Call, Operator, Result
 from dloss.ops.linear_cross_entropy import formula
 from dloss.ops.primitives import Array, Namespace
@@ -32,6 +33,16 @@ def check_indices(
 ) -> None:
     if not formula.is_soft(target):
         labels.check_range(xp, target, weight.shape[0], options.ignore_index)
+
+
+def of_logits(
+    xp: Namespace, run: Callable[[Call], Array], z: Array, target: Array, w: Array, options: Options
+) -> Array:
+    """The loss of a head's output z, for a framework to differentiate. `run` is its bridge."""
+    y = heads.transform(xp, z, options.logit_scale, options.softcap)
+    how = options.ignore_index, options.reduction, options.label_smoothing
+    loss = run(cross_entropy.bind(y, target, w, *how))
+    return loss + formula.z_term(xp, y, target, w, options) if options.z_loss else loss
 
 
 OP = Operator(

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from dloss.ops import checks, heads
+from dloss.ops import checks, heads, labels
 from dloss.ops.cross_entropy import formula as cross_entropy
 from dloss.ops.nll import formula as nll
 from dloss.ops.primitives import Array, Namespace, as_index, reduce, unreduce
@@ -30,6 +30,14 @@ def flatten(
         )
         x = xp.where(xp.any(kept, axis=1, keepdims=True), x, 0.0)
     return x, target
+
+
+def divisor(xp: Namespace, target: Array, w: Array, classes: int, ignore_index: int) -> Array | int:
+    """A mean's, for a caller that adds up the loss in parts. It is summed in the dtype of `w`."""
+    if is_soft(target):
+        return math.prod(target.shape) // classes
+    label, kept, _ = labels.classify(xp, target, classes, ignore_index)
+    return xp.sum(kept if w is None else xp.where(kept, w[label], 0.0))
 
 
 def _squares(xp: Namespace, y: Array, options: Any) -> Array:

@@ -6,9 +6,8 @@ import torch
 from torch import Tensor
 
 from dloss.ops import checks, heads
-from dloss.ops import cross_entropy as _cross_entropy
 from dloss.ops.base import Call, Operator
-from dloss.ops.linear_cross_entropy import formula
+from dloss.ops.linear_cross_entropy import formula, of_logits
 from dloss.torch import namespace as xp
 from dloss.torch import routes
 from dloss.torch.bridge import run
@@ -31,7 +30,7 @@ def prepare(op: Operator, call: Call, settings: Any, dtype: torch.dtype | None) 
     if settings is not None:
         if not hasattr(settings, "batch_chunk_size"):
             raise TypeError(f"options must be a LinearCrossEntropyOptions, got {settings!r}")
-        changes["chunk"] = heads.check_chunk(settings.batch_chunk_size)
+        changes["chunk"] = heads.check_chunk("options.batch_chunk_size", settings.batch_chunk_size)
     return Call(op, call.arrays, options._replace(**changes))
 
 
@@ -64,12 +63,6 @@ def cross_entropy(call: Call) -> Tensor:
     dtype = getattr(torch, options.matmul)
     work = torch.promote_types(dtype, torch.float32)
     z = heads.project(xp, features.to(dtype), head.to(dtype), bias).to(work)
-    y = heads.transform(xp, z, options.logit_scale, options.softcap)
-    bound = _cross_entropy.bind(
-        y, t, w, options.ignore_index, options.reduction, options.label_smoothing
-    )
-    loss = run(bound)
-    if options.z_loss:
-        loss = loss + formula.z_term(xp, y, t, w, options)
+    loss = of_logits(xp, run, z, t, w, options)
     shape, name, _ = call.op.results(call.arrays, options)[0]
     return loss.reshape(shape).to(getattr(torch, name))

@@ -89,20 +89,13 @@ class _Layout:
             return DTensor.from_local(loss_of(call), self.mesh, self.everywhere)
         wide = options._replace(reduction="sum", dtype=checks.promote("float32", options.dtype))
         loss = loss_of(Call(op, arrays, wide))
-        both = torch.stack(
-            [loss, _divisor(arrays[-2], arrays[-1], classes, options).to(loss.dtype)]
-        )
+        target, w = arrays[-2], None if arrays[-1] is None else arrays[-1].double()
+        count = _linear.formula.divisor(xp, target, w, classes, options.ignore_index)
+        both = torch.stack([loss, torch.as_tensor(count, device=loss.device).to(loss.dtype)])
         both = DTensor.from_local(both, self.mesh, self.placements(Replicate(), Partial()))
         loss, count = both.full_tensor()
         loss = reduce(xp, loss, options.reduction, count).to(getattr(torch, options.dtype))
         return DTensor.from_local(loss, self.mesh, self.everywhere)
-
-
-def _divisor(target: Tensor, w: Tensor | None, classes: int, options: Any) -> Tensor:
-    if target.is_floating_point():
-        return torch.tensor(target.numel() // classes, device=target.device)
-    label, kept, _ = labels.classify(xp, target, classes, options.ignore_index)
-    return kept.sum() if w is None else torch.where(kept, w[label].double(), 0.0).sum()
 
 
 def _check_alike(shard: operators.Shard, held: int, target: Tensor) -> None:
