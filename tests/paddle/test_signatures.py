@@ -1,7 +1,6 @@
 """The public functions, beside Paddle's own where those are right."""
 
 import inspect
-import itertools
 
 import numpy as np
 import paddle
@@ -78,9 +77,9 @@ def test_bce_gradient_at_zero():
     np.testing.assert_allclose(dx, [0.5, -0.5, 0.2])
 
 
-@pytest.mark.parametrize(
-    ("weighted", "normalize", "ignore_index"), itertools.product([0, 1], [False, True], [-100, 1])
-)
+@pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.parametrize("normalize", [False, True])
+@pytest.mark.parametrize("ignore_index", [-100, 1])
 def test_raw_sigmoid_cross_entropy(r, weighted, normalize, ignore_index):
     def theirs(x, label, pos_weight, **_):
         raw = paddle._C_ops.sigmoid_cross_entropy_with_logits
@@ -190,8 +189,10 @@ def test_hsigmoid_has_no_padding_term_and_no_clip(r):
 
 def test_is_sparse_warns_and_gives_the_dense_gradient(r):
     def sparse(**arguments):
-        with pytest.warns(UserWarning, match="dense gradients"):
-            return P.hsigmoid_loss(**arguments, is_sparse=True)
+        with pytest.warns(UserWarning, match="dense gradients") as caught:
+            loss = P.hsigmoid_loss(**arguments, is_sparse=True)
+        assert [w.filename for w in caught if "dense" in str(w.message)] == [__file__]
+        return loss
 
     arguments = layer(r, 7, label=r.integers(8, size=6))
     assert_agrees(sparse, F.hsigmoid_loss, ["input", "weight", "bias"], **arguments)

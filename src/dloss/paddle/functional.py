@@ -118,7 +118,7 @@ def hsigmoid_loss(
     """
     if is_sparse:
         message = "is_sparse=True gives dense gradients: Paddle takes no sparse one from Python"
-        warnings.warn(message, stacklevel=2)
+        warnings.warn(message, stacklevel=3)  # past `untraced`
     table, code = as_array("path_table", path_table, True), as_array("path_code", path_code, True)
     tree = Tree.complete(num_classes) if table is None and code is None else None
     call = hsigmoid.bind(
