@@ -8,17 +8,13 @@ import dloss
 from tests import contract, known, table
 from tests.jax.front import front
 
-OPERATORS = (
-    "binary_cross_entropy_with_logits", "cross_entropy", "nll_loss", "kl_div", "distillation_loss",
-    "hsigmoid_loss", "dropout",
-)  # fmt: skip
 every_backend = pytest.mark.parametrize("backend", ["cpu", "formula"])
 # XLA compiles anew for each dtype, so the others get one case of each operator.
-FIRST_CASES = [next(c for c in table.CASES if c.operator == operator) for operator in OPERATORS]
+FIRST_CASES = list({case.operator: case for case in reversed(table.CASES)}.values())
 
 
 @every_backend
-@table.every(*OPERATORS, dtypes=("float32",))
+@table.every(dtypes=("float32",))
 def test_case(case, dtype, backend, request):
     if (case.name, backend) == ("jensen_shannon of tails and masked classes", "formula"):
         reason = "XLA flushes subnormal terms, so a loss of 1.6e-38 is 0"
