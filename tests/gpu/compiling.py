@@ -13,6 +13,21 @@ from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
+import torch
+
+import dloss
+
+
+def leaf(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, requires_grad=True)
+
+
+def fixed(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype)
+
+
+def labels(*shape, dtype=torch.int64):
+    return torch.empty(shape, dtype=dtype)
 
 
 def compiled(module, capability, cache, *names):
@@ -59,10 +74,6 @@ def replace_launches(capability, instead):
 
 
 def _main(module, capability, *names):
-    import torch
-
-    import dloss
-
     kernels, found = [], {}
     replace_launches(int(capability), lambda kernel, _: kernels.append(kernel))
     for name, call in importlib.import_module(module).CALLS.items():

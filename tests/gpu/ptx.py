@@ -54,6 +54,14 @@ class _Block:
         if name != "_":
             self.registers[name] = np.where(self.on, value.astype(np.uint64), self.read(name))
 
+    def in_matrix(self, at, i, transposed):
+        """Each thread's four bytes of the i-th 8×8 matrix, whose rows eight lanes point to."""
+        lane, byte = self.lane[:, None], np.arange(4)
+        row, column = lane // 4, lane % 4 * 2 + byte // 2
+        if transposed:
+            row, column = column, row
+        return at[self.warp[:, None] + 8 * i + row] + 2 * column + byte % 2
+
     def transfer(self, words, operands):
         loads, kind, matrices = words[0].startswith("ld"), words[-1], "m8n8" in words
         names, terms = operands if loads else reversed(operands)
@@ -71,11 +79,10 @@ class _Block:
         else:
             at &= 0xFFFFFFFF
         for i, name in enumerate(names):
-            first = at + i * size
-            if matrices:  # Eight lanes give the addresses of a matrix's rows, and four share each.
-                assert "trans" not in words
-                first = at[self.warp + 8 * i + self.lane // 4] + self.lane % 4 * 4
-            places = first[self.on, None] + np.arange(size)
+            if matrices:
+                places = self.in_matrix(at, i, "trans" in words)[self.on]
+            else:
+                places = at[self.on, None] + i * size + np.arange(size)
             if loads:
                 value = np.zeros(len(at), np.uint64)
                 value[self.on] = encode(memory[places].view(TYPES[kind])[:, 0], kind)
@@ -105,8 +112,10 @@ class _Block:
         elif name == "shfl":
             lane = {"bfly": self.lane, "idx": 0}[words[2]] ^ self.read(sources[1], "s32")
             self.write(targets[0], self.read(sources[0])[self.warp + lane % 32])
-        elif words[:3] == ["redux", "sync", "add"]:
-            self.write(targets[0], self.read(sources[0], kind).reshape(-1, 32).sum(1).repeat(32))
+        elif name == "redux":
+            reduce = {"add": np.sum, "min": np.min}[words[2]]
+            warps = self.read(sources[0], kind).reshape(-1, 32)
+            self.write(targets[0], reduce(warps, 1).repeat(32))
         else:
             self.write(targets[0], compute(words, sources, self.read))
 

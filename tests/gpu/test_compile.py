@@ -10,22 +10,10 @@ import torch
 
 import dloss.torch as L
 from dloss import Tree
-from tests.gpu.compiling import compiled
+from tests.gpu.compiling import compiled, fixed, labels, leaf
 
-BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
+F16, F32 = torch.float16, torch.float32
 BIG = 32768, 131072  # more than 2^31 elements
-
-
-def leaf(*shape, dtype=BF16):
-    return torch.empty(shape, dtype=dtype, requires_grad=True)
-
-
-def fixed(*shape, dtype=BF16):
-    return torch.empty(shape, dtype=dtype)
-
-
-def labels(*shape, dtype=torch.int64):
-    return torch.empty(shape, dtype=dtype)
 
 
 bce = L.binary_cross_entropy_with_logits

@@ -17,7 +17,9 @@ CASES = {
         "kl_div-batchmean-bfloat16",
         "hsigmoid_loss-a_crowded_root-float32",
         "dropout-plain-bfloat16",
+        "distillation_loss-jensen_shannon_of_narrow_rows-float32",
     ],
+    "test_linear.py::test_linear_loss": ["capped_log_probs"],
     "test_numbers.py::test_case": ["cross_entropy-smoothing_in_pieces-float32"],
 }
 

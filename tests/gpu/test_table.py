@@ -8,16 +8,11 @@ import pytest
 from tests import contract, known, table
 from tests.gpu.front import front
 
-OPERATORS = (
-    "binary_cross_entropy_with_logits", "cross_entropy", "nll_loss", "kl_div", "hsigmoid_loss",
-    "dropout",
-)  # fmt: skip
-
 
 @pytest.fixture
 def tiny_tiles(monkeypatch):
     """Spread even a small case over several programs, and several rounds of partial sums."""
-    for name in "bce", "cross_entropy", "nll", "kl_div", "dropout":
+    for name in "bce", "cross_entropy", "nll", "kl_div", "distillation", "dropout":
         module = importlib.import_module(f"dloss.ops.{name}.gpu")
         monkeypatch.setattr(module, "_TILE", 256 if name == "cross_entropy" else 64)
     monkeypatch.setattr("dloss.ops.nll.gpu._ROWS", 32)
@@ -26,12 +21,12 @@ def tiny_tiles(monkeypatch):
         monkeypatch.setattr(f"dloss.ops.hsigmoid.nodes_gpu.{name}", value)
 
 
-@table.every(*OPERATORS, dtypes=("float32", "bfloat16", "float16"))
+@table.every(dtypes=("float32", "bfloat16", "float16"))
 def test_case(case, dtype):
     contract.check(front, case, dtype)
 
 
-@table.every(*OPERATORS, dtypes=("float32",))
+@table.every(dtypes=("float32",))
 def test_case_in_tiny_tiles(case, dtype, tiny_tiles):
     contract.check(front, case, dtype)
 

@@ -1,31 +1,16 @@
-"""The Triton kernels: on a GPU if there is one, else in the interpreter; and compiled for GPUs."""
+"""The kernels of the language-model losses: their results, and their compiled code."""
 
 import math
 
 import pytest
 import torch
 
-import dloss
 import dloss.torch as L
-from tests import contract, table
-from tests.gpu.compiling import compiled
+from tests.gpu.compiling import compiled, labels, leaf
 from tests.gpu.device import DEVICE
-from tests.gpu.front import front
 from tests.lm import calls, close_logits
 
-pytest.importorskip("triton")
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
-
-
-@pytest.fixture(autouse=True)
-def _triton_backend():
-    with dloss.backend("triton"):
-        yield
-
-
-@table.every("distillation_loss", dtypes=("float32", "bfloat16", "float16"))
-def test_distillation_case(case, dtype):
-    contract.check(front, case, dtype)
 
 
 @close_logits.every_divergence
@@ -88,14 +73,6 @@ def test_a_label_out_of_range_gives_nan(label):
         assert value.isnan().tolist() == dx.isnan().all(1).tolist() == [False, True, False]
 
 
-def leaf(*shape, dtype=BF16):
-    return torch.empty(shape, dtype=dtype, requires_grad=True)
-
-
-def labels(*shape):
-    return torch.empty(shape, dtype=torch.int64)
-
-
 CALLS = {
     "plain": lambda: L.linear_cross_entropy(leaf(8192, 4096), leaf(131072, 4096), labels(8192)),
     "everything": lambda: L.linear_cross_entropy(
@@ -116,8 +93,10 @@ CALLS = {
 
 @pytest.mark.parametrize("capability", [80, 90])
 def test_kernels_compile_without_spilling(capability, tmp_path):
-    found = compiled("tests.lm.test_triton", capability, tmp_path)
-    assert found.keys() == CALLS.keys()
+    """Every kernel for both architectures, and its rarer variants for one."""
+    names = ["plain", "KL"] if capability == 80 else list(CALLS)
+    found = compiled("tests.gpu.test_linear", capability, tmp_path, *names)
+    assert list(found) == names
     for name, kernels in found.items():
         assert len(kernels) >= 2, name
         assert [kernel.name for kernel in kernels if kernel.spilled] == [], name
