@@ -51,10 +51,8 @@ def on_reference(model, feeds):
 def _through_float32(model, feeds):
     """ONNX Runtime cannot exchange bfloat16 with NumPy, so cast at the graph's edges."""
     graph, narrow, wide = model.graph, onnx.TensorProto.BFLOAT16, onnx.TensorProto.FLOAT
-    nodes, narrowed = (
-        list(graph.node),
-        [v.type.tensor_type.elem_type == narrow for v in graph.output],
-    )
+    nodes = list(graph.node)
+    narrowed = [v.type.tensor_type.elem_type == narrow for v in graph.output]
     for value in *graph.input, *graph.output:
         if value.type.tensor_type.elem_type == narrow:
             inner, value.type.tensor_type.elem_type = value.name, wide
@@ -84,10 +82,8 @@ def front(operator, arguments, upstream, wrt, run=on_runtime, opset=21):
     if operator == "hsigmoid_loss":  # The default tree follows from its size.
         declared["weight"] = arrays["weight"]
     functions = dloss.onnx.functions(operator, **arguments | declared, opset=opset, wrt=wrt)
-    model, feeds = (
-        both_passes(functions, arrays, upstream, opset),
-        arrays | {"output_grad": upstream},
-    )
+    model = both_passes(functions, arrays, upstream, opset)
+    feeds = arrays | {"output_grad": upstream}
     narrowed = _through_float32(model, feeds)
     results = [
         a.astype("bfloat16") if narrow else a

@@ -107,7 +107,7 @@ def test_dropout_in_training_draws_a_new_mask_each_run():
 def test_translations_wait_for_the_exporter_or_join_it():
     """The other tests import dloss.torch before the exporter's table; this one imports it after."""
     script = """
-import sys, torch
+import torch
 import torch.onnx._internal.exporter._torchlib.ops
 import dloss.torch as L
 program = torch.onnx.export(L.BCEWithLogitsLoss().eval(), (torch.ones(2), torch.ones(2)))

@@ -60,7 +60,7 @@ def _passes(op: Operator) -> Any:
 def _prepared(op: Operator, arrays: Sequence[Any], options: Any) -> Sequence[Any]:
     if op.name not in shapes.RULES:
         raise NotImplementedError(f"{op.name} has no ONNX form")
-    return shapes.RULES[op.name][0](*widened(arrays), options)
+    return shapes.RULES[op.name].prepare(*widened(arrays), options)
 
 
 def forward(call: Call, opset: int) -> onnx.FunctionProto:
@@ -88,6 +88,7 @@ def backward(call: Call, wrt: Sequence[str], opset: int) -> onnx.FunctionProto:
             if isinstance(gradient, SparseRows):
                 outputs[f"{name}_grad_rows"], gradient = gradient.rows, gradient.values
             else:
-                gradient = sums.to_shape_of(gradient, given[i], name in shapes.RULES[op.name][1])
+                stretched = name in shapes.RULES[op.name].stretched
+                gradient = sums.to_shape_of(gradient, given[i], stretched)
             outputs[f"{name}_grad"] = xp.astype(gradient, given[i].dtype)
         return recording.close({name: x.value for name, x in outputs.items()})

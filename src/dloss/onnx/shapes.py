@@ -4,7 +4,7 @@ ONNX broadcasts freely, so without these a wrong shape could give a wrong loss a
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from dloss.onnx import namespace as xp
 from dloss.onnx.tensor import Tensor
@@ -84,36 +84,41 @@ def _distillation(student: Tensor, teacher: Tensor, mask: Tensor, options: Any) 
     return student, teacher, _exactly("mask", mask, student.shape[:-1], "one value for each token")
 
 
+def _bias(bias: Tensor | None, weight: Tensor) -> Any:
+    return _exactly("bias", bias, weight.shape[:-1], "a value for each class")
+
+
 def _head(x: Tensor, weight: Tensor, bias: Tensor, *rest: Any) -> Arrays:
     """The matmul and the reshaping of the target check the other sizes."""
-    return (
-        x,
-        weight,
-        _exactly("bias", bias, weight.shape[:-1], "a value for each class"),
-        *rest[:-1],
-    )
+    *arrays, _options = rest
+    return x, weight, _bias(bias, weight), *arrays
 
 
-def _two_heads(*arguments: Any) -> Arrays:
-    (x, weight, bias), (y, other, its_bias) = _head(*arguments[:3], None), arguments[3:6]
-    y = _exactly("teacher_input", y, (*x.shape[:-1], y.shape[-1]), "the student's tokens")
-    other = _exactly(
-        "teacher_weight", other, (weight.shape[0], y.shape[-1]), "the student's classes"
-    )
-    return x, weight, bias, *_head(y, other, its_bias, *arguments[6:])
+def _two_heads(
+    x: Tensor, weight: Tensor, bias: Tensor, y: Tensor, other: Tensor, its_bias: Tensor,
+    mask: Tensor, options: Any,
+) -> Arrays:  # fmt: skip
+    bias, width = _bias(bias, weight), y.shape[-1]
+    y = _exactly("teacher_input", y, (*x.shape[:-1], width), "the student's tokens")
+    other = _exactly("teacher_weight", other, (weight.shape[0], width), "the student's classes")
+    return x, weight, bias, y, other, _bias(its_bias, other), mask
 
 
-# operator: what prepares its arrays, and the arrays that may be broadcast along an axis of length 1
-RULES: dict[str, tuple[Callable[..., Arrays], tuple[str, ...]]] = {
-    "binary_cross_entropy_with_logits": (_bce, ("weight", "pos_weight")),
-    "cross_entropy": (_classes, ()),
-    "nll_loss": (_classes, ()),
-    "kl_div": (_kl_div, ("input", "target")),
-    "hsigmoid_loss": (_hsigmoid, ()),
-    "dropout": (_dropout, ()),
+class Rule(NamedTuple):
+    prepare: Callable[..., Arrays]  # from an operator's arrays and options to the checked arrays
+    stretched: tuple[str, ...] = ()  # the arrays that may be broadcast along an axis of length 1
+
+
+RULES = {
+    "binary_cross_entropy_with_logits": Rule(_bce, ("weight", "pos_weight")),
+    "cross_entropy": Rule(_classes),
+    "nll_loss": Rule(_classes),
+    "kl_div": Rule(_kl_div, ("input", "target")),
+    "hsigmoid_loss": Rule(_hsigmoid),
+    "dropout": Rule(_dropout),
     # Only `torch.onnx.export` reaches these, and only their forward pass.
-    "distillation_loss": (_distillation, ()),
-    "linear_cross_entropy": (_head, ()),
-    "linear_log_probs": (_head, ()),
-    "linear_distillation_loss": (_two_heads, ()),
+    "distillation_loss": Rule(_distillation),
+    "linear_cross_entropy": Rule(_head),
+    "linear_log_probs": Rule(_head),
+    "linear_distillation_loss": Rule(_two_heads),
 }

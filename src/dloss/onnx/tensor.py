@@ -153,7 +153,7 @@ class Tensor:
         return node("Slice", self, vector([start]), vector([stop]), vector([axis]))
 
     def index_add(self, axis: int, rows: Tensor, values: Tensor) -> Tensor:
-        from dloss.onnx.sums import by_row
+        from dloss.onnx.sums import by_row  # That module imports this one.
 
         return self + by_row(self.shape, rows, values)
 

@@ -7,7 +7,7 @@ from typing import Any
 import onnx
 from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
 
-from dloss.onnx.graphs import key_of
+from dloss.onnx.expansion.graphs import key_of
 
 Types = MutableMapping[str, onnx.TypeProto]
 

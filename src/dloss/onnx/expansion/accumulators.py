@@ -1,53 +1,13 @@
-"""Walks and edits of a model's graphs. They work on protobufs, so they drop no field."""
+"""Remove a training graph's gradient accumulators, which only the training build can run."""
 
-from collections.abc import Iterable, Iterator
 from typing import Any
 
 import onnx
-import onnx.inliner
-from onnx import GraphProto, ModelProto, NodeProto, helper
+from onnx import GraphProto, helper
+
+from dloss.onnx.expansion.graphs import everywhere, key_of, subgraphs
 
 ACCUMULATOR = "com.microsoft", "InPlaceAccumulatorV2"
-
-
-def key_of(node: NodeProto) -> tuple[str, str]:
-    return "" if node.domain == "ai.onnx" else node.domain, node.op_type
-
-
-def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
-    for attribute in node.attribute:
-        yield from [attribute.g] if attribute.HasField("g") else attribute.graphs
-
-
-def everywhere(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
-    for node in nodes:
-        yield node
-        for graph in subgraphs(node):
-            yield from everywhere(graph.node)
-
-
-def inlined(model: ModelProto) -> ModelProto:
-    """Use up `model` to make one without functions.
-
-    ONNX's inliner forgets an attribute's default. So write them into the calls, a level at a time.
-    """
-    while model.functions:
-        defaults = {(f.domain, f.name, f.overload): f.attribute_proto for f in model.functions}
-        for node in everywhere(model.graph.node):
-            given = {attribute.name for attribute in node.attribute}
-            stated = defaults.get((node.domain, node.op_type, node.overload), ())
-            node.attribute.extend(default for default in stated if default.name not in given)
-        called = {(n.domain, n.op_type) for f in model.functions for n in everywhere(f.node)}
-        outermost = [key[:2] for key in defaults if key[:2] not in called]
-        if not outermost:
-            raise ValueError("cannot inline the model's functions: they are recursive")
-        try:
-            model = onnx.inliner.inline_selected_functions(model, outermost)
-        except RuntimeError as why:
-            raise ValueError(f"cannot inline the model's functions: {why}") from None
-        for function in [f for f in model.functions if (f.domain, f.name) in outermost]:
-            model.functions.remove(function)
-    return model
 
 
 def _remove(field: Any, names: set[str]) -> None:

@@ -1,0 +1,83 @@
+"""Turn a training graph into one that stock ONNX Runtime runs."""
+
+from collections.abc import Sequence
+
+from onnx import ModelProto, helper
+
+from dloss.onnx.expansion import inference
+from dloss.onnx.expansion.accumulators import drop_accumulators
+from dloss.onnx.expansion.expander import Expander
+from dloss.onnx.expansion.graphs import everywhere, inlined, key_of, opsets_of
+from dloss.onnx.recording import DOMAIN, OLDEST_OPSET, VERSION
+
+_FIRST_IR_WITH_FUNCTIONS = 8
+
+
+class UnsupportedOperators(ValueError):
+    """`nodes` lists what could not be expanded: the operator, the node's name and the reason."""
+
+    def __init__(self, nodes: Sequence[tuple[str, str, str]]) -> None:
+        super().__init__(nodes)
+        self.nodes = list(nodes)
+
+    def __str__(self) -> str:
+        lines = [f"  {operator} at node {name!r}: {why}" for operator, name, why in self.nodes]
+        return "\n".join([f"cannot expand {len(lines)} of the model's nodes:", *lines])
+
+
+def _check_whole(model: ModelProto) -> None:
+    """Protobuf reads an empty file, or one cut between two fields, without complaint."""
+    if not isinstance(model, ModelProto):
+        raise TypeError(f"model must be an onnx.ModelProto, got {type(model).__name__}")
+    if not (model.ir_version and model.HasField("graph") and model.opset_import):
+        raise ValueError("not a whole ONNX model: it lacks its IR version, graph or opset imports")
+    used = {key_of(node)[0] for node in everywhere(model.graph.node)}
+    if missing := used - set(opsets_of(model)):
+        raise ValueError(f"not a whole ONNX model: it lacks the opset import of {min(missing)!r}")
+
+
+def _has_foreign_functions(model: ModelProto) -> bool:
+    """Whether a function holds nodes to expand or refuse. Their types depend on its caller."""
+    known = {(f.domain, f.name) for f in model.functions}.union(inference.runtime_schemas())
+    return any(key_of(n) not in known for f in model.functions for n in everywhere(f.node))
+
+
+def _import_used_domains(model: ModelProto) -> None:
+    bodies = [model.graph, *model.functions]
+    used = {node.domain for body in bodies for node in everywhere(body.node)} | {"", "ai.onnx"}
+    used |= {function.domain for function in model.functions}
+    versions = {o.domain: o.version for f in model.functions for o in f.opset_import if o.domain}
+    versions |= {DOMAIN: VERSION} | {o.domain: o.version for o in model.opset_import}
+    del model.opset_import[:]
+    model.opset_import.extend(helper.make_opsetid(d, v) for d, v in versions.items() if d in used)
+
+
+def expand(model: ModelProto, inline: bool = False) -> ModelProto:
+    """A copy of a training graph that stock ONNX Runtime runs.
+
+    Gradient operators and losses become calls of functions in the domain "dloss", or with `inline`
+    their bodies. Accumulators go, and their gradients become outputs. Tensors whose data is
+    external and not loaded keep their references. Raises `UnsupportedOperators` if nodes remain
+    that the runtime lacks.
+
+    >>> session = onnxruntime.InferenceSession(expand(onnx.load(path)).SerializeToString())
+    """
+    _check_whole(model)
+    result = ModelProto()
+    result.CopyFrom(model)
+    if _has_foreign_functions(result):
+        result = inlined(result)
+    drop_accumulators(result.graph)
+    if "" not in opsets_of(result):
+        result.opset_import.add(domain="", version=OLDEST_OPSET)
+    expander = Expander(result)
+    expander.graph(result.graph, {})
+    if expander.refused:
+        raise UnsupportedOperators(expander.refused)
+    if expander.made:
+        result.ir_version = max(result.ir_version, _FIRST_IR_WITH_FUNCTIONS)
+    _import_used_domains(result)
+    if inline:
+        result = inlined(result)
+        _import_used_domains(result)
+    return result
