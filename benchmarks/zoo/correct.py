@@ -5,15 +5,14 @@ from typing import Any
 import numpy as np
 from numpy.random import Generator
 
-from benchmarks.zoo.specimen import (
+from benchmarks.zoo.pieces import (
     MATRIX,
-    Array,
-    Specimen,
     bce,
     binary,
     distributions,
     dropped,
     given,
+    kl,
     labelled,
     log_softmax,
     mean,
@@ -25,6 +24,7 @@ from benchmarks.zoo.specimen import (
     softplus,
     standardized,
 )
+from benchmarks.zoo.specimen import Array, Specimen
 
 _KINKS = given([-1.0, 0.0, 1.0, 0.5, 0.0, -2.0])
 _TIES = given([[1.0, 3.0, 3.0, -2.0, 3.0], [0.5, 0.5, 0.5, 0.5, 0.5]])
@@ -64,7 +64,7 @@ CORRECT = [
     Specimen("BCE", binary, bce, lambda xp, g, _, x, y: g * (sigmoid(xp, x) - y), order=2),
     Specimen("BCE of probabilities near the ends", given([1e-7, 0.5, 0.96875], [1.0, 0, 0]),
              lambda xp, p, y: -y * xp.log(p) - (1 - y) * xp.log1p(-p)),
-    Specimen("KL", distributions, lambda xp, x, t: xp.sum(t * (xp.log(t) - x)), wrt=2, order=2),
+    Specimen("KL", distributions, kl, wrt=2, order=2),
     Specimen("hsigmoid that clips both ways", normal((4, 3), (3, 5)),
              lambda xp, x, w: xp.sum(softplus(xp, xp.clip(x @ w, -40, 40)), axis=1), wrt=2),
     Specimen("dropout", MATRIX, dropped, jax=False),

@@ -5,16 +5,14 @@ from typing import Any
 import numpy as np
 from numpy.random import Generator
 
-from benchmarks.zoo.specimen import (
+from benchmarks.zoo.pieces import (
     MATRIX,
-    Array,
-    Formula,
-    Specimen,
     bce,
     binary,
     distributions,
     dropped,
     hot,
+    kl,
     labelled,
     mean,
     normal,
@@ -25,6 +23,7 @@ from benchmarks.zoo.specimen import (
     softplus,
     standardized,
 )
+from benchmarks.zoo.specimen import Array, Formula, Specimen
 
 _LAST: dict[str, Array] = {}
 
@@ -39,10 +38,6 @@ def _hidden(x: Array) -> Array:
     import jax
 
     return x.detach() if hasattr(x, "detach") else jax.lax.stop_gradient(x)
-
-
-def _kl(xp: Any, x: Array, t: Array) -> Array:
-    return xp.sum(t * (xp.log(t) - x))
 
 
 def _padded(r: Generator) -> list[np.ndarray]:
@@ -79,9 +74,9 @@ FAULTY = [
     Specimen("hsigmoid that clips in forward only", normal((4, 3), (3, 5)),
              lambda xp, x, w: xp.sum(softplus(xp, xp.clip(x @ w, -40, 40)), axis=1),
              lambda xp, g, _, x, w: (g[:, None] * sigmoid(xp, x @ w)) @ w.T, "wrong in a region"),
-    Specimen("KL with no target gradient", distributions, _kl,
+    Specimen("KL with no target gradient", distributions, kl,
              lambda xp, g, _, x, t: -g * t, "missing gradient", wrt=2),
-    Specimen("KL with no mixed second derivative", distributions, _kl,
+    Specimen("KL with no mixed second derivative", distributions, kl,
              lambda xp, g, _, x, t: (-g * _hidden(t), g * (xp.log(t) + 1 - _hidden(x))),
              "missing gradient", wrt=2, order=2),
     Specimen("dropout whose evaluation backward is zero", MATRIX,
