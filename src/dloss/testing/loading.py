@@ -8,7 +8,7 @@ import random
 import sys
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -61,7 +61,7 @@ def function(target: str, options: dict[str, Any], seed: int) -> tuple[Any, str]
                 framework = frameworks.named(name)
                 source += f"\n{framework.imports}\n{framework.seeding.format(seed)}"
             return module, f"{source}\nfn = fn(**{options})"
-        fn, source = fn.apply, f"{source}.apply"
+        fn, source = cast(Any, fn).apply, f"{source}.apply"
     if options and callable(fn):
         source = f"import functools\n{source}\nfn = functools.partial(fn, **{options})"
         fn = functools.partial(fn, **options)
