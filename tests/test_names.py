@@ -17,14 +17,6 @@ PAGES = {
     "dloss.onnx": ["onnx"],
     "dloss.testing": ["checker"],
 }
-# Each should be documented or made private. Add none.
-UNLISTED = {
-    "Tree.all_links",
-    "HSigmoid.reset_parameters",
-    "Report",
-    "Report.note",
-    "Finding.figures",
-}
 every_module = pytest.mark.parametrize("name", PAGES)
 
 
@@ -51,7 +43,7 @@ def test_every_public_name_is_documented(name):
     classes = {key: kind for key, kind in public.items() if inspect.isclass(kind)}
     members = {f"{key}.{method}" for key, kind in classes.items() for method in methods(kind)}
     names = public.keys() | members
-    assert {key for key in names if key.split(".")[-1] not in words} == UNLISTED & names
+    assert not {key for key in names if key.split(".")[-1] not in words}
 
 
 @every_module

@@ -11,7 +11,7 @@ from dloss.ops import bce, distillation, hsigmoid, nll
 from dloss.ops import cross_entropy as _cross_entropy
 from dloss.ops import dropout as _dropout
 from dloss.ops import kl_div as _kl_div
-from dloss.ops.hsigmoid.tree import Tree
+from dloss.ops.hsigmoid.tree import Tree, all_links
 
 
 def binary_cross_entropy_with_logits(
@@ -118,7 +118,7 @@ def hsigmoid_loss(
     x = as_array(input)
     call = hsigmoid.bind(
         x, as_array(target), as_array(weight, x), as_array(bias, x), tree, as_array(path_table),
-        as_array(path_code), ignore_index, reduction, clip, sparse, Tree.all_links,
+        as_array(path_code), ignore_index, reduction, clip, sparse, all_links,
     )  # fmt: skip
     return run(call)
 

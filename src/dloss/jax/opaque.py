@@ -17,6 +17,7 @@ from dloss.jax.sharding import mesh_of
 
 Function = Callable[..., Any]  # from trees of arrays to a tree of arrays
 
+_WORTH_A_TURN = 2**10  # elements in a slice, from which a loop of kernels beats vmap of the formula
 NOT_LOCAL = "backend 'cpu' needs arrays on one CPU device, and no export; use 'auto' or 'formula'"
 
 
@@ -107,7 +108,10 @@ def _merging(arrays: Any, slices: dict[int, jax.Array], function: Opaque, tree: 
 
 def _batch(arrays: Any, axes: Any, function: Opaque, tree: Any) -> Any:
     slices = {i: jnp.moveaxis(arrays[i], k, 0) for i, k in enumerate(axes) if k is not None}
-    if mesh_of(arrays) is not None or not (function.merged or function.kernel):
+    large = function.required or any(
+        math.prod(a.shape[1:]) >= _WORTH_A_TURN for a in slices.values() if function.kernel
+    )
+    if mesh_of(arrays) is not None or not (function.merged or (function.kernel and large)):
         results = jax.vmap(_flat(function.formula, tree), tuple(axes))(*arrays)
     elif function.merged:
         results = _merging(arrays, slices, function, tree)

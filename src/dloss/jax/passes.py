@@ -15,16 +15,8 @@ from dloss.jax.opaque import NOT_LOCAL, Opaque
 from dloss.jax.sharding import mesh_of
 from dloss.ops.base import Arrays, Call, Operator
 
-# The elements from which a kernel repays its two calls into Python, roughly.
-_WORTH_A_KERNEL = {
-    "binary_cross_entropy_with_logits": 2**14,
-    "cross_entropy": 2**11,
-    "distillation_loss": 2**9,
-    "dropout": 2**9,
-    "hsigmoid_loss": 2**12,
-    "kl_div": 2**17,
-    "nll_loss": 2**16,
-}
+# Its backward pass calls into Python, which a kernel repays from roughly this many elements.
+_WORTH_A_KERNEL = {"hsigmoid_loss": 2**12}
 
 
 class Plan(NamedTuple):
@@ -46,7 +38,7 @@ class Plan(NamedTuple):
         return (
             jax.default_backend() == "cpu"
             and all(isinstance(n, int) for n in size)  # An exported size may be a symbol.
-            and max(size) >= _WORTH_A_KERNEL[self.op.name]
+            and max(size) >= _WORTH_A_KERNEL.get(self.op.name, 1)
         )
 
     def evaluate(self, arrays: Arrays) -> jax.Array:
@@ -142,9 +134,8 @@ def _tangent(plan: Plan, arrays: Arrays, saved: Any, tangents: Arrays, value: An
         return _tangent(plan, arrays, plan.unsaved(arrays), tangents, value)
 
     kernel = None if saved is None else formula  # So that vmap keeps a kernel's slices apart.
-    tangent = plan.opaque(
-        "tangent", formula, value, kernel=kernel, transpose=transpose, merged=merged
-    )
+    others = {"transpose": transpose, "merged": merged, "required": plan.backend == "cpu"}
+    tangent = plan.opaque("tangent", formula, value, kernel=kernel, **others)
     return tangent(tuple(arrays), saved, tuple(tangents))
 
 

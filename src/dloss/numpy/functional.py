@@ -11,7 +11,7 @@ from dloss.ops import bce, checks, distillation, hsigmoid, nll
 from dloss.ops import cross_entropy as _cross_entropy
 from dloss.ops import dropout as _dropout
 from dloss.ops import kl_div as _kl_div
-from dloss.ops.hsigmoid.tree import Tree
+from dloss.ops.hsigmoid.tree import Tree, all_links
 
 
 def _floats(input: ArrayLike, **others: ArrayLike | None) -> list[Any]:
@@ -131,7 +131,7 @@ def hsigmoid_loss(
     table, code = as_array("path_table", path_table), as_array("path_code", path_code)
     call = hsigmoid.bind(
         x, as_array("target", target), w, b, tree, table, code,
-        ignore_index, reduction, clip, sparse, Tree.all_links,
+        ignore_index, reduction, clip, sparse, all_links,
     )  # fmt: skip
     return Bound(call)
 

@@ -12,7 +12,7 @@ from dloss.onnx import bridge
 from dloss.onnx.bridge import Input
 from dloss.ops import bce, checks, cross_entropy, dropout, hsigmoid, kl_div, nll
 from dloss.ops.base import Call
-from dloss.ops.hsigmoid.tree import Tree
+from dloss.ops.hsigmoid.tree import all_links
 
 
 class Functions(NamedTuple):
@@ -51,7 +51,7 @@ def _dropout(seed: int | None, inplace: bool, **arguments: Any) -> Call:
 def _hsigmoid(weight: Input, **arguments: Any) -> Call:
     if weight is not None and arguments["tree"] is None and arguments["path_table"] is None:
         weight = weight._replace(fixed_rows=True)  # The default tree has a node for each.
-    return hsigmoid.bind(weight=weight, **arguments, links_of=Tree.all_links)
+    return hsigmoid.bind(weight=weight, **arguments, links_of=all_links)
 
 
 _BINDERS: dict[str, Callable[..., Call]] = {

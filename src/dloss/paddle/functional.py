@@ -12,7 +12,7 @@ from paddle.utils.decorator_utils import param_one_alias
 from dloss.ops import bce, checks, hsigmoid
 from dloss.ops import dropout as _dropout
 from dloss.ops import kl_div as _kl_div
-from dloss.ops.hsigmoid.tree import Tree
+from dloss.ops.hsigmoid.tree import Tree, all_links
 from dloss.ops.primitives import cast, divide
 from dloss.paddle import namespace as xp
 from dloss.paddle.array import Array, as_array
@@ -124,7 +124,7 @@ def hsigmoid_loss(
     call = hsigmoid.bind(
         as_array("input", input), _flat(as_array("label", label, tree is None)),
         as_array("weight", weight), _flat(as_array("bias", bias, True)), tree, table, code,
-        _NO_LABEL, "none", None, False, Tree.all_links,
+        _NO_LABEL, "none", None, False, all_links,
     )  # fmt: skip
     return run(call).tensor.unsqueeze(1)
 

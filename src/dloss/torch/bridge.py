@@ -72,7 +72,7 @@ class DlossRepeated(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *upstream: torch.Tensor) -> Any:
         (shortcut, saved, backend), tensors, g = ctx.how, ctx.saved_tensors, upstream[0]
-        if not (shortcut.op.linear or torch.is_grad_enabled() or routes.watched()):
+        if not (torch.is_grad_enabled() or routes.watched()):
             gradients = shortcut.backward(tensors, saved, g)
             if gradients is not None:
                 return None, *gradients

@@ -132,6 +132,11 @@ class Shortcut:
         if self.op.sparse and self.options.sparse:
             return None, []
         *inputs, g = (_stand_in(*each) for each in enumerate(given))
+        if self.op.linear:  # Its input was not saved, and backward is forward.
+            like = torch.empty_like(given[-1])
+            results = [_stand_in(len(given) + 1, like)]
+            args: Any = self.arrays([g, *inputs]), results, self.options
+            return programs.record(self.op.cpu.forward, *args), [(0, _maker(like))]
         outputs, makers = [None] * len(inputs), []
         for i in itertools.compress(itertools.count(), self.wanted):
             like = torch.empty_like(given[i])

@@ -5,7 +5,7 @@ import weakref
 import torch
 from torch import Tensor
 
-from dloss.ops.hsigmoid.tree import Tree
+from dloss.ops.hsigmoid.tree import Tree, all_links
 from dloss.torch import routes
 
 _copies: weakref.WeakKeyDictionary[Tree, dict[torch.device, Tensor]] = weakref.WeakKeyDictionary()
@@ -15,7 +15,7 @@ def _copy_on(tree: Tree, device: torch.device) -> Tensor:
     copies = _copies.setdefault(tree, {})
     if device not in copies:
         with torch.inference_mode(False):  # A later training step must be able to save it.
-            copies[device] = torch.as_tensor(tree.all_links(), device=device)
+            copies[device] = torch.as_tensor(all_links(tree), device=device)
     return copies[device]
 
 
@@ -31,4 +31,4 @@ def links_on(tree: Tree, like: Tensor) -> Tensor:
         return _copy_on(tree, like.device).clone()  # It cannot inspect the constant itself.
     if routes.is_concrete(like):
         return _copy_on(tree, like.device)
-    return torch.as_tensor(tree.all_links(), device=like.device)
+    return torch.as_tensor(all_links(tree), device=like.device)

@@ -5,7 +5,7 @@ from dloss.ops.primitives import Array, Namespace, arange, softplus
 
 
 def log_prob(xp: Namespace, logits: Array, links: Array, tree: Tree, clip: float | None) -> Array:
-    """From each node's logit [N, nodes] and `tree.all_links()`, to [N, classes]."""
+    """From each node's logit [N, nodes] and `all_links(tree)`, to [N, classes]."""
     z = logits.T  # Gathers then move whole rows.
     if clip is not None:
         z = xp.clip(z, -clip, clip)

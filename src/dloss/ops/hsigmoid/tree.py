@@ -63,15 +63,9 @@ class Tree:
         checks.check_shape("code", code, table.shape, "the shape of table")
         return cls(len(table), _links_of_paths(table.astype(np.int64), code != 0))
 
-    def all_links(self) -> np.ndarray:
-        """`links`, spelled out for a complete tree too."""
-        if self.links is not None:
-            return self.links
-        return np.arange(-1, self.num_nodes + self.num_classes - 1)
-
     def paths(self) -> tuple[np.ndarray, np.ndarray]:
         """The table and code that `from_paths` takes, padded with −1 and 0."""
-        links = self.all_links()
+        links = all_links(self)
         upward = [links[self.num_nodes :]]
         for _ in range(self.depth - 1):
             upward.append(np.where(upward[-1] < 0, -1, links[upward[-1] >> 1]))
@@ -103,6 +97,13 @@ class Tree:
         return (
             f"Tree(num_classes={self.num_classes}, num_nodes={self.num_nodes}, depth={self.depth})"
         )
+
+
+def all_links(tree: Tree) -> np.ndarray:
+    """`tree.links`, spelled out for a complete tree too."""
+    if tree.links is not None:
+        return tree.links
+    return np.arange(-1, tree.num_nodes + tree.num_classes - 1)
 
 
 def _huffman_links(counts: np.ndarray) -> np.ndarray:
