@@ -69,3 +69,14 @@ def test_half_precision_is_rounded_to_nearest_even(dtype):
         exact = x.astype(np.float32) * 0.75
         normal = ~(abs(exact) < np.finfo(np.float32).tiny)
     np.testing.assert_array_equal(got[normal], exact.astype(dtype).astype(np.float32)[normal])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_kl_leaves_its_quick_logarithm_for_each_unusual_target(dtype):
+    info, ordinary = np.finfo(dtype), np.geomspace(1e-30, 1e30, 99, dtype=dtype)
+    for target, x in (info.tiny / 8, -3), (-0.5, -3), (-0.0, -3), (np.inf, 800), (0, -np.inf):
+        t, x = np.append(ordinary, target).astype(dtype), np.append(0 * ordinary, x).astype(dtype)
+        with np.errstate(all="ignore"):
+            true = np.where(t == 0, 0, t * (np.log(t.astype(float)) - x))
+        got = front("kl_div", dict(input=x, target=t, reduction="none"), t, ["input"])[0]
+        np.testing.assert_allclose(got, true, rtol=8 * info.eps)

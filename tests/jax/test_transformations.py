@@ -94,14 +94,42 @@ def test_mixed_second_derivative_in_reverse_mode():
     assert mixed.tolist() == [-2, 3]
 
 
-def calls_back(function, *shape):
-    return "callback" in jax.jit(function).lower(jnp.zeros(shape)).as_text()
+def calls(function, *shape):
+    text = jax.jit(function).lower(jnp.zeros(shape)).as_text()
+    return {how for how in ("@dloss_", "callback") if how in text}
 
 
-def test_kernels_run_where_there_is_enough_work():
-    gradient = jax.grad(lambda x: J.softmax_cross_entropy(x, x).sum())
-    assert calls_back(gradient, 256, 1000) and not calls_back(gradient, 4, 10)
-    assert calls_back(jax.vmap(gradient), 10000, 10)
+def test_only_large_arrays_call_into_python():
+    by_row = jax.grad(lambda x: J.softmax_cross_entropy(x, x).sum())
+    assert calls(by_row, 4, 10) == calls(jax.vmap(by_row), 10000, 10) == {"@dloss_"}
+    assert calls(by_row, 1024, 1000) == {"callback"}
+
+
+def test_vmap_loops_over_kernels_only_for_large_slices():
+    whole = jax.vmap(jax.grad(lambda x: J.cross_entropy(x, x)))
+    assert calls(whole, 3, 2000) == {"@dloss_"} and not calls(whole, 2000, 3)
+    x = table.logits(R, 3, 2000).astype("float32")
+    for slices in x, x.T:
+        with dloss.backend("formula"):
+            wanted = jax.vmap(jax.grad(lambda x: J.cross_entropy(x, x)))(slices)
+        np.testing.assert_allclose(whole(slices), wanted, 0, 2e-5 * abs(wanted).max())
+
+
+def test_the_persistent_cache_keeps_a_program_with_native_kernels(tmp_path):
+    program = """
+        import jax, dloss.jax as J
+        hits = []
+        jax.monitoring.register_event_listener(lambda event, **_: hits.append("hits" in event))
+        x, labels = jax.numpy.array([[20.0, 0, 0]]), jax.numpy.array([0])
+        step = jax.jit(jax.grad(J.cross_entropy)).lower(x, labels)
+        hits.clear()
+        print(f"{step.compile()(x, labels).tolist()[0][0]:.3g}", any(hits))
+    """
+    settings = dict(
+        JAX_COMPILATION_CACHE_DIR=tmp_path, JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS=0
+    )
+    printed = [processes.run(program, **settings) for _ in range(2)]
+    assert printed == ["-4.12e-09 False\n", "-4.12e-09 True\n"]
 
 
 def test_export_takes_the_formula():

@@ -77,9 +77,10 @@ def _merged(axes: Sequence[Axis], arrays: int) -> list[Axis]:
     return merged or [Axis(1, (1,) * arrays)]
 
 
-def _lanes(along: Axis) -> int:
-    """The widest vectors pay only where there are registers for them, and nothing to gather."""
-    if along.size >= 32 * _WIDEST and set(along.strides) <= {0, 1} and has_avx512():
+def _lanes(along: Axis, vectors: int) -> int:
+    """The widest vectors pay only where there are registers for them, nothing to gather, and at
+    least this many of them."""
+    if along.size >= vectors * _WIDEST and set(along.strides) <= {0, 1} and has_avx512():
         return _WIDEST
     return _WIDE if along.size > _NARROW else _NARROW
 
@@ -101,7 +102,7 @@ class Elements:
         shape = np.broadcast_shapes(*(a.shape for a in arrays))
         axes = _axes(shape, [_broadcast(a.shape, a.strides, shape) for a in arrays])
         axes = _merged(axes, len(arrays))
-        return _tiled(axes, _lanes(axes[-1]), _SPAN)
+        return _tiled(axes, _lanes(axes[-1], 32), _SPAN)
 
 
 @dataclass(frozen=True)
@@ -142,7 +143,7 @@ class Rows:
             lanes = _NARROW if gathered or rows[-1].size < 16 * _WIDE else _WIDE
             grid = _tiled([*rows[:-1], classes, rows[-1]], lanes, lanes, across=True)
             return grid._replace(staged=staged)
-        return _tiled([*rows, classes], _lanes(classes), classes.size)
+        return _tiled([*rows, classes], _lanes(classes, 8), classes.size)
 
     def _staged(self, arrays: Sequence[Layout], classes: Axis, rows: Axis) -> tuple[str, ...]:
         """The arrays to transpose: none unless the first is among them."""

@@ -134,18 +134,30 @@ def log1p_ratio(e: Value) -> Value:
     return factor * _polynomial(twice_s * twice_s, scaled)
 
 
+def is_normal_or_zero(x: Value) -> Value:
+    """False for negative and subnormal numbers."""
+    return ~(x < 2.0 ** (1 - _FORMAT[x.bits][2])) | (x == 0.0)
+
+
+def normal_log(x: Value, lowered: Value | None = None) -> Value:
+    """log(x / 2^lowered), for a positive normal x. For any other x it is some finite number."""
+    integer, mantissa, bias = _FORMAT[x.bits]
+    # Split x into m·2^n with m in [0.75, 1.5), so that nothing cancels near x = 1.
+    field = (x.view(integer) - ((2 * bias - 1) << mantissa - 1)) & -(1 << mantissa)
+    m = (x.view(integer) - field).view(x.dtype)
+    unit = 2.0 ** (mantissa - (x.bits - 32))  # of n, in the field's high 32 bits
+    n = (field >> x.bits - 32).to(I32).to(x.dtype)
+    n = n if lowered is None else fma(lowered, -unit, n)
+    s = (m - 1.0) / (m + 1.0)
+    return fma(n, math.log(2) / unit, s * _polynomial(s * s, [2 * c for c in ATANH_RATIO[x.bits]]))
+
+
 def log(x: Value) -> Value:
     """The logarithm, of subnormal numbers too. At 0 it is finite, for callers to mask."""
-    integer, mantissa, bias = _FORMAT[x.bits]
+    _, mantissa, bias = _FORMAT[x.bits]
     subnormal = x < 2.0 ** (1 - bias)
-    bits = where(subnormal, x * 2.0**mantissa, x).view(integer)
-    # Split x into m·2^n with m in [0.75, 1.5), so that nothing cancels near x = 1.
-    field = (bits + (1 << (mantissa - 1))) >> mantissa
-    m = (bits - ((field - bias) << mantissa)).view(x.dtype)
-    n = (field.to(I32) - bias).to(x.dtype)
-    n = where(subnormal, n - mantissa, n)
-    s = (m - 1.0) / (m + 1.0)
-    result = fma(n, math.log(2), s * _polynomial(s * s, [2 * c for c in ATANH_RATIO[x.bits]]))
+    lifted = where(subnormal, x * 2.0**mantissa, x)
+    result = normal_log(lifted, where(subnormal, x.like(mantissa), 0.0))
     return where(x < 0.0, math.nan, where(x < math.inf, result, x))
 
 

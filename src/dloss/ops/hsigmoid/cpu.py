@@ -4,6 +4,7 @@ Sorting the keys groups the steps by node. So each row of the weight's gradient 
 thread, in one order, and written once.
 """
 
+import itertools
 import math
 from typing import Any
 
@@ -244,13 +245,26 @@ def _renumber(order: np.ndarray, node_shift: int) -> np.ndarray:
     return node[new]
 
 
-def _parts(owners: np.ndarray, rows: int) -> np.ndarray:
-    """From each step's row, sorted, to runs of rows: [first row, end, first step, end]."""
-    if len(owners) + rows < _FEW:
-        return np.array([[0, rows, 0, len(owners)]])
-    cuts = np.union1d(np.arange(_PARTS + 1) * rows // _PARTS, owners[:: len(owners) // _PARTS + 1])
-    starts = np.searchsorted(owners, cuts)
+def _parts(cuts: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    """Runs of rows, as [first row, end, first step, end], from each cut's row and first step."""
     return np.stack([cuts[:-1], cuts[1:], starts[:-1], starts[1:]], axis=1)
+
+
+def _parts_by_sample(live: np.ndarray) -> np.ndarray:
+    samples = len(live)
+    if live.size < _FEW:
+        return np.array([[0, samples, 0, np.count_nonzero(live)]])
+    cuts = np.arange(_PARTS + 1) * samples // _PARTS
+    steps = (np.count_nonzero(live[a:b]) for a, b in itertools.pairwise(cuts))
+    return _parts(cuts, np.cumsum([0, *steps]))
+
+
+def _parts_by_node(keys: np.ndarray, node_shift: int, rows: int) -> np.ndarray:
+    if len(keys) + rows < _FEW:
+        return np.array([[0, rows, 0, len(keys)]])
+    busy = keys[:: len(keys) // _PARTS + 1] >> node_shift
+    cuts = np.union1d(np.arange(_PARTS + 1) * rows // _PARTS, busy)
+    return _parts(cuts, np.searchsorted(keys, cuts << node_shift))
 
 
 def backward(
@@ -258,11 +272,12 @@ def backward(
 ) -> None:
     (x, _, weight, bias, *_), (dx, _, dweight, dbias, *_) = arrays, gradients
     keys, slopes, scale = host.numpy(saved[0]), saved[1], host.number(saved[2])
-    sample_shift, node_shift = shifts = _shifts(keys)
-    keys = keys[keys >= 0]
+    _, node_shift = shifts = _shifts(keys)
+    live = keys >= 0
+    keys = keys[live]
     given = slopes, g, np.empty(len(keys), dtype_of(slopes))
     if dx is not None:
-        parts = _parts((keys & (1 << node_shift) - 1) >> sample_shift, x.shape[0])
+        parts = _parts_by_sample(live)
         _backward(host, parts, keys, *given, weight, dx, None, x.shape[1], *shifts, 0, scale)
     if dweight is None and dbias is None:
         return
@@ -275,7 +290,7 @@ def backward(
             _sparse(host, dbias, bias, distinct),
         )
         rows = len(distinct)
-    parts = _parts(keys >> node_shift, rows)
+    parts = _parts_by_node(keys, node_shift, rows)
     _backward(host, parts, keys, *given, x, dweight, dbias, width, *shifts, 1, scale)
 
 

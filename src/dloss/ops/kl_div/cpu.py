@@ -6,10 +6,10 @@ from dloss.cpu.cursors import Tiles, inside
 from dloss.cpu.grids import Elements
 from dloss.cpu.host import Host
 from dloss.cpu.kernel import kernel
-from dloss.cpu.math import full_root_exp, log, times, where
+from dloss.cpu.math import any_lane, full_root_exp, is_normal_or_zero, log, normal_log, times, where
 from dloss.cpu.sums import new_total, report
 from dloss.cpu.tracing import traced
-from dloss.cpu.values import Value
+from dloss.cpu.values import Value, branch
 from dloss.cpu.views import View
 from dloss.ops.base import Arrays
 from dloss.ops.kl_div import Options
@@ -34,7 +34,14 @@ def _gap(x: Value, target: Value, log_target: bool) -> Value:
 
 @traced
 def _loss(x: Value, target: Value, log_target: bool) -> Value:
-    return _by_target(_gap(x, target, log_target), target, log_target)
+    def careful() -> Value:
+        return _by_target(_gap(x, target, log_target), target, log_target)
+
+    if log_target:
+        return careful()
+    quick = target * (normal_log(target) - x)
+    ordinary = (abs(quick) < math.inf) & is_normal_or_zero(target)
+    return branch(~any_lane(~ordinary), lambda: quick, careful)
 
 
 @traced
