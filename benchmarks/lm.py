@@ -136,12 +136,8 @@ def distillation(rounds: int) -> None:
     teacher, other = (3 * torch.randn(512, CLASSES) for _ in range(2))
     cases = [
         ("forward_kl", _forward_kl, "unrelated", other),
-        (
-            "forward_kl",
-            _forward_kl,
-            "close",
-            teacher + other / 30,
-        ),  # A small KL takes a third pass.
+        # A small KL takes a third pass.
+        ("forward_kl", _forward_kl, "close", teacher + other / 30),
         ("reverse_kl", lambda student, teacher: _forward_kl(teacher, student), "unrelated", other),
         ("jensen_shannon", _jensen_shannon, "unrelated", other),
     ]

@@ -18,8 +18,12 @@ REDUCTIONS = ("none", "mean", "sum")
 DTYPE_NAMES: dict[Any, str] = {np.dtype(name): name for name in NUMBERS if name != "bfloat16"}
 
 
+def dtype_name(dtype: Any) -> str:
+    return DTYPE_NAMES.get(dtype) or str(dtype).rpartition(".")[2]
+
+
 def dtype_of(array: Array) -> str:
-    return DTYPE_NAMES.get(array.dtype) or str(array.dtype).rpartition(".")[2]
+    return dtype_name(array.dtype)
 
 
 def work_dtype(*arrays: Array) -> str:

@@ -1,15 +1,11 @@
 """A Paddle tensor as checks, kernels and formulas expect an array to behave."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import paddle
 
-
-@functools.cache
-def _name(dtype: Any) -> Any:
-    return str(dtype).rpartition(".")[2]
+from dloss.cpu.arguments import name_of
 
 
 def _operator(function: Callable[..., paddle.Tensor], reflected: bool = False) -> Any:
@@ -34,7 +30,7 @@ class Array:
 
     def __init__(self, tensor: paddle.Tensor) -> None:
         self.tensor, self.shape = tensor, tuple(tensor.shape)
-        self.dtype, self.ndim = _name(tensor.dtype), len(self.shape)
+        self.dtype, self.ndim = name_of(tensor.dtype), len(self.shape)
 
     @property
     def device(self) -> Any:
@@ -48,9 +44,6 @@ class Array:
 
     def item(self) -> Any:
         return self.tensor.item()
-
-    def tolist(self) -> Any:
-        return self.tensor.tolist()
 
     def detach(self) -> "Array":
         return Array(self.tensor.detach())

@@ -26,7 +26,7 @@ from dloss.cpu.math import (
 from dloss.cpu.stages import stage, unstage
 from dloss.cpu.sums import Sum, in_row, new_row_total, new_sum, report, row_max, row_sum, two_sum
 from dloss.cpu.tracing import traced
-from dloss.cpu.values import Value, constant
+from dloss.cpu.values import Value, branch, constant
 from dloss.cpu.views import View, prefetch
 from dloss.ops.base import Arrays
 from dloss.ops.distillation import STATISTICS, Options, in_order
@@ -99,17 +99,31 @@ def _log_sum(tile: Cursor, terms: Sum, top: Value) -> Value:
     return where((abs(top) == math.inf) & (total > 1.0), math.nan, log(total))
 
 
+def _log_p(row: _Row, x: Value) -> Value:
+    return fma(where(x == row.p_top, 0.0, x - row.p_top), row.rate, -row.p_log_sum)
+
+
+def _fine_delta(row: _Row, x: Value, y: Value) -> Value:
+    """NaN for infinities, which have no exact difference."""
+    high, low = two_sum(y, -x)
+    apart = (high - row.shift[0]) + (low - row.shift[1])
+    return fma(apart, row.rate, row.p_log_sum - row.q_log_sum)
+
+
+def _all_near(delta: Value) -> Value:
+    """Then q follows from p and δ, and needs no exponential of its own."""
+    return ~any_lane(~(abs(delta) < 1.0))
+
+
 def _logs(row: _Row, x: Value, y: Value, fine: bool = True) -> tuple[Value, Value, Value]:
     """log p, log q and δ."""
-    log_p = fma(where(x == row.p_top, 0.0, x - row.p_top), row.rate, -row.p_log_sum)
+    log_p = _log_p(row, x)
     log_q = fma(where(y == row.q_top, 0.0, y - row.q_top), row.rate, -row.q_log_sum)
     rough = where(log_p == log_q, 0.0, log_q - log_p)
     if not fine:
         return log_p, log_q, rough
-    high, low = two_sum(y, -x)
-    apart = (high - row.shift[0]) + (low - row.shift[1])
-    delta = fma(apart, row.rate, row.p_log_sum - row.q_log_sum)
-    return log_p, log_q, where(delta == delta, delta, rough)  # Infinities have no exact difference.
+    delta = _fine_delta(row, x, y)
+    return log_p, log_q, where(delta == delta, delta, rough)
 
 
 def _to_middle(delta: Value) -> tuple[Value, Value, Value, Value]:
@@ -133,22 +147,37 @@ def _by(factor: Value, root: Value) -> Value:
     return times(factor, root) * root
 
 
+def _kl_terms(row: _Row, x: Value, y: Value) -> tuple[Value, Value]:
+    """A class's part of the KL, p·(e^δ − 1 − δ); and q − p."""
+    root, fine = root_exp(_log_p(row, x)), _fine_delta(row, x, y)
+    p = root * root
+
+    def close() -> tuple[Value, Value]:
+        term = p * excess(fine)
+        return term, term + fine * root * root
+
+    def anywhere() -> tuple[Value, Value]:
+        _, log_q, delta = _logs(row, x, y)
+        q, near, moment = exp(log_q), abs(delta) < 1.0, _by(delta, root)
+        term = where(near, p * excess(delta), (q - p) - moment)
+        return term, where(near, term + moment, q - p)
+
+    return branch(_all_near(fine), close, anywhere)
+
+
 @traced
 def _add(
     at: Cursor, row: _Row, x: Value, y: Value, loss: Sum, drift: Sum, centre: Sum, middle: bool
 ) -> tuple[Sum, Sum, Sum]:
     """Add a vector's part of the divergence, of Σ (q − p), and of KL(p‖m)."""
-    log_p, log_q, delta = _logs(row, x, y)
     if middle:
+        log_p, log_q, delta = _logs(row, x, y)
         p_side, _, term, difference = _to_middle(delta)
         root = root_exp(at_least(log_p, log_q))
         centre += in_row(at, _by(p_side, root_exp(log_p)))
         term, difference = term * root * root, difference * root * root
     else:
-        root, q, near = root_exp(log_p), exp(log_q), abs(delta) < 1.0
-        p, above, moment = root * root, excess(delta), _by(delta, root)
-        term = where(near, p * above, (q - p) - moment)
-        difference = where(near, term + moment, q - p)
+        term, difference = _kl_terms(row, x, y)
     return loss + in_row(at, term), drift + in_row(at, difference), centre
 
 
@@ -219,13 +248,23 @@ def _kl_slopes(
     g: Value, row: _Row, x: Value, y: Value, kl: Value, epsilon: Value | None
 ) -> tuple[Value, Value]:
     """−g·p·(δ + KL) and g·(q − p). Without `epsilon`, plain subtraction serves."""
-    log_p, log_q, delta = _logs(row, x, y, fine=epsilon is not None)
-    p_root, q_root = root_exp(log_p), root_exp(log_q)
+    p_root = root_exp(_log_p(row, x))
     gp = g * p_root * p_root
-    dy = fma(g * q_root, q_root, -gp)
-    if epsilon is not None:
-        delta = delta - epsilon
-        dy = where(abs(delta) < 1.0, gp * (delta + excess(delta)), dy)
+
+    def anywhere() -> tuple[Value, Value]:
+        _, log_q, delta = _logs(row, x, y, fine=epsilon is not None)
+        q_root = root_exp(log_q)
+        dy = fma(g * q_root, q_root, -gp)
+        if epsilon is not None:
+            delta = delta - epsilon
+            dy = where(abs(delta) < 1.0, gp * (delta + excess(delta)), dy)
+        return delta, dy
+
+    if epsilon is None:
+        delta, dy = anywhere()
+    else:
+        fine = _fine_delta(row, x, y) - epsilon
+        delta, dy = branch(_all_near(fine), lambda: (fine, gp * (fine + excess(fine))), anywhere)
     return where(p_root == 0.0, 0.0, _by(times(-g, delta + kl), p_root)), dy
 
 

@@ -19,13 +19,13 @@ def prepare(op: Operator, call: Call, settings: Any, dtype: torch.dtype | None) 
     changes: dict[str, Any] = {}
     kind = call.arrays[0].device.type
     if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
-        narrow = str(torch.get_autocast_dtype(kind)).rpartition(".")[2]
+        narrow = checks.dtype_name(torch.get_autocast_dtype(kind))
         for name in "matmul", "teacher_matmul":
             if getattr(options, name, "float64") != "float64":
                 changes[name] = narrow
         changes["dtype"] = checks.promote("float32", options.dtype)
     if dtype is not None:
-        name = str(dtype).rpartition(".")[2]
+        name = checks.dtype_name(dtype)
         changes["dtype"] = checks.check_choice("dtype", name, checks.FLOATS)
     if settings is not None:
         if not hasattr(settings, "batch_chunk_size"):

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dloss.cpu.arguments import name_of
 from dloss.ops.base import Call
 from dloss.torch.host import HOST
 from dloss.torch.linear import matmul
@@ -23,7 +24,7 @@ _LIFT = 2.0**14  # what the largest float16 slope is scaled to, a quarter of the
 
 def _empty(shape: Sequence[int], dtype: torch.dtype, like: Tensor) -> Tensor:
     if like.is_cpu:
-        return HOST.empty(shape, str(dtype).rpartition(".")[2])
+        return HOST.empty(shape, name_of(dtype))
     return like.new_empty(shape, dtype=dtype)
 
 
