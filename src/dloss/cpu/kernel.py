@@ -1,4 +1,4 @@
-"""The `kernel` decorator: plan a call once for each layout, then launch it cheaply."""
+"""The `kernel` decorator: plan a call once for each layout, and hand it to a Host."""
 
 import array
 import functools

@@ -43,8 +43,10 @@ class Operator:
 
     formula.forward(xp, *arrays, options) gives the value, and must be right under autodiff.
     formula.backward(xp, g, *arrays, options) gives a function for each array's gradient.
-    cpu.forward(host, arrays, results, options) fills `results`, and tells if an index was bad.
+    cpu.forward(host, arrays, results, options) fills `results`. An operator with indices returns
+    the `host.number` that is nonzero if one may be bad.
     cpu.backward(host, g, arrays, saved, gradients, options) fills the gradients that are not None.
+    Both must reach arrays only through kernels and the host, so that they can be recorded.
     gpu.forward and gpu.backward do the same without a host, and give NaN for a bad index.
     """
 

@@ -24,6 +24,7 @@ from dloss.torch.host import HOST, allocate, on_huge_pages
 # Saved arrays up to this many bytes are not worth freeing early, or offering to autograd's hooks.
 _SMALL = 2**17
 _MOST_SIGNATURES = 1024
+_BYTE = array.array("b", [0])
 # The types that cannot change once they are in a signature. Operators add their options'.
 CONSTANTS: set[type] = {type(None), bool, int, float, str}
 
@@ -87,7 +88,7 @@ class Shortcut:
         self.present = [a is not None for a in arrays]
         self.wanted = [a.requires_grad for a in tensors]
         self.differentiable = any(self.wanted)
-        self.saved, self.blank, self.new_value = saved, array.array("b", bytes(size)), _maker(value)
+        self.saved, self.size, self.new_value = saved, size, _maker(value)
         self.backwards: dict[Signature, Any] = {}
         results = [_stand_in(len(tensors) + 1, value), *self._saved_in(len(tensors))]
         inputs = self.arrays([_stand_in(*each) for each in enumerate(tensors)])
@@ -100,7 +101,7 @@ class Shortcut:
 
     def forward(self, tensors: Arrays, addresses: list[int]) -> tuple[Tensor, Any]:
         """The value, and the buffer of what is saved."""
-        saved, value = self.blank[:], self.new_value()
+        saved, value = _BYTE * self.size, self.new_value()
         addresses += saved.buffer_info()[0], value.data_ptr()
         if self.program.run(HOST, addresses, (tensors, saved, value)) and self.op.check_indices:
             self.op.check_indices(xp, *self.arrays(tensors), self.options)
@@ -126,7 +127,7 @@ class Shortcut:
         return gradients
 
     def _saved_in(self, buffer: int) -> list[Any]:
-        return unpacked(programs.stand_in(buffer, "uint8", (len(self.blank),)), self.saved)
+        return unpacked(programs.stand_in(buffer, "uint8", (self.size,)), self.saved)
 
     def _record(self, given: list[Tensor]) -> tuple[programs.Program | None, list[Any]]:
         if self.op.sparse and self.options.sparse:
@@ -154,4 +155,5 @@ def learn(key: Any, call: Call, tensors: Sequence[Tensor]) -> Shortcut | None:
     size = packed_size(saved)
     if size > _SMALL or list(map(id, arrays)) != list(map(id, tensors)):
         return _add(KNOWN, key, None)
-    return _add(KNOWN, key, Shortcut(call, allocate(*value, "cpu"), saved, size))
+    shortcut = Shortcut(call, allocate(*value, "cpu"), saved, size)
+    return _add(KNOWN, key, shortcut if shortcut.program else None)

@@ -21,7 +21,7 @@ class Options(NamedTuple):
 
 
 def results(arrays: Arrays, options: Options) -> list[Result]:
-    """The loss; each row's statistics; and for a mean, its divisor and its unrounded value."""
+    """The loss; each row's statistics; and for a mean, a note of its divisor and value."""
     rows = tuple(arrays[0].shape[:-1])
     loss = Result(rows if options.reduction == "none" else (), options.dtype)
     statistics = [Result(rows, checks.work_dtype(*arrays))] * STATISTICS
