@@ -14,6 +14,7 @@ from tests.numpy.front import front
 from tests.processes import run
 
 EVERYDAY = "plain", "wide rows", "narrow rows", "frozen target", "default tree"
+SCALAR = "_sort_by_digit", "_finish"
 # A triple, a processor, and its arithmetic on whole vectors of floats.
 PROCESSORS = [
     ("x86_64-unknown-linux-gnu", "haswell", r"v(mul|add|fmadd\d+)ps\s.*%ymm"),
@@ -29,7 +30,7 @@ def test_kernels_are_portable_vector_code(case, monkeypatch):
     monkeypatch.setattr(cache, "entry", lambda *args: used.add(args) or entry(*args))
     monkeypatch.setattr(Kernel, "__call__", lambda k, *args: k.plan.cache_clear() or call(k, *args))
     contract.check(front, case, "float32")
-    assert used
+    assert {body.__name__ for body, _, _ in used} - set(SCALAR)
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     for body, _, variant in used:
@@ -39,7 +40,7 @@ def test_kernels_are_portable_vector_code(case, monkeypatch):
             f"@llvm.x86.sse.{access}mxcsr" for access in ("ld", "st")
         }
         portable = re.sub(r"(?m)^(target .*|.*@llvm\.x86\.sse\..*)$", "", code)
-        for triple, name, arithmetic in () if "sort" in body.__name__ else PROCESSORS:
+        for triple, name, arithmetic in () if body.__name__ in SCALAR else PROCESSORS:
             machine = llvm.Target.from_triple(triple).create_target_machine(name, opt=2)
             assert re.search(arithmetic, machine.emit_assembly(llvm.parse_assembly(portable)))
 

@@ -15,7 +15,7 @@ class Plan:
     entry: Any  # a C function of the frame's address
     tasks: int
     cost: int  # in elements
-    geometry: array.array  # type: ignore[type-arg]
+    geometry: array.array
     layout: struct.Struct  # of the frame
     arguments: int
     summed: tuple[int, ...]  # the arguments that are Accumulators

@@ -54,7 +54,7 @@ def _launched(key: Any, fill: Pass, outputs: Sequence[Any], *inputs: Any) -> lis
     if not large and (program := programs.record(run, stand_ins)):
         key = repr((key, present, layouts))
         name = handlers.register(key, program, len(arguments), len(results))
-        return tree.unflatten(jax.ffi.ffi_call(name, results)(*arguments))
+        return jax.tree.unflatten(tree, jax.ffi.ffi_call(name, results)(*arguments))
     host = Host() if large else _OneThread()
 
     def callback(_: Any, results: list[Any], *arguments: Any) -> None:
@@ -64,7 +64,7 @@ def _launched(key: Any, fill: Pass, outputs: Sequence[Any], *inputs: Any) -> lis
                 ask_for_huge_pages(result.ctypes.data, result.nbytes)
         run(host, buffers)
 
-    return tree.unflatten(buffer_callback(callback, results)(*arguments))
+    return jax.tree.unflatten(tree, buffer_callback(callback, results)(*arguments))
 
 
 def forward(call: Call) -> list[jax.Array]:

@@ -30,7 +30,8 @@ class Array:
 
     def __init__(self, tensor: paddle.Tensor) -> None:
         self.tensor, self.shape = tensor, tuple(tensor.shape)
-        self.dtype, self.ndim = name_of(tensor.dtype), len(self.shape)
+        self.dtype: Any = name_of(tensor.dtype)
+        self.ndim = len(self.shape)
 
     @property
     def device(self) -> Any:

@@ -136,7 +136,7 @@ def _repeat(kind: Any, args: Sequence[Any], call: Callable[[], Call], backend: s
     if signature is None:
         return None
     key = kind, signature
-    shortcut = shortcuts.KNOWN.get(key, False)
+    shortcut: Any = shortcuts.KNOWN.get(key, False)
     if shortcut is False:
         shortcut = shortcuts.learn(key, call(), tensors)
     if shortcut is None:

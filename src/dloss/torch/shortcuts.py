@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._dynamo.guards import _empty_strided_cpu
+from torch._C._dynamo.guards import _empty_strided_cpu  # type: ignore[attr-defined]
 from torch.nn import Parameter
 
 from dloss.cpu import programs
@@ -138,7 +138,8 @@ class Shortcut:
             results = [_stand_in(len(given) + 1, like)]
             args: Any = self.arrays([g, *inputs]), results, self.options
             return programs.record(self.op.cpu.forward, *args), [(0, _maker(like))]
-        outputs, makers = [None] * len(inputs), []
+        outputs: list[Any] = [None] * len(inputs)
+        makers: list[Any] = []
         for i in itertools.compress(itertools.count(), self.wanted):
             like = torch.empty_like(given[i])
             outputs[i] = _stand_in(len(given) + 1 + len(makers), like)

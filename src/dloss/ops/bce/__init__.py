@@ -16,7 +16,7 @@ class Options(NamedTuple):
 
 
 def results(arrays: Arrays, options: Options) -> list[Result]:
-    """The loss and, if elements can be ignored, a back end's note of the divisor."""
+    """The loss and, if elements can be ignored, a note of the divisor."""
     x = arrays[0]
     unreduced = options.reduction == "none"
     loss = Result(x.shape, options.dtype, x) if unreduced else Result((), options.dtype)

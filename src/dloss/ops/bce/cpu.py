@@ -111,7 +111,14 @@ def forward(host: Host, arrays: Arrays, results: Arrays, options: Options) -> No
     if saved or not unreduced:
         divisor = 1 if not _divides(options) else None if saved else math.prod(x.shape)
         of_nothing = 0.0 if options.normalize else math.nan
-        finish(host, totals, None if unreduced else loss, *saved, divisor=divisor, empty=of_nothing)
+        finish(
+            host,
+            totals,
+            None if unreduced else loss,
+            saved[0] if saved else None,
+            divisor,
+            of_nothing,
+        )
     if options.normalize and unreduced:  # Only now is the divisor known.
         _forward(host, *arrays, loss, ignore, _share(host, x, saved, options))
 

@@ -16,7 +16,7 @@ class Options(NamedTuple):
 
 
 def results(arrays: Arrays, options: Options) -> list[Result]:
-    """The loss; two statistics a row; and for a mean, a back end's note of its divisor and value."""
+    """The loss; two statistics a row; and for a mean, a note of its divisor and value."""
     rows = labels.row_shape(arrays[0])
     loss = Result(rows if options.reduction == "none" else (), options.dtype)
     statistic = Result(rows, checks.work_dtype(*arrays))

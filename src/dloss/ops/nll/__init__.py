@@ -15,7 +15,7 @@ class Options(NamedTuple):
 
 
 def results(arrays: Arrays, options: Options) -> list[Result]:
-    """The loss and, for a mean, a back end's note of its divisor and value."""
+    """The loss and, for a mean, a note of its divisor and value."""
     loss = Result(labels.row_shape(arrays[0]) if options.reduction == "none" else (), options.dtype)
     return [loss, Result((2,), "float64")] if options.reduction == "mean" else [loss]
 
