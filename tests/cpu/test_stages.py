@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 
 import dloss
-from dloss.cpu.grids import STAGE_BLOCK, STAGE_ROOM
+from dloss.cpu.grids import STAGE_BLOCK
 from dloss.cpu.host import Host
 from dloss.ops import cross_entropy
 
 # 16 and 17 rows are a whole tile and a ragged one; from 512 on, tiles are twice as wide.
+# Stages hold up to 48 classes, or in a forward pass of cross entropy 128.
 SHAPES = [
-    (16, STAGE_BLOCK), (17, 5), (47, 7), (33, 48), (33, 49), (19, STAGE_ROOM), (19, STAGE_ROOM + 1),
-    (543, 10),
+    (16, STAGE_BLOCK), (17, 5), (47, 7), (33, 48), (33, 49), (19, 128), (19, 129), (543, 10),
 ]  # fmt: skip
 CALLS = {
     "labels": lambda x, t, labels: (dloss.cross_entropy, (x, labels), (0,)),

@@ -5,6 +5,7 @@ import pytest
 
 import dloss
 import dloss.jax as J
+from dloss.jax import handlers
 from tests import processes, table
 
 R = np.random.default_rng(0)
@@ -103,6 +104,24 @@ def test_only_large_arrays_call_into_python():
     by_row = jax.grad(lambda x: J.softmax_cross_entropy(x, x).sum())
     assert calls(by_row, 4, 10) == calls(jax.vmap(by_row), 10000, 10) == {"@dloss_"}
     assert calls(by_row, 1024, 1000) == {"callback"}
+
+
+def test_a_small_pass_that_needs_python_takes_the_formula():
+    def by_weight(x):
+        return jax.grad(lambda w: J.cross_entropy(x, x, w))(x[0])
+
+    assert "callback" not in calls(by_weight, 4, 5) and "callback" in calls(by_weight, 4000, 5)
+    with dloss.backend("cpu"):
+        wanted = by_weight(T[0])
+    np.testing.assert_allclose(by_weight(T[0]), wanted, 1e-5)
+
+
+def test_past_the_last_handler_kernels_are_called_from_python(monkeypatch):
+    monkeypatch.setattr(handlers, "_MOST", 0)
+    gradient = jax.grad(lambda x: J.binary_cross_entropy_with_logits(x, x * 0, None, "sum"))
+    with dloss.backend("cpu"):
+        assert calls(gradient, 3, 2, 17) == {"callback"}
+        assert (gradient(jnp.zeros((3, 2, 17))) == 0.5).all()
 
 
 def test_vmap_loops_over_kernels_only_for_large_slices():

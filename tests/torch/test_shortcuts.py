@@ -9,7 +9,7 @@ import dloss.torch as L
 from dloss.cpu.kernel import Kernel
 from dloss.ops import checks
 from dloss.torch import shortcuts
-from tests.torch.calls import assert_same, every_call, results
+from tests.torch.calls import CALLS, assert_same, every_call, results, upstream
 
 LABELS = torch.tensor([0, 3, 1, 2])
 
@@ -97,3 +97,13 @@ def test_an_option_that_changes_every_step_does_not_fill_memory(monkeypatch):
         got, wanted = (m.cross_entropy(logits(), LABELS, label_smoothing=step / 30) for m in (L, F))
         assert_same(got, wanted)
     assert len(shortcuts.KNOWN) <= 8
+
+
+@pytest.mark.parametrize("name", ["cross_entropy", "hsigmoid", "dropout"])
+def test_compiled_autograd_traces_a_repeated_call_whole(name):
+    call, compiler = CALLS[name], torch.compile(backend="aot_eager", fullgraph=True)
+    wanted, inputs = results(call.function, call.inputs()), call.inputs()
+    value = call.function(*inputs)
+    with torch._dynamo.compiled_autograd._enable(compiler):
+        value.backward(upstream(value))
+    assert_same([value, *(a.grad for a in inputs)], wanted)

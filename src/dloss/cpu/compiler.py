@@ -47,7 +47,7 @@ def _arguments(frame: Any, variant: Variant, task: Value) -> list[Any]:
     for i, slot in enumerate(variant.slots, frames.HEADER):
         if isinstance(slot, ArraySlot):
             view = _view(slot, _read(frame, i, _POINTER), geometry, work, task)
-            arguments.append(new_stage(view, variant.lanes) if slot.staged else view)
+            arguments.append(new_stage(view, variant.lanes, slot.stage) if slot.stage else view)
         elif isinstance(slot, str):
             arguments.append(_read(frame, i) if slot == "int" else _read(frame, i, F64).to(work))
         else:

@@ -18,7 +18,7 @@ class ArraySlot(NamedTuple):
     last_stride: int | None  # compiled in if it is 0 or 1
     integer: bool  # read as int64 rather than as a float
     summed: bool  # an Accumulator: its strides are preceded by the size of one of its planes
-    staged: bool  # a Stage
+    stage: int  # if it is a Stage, the classes that it has room for
 
 
 class Variant(NamedTuple):

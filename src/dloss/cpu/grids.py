@@ -1,8 +1,9 @@
 """Lay a kernel's arrays out on one grid, with as few axes as their strides allow."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import NamedTuple
 
 import numpy as np
@@ -17,8 +18,7 @@ _SHORT = 8
 _NARROW, _WIDE, _WIDEST = 16, 32, 64
 # Up to this many classes, gathering rows into lanes beats folding each row's lanes.
 _FEW_CLASSES = 28
-# A stage transposes this many classes at a time, and has room for this many.
-STAGE_BLOCK, STAGE_ROOM = 4, 128
+STAGE_BLOCK = 4  # classes that a stage transposes at a time
 
 
 class Layout(NamedTuple):
@@ -40,7 +40,7 @@ class Grid(NamedTuple):
     shape: tuple[int, ...] = ()  # empty if the kernel indexes its arrays itself
     span: int = 0
     across: bool = False
-    staged: tuple[str, ...] = ()
+    stages: Mapping[str, int] = MappingProxyType({})  # by name, the classes that each has room for
 
     @property
     def pieces(self) -> int:
@@ -116,7 +116,7 @@ class Rows:
 
     per_class: tuple[str, ...] = ()
     staged: tuple[str, ...] = ()
-    staged_classes: int = 48  # the most for which that pays; at most STAGE_ROOM
+    staged_classes: int = 48  # the most for which that pays. Each takes up to 256 bytes of stack.
 
     def arrange(self, arrays: Sequence[Layout]) -> Grid:
         shape = arrays[0].shape
@@ -142,7 +142,7 @@ class Rows:
             gathered = not staged and rows[-1].strides[0] != 1
             lanes = _NARROW if gathered or rows[-1].size < 16 * _WIDE else _WIDE
             grid = _tiled([*rows[:-1], classes, rows[-1]], lanes, lanes, across=True)
-            return grid._replace(staged=staged)
+            return grid._replace(stages=dict.fromkeys(staged, self.staged_classes))
         return _tiled([*rows, classes], _lanes(classes, 8), classes.size)
 
     def _staged(self, arrays: Sequence[Layout], classes: Axis, rows: Axis) -> tuple[str, ...]:

@@ -71,7 +71,7 @@ class Kernel:
         for i, strides in zip(arrays, grid.strides, strict=True):
             dtype = name_of(kinds[i][0])
             last = strides[-1] if strides[-1] in (0, 1) else None
-            roles = self.names[i] in self.integers, i in summed, self.names[i] in grid.staged
+            roles = self.names[i] in self.integers, i in summed, grid.stages.get(self.names[i], 0)
             slots[i] = ArraySlot(dtype, len(strides), last, *roles)
             geometry += [summed[i], *strides] if i in summed else strides
         double = any(slots[i].dtype == "float64" for i in arrays)

@@ -45,7 +45,8 @@ class Program:
     verdict: int | None  # the word that holds what the pass returns
 
     def run(self, host: Host, table: list[int], memory: Any) -> bool:
-        """Tell whether the pass returns a nonzero number. `memory` owns the buffers."""
+        """Tell whether the pass returns a nonzero number. It uses up `table`, whose buffers
+        `memory` owns."""
         words = self.words[:]
         own = words.buffer_info()[0]
         table.append(own)

@@ -12,7 +12,7 @@ from llvmlite import ir
 
 from dloss.cpu.cursors import Cursor
 from dloss.cpu.dtypes import STORAGE, encode
-from dloss.cpu.grids import STAGE_BLOCK, STAGE_ROOM
+from dloss.cpu.grids import STAGE_BLOCK
 from dloss.cpu.math import at_most
 from dloss.cpu.tracing import traced
 from dloss.cpu.values import Value, bits_of, branch, constant, emit, for_range, stack_slot
@@ -47,8 +47,8 @@ class Stage:
         self.store(at.index[-2], encode(value, self.home.dtype).spread(at.lanes))
 
 
-def new_stage(home: View, lanes: int) -> Stage:
-    room = stack_slot(ir.ArrayType(ir.VectorType(STORAGE[home.dtype], lanes), STAGE_ROOM))
+def new_stage(home: View, lanes: int, classes: int) -> Stage:
+    room = stack_slot(ir.ArrayType(ir.VectorType(STORAGE[home.dtype], lanes), classes))
     return Stage(home, Value(room))
 
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import hashlib
+import threading
 from typing import Any
 
 import jax
@@ -21,6 +22,8 @@ _DATA = 3  # in XLA_FFI_Buffer
 
 _I32, _I64, _POINTER = ir.IntType(32), ir.IntType(64), ir.PointerType()
 _registered: dict[str, Any] = {}  # what each handler's code and addresses live in
+_MOST = 4096  # XLA never lets go of a handler, and each takes two memory mappings.
+_lock = threading.Lock()
 
 
 class _Builder(ir.IRBuilder):
@@ -76,13 +79,14 @@ def _module(program: Program, arguments: int, results: int) -> ir.Module:
     return module
 
 
-def register(key: str, program: Program, arguments: int, results: int) -> str:
-    """The handler's name. `key` must determine the program, and be the same in every process, so
-    that JAX's persistent cache can keep what calls it."""
+def register(key: str, program: Program, arguments: int, results: int) -> str | None:
+    """The handler's name, or None if there are too many. `key` must determine the program, and be
+    the same in every process, so that JAX's persistent cache can keep what calls it."""
     name = f"dloss_{hashlib.sha256(key.encode()).hexdigest()[:32]}"
-    if name not in _registered:
-        module = llvm.parse_assembly(str(_module(program, arguments, results)))
-        entry, engine = cache.load(target.machine().emit_object(module))
-        if _registered.setdefault(name, (program, engine))[1] is engine:  # Threads may race.
+    with _lock:
+        if name not in _registered and len(_registered) < _MOST:
+            module = llvm.parse_assembly(str(_module(program, arguments, results)))
+            entry, engine = cache.load(target.machine().emit_object(module))
             jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(entry))
-    return name
+            _registered[name] = program, engine
+        return name if name in _registered else None

@@ -36,8 +36,9 @@ def nothing_saved(call: Call) -> jax.Array:
     return jnp.zeros(packed_size(_saved(call), _START), jnp.uint8)
 
 
-def _launched(key: Any, fill: Pass, outputs: Sequence[Any], *inputs: Any) -> list[Any]:
-    """Run a pass: natively if it is small and can be recorded, or else by a call into Python."""
+def _launched(key: Any, fill: Pass, outputs: Arrays, inputs: Arrays, instead: Any = None) -> Any:
+    """Run a pass natively if it is small and can be recorded. Otherwise call `instead()` if it is
+    given, or else have XLA call into Python."""
     (results, tree), arguments = jax.tree.flatten(list(outputs)), jax.tree.leaves(inputs)
     present = [i for i, a in enumerate((*inputs, *outputs)) if a is not None]
     first, count = len(inputs), len(inputs) + len(outputs)
@@ -53,8 +54,10 @@ def _launched(key: Any, fill: Pass, outputs: Sequence[Any], *inputs: Any) -> lis
     stand_ins = [programs.stand_in(i, *layout) for i, layout in enumerate(layouts)]
     if not large and (program := programs.record(run, stand_ins)):
         key = repr((key, present, layouts))
-        name = handlers.register(key, program, len(arguments), len(results))
-        return jax.tree.unflatten(tree, jax.ffi.ffi_call(name, results)(*arguments))
+        if name := handlers.register(key, program, len(arguments), len(results)):
+            return jax.tree.unflatten(tree, jax.ffi.ffi_call(name, results)(*arguments))
+    if instead is not None:
+        return instead()
     host = Host() if large else _OneThread()
 
     def callback(_: Any, results: list[Any], *arguments: Any) -> None:
@@ -78,11 +81,14 @@ def forward(call: Call) -> list[jax.Array]:
 
     shapes = (shape, jnp.dtype(dtype)), ((packed_size(layout, _START),), np.uint8)
     results = [jax.ShapeDtypeStruct(*each) for each in shapes]
-    value, saved = _launched((op.name, options), fill, results, *arrays)
+    value, saved = _launched((op.name, options), fill, results, arrays)
     return [value, saved.at[0].set(1)]
 
 
-def backward(call: Call, saved: jax.Array, g: jax.Array, wanted: Sequence[bool]) -> list[Any]:
+def backward(
+    call: Call, saved: jax.Array, g: jax.Array, wanted: Sequence[bool], instead: Any
+) -> list[Any]:
+    """`instead`, unless it is None, gives the gradients if the kernels would need Python."""
     op, arrays, options = call
     layout = _saved(call)
 
@@ -95,4 +101,4 @@ def backward(call: Call, saved: jax.Array, g: jax.Array, wanted: Sequence[bool])
         jax.ShapeDtypeStruct(a.shape, a.dtype) if want else None
         for a, want in zip(arrays, wanted, strict=True)
     ]
-    return _launched((op.name, options, "backward"), fill, outputs, saved, g, *arrays)
+    return _launched((op.name, options, "backward"), fill, outputs, (saved, g, *arrays), instead)

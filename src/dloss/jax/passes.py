@@ -15,8 +15,7 @@ from dloss.jax.opaque import NOT_LOCAL, Opaque
 from dloss.jax.sharding import mesh_of
 from dloss.ops.base import Arrays, Call, Operator
 
-# Its backward pass calls into Python, which a kernel repays from roughly this many elements.
-_WORTH_A_KERNEL = {"hsigmoid_loss": 2**12}
+_WORTH_PYTHON = 2**12  # the elements from which a kernel repays a call into Python, roughly
 
 
 class Plan(NamedTuple):
@@ -34,12 +33,12 @@ class Plan(NamedTuple):
     def takes_kernel(self, arrays: Arrays) -> bool:
         if self.backend != "auto":
             return self.backend == "cpu"
-        size = math.prod(self.op.results(arrays, self.options)[0].shape), arrays[0].size
-        return (
-            jax.default_backend() == "cpu"
-            and all(isinstance(n, int) for n in size)  # An exported size may be a symbol.
-            and max(size) >= _WORTH_A_KERNEL.get(self.op.name, 1)
-        )
+        known = all(isinstance(n, int) for n in self.sizes(arrays))  # Export may give a symbol.
+        return known and jax.default_backend() == "cpu"
+
+    def sizes(self, arrays: Arrays) -> tuple[Any, Any]:
+        """The value's and the input's."""
+        return math.prod(self.op.results(arrays, self.options)[0].shape), arrays[0].size
 
     def evaluate(self, arrays: Arrays) -> jax.Array:
         return self.finish(self.op.evaluate(jnp, arrays, self.options))
@@ -86,7 +85,10 @@ def _forward(plan: Plan, arrays: Arrays) -> list[Any]:
 
 def _backward(plan: Plan, arrays: Arrays, saved: Any, g: jax.Array, wanted: list[bool]) -> Arrays:
     def kernel(arrays: Arrays, saved: jax.Array, g: jax.Array) -> Arrays:
-        return kernels.backward(plan.on(arrays), saved, jnp.expand_dims(g, plan.summed), wanted)
+        small = plan.backend == "auto" and max(plan.sizes(arrays)) < _WORTH_PYTHON
+        formula = (lambda: plan.differentiate(arrays, g, wanted)) if small else None
+        spread = jnp.expand_dims(g, plan.summed)
+        return kernels.backward(plan.on(arrays), saved, spread, wanted, formula)
 
     return plan.opaque(
         "backward",

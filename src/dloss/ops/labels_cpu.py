@@ -37,16 +37,11 @@ def is_label(at: Cursor, label: Value) -> Value:
 
 @traced
 def pick_along(view: View, tile: Cursor, label: Value, valid: Value) -> Value:
-    """With `pick_across`, gives each row's element at its label, or 0. This one serves one row."""
+    """A single row's element at its label, or 0. Rows across lanes start at 0, and take theirs
+    through `with_label`: a choice in every vector is cheaper than gathering."""
     return (
         constant(0, view.work).spread(tile.lanes) if tile.across else pick(view, tile, label, valid)
     )
-
-
-@traced
-def pick_across(at: Cursor, label: Value, x: Value, picked: Value) -> Value:
-    """Across lanes, a choice in every vector is cheaper than gathering."""
-    return with_label(at, label, x, picked)
 
 
 @traced

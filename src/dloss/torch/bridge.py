@@ -26,8 +26,9 @@ def _remembered(ctx: Any) -> tuple[Call, str, Arrays]:
 
 
 def _gradients(
-    call: Call, backend: str, saved: Arrays, g: torch.Tensor, wanted: Sequence[bool]
+    call: Call, backend: str, saved: Any, g: torch.Tensor, wanted: Sequence[bool]
 ) -> Sequence[Any]:
+    """`saved` is None if the back end's is out of reach."""
     op, arrays, options = call
     if op.linear:
         rest = arrays[1:]
@@ -37,8 +38,9 @@ def _gradients(
         engine = routes.engine_for(backend, arrays)
     if route == routes.TRACED and op.sparse and options.sparse and routes.is_concrete(g):
         route = routes.DIRECT
-    private = saved and not isinstance(saved[0], torch.Tensor)
-    if torch.is_grad_enabled() or route == routes.AUTODIFF or (route == routes.TRACED and private):
+    if route == routes.TRACED and saved and not isinstance(saved[0], torch.Tensor):
+        saved = None  # A graph holds only tensors.
+    if torch.is_grad_enabled() or route == routes.AUTODIFF or saved is None:
         engine = "formula"  # This pass is itself being differentiated, transformed or traced.
     elif route == routes.TRACED and engine != "formula":
         return library.backward(call, backend, saved, g, wanted)
@@ -77,7 +79,7 @@ class DlossRepeated(torch.autograd.Function):
             if gradients is not None:
                 return None, *gradients
         call = Call(shortcut.op, shortcut.arrays(tensors), shortcut.options)
-        saved = unpacked(saved, shortcut.saved)
+        saved = None if routes.watched() else unpacked(saved, shortcut.saved)
         found = _gradients(call, backend, saved, g, shortcut.arrays(shortcut.wanted))
         return None, *itertools.compress(found, shortcut.present)
 

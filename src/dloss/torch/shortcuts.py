@@ -100,7 +100,7 @@ class Shortcut:
         return tuple([next(given) if present else None for present in self.present])
 
     def forward(self, tensors: Arrays, addresses: list[int]) -> tuple[Tensor, Any]:
-        """The value, and the buffer of what is saved."""
+        """The value, and the buffer of what is saved. It uses up `addresses`."""
         saved, value = _BYTE * self.size, self.new_value()
         addresses += saved.buffer_info()[0], value.data_ptr()
         if self.program.run(HOST, addresses, (tensors, saved, value)) and self.op.check_indices:

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from dloss.cpu.cursors import Cursor, Tiles, next_tile
-from dloss.cpu.grids import STAGE_ROOM, Rows
+from dloss.cpu.grids import Rows
 from dloss.cpu.host import Host
 from dloss.cpu.kernel import kernel
 from dloss.cpu.math import (
@@ -29,7 +29,6 @@ from dloss.ops.labels import class_axis
 from dloss.ops.labels_cpu import (
     add_row,
     is_label,
-    pick_across,
     pick_along,
     put_label,
     read_labels,
@@ -49,7 +48,7 @@ from dloss.ops.softmax.rows_cpu import (
 
 _ROWS = Rows(per_class=("w", "dw"), staged=("x", "t", "dx", "dt"))
 # Forward has more to do once a row, which lanes do for many rows at once.
-_FORWARD_ROWS = replace(_ROWS, staged_classes=STAGE_ROOM)
+_FORWARD_ROWS = replace(_ROWS, staged_classes=128)
 
 
 @traced
@@ -89,7 +88,7 @@ def _forward_labels(
             prefetch(x, next_tile(at))
             logit = in_row(at, x[at], -math.inf)
             rest, ties = add_exp(rest, ties, logit, top)
-            picked = pick_across(at, label, logit, picked)
+            picked = with_label(at, label, logit, picked)
         root = root_of(tile, rest, ties, top)
         loss = times(a, below(picked, top)) + log1p_rest(a, root)
         loss = where(kept, loss, 0.0)
