@@ -14,6 +14,9 @@ from dloss.cpu.frames import SHARES
 from dloss.cpu.plans import Plan
 
 _POOL_GRAIN = 2**17  # elements that make work worth sharing with a sleeping thread
+# Elements in a share of large work. Threads take shares in turn, which evens out their loads, and
+# are seldom in the same huge page.
+_SHARE = 2**21
 _HUGE_PAGE = 2 << 20
 HUGE = 2 * _HUGE_PAGE  # the least size that is sure to hold a whole huge page
 
@@ -68,7 +71,7 @@ class Host:
         address = words.buffer_info()[0] + 8 * first
         shared = plan.tasks > 1 and (self.team is not None or plan.cost >= _POOL_GRAIN)
         if shared and (count := self.threads()) > 1:
-            words[first + SHARES] = min(count, plan.tasks)
+            words[first + SHARES] = min(max(count, plan.cost // _SHARE), plan.tasks)
             threads.run(plan.entry, address, count, self.team, (plan, words, memory))
         else:
             plan.entry(address)

@@ -5,7 +5,6 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-import array_api_compat as compat
 import numpy as np
 
 Array = Any  # any framework's
@@ -31,7 +30,7 @@ def device(x: Array) -> Any:
 
 def constant(xp: Namespace, x: Array) -> Array:
     """`x`, hidden from autodiff."""
-    if compat.is_jax_namespace(xp):
+    if xp.__name__ == "jax.numpy":
         import jax
 
         return jax.lax.stop_gradient(x)
@@ -41,17 +40,17 @@ def constant(xp: Namespace, x: Array) -> Array:
 def add_rows(xp: Namespace, count: int, rows: Array, values: Array) -> Array:
     """`count` rows of zeros, with each of `values` added to its row."""
     sums = xp.zeros((count, *values.shape[1:]), dtype=values.dtype, device=device(values))
-    if compat.is_numpy_namespace(xp):
+    if xp is np:
         wide = sums.astype(np.longdouble)
         np.add.at(wide, rows, values)
         return wide.astype(values.dtype)
-    if compat.is_jax_namespace(xp):
+    if xp.__name__ == "jax.numpy":
         return sums.at[rows].add(values)
     return sums.index_add(0, rows, values)
 
 
 def total(xp: Namespace, x: Array, axis: Any = None, keepdims: bool = False) -> Array:
-    if compat.is_numpy_namespace(xp):  # It sums pairwise only along the last axis in memory.
+    if xp is np:  # It sums pairwise only along the last axis in memory.
         return np.sum(x, axis, np.longdouble, keepdims=keepdims).astype(x.dtype)
     return xp.sum(x, axis=axis, keepdims=keepdims)
 
