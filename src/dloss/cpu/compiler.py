@@ -47,6 +47,8 @@ def _arguments(frame: Any, variant: Variant, task: Value) -> list[Any]:
     for i, slot in enumerate(variant.slots, frames.HEADER):
         if isinstance(slot, ArraySlot):
             view = _view(slot, _read(frame, i, _POINTER), geometry, work, task)
+            if isinstance(view, View) and variant.ndim and not variant.across:
+                view = replace(view, streamed=True)
             arguments.append(new_stage(view, variant.lanes, slot.stage) if slot.stage else view)
         elif isinstance(slot, str):
             arguments.append(_read(frame, i) if slot == "int" else _read(frame, i, F64).to(work))

@@ -27,6 +27,9 @@ from dloss.cpu.values import (
     stack_slot,
 )
 
+# Bytes between fetching and use. Some processors' own prefetchers stop at every 4 KiB.
+_AHEAD = 2048
+
 
 @dataclass(frozen=True)
 class View:
@@ -40,6 +43,7 @@ class View:
     strides: tuple[Any, ...]  # in elements; the last is a Python int if it is 0 or 1
     dtype: str
     work: Any
+    streamed: bool = False  # walked from end to end, so that what follows a vector is used soon
 
     @property
     def shared(self) -> bool:
@@ -74,6 +78,16 @@ class View:
         first = replace(self, address=Value(self.pointer(offset)))
         return [first.pointer(self.strides[-1] * k) for k in lanes]
 
+    def fetch(self, offset: Value, count: int, locality: int) -> None:
+        """Hint at `count` elements, for the first cache if `locality` is 3 or the second if 2."""
+        for start in range(0, count, CACHE_LINE * 8 // bits_of(STORAGE[self.dtype])):
+            pointer = self.pointer(offset + start)
+            call("llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(locality), I32(1))
+
+    def _fetch_ahead(self, offset: Value, at: Cursor) -> None:
+        if self.streamed:
+            self.fetch(offset + _AHEAD * 8 // bits_of(STORAGE[self.dtype]), at.lanes, 3)
+
     def __getitem__(self, key: Any) -> Any:
         offset, at = self.locate(key)
         if at is None:
@@ -85,6 +99,7 @@ class View:
             if not self.contiguous:
                 return gather(self._lane_pointers(offset, at, full), element)
             if full:
+                self._fetch_ahead(offset, at)
                 return Value(b.load(self.pointer(offset), align=size, typ=vector))
             operands = self.pointer(offset), I32(size), at.mask().llvm, vector(None)
             return Value(call(f"llvm.masked.load.{mangled(vector)}.p0", vector, *operands))
@@ -105,6 +120,7 @@ class View:
                 for k, pointer in reversed(list(enumerate(self._lane_pointers(offset, at, full)))):
                     b.store(stored.lane(k).llvm, pointer)
             elif full:
+                self._fetch_ahead(offset, at)
                 b.store(stored.llvm, self.pointer(offset), align=size)
             else:
                 operands = stored.llvm, self.pointer(offset), I32(size), at.mask().llvm
@@ -155,7 +171,4 @@ def prefetch(view: View | None, key: Any) -> None:
     """Hint that `view[key]` is needed soon. Any index is safe."""
     if isinstance(view, View) and view.contiguous:
         offset, at = view.locate(key)
-        per_line = CACHE_LINE * 8 // bits_of(STORAGE[view.dtype])
-        for start in range(0, at.lanes if at else 1, per_line):
-            pointer = view.pointer(offset + start)
-            call("llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(2), I32(1))
+        view.fetch(offset, at.lanes if at else 1, 2)
