@@ -85,6 +85,21 @@ def test_options_may_change_between_compiled_calls():
         assert_same(got, wanted, 0)
 
 
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda x, w: L.cross_entropy(x @ w.T, labels(x)),
+        lambda x, w: L.linear_cross_entropy(x, w, labels(x)),
+    ],
+)
+def test_one_graph_under_autocast(loss):
+    inputs = [a.requires_grad_() for a in torch.rand(2, 5, 3).unbind()]
+    eager = torch.autocast("cpu")(loss)
+    compiled = torch.autocast("cpu")(torch.compile(loss, backend="aot_eager", fullgraph=True))
+    assert compiled(*inputs).dtype == torch.float32
+    assert_same(results(compiled, inputs), results(eager, inputs), 0)
+
+
 def test_compiled_formula_and_func():
     call = CALLS["cross_entropy_smoothed"]
     wanted = results(call.function, call.inputs())
@@ -129,6 +144,8 @@ def test_export(call):
 
 @pytest.mark.parametrize("strict", [False, True])
 def test_an_exported_network_survives_a_file(strict):
+    if strict and torch.__version__ < "2.12":
+        pytest.skip("strict export cannot take a custom tree")
     network, x, file = Network(), torch.randn(6, 3, requires_grad=True), io.BytesIO()
     torch.export.save(torch.export.export(network, (x,), strict=strict).run_decompositions(), file)
     file.seek(0)

@@ -49,7 +49,10 @@ def shrink(config_class, **options):
             sizes[name] = shrink(type(part)).to_dict()
     if "is_decoder" in known:
         sizes["is_decoder"] = True
-    return config_class(**sizes | options)
+    config = config_class(**sizes | options)
+    if not hasattr(config, "pad_token_id"):  # transformers 5.0's Phi reads it, but lacks it.
+        config.pad_token_id = None
+    return config
 
 
 def tiny(family="llama", **options):

@@ -101,6 +101,12 @@ class Call(NamedTuple):
     options: Any
 
 
+def replaced(options: Any, **changes: Any) -> Any:
+    """`options._replace(**changes)`, which PyTorch 2.8 cannot compile."""
+    fields = zip(type(options)._fields, options, strict=True)
+    return type(options)(*[changes.get(name, value) for name, value in fields])
+
+
 def _widened(xp: Namespace, arrays: Arrays) -> list[Array | None]:
     work = getattr(xp, work_dtype(*arrays))
     return [cast(xp, a, work) if a is not None and dtype_of(a) in FLOATS else a for a in arrays]

@@ -15,11 +15,14 @@ REDUCTIONS = ("none", "mean", "sum")
 
 
 # A front end may list its dtypes here: spelling one out is slow beside a small call.
-DTYPE_NAMES: dict[Any, str] = {np.dtype(name): name for name in NUMBERS if name != "bfloat16"}
+DTYPE_NAMES: dict[Any, str] = {}
+# Kept apart, as PyTorch 2.8's compiler cannot read a dict that has NumPy's dtypes as keys.
+_NUMPY_NAMES = {np.dtype(name): name for name in NUMBERS if name != "bfloat16"}
 
 
 def dtype_name(dtype: Any) -> str:
-    return DTYPE_NAMES.get(dtype) or str(dtype).rpartition(".")[2]
+    names = _NUMPY_NAMES if isinstance(dtype, np.dtype) else DTYPE_NAMES
+    return names.get(dtype) or str(dtype).rpartition(".")[2]
 
 
 def dtype_of(array: Array) -> str:

@@ -8,7 +8,7 @@ import torch
 
 from dloss.backends import choice
 from dloss.cpu.packing import unpacked
-from dloss.ops.base import Arrays, Call, Operator
+from dloss.ops.base import Arrays, Call, Operator, replaced
 from dloss.torch import engines, library, routes, shortcuts
 
 
@@ -186,10 +186,9 @@ _run_outside_graph = torch._disable_dynamo(_run)
 
 def _as_loss(call: Call) -> Call:
     """Like PyTorch's losses, give float32 under autocast. The inputs need no cast for that."""
-    if call.options.dtype in ("float16", "bfloat16") and isinstance(call.arrays[0], torch.Tensor):
-        kind = call.arrays[0].device.type
-        if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
-            return Call(call.op, call.arrays, call.options._replace(dtype="float32"))
+    x, half = call.arrays[0], call.options.dtype in ("float16", "bfloat16")
+    if half and isinstance(x, torch.Tensor) and routes.autocasts(x.device.type):
+        return Call(call.op, call.arrays, replaced(call.options, dtype="float32"))
     return call
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from dloss.ops.base import Arrays, Call, SparseRows
+from dloss.ops.base import Arrays, Call, SparseRows, replaced
 from dloss.torch import namespace as xp
 from dloss.torch import routes
 from dloss.torch.host import HOST, allocate
@@ -48,7 +48,7 @@ def backward(
     op, arrays, options = call
     if engine == "formula":
         if op.sparse and not routes.is_concrete(g):
-            options = options._replace(sparse=False)
+            options = replaced(options, sparse=False)
         gradients = op.differentiate(xp, g, arrays, options, wanted)
     elif op.driver:
         gradients = op.driver.backward(call, engine, saved, g, wanted)

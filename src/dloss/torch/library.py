@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from dloss.ops.base import Arrays, Call, Operator
+from dloss.ops.base import Arrays, Call, Operator, replaced
 from dloss.ops.checks import dtype_of
 from dloss.torch import engines, onnx, routes
 from dloss.torch.host import allocate
@@ -27,7 +27,7 @@ def backward(
 ) -> list[Any]:
     """Gradients are dense here: a traced graph cannot hold a sparse one."""
     op, arrays, options = call
-    options = options._replace(sparse=False) if op.sparse else options
+    options = replaced(options, sparse=False) if op.sparse else options
     run = getattr(torch.ops.dloss, f"{op.name}_backward").default
     gradients = list(run(g, list(saved), list(wanted), *arrays, *options, backend))
     return [gradients.pop(0) if want else None for want in wanted]

@@ -37,6 +37,12 @@ def watched() -> bool:
     return is_compiling() or transformed() or recording()
 
 
+def autocasts(kind: str) -> bool:
+    """Whether autocast is on for a type of device. PyTorch 2.8 cannot compile the general check."""
+    available = kind in ("cpu", "cuda") or torch.amp.is_autocast_available(kind)
+    return available and torch.is_autocast_enabled(kind)
+
+
 def plain_cpu(arrays: Arrays) -> bool:
     """Whether these are CPU tensors whose memory holds just what they stand for."""
     try:
@@ -54,7 +60,7 @@ def plain_cpu(arrays: Arrays) -> bool:
 
 
 def check_tensors(op: Operator, arrays: Arrays) -> None:
-    for name, a in zip(op.arrays, arrays, strict=False):
+    for name, a in zip(op.arrays[: len(arrays)], arrays, strict=True):
         if a is None:
             continue
         if not isinstance(a, torch.Tensor):

@@ -27,7 +27,8 @@ def links_on(tree: Tree, like: Tensor) -> Tensor:
     """The links on a tensor's device, where they are copied only once."""
     # Strict export would keep a NumPy array's shape and lose its values. `torch.compile` must
     # take the array as an input, since it would not notice that a constant had changed.
-    if torch.compiler.is_dynamo_compiling() and torch.compiler.is_exporting():
+    # PyTorch 2.8's `is_exporting()` is true under `torch.compile` too, but its flag is right.
+    if torch.compiler.is_dynamo_compiling() and torch.compiler._is_exporting_flag:
         return _copy_on(tree, like.device).clone()  # It cannot inspect the constant itself.
     if routes.is_concrete(like):
         return _copy_on(tree, like.device)

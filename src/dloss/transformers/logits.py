@@ -27,6 +27,7 @@ _READERS = {
     *("detach", "cpu"),
 }
 _DATA: Any = Tensor.data
+_GRAD: Any = Tensor.grad
 _WATCHERS = Tensor.retain_grad, Tensor.register_hook, torch.autograd.grad, torch.autograd.backward
 
 
@@ -55,7 +56,8 @@ class Logits(Tensor):
                 raise RuntimeError("dloss cannot set the data of deferred logits; clone them first")
             if getattr(func, "__name__", None) in _READERS or func == _DATA.__get__:
                 args = tree_map_only(Logits, aten.alias, args)
-            elif func in _WATCHERS:
+            # An older `backward(inputs=[logits])` asks nothing here, so its result is refused.
+            elif func in _WATCHERS or (func == _GRAD.__get__ and args[0].retains_grad):
                 _watch(func, args, kwargs)
             return func(*args, **kwargs)
 

@@ -111,7 +111,7 @@ def backward(
     g = unreduce(xp, g, options.reduction, paths.rows_kept)[..., None]
     dz = xp.where(moving, g, 0.0) * sigmoid(xp, u) * (1 - 2 * cast(xp, paths.bit, u.dtype))
 
-    def by_node(steps: Array) -> Array | SparseRows:
+    def by_node(steps: Array) -> "Array | SparseRows":
         shape = (weight.shape[0], *steps.shape[2:])
         if options.sparse:
             distinct, rank = xp.unique_inverse(paths.node[paths.live])

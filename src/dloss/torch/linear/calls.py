@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from dloss.ops import checks, heads
-from dloss.ops.base import Call, Operator
+from dloss.ops.base import Call, Operator, replaced
 from dloss.ops.linear_cross_entropy import formula, of_logits
 from dloss.torch import namespace as xp
 from dloss.torch import routes
@@ -18,7 +18,7 @@ def prepare(op: Operator, call: Call, settings: Any, dtype: torch.dtype | None) 
     options = call.options
     changes: dict[str, Any] = {}
     kind = call.arrays[0].device.type
-    if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+    if routes.autocasts(kind):
         narrow = checks.dtype_name(torch.get_autocast_dtype(kind))
         for name in "matmul", "teacher_matmul":
             if getattr(options, name, "float64") != "float64":
@@ -31,7 +31,7 @@ def prepare(op: Operator, call: Call, settings: Any, dtype: torch.dtype | None) 
         if not hasattr(settings, "batch_chunk_size"):
             raise TypeError(f"options must be a LinearCrossEntropyOptions, got {settings!r}")
         changes["chunk"] = heads.check_chunk("options.batch_chunk_size", settings.batch_chunk_size)
-    return Call(op, call.arrays, options._replace(**changes))
+    return Call(op, call.arrays, replaced(options, **changes))
 
 
 def trained(a: Tensor | None) -> bool:
@@ -46,7 +46,7 @@ def with_ahead(call: Call) -> Call:
     due = [i for i, a in enumerate(call.arrays) if trained(a)]
     if call.options.reduction == "none" and any(i % 3 for i in due):
         return call
-    return Call(call.op, call.arrays, call.options._replace(ahead=sum(2**i for i in due)))
+    return Call(call.op, call.arrays, replaced(call.options, ahead=sum(2**i for i in due)))
 
 
 def can_sweep(call: Call) -> bool:
