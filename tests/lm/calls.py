@@ -104,7 +104,7 @@ def _log_probs(**options):
         found = m.linear_log_probs(
             x, w, TARGET.to(x.device), linear_bias=b, options=CHUNKS, **options
         )
-        return torch.stack(found[:3])
+        return torch.stack(tuple(found)[:3])
 
     return call, head
 

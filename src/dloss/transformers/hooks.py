@@ -23,7 +23,10 @@ class NotFusedWarning(UserWarning):
 
 
 class _Running(threading.local):
-    outcome: Outcome | None = None  # of this thread's call with labels, while there is one
+    def __init__(self) -> None:
+        # Of this thread's call with labels, while there is one. Older compilers would take a
+        # default in the class for the value.
+        self.outcome: Outcome | None = None
 
 
 _running = _Running()
@@ -41,7 +44,8 @@ def _in_one_graph() -> bool:
 
 
 def _may_defer() -> bool:
-    return not (torch.compiler.is_exporting() or (is_dynamo_compiling() and _in_one_graph()))
+    # A strict export is one graph, and older compilers take `is_exporting()` for always true.
+    return not (_in_one_graph() if is_dynamo_compiling() else torch.compiler.is_exporting())
 
 
 @torch.compiler.assume_constant_result
