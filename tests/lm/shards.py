@@ -116,7 +116,7 @@ def no_logits_travel(mesh):
         patch.setattr(dist, "all_gather", gather)
         L.cross_entropy(z, target, label_smoothing=0.1).backward()
         L.linear_cross_entropy(x.requires_grad_(), w, target).backward()
-    assert max(sizes) == x.numel()  # the features' gradient
+    assert max(sizes) == x.numel(), sizes  # the features' gradient
     assert (z.grad.placements, w.grad.placements) == (z.placements, w.placements)
 
 

@@ -5,10 +5,9 @@ import onnx
 import onnxruntime
 from onnx import helper
 from onnx.reference import ReferenceEvaluator
+from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 
 import dloss.onnx
-
-NEWEST = 28  # the last opset that ONNX Runtime 1.32 loads
 
 
 def info(name, dtype, rank):
@@ -36,6 +35,17 @@ def session(model, threads=1):
     options.intra_op_num_threads, options.log_severity_level = threads, 4
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model)
     return onnxruntime.InferenceSession(source, options)
+
+
+def _loads(opset):
+    ends = [info("x", "float32", 0)]
+    try:
+        return session(model_of([], ends, ends, opset))
+    except Fail:
+        return None
+
+
+NEWEST = next(filter(_loads, range(onnx.defs.onnx_opset_version(), 0, -1)))
 
 
 def on_runtime(model, feeds):

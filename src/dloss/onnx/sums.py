@@ -24,10 +24,10 @@ def _carefully(x: Tensor, add: Step, spread: Step) -> Tensor:
 
 
 def along(x: Tensor, axes: Tensor) -> Tensor:
-    """Sum along `axes`, which keep a length of 1, and may be none."""
+    """Sum along one or more `axes`, which keep a length of 1."""
 
     def add(terms: Tensor) -> Tensor:
-        return node("ReduceSum", terms, axes, ndim=x.ndim, noop_with_empty_axes=1)
+        return node("ReduceSum", terms, axes, ndim=x.ndim)
 
     return _carefully(x, add, lambda sums: sums)
 
@@ -51,12 +51,15 @@ def by_row(shape: Sequence[Tensor], rows: Tensor, values: Tensor) -> Tensor:
 
 def to_shape_of(gradient: Tensor, like: Tensor, may_stretch: bool) -> Tensor:
     """Sum a gradient over the axes that its input lacks and, if it `may_stretch`, has once."""
+    may_stretch = may_stretch and like.ndim > 0
+    if gradient.ndim == like.ndim:
+        if not may_stretch:
+            return gradient
+        # Given no axes, older ONNX Runtimes sum an empty array along them all.
+        gradient = gradient[None]
     lacking = gradient.ndim - like.ndim
     axes = leading = vector(range(lacking))
-    if may_stretch and like.ndim:
+    if may_stretch:
         single = node("NonZero", vector(like.shape) == 1, dtype=INT64, ndim=2)[0]
         axes = node("Concat", leading, single + lacking, axis=0)
-    elif not lacking:
-        return gradient
-    gradient = along(gradient, axes)
-    return node("Squeeze", gradient, leading, ndim=like.ndim) if lacking else gradient
+    return node("Squeeze", along(gradient, axes), leading, ndim=like.ndim)
