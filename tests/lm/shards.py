@@ -114,10 +114,10 @@ def no_logits_travel(mesh):
     )
     with pytest.MonkeyPatch.context() as patch, Watch():
         patch.setattr(dist, "all_gather", gather)
-        L.cross_entropy(z, target, label_smoothing=0.1).backward()
+        (dz,) = torch.autograd.grad(L.cross_entropy(z, target, label_smoothing=0.1), z)
         L.linear_cross_entropy(x.requires_grad_(), w, target).backward()
     assert max(sizes) == x.numel(), sizes  # the features' gradient
-    assert (z.grad.placements, w.grad.placements) == (z.placements, w.placements)
+    assert (dz.placements, w.grad.placements) == (z.placements, w.placements)
 
 
 def sharded_tokens(mesh):
@@ -156,6 +156,10 @@ def second_derivatives(mesh):
         leaves = x.requires_grad_(), head.requires_grad_()
         with dloss.backend("formula"):
             loss = whole(L.linear_cross_entropy(*leaves, calls.TARGET))
+        if isinstance(head, DTensor) and torch.__version__ < "2.12":
+            with pytest.raises(RuntimeError, match="2.12"):
+                torch.autograd.grad(loss, leaves, create_graph=True)
+            return
         first = torch.autograd.grad(loss, leaves, create_graph=True)
         size = sum(whole(gradient).square().sum() for gradient in first)
         found.append([whole(second).double() for second in torch.autograd.grad(size, leaves)])

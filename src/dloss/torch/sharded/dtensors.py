@@ -23,6 +23,13 @@ from dloss.torch.linear import calls
 from dloss.torch.sharded import operators
 
 Whole = Callable[[Call], Tensor]
+# There the backward pass of `to_local` cuts the graph, so higher derivatives would lack terms.
+_FIRST_ORDER_ONLY = torch.__version__ < "2.12"
+
+
+def _refuse_higher_order(gradient: Tensor) -> None:
+    if torch.is_grad_enabled():
+        raise RuntimeError("create_graph=True through a DTensor needs PyTorch 2.12 or later")
 
 
 class _Layout:
@@ -65,7 +72,10 @@ class _Layout:
         parts = None if classes is None else Shard(classes), Shard(0) if tokens else None
         held = self.placements(*(p or Replicate() for p in parts))
         summed = self.placements(*(p or Partial() for p in parts))
-        return a.redistribute(self.mesh, held).to_local(grad_placements=summed)
+        own = a.redistribute(self.mesh, held).to_local(grad_placements=summed)
+        if _FIRST_ORDER_ONLY and own.requires_grad:
+            own.register_hook(_refuse_higher_order)
+        return own
 
     def shard(self, classes: int, held: int, target: Tensor) -> operators.Shard:
         count, rank = self.mesh.size(self.vocabulary), self.mesh.get_local_rank(self.vocabulary)
