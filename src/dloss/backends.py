@@ -8,7 +8,8 @@ NAMES = ("auto", "formula", "cpu", "triton")
 
 
 class _Choice(threading.local):
-    name = "auto"
+    def __init__(self) -> None:
+        self.name = "auto"  # Older torch.compile would take a default in the class for the value.
 
 
 choice = _Choice()
