@@ -2,7 +2,7 @@
 
 import math
 
-from dloss.cpu.cursors import Tiles, inside
+from dloss.cpu.cursors import Cursor, Tiles, inside
 from dloss.cpu.grids import Elements
 from dloss.cpu.host import Host
 from dloss.cpu.kernel import kernel
@@ -45,13 +45,16 @@ def _loss(x: Value, target: Value, log_target: bool) -> Value:
 
 
 @traced
-def _gradients(g: Value, x: Value, target: Value, log_target: bool) -> tuple[Value, Value]:
-    slope = _gap(x, target, log_target) + 1.0
+def _gradients(
+    g: Value, x: View, at: Cursor, target: Value, dt: View | None, log_target: bool
+) -> tuple[Value, Value | None]:
+    dx = _by_target(-g, target, log_target)
+    if dt is None:  # The compiler would drop an unused read of x, but not its prefetch.
+        return dx, None
+    slope = _gap(x[at], target, log_target) + 1.0
     if log_target:
-        dt = _by_target(times(g, slope), target, log_target)
-    else:
-        dt = times(where(target == 0.0, 0.0, g), slope)
-    return _by_target(-g, target, log_target), dt
+        return dx, _by_target(times(g, slope), target, log_target)
+    return dx, times(where(target == 0.0, 0.0, g), slope)
 
 
 @kernel(Elements())
@@ -71,7 +74,7 @@ def _backward(
 ) -> None:
     for tile in tiles:
         for at in tile:
-            dx[at], dt[at] = _gradients(g[at] * scale, x[at], t[at], log_target)
+            dx[at], dt[at] = _gradients(g[at] * scale, x, at, t[at], dt, log_target)
 
 
 def forward(host: Host, arrays: Arrays, results: Arrays, options: Options) -> None:
