@@ -44,6 +44,11 @@ def has_fma() -> bool:
     return _has("fma")
 
 
+def fetches_before_storing() -> bool:
+    """Whether it pays to prefetch a line that is then overwritten. On AMD's Zen it is slower."""
+    return not processor()[1].startswith("znver")
+
+
 def machine() -> llvm.TargetMachine:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()

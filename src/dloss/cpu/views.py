@@ -11,7 +11,7 @@ from dloss.cpu.cursors import Cursor
 from dloss.cpu.dtypes import STORAGE, decode, encode
 from dloss.cpu.math import at_most, where
 from dloss.cpu.sums import fold_lanes, two_sum
-from dloss.cpu.target import CACHE_LINE
+from dloss.cpu.target import CACHE_LINE, fetches_before_storing
 from dloss.cpu.tracing import traced
 from dloss.cpu.values import (
     F64,
@@ -120,7 +120,8 @@ class View:
                 for k, pointer in reversed(list(enumerate(self._lane_pointers(offset, at, full)))):
                     b.store(stored.lane(k).llvm, pointer)
             elif full:
-                self._fetch_ahead(offset, at)
+                if fetches_before_storing():
+                    self._fetch_ahead(offset, at)
                 b.store(stored.llvm, self.pointer(offset), align=size)
             else:
                 operands = stored.llvm, self.pointer(offset), I32(size), at.mask().llvm
