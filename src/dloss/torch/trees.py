@@ -19,16 +19,21 @@ def _copy_on(tree: Tree, device: torch.device) -> Tensor:
     return copies[device]
 
 
+def _exporting() -> bool:
+    """Run while tracing, because older compilers take `is_exporting()` for always true."""
+    return torch.compiler.is_exporting()
+
+
 # What `torch.compiler.assume_constant_result` does, without its import of the whole compiler.
 _copy_on._dynamo_marked_constant = True  # type: ignore[attr-defined]
+_exporting._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def links_on(tree: Tree, like: Tensor) -> Tensor:
     """The links on a tensor's device, where they are copied only once."""
     # Strict export would keep a NumPy array's shape and lose its values. `torch.compile` must
     # take the array as an input, since it would not notice that a constant had changed.
-    # PyTorch 2.8's `is_exporting()` is true under `torch.compile` too, but its flag is right.
-    if torch.compiler.is_dynamo_compiling() and torch.compiler._is_exporting_flag:
+    if torch.compiler.is_dynamo_compiling() and _exporting():
         return _copy_on(tree, like.device).clone()  # It cannot inspect the constant itself.
     if routes.is_concrete(like):
         return _copy_on(tree, like.device)
