@@ -114,10 +114,14 @@ def no_logits_travel(mesh):
     )
     with pytest.MonkeyPatch.context() as patch, Watch():
         patch.setattr(dist, "all_gather", gather)
-        (dz,) = torch.autograd.grad(L.cross_entropy(z, target, label_smoothing=0.1), z)
+        loss = L.cross_entropy(z, target, label_smoothing=0.1)
+        if torch.__version__ < "2.12":  # It gathers uneven columns to accumulate into `.grad`.
+            (z.grad,) = torch.autograd.grad(loss, z)
+        else:
+            loss.backward()
         L.linear_cross_entropy(x.requires_grad_(), w, target).backward()
     assert max(sizes) == x.numel(), sizes  # the features' gradient
-    assert (dz.placements, w.grad.placements) == (z.placements, w.placements)
+    assert (z.grad.placements, w.grad.placements) == (z.placements, w.placements)
 
 
 def sharded_tokens(mesh):

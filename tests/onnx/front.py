@@ -6,6 +6,7 @@ import onnxruntime
 from onnx import helper
 from onnx.reference import ReferenceEvaluator
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail
+from packaging.version import Version
 
 import dloss.onnx
 
@@ -46,6 +47,7 @@ def _loads(opset):
 
 
 NEWEST = next(filter(_loads, range(onnx.defs.onnx_opset_version(), 0, -1)))
+assert NEWEST >= 28 or Version(onnxruntime.__version__) < Version("1.32")
 
 
 def on_runtime(model, feeds):

@@ -113,6 +113,10 @@ def test_logits_are_never_those_of_newer_weights(fused):
         lambda out: out.logits.retain_grad(),
         lambda out: out.logits.register_hook(print),
         lambda out: torch.autograd.grad(out.loss + out.logits.sum(), out.logits),
+        pytest.param(
+            lambda out: out.loss.backward(inputs=[out.logits]),
+            marks=pytest.mark.skipif(torch.__version__ < "2.13", reason="it may not ask dloss"),
+        ),
         lambda out: (out.loss + out.logits.sum()).backward(inputs=[out.logits]) or out.logits.grad,
     ],
 )

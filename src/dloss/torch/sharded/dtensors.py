@@ -23,7 +23,7 @@ from dloss.torch.linear import calls
 from dloss.torch.sharded import operators
 
 Whole = Callable[[Call], Tensor]
-# There the backward pass of `to_local` cuts the graph, so higher derivatives would lack terms.
+# Before 2.12, `to_local`'s backward pass cuts the graph, so higher derivatives would lack terms.
 _FIRST_ORDER_ONLY = torch.__version__ < "2.12"
 
 
