@@ -62,5 +62,6 @@ ERRORS = {ValueError: VALUE_ERRORS, TypeError: TYPE_ERRORS, IndexError: INDEX_ER
 
 @pytest.mark.parametrize(("error", "message"), [(e, m) for e in ERRORS for m in ERRORS[e]])
 def test_bad_input(error, message):
-    with pytest.raises(error, match=message):
+    with pytest.raises(error, match=message) as raised:
         ERRORS[error][message]()
+    assert isinstance(raised.value, RuntimeError), "which is what PyTorch's callers catch"

@@ -12,6 +12,7 @@ from dloss.backends import choice
 from dloss.cpu.host import Host
 from dloss.ops import checks
 from dloss.ops.base import Call, SparseRows
+from dloss.ops.errors import BadType, BadValue
 
 P = ParamSpec("P")
 Floats = NDArray[np.floating]  # or, with no axes, a NumPy scalar, which has the same methods
@@ -29,7 +30,7 @@ def as_array(name: str, value: Any, floats: Any = None) -> Any:
     if value is None:
         return None
     if isinstance(value, np.ma.MaskedArray):
-        raise TypeError(f"{name} is a masked array, whose mask would be lost; use ignore_index")
+        raise BadType(f"{name} is a masked array, whose mask would be lost; use ignore_index")
     array = np.asarray(value, None if hasattr(value, "dtype") else floats)
     whole_steps = array.flags.aligned and not any(s % (array.itemsize or 1) for s in array.strides)
     return (
@@ -91,7 +92,7 @@ def _binder(function: Callable[..., Any]) -> Callable[..., Bound]:
     if isinstance(function, functools.partial):
         return functools.partial(_binder(function.func), *function.args, **function.keywords)
     if function not in _BINDERS:
-        raise TypeError(
+        raise BadType(
             f"expected one of dloss's NumPy operators or a partial of one, got {function!r}"
         )
     return _BINDERS[function]
@@ -103,7 +104,7 @@ def _position(call: Call, bind: Callable[..., Bound], argnum: int) -> int:
     name = names[checks.check_integer("argnums", argnum, 0, len(names) - 1)]
     array = dict(zip(call.op.arrays, call.arrays, strict=True)).get(name)
     if array is None or checks.dtype_of(array) not in checks.FLOATS:
-        raise TypeError(f"argnums {argnum} is {name}, which has no gradient: it is no float array")
+        raise BadType(f"argnums {argnum} is {name}, which has no gradient: it is no float array")
     return call.op.arrays.index(name)
 
 
@@ -148,9 +149,7 @@ def value_and_grad(
     def both(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
         value, pullback = vjp(function, *args, argnums=argnums, **kwargs)
         if value.ndim:
-            raise ValueError(
-                f"the value has shape {value.shape}; reduce it to a scalar, or use vjp"
-            )
+            raise BadValue(f"the value has shape {value.shape}; reduce it to a scalar, or use vjp")
         return value, pullback(1.0)
 
     return both

@@ -11,6 +11,7 @@ from dloss.ops import bce, checks, distillation, hsigmoid, nll
 from dloss.ops import cross_entropy as _cross_entropy
 from dloss.ops import dropout as _dropout
 from dloss.ops import kl_div as _kl_div
+from dloss.ops.errors import BadValue
 from dloss.ops.hsigmoid.tree import Tree, all_links
 
 
@@ -165,7 +166,7 @@ def dropout(
     if inplace and (
         not x.flags.writeable or _dropout.repeats(x.shape, x.strides) or x is not input
     ):
-        raise ValueError(
+        raise BadValue(
             "inplace=True needs a writable, aligned, native array that repeats no element"
         )
     return Bound(call, x if inplace else None)

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from dloss.ops.errors import BadIndex, BadType, BadValue
 from dloss.ops.primitives import Array, Namespace
 
 FLOATS = ("float32", "float64", "bfloat16", "float16")
@@ -48,16 +49,16 @@ def promote(first: str, *others: str | None) -> str:
 def check_array(name: str, array: Array, dtypes: Sequence[str]) -> str:
     """Return the array's dtype."""
     if not hasattr(array, "dtype"):
-        raise TypeError(f"{name} must be an array, got {type(array).__name__}")
+        raise BadType(f"{name} must be an array, got {type(array).__name__}")
     dtype = dtype_of(array)
     if dtype not in dtypes:
-        raise TypeError(f"{name} has dtype {dtype}; allowed are {', '.join(dtypes)}")
+        raise BadType(f"{name} has dtype {dtype}; allowed are {', '.join(dtypes)}")
     return dtype
 
 
 def check_shape(name: str, array: Array, shape: Sequence[int], why: str) -> None:
     if tuple(array.shape) != tuple(shape):
-        raise ValueError(f"{name} has shape {tuple(array.shape)}; expected {tuple(shape)}, {why}")
+        raise BadValue(f"{name} has shape {tuple(array.shape)}; expected {tuple(shape)}, {why}")
 
 
 def broadcast_shape(first: Sequence[int], second: Sequence[int]) -> tuple[int, ...] | None:
@@ -74,26 +75,26 @@ def broadcast_shape(first: Sequence[int], second: Sequence[int]) -> tuple[int, .
 
 def check_choice(name: str, value: str, choices: Sequence[str]) -> str:
     if value not in choices:
-        raise ValueError(f"{name} must be one of {tuple(choices)}, got {value!r}")
+        raise BadValue(f"{name} must be one of {tuple(choices)}, got {value!r}")
     return value
 
 
 def check_integer(name: str, value: Any, low: int = -(2**63), high: int = 2**63 - 1) -> int:
     if not isinstance(value, int) and not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be an integer, got {value!r}")
+        raise BadType(f"{name} must be an integer, got {value!r}")
     if not low <= value <= high:
-        raise ValueError(f"{name} must be between {low} and {high}, got {value}")
+        raise BadValue(f"{name} must be between {low} and {high}, got {value}")
     return int(value)
 
 
 def check_number(name: str, value: Any, low: float, high: float) -> float:
     if not isinstance(value, (float, int, numbers.Real)):
         if getattr(value, "shape", None) != ():
-            raise TypeError(f"{name} must be a number, got {value!r}")
+            raise BadType(f"{name} must be a number, got {value!r}")
         if getattr(value, "requires_grad", False):
-            raise TypeError(f"{name} must be a constant, got a tensor that requires a gradient")
+            raise BadType(f"{name} must be a constant, got a tensor that requires a gradient")
     if not low <= value <= high:
-        raise ValueError(f"{name} must be between {low} and {high}, got {value}")
+        raise BadValue(f"{name} must be between {low} and {high}, got {value}")
     return float(value)
 
 
@@ -103,4 +104,4 @@ def raise_first(xp: Namespace, name: str, values: Array, bad: Array, allowed: st
         found = xp.nonzero(bad) if bad.ndim else ()
         place = tuple(int(axis[0]) for axis in found)
         at = f"[{', '.join(map(str, place))}]" if place else ""
-        raise IndexError(f"{name}{at} is {int(values[place])}, out of bounds: {allowed}")
+        raise BadIndex(f"{name}{at} is {int(values[place])}, out of bounds: {allowed}")

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from dloss.ops import checks
+from dloss.ops.errors import BadValue
 from dloss.ops.primitives import Array, Namespace, cast, total
 
 NAMES = ("input", "linear_weight", "linear_bias")
@@ -19,9 +20,9 @@ def check_head(x: Array, weight: Array, bias: Array | None, names: Sequence[str]
         None if bias is None else checks.check_array(names[2], bias, checks.FLOATS),
     )
     if x.ndim == 0:
-        raise ValueError(f"{names[0]} has shape (); expected [..., features]")
+        raise BadValue(f"{names[0]} has shape (); expected [..., features]")
     if weight.ndim < 2 or weight.shape[-1] != x.shape[-1] or weight.shape[0] == 0:
-        raise ValueError(
+        raise BadValue(
             f"{names[1]} has shape {tuple(weight.shape)}; expected [classes, {x.shape[-1]}], "
             f"with at least one class and the features of {names[0]}"
         )
@@ -32,7 +33,7 @@ def check_head(x: Array, weight: Array, bias: Array | None, names: Sequence[str]
 
 def check_matrix(name: str, weight: Array) -> None:
     if weight.ndim != 2:
-        raise ValueError(f"{name} has shape {tuple(weight.shape)}; expected [classes, features]")
+        raise BadValue(f"{name} has shape {tuple(weight.shape)}; expected [classes, features]")
 
 
 def check_positive(name: str, value: Any) -> float:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from dloss.ops import checks
+from dloss.ops.errors import BadValue
 from dloss.ops.primitives import Array, Namespace, as_index
 
 
@@ -20,7 +21,7 @@ def check_scores(input: Array, weight: Array | None) -> str:
     """Return the input's dtype."""
     dtype = checks.check_array("input", input, checks.FLOATS)
     if input.ndim == 0:
-        raise ValueError("input has shape (); expected [C], [N, C] or [N, C, d1, ...]")
+        raise BadValue("input has shape (); expected [C], [N, C] or [N, C, d1, ...]")
     if weight is not None:
         checks.check_array("weight", weight, checks.NUMBERS)
         checks.check_shape(

@@ -10,6 +10,7 @@ from dloss.ops import bce, distillation, hsigmoid, nll
 from dloss.ops import cross_entropy as _cross_entropy
 from dloss.ops import dropout as _dropout
 from dloss.ops import kl_div as _kl_div
+from dloss.ops.errors import BadValue
 from dloss.ops.hsigmoid.tree import Tree
 from dloss.torch import routes, sharded
 from dloss.torch.bridge import bind_and_run_loss, register, run, run_loss
@@ -175,7 +176,7 @@ def dropout(
     if _dropout.is_identity(call):
         return input
     if inplace and routes.is_concrete(input) and _dropout.repeats(input.shape, input.stride()):
-        raise ValueError(
+        raise BadValue(
             f"inplace=True needs elements that share no memory; strides are {input.stride()}"
         )
     return run(call, inplace)

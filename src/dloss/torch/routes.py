@@ -12,6 +12,7 @@ from torch.compiler import is_compiling
 from dloss.extras import require
 from dloss.ops.base import Arrays, Operator
 from dloss.ops.checks import work_dtype
+from dloss.ops.errors import BadType, BadValue
 
 DIRECT = "direct"  # plain tensors: a back end's forward and its hand-written backward
 TRACED = "traced"  # something is recording: the same, as operators in torch.ops.dloss
@@ -64,11 +65,11 @@ def check_tensors(op: Operator, arrays: Arrays) -> None:
         if a is None:
             continue
         if not isinstance(a, torch.Tensor):
-            raise TypeError(f"{name} must be a torch.Tensor, got {type(a).__name__}")
+            raise BadType(f"{name} must be a torch.Tensor, got {type(a).__name__}")
         if a.layout != torch.strided:
-            raise TypeError(f"{name} has layout {a.layout}; allowed is torch.strided")
+            raise BadType(f"{name} has layout {a.layout}; allowed is torch.strided")
         if a.device != arrays[0].device:
-            raise ValueError(f"{name} is on {a.device}; expected {arrays[0].device}, as input is")
+            raise BadValue(f"{name} is on {a.device}; expected {arrays[0].device}, as input is")
 
 
 def has_values(a: torch.Tensor) -> bool:

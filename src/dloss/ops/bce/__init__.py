@@ -5,6 +5,7 @@ from typing import NamedTuple
 from dloss.ops import checks
 from dloss.ops.base import Arrays, Call, Operator, Result
 from dloss.ops.bce import formula
+from dloss.ops.errors import BadValue
 from dloss.ops.primitives import Array
 
 
@@ -51,15 +52,13 @@ def bind(
         if factor is not None:
             checks.check_array(name, factor, checks.NUMBERS)
             if checks.broadcast_shape(input.shape, factor.shape) != tuple(input.shape):
-                raise ValueError(
+                raise BadValue(
                     f"{name} has shape {tuple(factor.shape)}; "
                     f"it must broadcast to the shape of input, {tuple(input.shape)}"
                 )
     checks.check_choice("reduction", reduction, checks.REDUCTIONS)
     if normalize and reduction == "mean":
-        raise ValueError(
-            "normalize=True takes reduction 'none' or 'sum': 'mean' would divide twice"
-        )
+        raise BadValue("normalize=True takes reduction 'none' or 'sum': 'mean' would divide twice")
     if ignore_index is not None:  # Past 2^24, float32 could not tell it from its neighbours.
         ignore_index = checks.check_integer("ignore_index", ignore_index, 1 - 2**24, 2**24 - 1)
     options = Options(dtype, reduction, ignore_index, bool(normalize))

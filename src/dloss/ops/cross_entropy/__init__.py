@@ -5,6 +5,7 @@ from typing import NamedTuple
 from dloss.ops import checks, labels
 from dloss.ops.base import Arrays, Call, Operator, Result
 from dloss.ops.cross_entropy import formula
+from dloss.ops.errors import BadValue
 from dloss.ops.primitives import Array
 
 
@@ -51,7 +52,7 @@ def bind(
         why = "the shape of input, since floats are probabilities (class indices are integers)"
         checks.check_shape("target", target, input.shape, why)
         if ignore_index >= 0:
-            raise ValueError(f"ignore_index is {ignore_index}, but needs class indices as target")
+            raise BadValue(f"ignore_index is {ignore_index}, but needs class indices as target")
         dtype = checks.promote(
             dtype, target_dtype, None if weight is None else checks.dtype_of(weight)
         )

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from dloss.ops import checks
 from dloss.ops.base import Arrays, Call, Operator, Result
 from dloss.ops.distillation import formula
+from dloss.ops.errors import BadType, BadValue
 from dloss.ops.heads import check_positive
 from dloss.ops.primitives import Array
 
@@ -50,7 +51,7 @@ def check_mask(mask: Array | None, tokens: Sequence[int]) -> Array | None:
     dtype = checks.check_array("mask", mask, checks.NUMBERS)
     checks.check_shape("mask", mask, tokens, "one for each token")
     if getattr(mask, "requires_grad", False):
-        raise TypeError("mask requires a gradient, but has none; weigh reduction='none' instead")
+        raise BadType("mask requires a gradient, but has none; weigh reduction='none' instead")
     return (mask != 0)[...] if dtype in checks.FLOATS else mask
 
 
@@ -77,7 +78,7 @@ def bind(
     )
     shape = tuple(student_logits.shape)
     if not shape or not shape[-1]:
-        raise ValueError(
+        raise BadValue(
             f"student_logits has shape {shape}; expected [..., classes], with at least one class"
         )
     checks.check_shape("teacher_logits", teacher_logits, shape, "the shape of student_logits")

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from dloss.ops import checks
 from dloss.ops.base import Arrays, Call, Operator, Result
+from dloss.ops.errors import BadType, BadValue
 from dloss.ops.hsigmoid import formula
 from dloss.ops.hsigmoid.tree import Tree, complete_depth
 from dloss.ops.primitives import Array
@@ -53,12 +54,12 @@ def check_layer(input: Array, weight: Array, bias: Array | None, tree: Tree | No
         None if bias is None else checks.check_array("bias", bias, checks.FLOATS),
     )
     if input.ndim != 2:
-        raise ValueError(f"input has shape {tuple(input.shape)}; expected [N, D]")
+        raise BadValue(f"input has shape {tuple(input.shape)}; expected [N, D]")
     if tree is not None and not isinstance(tree, Tree):
-        raise TypeError(f"tree must be a dloss.Tree, got {type(tree).__name__}")
+        raise BadType(f"tree must be a dloss.Tree, got {type(tree).__name__}")
     nodes = 1 if tree is None else tree.num_nodes
     if weight.ndim != 2 or weight.shape[1] != input.shape[1] or weight.shape[0] < nodes:
-        raise ValueError(
+        raise BadValue(
             f"weight has shape {tuple(weight.shape)}; expected [nodes, {input.shape[1]}] "
             f"with a row for each node of the tree, which has at least {nodes}"
         )
@@ -69,11 +70,11 @@ def check_layer(input: Array, weight: Array, bias: Array | None, tree: Tree | No
 
 def _check_paths(input: Array, table: Array, code: Array, tree: Tree | None) -> None:
     if table is None or code is None or tree is not None:
-        raise ValueError("path_table and path_code go together, and in place of a tree")
+        raise BadValue("path_table and path_code go together, and in place of a tree")
     checks.check_array("path_table", table, checks.INDICES)
     checks.check_array("path_code", code, ("bool", *checks.INDICES))
     if table.ndim != 2 or table.shape[0] != input.shape[0]:
-        raise ValueError(
+        raise BadValue(
             f"path_table has shape {tuple(table.shape)}; expected [{input.shape[0]}, L], "
             "with one row a sample (Tree.from_paths takes one row a class)"
         )

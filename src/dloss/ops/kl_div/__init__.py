@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from dloss.ops import checks
 from dloss.ops.base import Arrays, Call, Operator, Result
+from dloss.ops.errors import BadValue
 from dloss.ops.kl_div import formula
 from dloss.ops.primitives import Array
 
@@ -31,7 +32,7 @@ def bind(input: Array, target: Array, reduction: str, log_target: bool) -> Call:
         checks.check_array("target", target, checks.NUMBERS),
     )
     if checks.broadcast_shape(input.shape, target.shape) is None:
-        raise ValueError(
+        raise BadValue(
             f"target has shape {tuple(target.shape)}; "
             f"it must broadcast with the shape of input, {tuple(input.shape)}"
         )

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from dloss.ops import checks, cross_entropy, heads, labels
 from dloss.ops.base import Arrays, Call, Operator, Result
+from dloss.ops.errors import BadValue
 from dloss.ops.linear_cross_entropy import formula
 from dloss.ops.primitives import Array, Namespace
 
@@ -72,7 +73,7 @@ def bind(
     matmul = dtype = heads.check_head(input, linear_weight, linear_bias)
     tokens, (classes, *extra) = tuple(input.shape[:-1]), linear_weight.shape[:-1]
     if extra and input.ndim != 2:
-        raise ValueError(
+        raise BadValue(
             f"input has shape {tuple(input.shape)}; expected [N, features], "
             "since linear_weight has more than two axes"
         )
@@ -84,7 +85,7 @@ def bind(
         why = "the shape of the logits, since floats are probabilities (class indices are integers)"
         checks.check_shape("target", target, (*tokens, classes, *extra), why)
         if ignore_index is not None:
-            raise ValueError(f"ignore_index is {ignore_index}, but needs class indices as target")
+            raise BadValue(f"ignore_index is {ignore_index}, but needs class indices as target")
         dtype = checks.promote(dtype, target_dtype)
     else:
         checks.check_shape("target", target, (*tokens, *extra), "one class index for each token")

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from dloss.ops import checks, heads, labels
 from dloss.ops.base import Arrays, Call, Operator, Result
+from dloss.ops.errors import BadValue
 from dloss.ops.linear_log_probs import formula
 from dloss.ops.primitives import Array, Namespace
 
@@ -49,7 +50,7 @@ def bind(
     matmul = heads.check_head(input, linear_weight, linear_bias)
     heads.check_matrix("linear_weight", linear_weight)
     if linear_weight.shape[0] > MOST_CLASSES:
-        raise ValueError(
+        raise BadValue(
             f"linear_weight has {linear_weight.shape[0]} classes; allowed are {MOST_CLASSES}"
         )
     checks.check_array("target", target, checks.INDICES)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from dloss.ops import checks, heads
 from dloss.ops.base import Call, Operator, replaced
+from dloss.ops.errors import BadType
 from dloss.ops.linear_cross_entropy import formula, of_logits
 from dloss.torch import namespace as xp
 from dloss.torch import routes
@@ -29,7 +30,7 @@ def prepare(op: Operator, call: Call, settings: Any, dtype: torch.dtype | None) 
         changes["dtype"] = checks.check_choice("dtype", name, checks.FLOATS)
     if settings is not None:
         if not hasattr(settings, "batch_chunk_size"):
-            raise TypeError(f"options must be a LinearCrossEntropyOptions, got {settings!r}")
+            raise BadType(f"options must be a LinearCrossEntropyOptions, got {settings!r}")
         changes["chunk"] = heads.check_chunk("options.batch_chunk_size", settings.batch_chunk_size)
     return Call(op, call.arrays, replaced(options, **changes))
 

@@ -9,6 +9,7 @@ from dloss.ops import linear_cross_entropy as _cross_entropy
 from dloss.ops import linear_distillation
 from dloss.ops import linear_log_probs as _log_probs
 from dloss.ops.base import Call
+from dloss.ops.errors import BadType
 from dloss.torch import sharded
 from dloss.torch.bridge import run
 from dloss.torch.linear import calls, objectives
@@ -30,7 +31,7 @@ class LogProbs(NamedTuple):
 
 def _refuse_dtensors(call: Call) -> None:
     if sharded.any_distributed(call.arrays):
-        raise TypeError(f"{call.op.name} takes no DTensor; pass its full_tensor() instead")
+        raise BadType(f"{call.op.name} takes no DTensor; pass its full_tensor() instead")
 
 
 def linear_cross_entropy(

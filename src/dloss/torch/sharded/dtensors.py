@@ -15,6 +15,7 @@ from dloss.backends import choice
 from dloss.ops import checks, labels
 from dloss.ops import linear_cross_entropy as _linear
 from dloss.ops.base import Call
+from dloss.ops.errors import BadValue
 from dloss.ops.primitives import reduce
 from dloss.torch import namespace as xp
 from dloss.torch import routes
@@ -39,7 +40,7 @@ class _Layout:
         """The classes are axis `axis` of `by_class`. Unless `sharded`, they are gathered."""
         meshes = {a.device_mesh for a in call.arrays if isinstance(a, DTensor)}
         if len(meshes) > 1:
-            raise ValueError(f"the DTensors must share one mesh, got {meshes}")
+            raise BadValue(f"the DTensors must share one mesh, got {meshes}")
         self.mesh = meshes.pop()
         self.everywhere: list[Placement] = [Replicate()] * self.mesh.ndim
         kernels = routes.engine_for(choice.name, call.arrays) != "formula"
@@ -125,7 +126,7 @@ def _check_alike(shard: operators.Shard, held: int, target: Tensor) -> None:
         if not fine.is_cpu:
             torch._assert_async(fine, message)
         elif not fine:
-            raise ValueError(message)
+            raise BadValue(message)
 
 
 def cross_entropy(call: Call, whole: Whole) -> DTensor:
