@@ -1,5 +1,6 @@
 """Seeded calls of the linear losses, and their unfused references in PyTorch's own operations."""
 
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -165,6 +166,27 @@ def assert_close(got, true, dtype):
     for i, (a, b) in enumerate(zip(got, true, strict=True)):
         assert a.shape == b.shape
         assert error(a, b) <= TOLERANCE[dtype], f"result {i}"
+
+
+def few_tokens(function, module, x, w, b):
+    """A head with more features than tokens, whose logits wait for backward."""
+    target = TARGET.to(x.device)
+    if function == "log_probs":
+        return torch.stack(tuple(module.linear_log_probs(x, w, target, linear_bias=b))[:3])
+    if function == "distillation":
+        teacher = x.detach().flip(-1), w.detach()
+        return module.linear_distillation_loss(x, w, *teacher, student_bias=b, mask=target >= 0)
+    return module.linear_cross_entropy(x, w, target, linear_bias=b, reduction=function, z_loss=0.01)
+
+
+each_with_few_tokens = pytest.mark.parametrize(
+    "function", ["mean", "none", "log_probs", "distillation"]
+)
+
+
+def check_few_tokens(function, dtype, wrap=lambda call: call, device="cpu"):
+    arrays, call = [a.to(device) for a in head(dtype, width=48)], partial(few_tokens, function)
+    assert_close(results(wrap(call), L, arrays), expected(call, arrays), dtype)
 
 
 def check(name, dtype, wanted=None, wrap=lambda call: call, device="cpu"):

@@ -1,13 +1,14 @@
 """What a linear loss spends: matmuls and memory."""
 
 import math
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import threadpoolctl
 import torch
 
 import dloss.torch as L
-from dloss.torch.linear import matmul, sweep
+from dloss.torch.linear import chunks, matmul, sweep
 from tests.lm import calls
 from tests.lm.calls import CLASSES, TARGET, WIDTH
 
@@ -56,7 +57,7 @@ def test_no_gradient_is_made_under_no_grad(products):
 
 @pytest.mark.parametrize("tokens", [1000, 4000])
 def test_logits_stay_within_the_budget(products, monkeypatch, tokens):
-    monkeypatch.setattr(sweep, "BUDGET", 2**20)
+    monkeypatch.setattr(chunks, "BUDGET", 2**20)
     x, w, _ = calls.head(F32, classes=2000, tokens=(tokens,))
     target = calls.labels(2000, (tokens,))
 
@@ -100,36 +101,49 @@ def test_each_matmul_in_blocks(monkeypatch, library, dtype, tokens, width, class
     got[2].resize_(got[2].numel() + 1)  # NumPy's view of it has not frozen its size.
 
 
-def test_the_faster_matmul_is_chosen_unless_one_is_pinned(monkeypatch):
-    def chosen(numpy_seconds, size=2**40):
-        matmul._fastest.cache_clear()
-        monkeypatch.setattr(
-            matmul, "_seconds", lambda m, _: numpy_seconds if m.library == "numpy" else 1
-        )
-        found = matmul.choose(F32, CPU, size).library
-        matmul._fastest.cache_clear()
-        return found
-
+@pytest.mark.parametrize(
+    ("processor", "features", "dtype", "chosen"),
+    [
+        ("znver4", "+avx512bf16", F32, ("numpy", F32)),
+        ("znver4", "+avx512bf16", BF16, ("torch", BF16)),
+        ("znver3", "+avx2", BF16, ("numpy", F32)),
+        ("skylake-avx512", "+avx512f", F64, ("torch", F64)),
+        ("skylake-avx512", "+avx512f", BF16, ("torch", F32)),
+        ("sapphirerapids", "+avx512bf16", F16, ("torch", F32)),
+    ],
+)
+def test_the_processor_chooses_the_matmul(monkeypatch, processor, features, dtype, chosen):
     monkeypatch.delenv("DLOSS_MATMUL", raising=False)
-    assert [chosen(0.5), chosen(0.95), chosen(0.5, size=1000)] == ["numpy", "torch", "torch"]
-    with monkeypatch.context() as patch:
-        patch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
-        assert chosen(0.5) == "torch"
+    monkeypatch.setattr(matmul.target, "processor", lambda: ("x86_64", processor, features))
+    monkeypatch.setattr(torch.backends.mkl, "is_available", lambda: True)
+    monkeypatch.setattr(matmul, "_blas", lambda: ["OpenBLAS"])
+    assert matmul.choose(dtype, CPU, 2**40) == chosen
+    assert matmul.choose(dtype, CPU, 1000).library == "torch"
+    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
+    assert matmul.choose(dtype, CPU, 2**40).library == "torch"
+
+
+def test_a_matmul_can_be_pinned(monkeypatch):
     monkeypatch.setenv("DLOSS_MATMUL", "numpy")
-    assert chosen(2) == "numpy"
+    assert matmul.choose(F32, CPU, 1000).library == "numpy"
     monkeypatch.setenv("DLOSS_MATMUL", "mkl")
     with pytest.raises(ValueError, match="DLOSS_MATMUL must be one of"):
-        chosen(1)
+        matmul.choose(F32, CPU, 1000)
 
 
-def test_measuring_changes_no_random_state_or_thread_count():
-    def state():
-        pools = [pool["num_threads"] for pool in threadpoolctl.threadpool_info()]
-        return torch.get_rng_state().tolist(), torch.get_num_threads(), pools
+def test_two_threads_leave_the_blas_its_threads(monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+    a = torch.ones(300, 300)
 
-    before = state()
-    assert matmul._fastest.__wrapped__(F32, 1).dtype == F32
-    assert state() == before
+    def multiply(_):
+        for _ in range(30):
+            matmul.Matmul("numpy", F32)(a, a, torch.empty_like(a))
+
+    with threadpoolctl.threadpool_limits(2, "blas"), ThreadPoolExecutor(2) as pool:
+        before = threadpoolctl.threadpool_info()
+        for _ in range(5):
+            list(pool.map(multiply, range(2)))
+            assert threadpoolctl.threadpool_info() == before
 
 
 def test_pytorchs_options_set_the_chunk(products):

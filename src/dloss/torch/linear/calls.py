@@ -12,6 +12,8 @@ from dloss.ops.linear_cross_entropy import formula, of_logits
 from dloss.torch import namespace as xp
 from dloss.torch import routes
 from dloss.torch.bridge import run
+from dloss.torch.linear import chunks
+from dloss.torch.linear.driver import KEEP_LOGITS
 
 
 def prepare(op: Operator, call: Call, settings: Any, dtype: torch.dtype | None) -> Call:
@@ -39,13 +41,16 @@ def trained(a: Tensor | None) -> bool:
     return a is not None and a.requires_grad and torch.is_grad_enabled()
 
 
-def with_ahead(call: Call) -> Call:
+def with_ahead(call: Call, early: bool = True) -> Call:
     """Have the forward pass make every gradient, if it can without the upstream gradient.
 
     Without a reduction, it can only for features: each has a single token's upstream gradient.
+    With several values a token, nothing can be made `early`, but the logits may still be kept.
     """
     due = [i for i, a in enumerate(call.arrays) if trained(a)]
-    if call.options.reduction == "none" and any(i % 3 for i in due):
+    if chunks.keeps_logits(call, [trained(a) for a in call.arrays]):
+        return Call(call.op, call.arrays, replaced(call.options, ahead=KEEP_LOGITS))
+    if not early or (call.options.reduction == "none" and any(i % 3 for i in due)):
         return call
     return Call(call.op, call.arrays, replaced(call.options, ahead=sum(2**i for i in due)))
 

@@ -2,11 +2,14 @@
 
 A reduced loss's gradients are its upstream gradient times something that the forward pass can make
 while it has the logits. Making them there, `ahead`, takes three matmuls instead of four. They wait
-in float32, so a loss scale reaches them before they are rounded. The first backward pass takes them
-over; any other sweeps again, as it does when each token has an upstream gradient of its own.
+in float32, so a loss scale reaches them before they are rounded. Where all the logits are smaller
+than that, they wait instead. The first backward pass takes over what waits; any other sweeps again,
+as it does when each token has an upstream gradient of its own.
 """
 
 import dataclasses
+import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,9 +22,12 @@ from dloss.ops.primitives import reduce, unreduce
 from dloss.torch import namespace as xp
 from dloss.torch.bridge import register
 from dloss.torch.host import HOST
+from dloss.torch.linear import chunks
+from dloss.torch.linear.notes import Notes
 from dloss.torch.linear.objectives import Objective
-from dloss.torch.linear.sweep import sweep
+from dloss.torch.linear.sweep import Sweep
 
+KEEP_LOGITS = 1 << 15  # as `ahead`, in place of the bits of any arrays
 _BLOCK = 2**20  # elements that a CPU scales and rounds at a time, which needs a copy
 
 
@@ -58,41 +64,78 @@ def _finished(total: Tensor, g: Tensor | None, like: Tensor, owned: bool) -> Ten
     return gradient
 
 
+def _unit(objective: Objective, reduction: str) -> Tensor:
+    """Each token's upstream gradient, if the loss's is 1."""
+    one = objective.kept.new_ones(())
+    return upstream(
+        objective, one.expand_as(objective.kept) if reduction == "none" else one, reduction
+    )
+
+
+def _may_wait(call: Call, notes: Notes, due: Sequence[bool]) -> bool:
+    """Whether there is room for what the forward pass would hold of a weight's size."""
+    heads = chunks.heads_of(call.arrays, call.options)
+    trained = [head for i, head in enumerate(heads) if due[3 * i + 1]]
+    size = sum(head.sum_bytes for head in trained)
+    if call.options.ahead == KEEP_LOGITS:
+        size = heads[0].tokens * chunks.row_bytes(heads)
+    return not (trained and call.options.ahead) or notes.may_hold(trained, size)
+
+
+def _notes(call: Call) -> Notes:
+    whole = call.options.ahead == KEEP_LOGITS
+    return Notes(max(1, math.prod(call.arrays[0].shape[:-1])) if whole else 0)
+
+
 @dataclasses.dataclass(frozen=True)
 class Driver:
     objective: Callable[[Call, str], Objective]
 
     def forward(self, call: Call, engine: str, tensors: bool) -> list[Any]:
-        """The value; then the gradients made ahead, in a dict unless `tensors` are needed."""
+        """The value; then what waits for backward, in a dict unless `tensors` are needed."""
         objective, ahead = self.objective(call, engine), _ahead(call.options, call.arrays)
-        g = None
-        if any(ahead):
-            one = objective.kept.new_ones(()).expand_as(objective.kept)
-            reduction = call.options.reduction
-            g = upstream(objective, one if reduction == "none" else one.new_ones(()), reduction)
-        values, sums = sweep(call, objective, engine, g, ahead)
-        made = {i: total for i, total in enumerate(sums) if total is not None}
-        return [reduced(objective, values, call), *(made.values() if tensors else [made])]
+        due = ahead if any(ahead) else [a is not None and a.requires_grad for a in call.arrays]
+        notes = _notes(call)
+        sweep, waits = (
+            Sweep(call, objective, engine, notes, due),
+            tensors or _may_wait(call, notes, due),
+        )
+        if waits and call.options.ahead == KEEP_LOGITS:
+            notes.logits = sweep.keep_logits()
+        elif waits and any(ahead):
+            notes.sums = sweep.run(_unit(objective, call.options.reduction), ahead)
+        else:
+            sweep.run(None, [False] * len(ahead))
+        saved = [*notes.logits, *notes.sums.values()] if tensors else [{"notes": notes}]
+        return [reduced(objective, sweep.values(), call), *saved]
 
     def backward(
         self, call: Call, engine: str, saved: Sequence[Any], g: Tensor, wanted: Sequence[bool]
     ) -> list[Any]:
-        arrays, options = call.arrays, call.options
-        owned = bool(saved) and isinstance(saved[0], dict)
-        if owned:
-            made = {i: saved[0].pop(i) for i in list(saved[0])}
-        else:
-            places = [i for i, ahead in enumerate(_ahead(options, arrays)) if ahead]
-            made = dict(zip(places, saved, strict=True))
-        factor = None
+        arrays, options, ahead = call.arrays, call.options, _ahead(call.options, call.arrays)
+        owned = not saved or isinstance(saved[0], dict)
+        notes = saved[0]["notes"] if saved and owned else _notes(call)
+        logits, made = notes.take()
+        if not owned and options.ahead == KEEP_LOGITS:
+            logits = list(saved)
+        elif not owned:
+            made = dict(zip(itertools.compress(itertools.count(), ahead), saved, strict=True))
+        # A sweep that stands in for the forward pass's must round as that would have.
+        scaled = all(early for early, want in zip(ahead, wanted, strict=True) if want)
         if any(want and i not in made for i, want in enumerate(wanted)):
-            objective, owned = self.objective(call, engine), True
-            g = upstream(objective, g, options.reduction)
-            made = dict(enumerate(sweep(call, objective, engine, g, wanted)[1]))
-        elif options.reduction == "none":  # Only features have gradients, each its token's.
+            objective, made = self.objective(call, engine), {}
+            each = (
+                _unit(objective, options.reduction)
+                if scaled
+                else upstream(objective, g, options.reduction)
+            )
+            sweep = Sweep(call, objective, engine, notes, wanted)
+            made = sweep.run(each, wanted, logits, owned or not logits, final=not scaled)
+            owned = True
+        del logits
+        factor = g if scaled else None
+        if scaled and options.reduction == "none":  # Only features have gradients, by token.
             factor = torch.where(self.objective(call, engine).kept.view(g.shape), g, 0.0)[..., None]
-        else:
-            factor = g
         return [
             _finished(made.pop(i), factor, arrays[i], owned) if want else None
             for i, want in enumerate(wanted)
@@ -108,7 +151,9 @@ def driven(op: Operator, objective: Callable[[Call, str], Objective]) -> Operato
             for i, (a, ahead) in enumerate(zip(arrays, _ahead(options, arrays), strict=True))
             if ahead
         ]
-        return [*op.results(arrays, options), *sums]
+        heads = chunks.heads_of(arrays, options) if options.ahead == KEEP_LOGITS else []
+        logits = [Result((h.tokens, h.columns), checks.dtype_name(h.dtype)) for h in heads]
+        return [*op.results(arrays, options), *logits, *sums]
 
     complete = dataclasses.replace(op, results=results, driver=Driver(objective))
     register(complete)

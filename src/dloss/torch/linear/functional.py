@@ -87,7 +87,7 @@ def linear_log_probs(
         input, linear_weight, target, linear_bias, ignore_index, logit_scale, softcap
     )
     _refuse_dtensors(call)
-    value = run(calls.prepare(_LOG_PROBS, call, options, None))
+    value = run(calls.with_ahead(calls.prepare(_LOG_PROBS, call, options, None), early=False))
     log_prob, entropy, logsumexp = (value[..., i].clone() for i in range(3))
     return LogProbs(log_prob, entropy, logsumexp, value[..., 3].long() - 1)
 

@@ -1,12 +1,13 @@
 """The three matmuls of a head, by whichever library runs them fastest here.
 
-On some processors NumPy's BLAS is half again as fast as PyTorch's, and where a processor lacks
-half precision it is quicker to widen a block at a time. Each is timed once in a process.
+On AMD's Zen, NumPy's BLAS is half again as fast as PyTorch's MKL, and where a processor lacks half
+precision it is quicker to widen a block at a time. Libraries round differently, so the choice is
+made by rule and never by timing.
 """
 
 import functools
 import os
-import time
+import threading
 from types import SimpleNamespace
 from typing import NamedTuple
 
@@ -15,11 +16,18 @@ import threadpoolctl
 import torch
 from torch import Tensor
 
+from dloss.cpu import target
 from dloss.ops.checks import check_choice
 
 _BLOCK = 2**21  # elements of a temporary block: large enough for full speed, and held in cache
-_WORTH_MEASURING = 2**31  # multiplications in one of the three products
-_MARGIN = 1.1  # A closer race goes to PyTorch, so that noise seldom decides it.
+_LARGE = 2**31  # multiplications in one product, below which two teams of threads cost too much
+
+# The BLAS has one thread count for the process, so two callers would restore each other's.
+_turn = threading.Lock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_turn.acquire, after_in_parent=_turn.release, after_in_child=_turn.release
+    )
 
 
 class Matmul(NamedTuple):
@@ -40,7 +48,7 @@ class Matmul(NamedTuple):
 
     def _whole(self, a: Tensor, b: Tensor, out: Tensor, start: Tensor | None = None) -> None:
         if self.library == "numpy" and a.numel() and b.numel():
-            with _blas().limit(limits=torch.get_num_threads()), np.errstate(all="ignore"):
+            with _turn, _blas().limit(limits=torch.get_num_threads()), np.errstate(all="ignore"):
                 np.matmul(_view(a), _view(b), out=_view(out))
         elif start is None:
             torch.mm(a, b, out=out)
@@ -92,30 +100,18 @@ def _blas() -> threadpoolctl.ThreadpoolController:
     return threadpoolctl.ThreadpoolController().select(user_api="blas")
 
 
-def _seconds(matmul: Matmul, dtype: torch.dtype) -> float:
-    a, b, out = (
-        torch.ones(shape, dtype=dtype, device="cpu")
-        for shape in ((512, 512), (4096, 512), (512, 4096))
-    )
-    times: list[float] = []
-    while len(times) < 2 or (len(times) < 8 and sum(times) < 0.2):
-        begun = time.perf_counter()
-        matmul(a, b.T, out)
-        times.append(time.perf_counter() - begun)
-    return min(times)
-
-
-def _by_library(library: str, dtype: torch.dtype) -> Matmul:
+def _by_library(library: str, dtype: torch.dtype, widen: bool = False) -> Matmul:
     """On the CPU, float16 is always widened: its product would be float16 too, and overflow."""
-    widen = dtype == torch.float16 or library == "numpy"
+    widen = widen or dtype == torch.float16 or library == "numpy"
     return Matmul(library, torch.promote_types(dtype, torch.float32) if widen else dtype)
 
 
-@functools.cache
-def _fastest(dtype: torch.dtype, threads: int) -> Matmul:
-    usual, widened = _by_library("torch", dtype), _by_library("numpy", dtype)
-    rivals = dict.fromkeys([usual, widened._replace(library="torch"), widened])
-    return min(rivals, key=lambda m: _seconds(m, dtype) * (1 if m == usual else _MARGIN))
+def _fastest(dtype: torch.dtype) -> Matmul:
+    if dtype == torch.bfloat16 and (target.has_bfloat16() or not target.is_x86()):
+        return Matmul("torch", dtype)
+    zen = target.processor()[1].startswith("znver")
+    library = "numpy" if zen and torch.backends.mkl.is_available() and len(_blas()) else "torch"
+    return _by_library(library, dtype, widen=True)
 
 
 def choose(dtype: torch.dtype, device: torch.device, multiplications: int) -> Matmul:
@@ -124,6 +120,6 @@ def choose(dtype: torch.dtype, device: torch.device, multiplications: int) -> Ma
     library = os.environ.get("DLOSS_MATMUL") or "auto"
     if check_choice("DLOSS_MATMUL", library, ("auto", "torch", "numpy")) != "auto":
         return _by_library(library, dtype)
-    if multiplications < _WORTH_MEASURING or torch.are_deterministic_algorithms_enabled():
+    if multiplications < _LARGE or torch.are_deterministic_algorithms_enabled():
         return _by_library("torch", dtype)
-    return _fastest(dtype, torch.get_num_threads())
+    return _fastest(dtype)

@@ -22,8 +22,6 @@ Logits = Sequence[Tensor]  # a chunk's, for each head
 class Objective(abc.ABC):
     """One call's loss, as a function of its heads' logits."""
 
-    dtypes: tuple[str, ...]  # of each head's matmuls
-    width: int  # the classes in a chunk; of the widest shard, so that every process cuts alike
     kept: Tensor  # whether each token counts
     shares: Tensor  # each token's part of a mean's divisor
     reach: Tensor | float  # about the largest slope by a logit, for an upstream gradient of 1
@@ -52,7 +50,6 @@ class _Labelled(Objective):
         )
         self.valid = torch.where(bad, math.nan, self.kept.double())
         self.softmax, self.options = softmax, options
-        self.dtypes, self.width = (options.matmul,), softmax.width
 
 
 def softmax_of(call: Call, engine: str, weights: Tensor | None = None) -> Softmax:
@@ -131,14 +128,13 @@ class LogProbs(_Labelled):
 
 class Distillation(Objective):
     def __init__(self, call: Call, engine: str) -> None:
-        (x, weight, *_, mask), options = call.arrays, call.options
-        self.engine, self.width = engine, len(weight)
-        self.dtypes = options.matmul, options.teacher_matmul
+        (x, *_, mask), options = call.arrays, call.options
+        self.engine = engine
         tokens = math.prod(x.shape[:-1])
         self.kept = x.new_ones(tokens, dtype=torch.bool) if mask is None else mask.reshape(-1) != 0
         self.shares = self.kept
         self.reach = 64 / options.temperature  # A KL's slope grows with the log-ratios.
-        work = "float64" if "float64" in self.dtypes else "float32"
+        work = "float64" if "float64" in (options.matmul, options.teacher_matmul) else "float32"
         self.options = distillation.Options(work, "none", options.divergence, options.temperature)
 
     def measure(self, logits: Logits, tokens: Tokens) -> list[Tensor]:

@@ -3,7 +3,6 @@
 A chunk's gradient overwrites its logits, and goes straight into the two other matmuls.
 """
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,12 +12,10 @@ from torch import Tensor
 from dloss.cpu.arguments import name_of
 from dloss.ops.base import Call
 from dloss.torch.host import HOST
-from dloss.torch.linear import matmul
+from dloss.torch.linear import chunks, matmul
+from dloss.torch.linear.notes import Notes
 from dloss.torch.linear.objectives import Objective, Tokens
 
-# Bytes for logits and copies. With the matmuls' own blocks, working memory stays under 256 MiB.
-BUDGET = 208 << 20
-_ALIGN = 64  # Matmuls are fastest on multiples of this many rows, and on a GPU of columns too.
 _LIFT = 2.0**14  # what the largest float16 slope is scaled to, a quarter of the largest float16
 
 
@@ -28,50 +25,36 @@ def _empty(shape: Sequence[int], dtype: torch.dtype, like: Tensor) -> Tensor:
     return like.new_empty(shape, dtype=dtype)
 
 
-class _Head:
-    """A head's operands, its chunk of logits, and the gradients that are wanted of it."""
+class _Products:
+    """A head's matmuls, and the gradients that are wanted of it."""
 
-    def __init__(self, arrays: Sequence[Any], dtype: str, wanted: Sequence[bool]) -> None:
-        x, weight, bias = self.arrays = arrays
-        self.dtype = getattr(torch, dtype)
-        self.x = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-        self.weight = (
-            weight.to(self.dtype) if 1 in weight.stride() else weight.to(self.dtype).contiguous()
-        )
-        self.bias = None if bias is None else bias.to(self.dtype)
-        self.matmul = matmul.choose(self.dtype, x.device, len(self.x) * weight.numel())
+    def __init__(self, head: chunks.Head, wanted: Sequence[bool], rounded: bool) -> None:
+        """`rounded` lets the weight's gradient have the weight's dtype."""
+        (x, weight, bias, dtype, _), self.head = head, head
+        self.x = x.reshape(head.tokens, x.shape[-1])
+        self.weight = weight.to(dtype) if 1 in weight.stride() else weight.to(dtype).contiguous()
+        self.bias = None if bias is None else bias.to(dtype)
+        self.matmul = matmul.choose(dtype, x.device, head.tokens * weight.numel())
         self.wanted, self.started = any(wanted), False
-        work = torch.promote_types(self.dtype, torch.float32)
+        dtypes = head.work, dtype if rounded and head.needs_no_sum else head.work, head.work
         self.gradients: list[Any] = [
-            _empty(a.shape, work, x) if want else None
-            for a, want in zip((self.x, weight, bias), wanted, strict=True)
+            _empty(a.shape, kind, x) if want and a is not None else None
+            for a, kind, want in zip((self.x, weight, bias), dtypes, wanted, strict=True)
         ]
-        if wanted[0]:
-            self.gradients[0].zero_()
 
-    def overhead(self, width: int) -> int:
-        """The bytes of copies, and of sums that are wider than the gradients they become."""
-        (x, weight, _), (dx, dw, _) = self.arrays, self.gradients
-        row = 0 if weight.dtype == self.dtype else self.dtype.itemsize
-        row += 0 if dw is None else max(0, dw.itemsize - weight.itemsize)
-        own = (0 if x.is_contiguous() else x.nbytes) + (0 if dx is None else dx.nbytes - x.nbytes)
-        return own + row * width * x.shape[-1]
+    def room(self, tokens: int) -> Tensor:
+        return _empty((tokens, self.head.columns), self.head.dtype, self.x)
 
-    def reserve(self, tokens: int) -> None:
-        classes = len(self.weight)
-        padded = classes if self.x.is_cpu else _round_up(classes)
-        self.room = _empty((tokens, padded), self.dtype, self.x)[:, :classes]
+    def select(self, tokens: Tokens) -> None:
+        self.features = self.x[tokens].to(self.head.dtype).contiguous()
 
-    def project(self, tokens: Tokens, kept: Tensor | None) -> Tensor:
-        features = self.x[tokens].to(self.dtype)
-        if kept is not None:  # An ignored token's NaN must not reach the weight's gradient.
-            features = torch.where(kept[tokens, None], features, 0.0)
-        self.features = features.contiguous()
-        logits = self.room[: len(features)]
+    def within(self, room: Tensor) -> Tensor:
+        return room[: len(self.features), : len(self.weight)]
+
+    def project(self, logits: Tensor) -> None:
         self.matmul(self.features, self.weight.T, logits, self.bias)
-        return logits
 
-    def collect(self, tokens: Tokens, slopes: Tensor) -> None:
+    def collect(self, tokens: Tokens, kept: Tensor | None, slopes: Tensor) -> None:
         dx, dw, db = self.gradients
         if dx is not None:
             part = dx[tokens]
@@ -79,7 +62,10 @@ class _Head:
             if isinstance(tokens, Tensor):
                 dx[tokens] = part
         if dw is not None:
-            self.matmul(slopes.T, self.features, dw, dw if self.started else None)
+            features = self.features
+            if kept is not None:  # An ignored token's NaN must not reach the weight's gradient.
+                features = torch.where(kept[tokens, None], features, 0.0)
+            self.matmul(slopes.T, features, dw, dw if self.started else None)
         if db is not None:
             db = db[None]
             self.matmul(slopes.new_ones(1, len(slopes)), slopes, db, db if self.started else None)
@@ -92,23 +78,7 @@ class _Head:
             elif gradient is not None and lift is not None:
                 gradient.div_(lift)
         dx, *others = self.gradients
-        return [None if dx is None else dx.view(self.arrays[0].shape), *others]
-
-
-def _round_up(count: int) -> int:
-    return -(-count // _ALIGN) * _ALIGN
-
-
-def _chunk_size(heads: Sequence[_Head], width: int, tokens: int) -> int:
-    """Equal chunks within the budget. A head whose copies alone break it gets chunks to match."""
-    overhead = sum(head.overhead(width) for head in heads)
-    # Each token also needs its features, and their gradient, in up to three forms.
-    each = sum(width * head.dtype.itemsize + 12 * head.x.shape[1] for head in heads)
-    most = max(1, max(BUDGET - overhead, overhead // 2 + overhead // 32) // (each + 256))
-    if most < _ALIGN:
-        return most
-    chunks = max(1, -(-tokens // (most - most % _ALIGN)))
-    return max(1, _round_up(-(-tokens // chunks)))
+        return [None if dx is None else dx.view(self.head.x.shape), *others]
 
 
 def _lift(g: Tensor, reach: Tensor | float) -> Tensor:
@@ -117,34 +87,84 @@ def _lift(g: Tensor, reach: Tensor | float) -> Tensor:
     return torch.exp2((_LIFT / largest).log2().floor().nan_to_num(0.0).clamp(-100, 100))
 
 
-def sweep(
-    call: Call, objective: Objective, engine: str, g: Tensor | None, wanted: Sequence[bool]
-) -> tuple[Tensor, list[Any]]:
-    """Each token's value in float64; and for their upstream `g`, the `wanted` gradients' sums."""
-    heads = [
-        _Head(call.arrays[3 * i : 3 * i + 3], dtype, wanted[3 * i : 3 * i + 3])
-        for i, dtype in enumerate(objective.dtypes)
-    ]
-    kept, count = objective.kept, len(objective.kept)
-    values = kept.new_zeros((count, *objective.columns), dtype=torch.float64)
-    # On a GPU, counting the ignored tokens would wait for the device.
-    chosen = kept.nonzero()[:, 0] if engine == "cpu" and not kept.all() else None
-    count = count if chosen is None else len(chosen)
-    size = call.options.chunk or _chunk_size(heads, objective.width, count)
-    lift = None
-    if g is not None and count and any(h.wanted and h.dtype == torch.float16 for h in heads):
-        lift = _lift(g, objective.reach)
-        g = g * lift
-    for head in heads:
-        head.reserve(min(size, count))
-    for first in range(0, count, size):
-        tokens: Tokens = slice(first, first + size) if chosen is None else chosen[first:][:size]
-        logits = [head.project(tokens, None if engine == "cpu" else kept) for head in heads]
-        known = objective.measure(logits, tokens)
-        values[tokens] = objective.value(known, tokens).double()
-        if g is not None:
-            slopes = [z if head.wanted else None for head, z in zip(heads, logits, strict=True)]
-            objective.slopes(logits, tokens, known, g[tokens], slopes)
-            for head, z in zip(heads, logits, strict=True):
-                head.collect(tokens, z)
-    return values, [gradient for head in heads for gradient in head.finish(lift)]
+class Sweep:
+    """`notes` give the size of its chunks, or get one that leaves room for the `due` gradients."""
+
+    def __init__(
+        self, call: Call, objective: Objective, engine: str, notes: Notes, due: Sequence[bool]
+    ) -> None:
+        self.heads, kept = chunks.heads_of(call.arrays, call.options), objective.kept
+        self.objective, self.notes = objective, notes
+        # On a GPU, counting the ignored tokens would wait for the device.
+        self.chosen = kept.nonzero()[:, 0] if engine == "cpu" and not kept.all() else None
+        self.mask = None if engine == "cpu" else kept
+        self.count = len(kept if self.chosen is None else self.chosen)
+        notes.size = notes.size or chunks.size(call, due, self.count)
+
+    def _chunks(self) -> list[Tokens]:
+        size = self.notes.size
+        cuts = [slice(first, first + size) for first in range(0, self.count, size)]
+        return [cut if self.chosen is None else self.chosen[cut] for cut in cuts]
+
+    def values(self) -> Tensor:
+        """Each token's, in float64, once it has run."""
+        objective = self.objective
+        values = objective.kept.new_zeros(
+            (len(objective.kept), *objective.columns), dtype=torch.float64
+        )
+        for tokens, known in zip(self._chunks(), self.notes.known, strict=True):
+            values[tokens] = objective.value(known, tokens).double()
+        return values
+
+    def keep_logits(self) -> list[Tensor]:
+        """Make the logits of the one chunk, for a later `run`."""
+        heads = [_Products(head, [False] * 3, False) for head in self.heads]
+        rooms = [head.room(len(self.objective.kept)) for head in heads]
+        for tokens in self._chunks():
+            self._measured(heads, rooms, 0, tokens, made=False)
+        return rooms
+
+    def _measured(
+        self, heads: list[_Products], rooms: Sequence[Tensor], i: int, tokens: Tokens, made: bool
+    ) -> list[Tensor]:
+        logits = []
+        for head, room in zip(heads, rooms, strict=True):
+            head.select(tokens)
+            logits.append(head.within(room))
+            if not made:
+                head.project(logits[-1])
+        if i == len(self.notes.known):
+            self.notes.known.append(self.objective.measure(logits, tokens))
+        return logits
+
+    def run(
+        self, g: Tensor | None, wanted: Sequence[bool], kept: Sequence[Tensor] = (),
+        owned: bool = True, final: bool = False,
+    ) -> dict[int, Tensor]:  # fmt: skip
+        """The `wanted` gradients' sums, for each token's upstream `g`. It overwrites the `kept`
+        logits if they are `owned`. Only sums that are `final`, not to be scaled, may be rounded."""
+        size, lift = self.notes.size, None
+        heads = [
+            _Products(head, wanted[3 * i : 3 * i + 3], final and self.count <= size)
+            for i, head in enumerate(self.heads)
+        ]
+        for head in heads:
+            if self.chosen is not None and head.gradients[0] is not None:
+                head.gradients[0].zero_()
+        narrow = any(h.wanted and h.head.dtype == torch.float16 for h in heads)
+        if g is not None and self.count and narrow:
+            lift = _lift(g, self.objective.reach)
+            g = g * lift
+        rooms = kept or [head.room(min(size, self.count)) for head in heads]
+        for i, tokens in enumerate(self._chunks()):
+            logits = self._measured(heads, rooms, i, tokens, made=bool(kept))
+            if g is not None:
+                slopes: list[Any] = [
+                    (z if owned else head.within(head.room(len(z)))) if head.wanted else None
+                    for head, z in zip(heads, logits, strict=True)
+                ]
+                self.objective.slopes(logits, tokens, self.notes.known[i], g[tokens], slopes)
+                for head, dz in zip(heads, slopes, strict=True):
+                    head.collect(tokens, self.mask, dz)
+        sums = [gradient for head in heads for gradient in head.finish(lift)]
+        return {i: total for i, total in enumerate(sums) if total is not None}

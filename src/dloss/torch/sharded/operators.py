@@ -49,9 +49,7 @@ def _objective(call: Call, engine: str) -> CrossEntropy:
     (*_, target, w), o = call.arrays, call.options
     transform, exchange = Transform(o.logit_scale, o.softcap), functools.partial(gather, o.group)
     softmax = Softmax(engine, transform, o.classes, o.width, w, o.first, exchange)
-    objective = CrossEntropy(softmax, target, o)
-    objective.width = o.widest
-    return objective
+    return CrossEntropy(softmax, target, o)
 
 
 def _refuse(*_: Any) -> NoReturn:
