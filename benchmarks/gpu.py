@@ -4,7 +4,9 @@ import argparse
 import json
 import math
 import sys
+import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +19,8 @@ from benchmarks import timing
 from benchmarks.gpu_cases import CASES, Case, P, Work
 
 OURS, EAGER = "dloss", "torch eager"
-_QUEUED = 10  # steps between waits for the GPU, so that launching overlaps running as in training
+MATMULS = "three matmuls"
+_QUEUED_S = 0.05  # of steps between waits for the GPU, so that launching overlaps running
 
 
 def _step(function: Callable[..., Tensor], tensors: Sequence[Tensor], g: Tensor | None) -> Any:
@@ -50,6 +53,11 @@ def _check(work: Work) -> None:
             raise AssertionError(f"dropout dropped {dropped:.4f} of its input, not {P}")
         wanted = [a.detach().float() * kept / (1 - P) for a in (*work.tensors, work.upstream)]
     for ours, theirs in zip(got, wanted, strict=True):
+        if work.matmuls:  # Their operands are rounded, so single elements may lose every digit.
+            error = ((ours - theirs).norm() / theirs.norm()).item()
+            if not error < 1e-2:
+                raise AssertionError(f"a result is not close: it errs by {error:.1e} of its norm")
+            continue
         rtol, largest = max(1e-4, torch.finfo(ours.dtype).eps), theirs.abs().max().item()
         atol = (1e-5 if ours.dtype == torch.float32 else 1e-6) * largest
         for pair in zip(*(a.flatten().split(2**27) for a in (ours, theirs)), strict=True):
@@ -57,17 +65,20 @@ def _check(work: Work) -> None:
 
 
 def _times(steps: dict[str, timing.Step], tiny: bool) -> dict[str, float]:
-    count = 1 if tiny else _QUEUED
-
-    def queued(step: timing.Step) -> None:
+    def queued(step: timing.Step, count: int) -> float:
+        begun = time.perf_counter()
         for _ in range(count):
             step()
         if torch.cuda.is_available():
             torch.cuda.synchronize()
+        return time.perf_counter() - begun
 
-    batches = {name: lambda step=step: queued(step) for name, step in steps.items()}
-    times = timing.medians(batches, 1, 1e-3) if tiny else timing.medians(batches)
-    return {name: ms / count for name, ms in times.items()}
+    counts = dict.fromkeys(steps, 1)
+    for name, step in {} if tiny else steps.items():
+        counts[name] = math.ceil(_QUEUED_S / min(queued(step, 1) for _ in range(3)))
+    batches = {name: partial(queued, step, counts[name]) for name, step in steps.items()}
+    times = timing.medians(batches, 1, 1e-3) if tiny else timing.medians(batches, 5)
+    return {name: ms / counts[name] for name, ms in times.items()}
 
 
 def _peak_mib(step: timing.Step) -> float | None:
@@ -82,11 +93,11 @@ def _peak_mib(step: timing.Step) -> float | None:
 
 def _copy_bandwidth(tiny: bool) -> float:
     """Bytes read plus bytes written, each millisecond."""
-    source, destination = torch.ones(2, 2**10 if tiny else 2**28)
+    source, destination = torch.randn(2, 2**10 if tiny else 2**29)
     return 2 * source.nbytes / _times({"copy": lambda: destination.copy_(source)}, tiny)["copy"]
 
 
-def _measure(case: Case, bandwidth: float, tiny: bool) -> dict[str, Any]:
+def _measure(case: Case, card: str, bandwidth: float, tiny: bool) -> dict[str, Any]:
     torch.manual_seed(0)
     torch.compiler.reset()
     sizes = case.tiny if tiny else case.sizes
@@ -97,14 +108,16 @@ def _measure(case: Case, bandwidth: float, tiny: bool) -> dict[str, Any]:
     compiled = torch.compile(lambda *a: work.theirs(*a), backend=backend, dynamic=False)
     functions = {OURS: work.ours, EAGER: work.theirs, "torch.compile": compiled}
     steps = {name: _step(f, work.tensors, work.upstream) for name, f in functions.items()}
-    if work.liger:  # It overwrites its logits.
-        steps["Liger-Kernel"] = _step(work.liger, _copies(work.tensors), None)
-    ms = _times(steps, tiny)
-    peer = min(list(ms)[1:], key=ms.__getitem__)
-    targets = {
-        f"times the speed of {peer}": (ms[peer] / ms[OURS], 1),
-        "of the copy bandwidth": (work.moved / ms[OURS] / bandwidth, case.bandwidth),
-    }
+    for name, function in work.liger.items():  # It overwrites its logits.
+        steps[name] = _step(function, _copies(work.tensors), None)
+    ms = _times(steps | ({MATMULS: work.matmuls} if work.matmuls else {}), tiny)
+    peer = min(list(steps)[1:], key=ms.__getitem__)
+    targets: dict[str, Any] = {f"times the speed of {peer}": (ms[peer] / ms[OURS], 1)}
+    if work.moved:
+        targets["of the copy bandwidth"] = work.moved / ms[OURS] / bandwidth, case.bandwidth
+    for name, most in case.most_ms.items():
+        if name in card:
+            targets[f"times the speed that {most} ms needs"] = most / ms[OURS], 1
     if case.over_eager:
         targets[f"times the speed of {EAGER}"] = ms[EAGER] / ms[OURS], case.over_eager
     peaks = {name: _peak_mib(step) for name, step in steps.items()}
@@ -114,8 +127,8 @@ def _measure(case: Case, bandwidth: float, tiny: bool) -> dict[str, Any]:
 def _show(row: dict[str, Any], judged: bool) -> None:
     print(row["case"], "×".join(map(str, row["sizes"])))
     for name, ms in row["ms"].items():
-        peak = row["peak_mib"][name]
-        print(f"    {name:14}{ms:10.3f} ms" + ("" if peak is None else f"{peak:8.0f} MiB"))
+        peak = row["peak_mib"].get(name)
+        print(f"    {name:17}{ms:10.3f} ms" + ("" if peak is None else f"{peak:8.0f} MiB"))
     for what, (figure, target) in row["targets"].items():
         verdict = "not judged" if not judged else "met" if figure >= (target or 0) else "MISSED"
         note = f" (target {target}, {verdict})" if target else ""
@@ -142,11 +155,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     rows = []
     for case in cases:
         with dloss.backend("triton"):
-            rows.append(_measure(case, bandwidth, args.tiny))
+            rows.append(_measure(case, card, bandwidth, args.tiny))
         _show(rows[-1], judged=not args.tiny)
-    if args.json:
-        results = {"setting": setting, "copy_gb_s": bandwidth / 1e6, "cases": rows}
-        args.json.write_text(json.dumps(results, indent=1))
+        if args.json:  # after each case, in case the run is cut short
+            results = {"setting": setting, "copy_gb_s": bandwidth / 1e6, "cases": rows}
+            args.json.write_text(json.dumps(results, indent=1))
 
 
 if __name__ == "__main__":

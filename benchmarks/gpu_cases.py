@@ -1,7 +1,7 @@
 """The work that is timed on a GPU, in dloss and in each peer."""
 
 import importlib.util
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -20,9 +20,10 @@ class Work(NamedTuple):
     ours: Callable[..., Tensor]
     theirs: Callable[..., Tensor]
     tensors: tuple[Tensor, ...]
-    moved: int  # bytes that the two passes must read and write, if the inputs are to survive
-    liger: Callable[..., Tensor] | None = None
+    moved: int | None  # bytes that the two passes must read and write, if the inputs are to survive
+    liger: Mapping[str, Callable[..., Tensor]] = {}
     upstream: Tensor | None = None
+    matmuls: Callable[[], object] | None = None  # the floor, where that is not the bytes
 
 
 class Case(NamedTuple):
@@ -32,12 +33,14 @@ class Case(NamedTuple):
     tiny: tuple[int, ...]
     bandwidth: float | None = None  # the target, as a share of a copy's
     over_eager: float | None = None  # the target, as times the speed of torch eager
+    most_ms: Mapping[str, float] = {}  # the target, on a card with this in its name
 
 
-def _liger(name: str, **options: Any) -> Callable[..., Tensor] | None:
+def _liger(name: str, label: str = "Liger-Kernel", **options: Any) -> dict[str, Any]:
     if not (torch.cuda.is_available() and importlib.util.find_spec("liger_kernel")):
-        return None
-    return getattr(importlib.import_module("liger_kernel.transformers"), name)(**options)
+        return {}
+    functions = importlib.import_module("liger_kernel.transformers.functional")
+    return {label: partial(getattr(functions, f"liger_{name}"), **options)}
 
 
 def _logits(*shape: int) -> Tensor:
@@ -46,7 +49,7 @@ def _logits(*shape: int) -> Tensor:
 
 def cross_entropy(rows: int, classes: int) -> Work:
     x, labels = _logits(rows, classes), torch.randint(classes, (rows,))
-    liger = _liger("LigerCrossEntropyLoss")
+    liger = _liger("cross_entropy")
     moved = 3 * x.nbytes + 2 * labels.nbytes
     return Work(L.cross_entropy, F.cross_entropy, (x, labels), moved, liger)
 
@@ -61,9 +64,7 @@ def kl(*shape: int) -> Work:
     x, t = (torch.randn(shape, dtype=HALF) for _ in "xt")
     ours, theirs = (partial(module.kl_div, reduction="batchmean") for module in (L, F))
     tensors = x.log_softmax(1).requires_grad_(), t.softmax(1)
-    return Work(
-        ours, theirs, tensors, 4 * x.nbytes, _liger("LigerKLDIVLoss", reduction="batchmean")
-    )
+    return Work(ours, theirs, tensors, 4 * x.nbytes, _liger("kl_div", reduction="batchmean"))
 
 
 def dropout(*shape: int) -> Work:
@@ -88,14 +89,49 @@ def hsigmoid(samples: int, width: int, classes: int) -> Work:
     return Work(L.hsigmoid_loss, gathered, tensors, moved)
 
 
+def distillation(*shape: int) -> Work:
+    def theirs(student: Tensor, teacher: Tensor) -> Tensor:
+        log_q, log_p = student.log_softmax(-1), teacher.log_softmax(-1)
+        return F.kl_div(log_q, log_p, reduction="batchmean", log_target=True)
+
+    x = _logits(*shape)
+    return Work(L.distillation_loss, theirs, (x, _logits(*shape).detach()), 5 * x.nbytes)
+
+
+def head(tokens: int, width: int, classes: int) -> Work:
+    x, w = torch.randn(tokens, width, dtype=HALF), torch.randn(classes, width, dtype=HALF)
+    w, labels = w.div_(width**0.5), torch.randint(classes, (tokens,))
+    # Rows that are not whole vectors would slow the matmuls.
+    slopes = torch.randn(tokens, classes + -classes % 64, dtype=HALF).softmax(1)[:, :classes]
+    z = torch.empty_strided(slopes.shape, slopes.stride(), dtype=HALF)
+
+    @torch.no_grad()
+    def matmuls() -> object:
+        return torch.mm(x, w.T, out=z), slopes @ w, slopes.T @ x
+
+    def theirs(x: Tensor, w: Tensor, labels: Tensor) -> Tensor:
+        return F.cross_entropy(F.linear(x, w), labels)
+
+    name, whole = "fused_linear_cross_entropy", -(-classes // width)
+    liger = _liger(name) | _liger(name, "Liger, one chunk", chunk_mem_const=whole)
+    tensors = x.requires_grad_(), w.requires_grad_(), labels
+    return Work(L.linear_cross_entropy, theirs, tensors, None, liger, matmuls=matmuls)
+
+
 LARGE, TINY = (8192, 131072), (4, 64)
 CASES = [
-    Case("cross entropy", cross_entropy, LARGE, TINY, bandwidth=0.85),
-    Case("BCE", bce, LARGE, TINY, bandwidth=0.85),
-    Case("KL", kl, LARGE, TINY, bandwidth=0.85),
-    Case("dropout", dropout, LARGE, (16, 128), bandwidth=0.85),
+    Case("cross entropy", cross_entropy, LARGE, TINY, bandwidth=0.9),
+    Case("BCE", bce, LARGE, TINY, bandwidth=0.9),
+    Case("KL", kl, LARGE, TINY, bandwidth=0.9),
+    Case("dropout", dropout, LARGE, (16, 128), bandwidth=0.9),
     Case("hsigmoid", hsigmoid, (8192, 256, 100_000), (4, 8, 5), over_eager=3),
     Case("cross entropy, long rows", cross_entropy, (2048, 262_144), (1, 128)),
     Case("cross entropy, unaligned rows", cross_entropy, (8192, 50257), (3, 37)),
     Case("cross entropy, short rows", cross_entropy, (2**24, 2), (64, 2)),
+    Case("cross entropy, small", cross_entropy, (256, 1000), (2, 10)),
+    Case("distillation", distillation, (4096, 131072), TINY),
+    Case("head", head, (8192, 4096, 131072), (4, 8, 32), most_ms={"H100": 42}),
+    Case("head, Llama 3", head, (4096, 4096, 128256), (4, 8, 32), most_ms={"H200": 17}),
+    Case("head, many tokens", head, (32768, 2048, 128256), (20, 8, 32)),
+    Case("head, GPT-2", head, (8192, 768, 50257), (20, 8, 37)),
 ]

@@ -40,7 +40,7 @@ def _head(tokens: int, width: int, classes: int, **kind: object) -> tuple[Tensor
     return (
         x.requires_grad_(),
         w.requires_grad_(),
-        torch.randint(classes, (tokens,), device=x.device),
+        torch.randint(classes, (tokens,)),
     )
 
 
@@ -157,26 +157,12 @@ def distillation(rounds: int) -> None:
         _target(f"{speedup:.2f}× as fast as the best peer (target 3)", speedup >= 3)
 
 
-def gpu(rounds: int) -> None:
-    steps = _linear_steps(*_head(8192, 4096, 131072, dtype=torch.bfloat16, device="cuda"))
-    _check(steps[OURS], steps["torch.compile"], 2e-2)
-    waited = {name: lambda s=s: (s(), torch.cuda.synchronize()) for name, s in steps.items()}
-    title = f"linear_cross_entropy, 8192×4096×131072, bfloat16, {torch.cuda.get_device_name()}"
-    ms = _times(title, waited, rounds)[OURS]
-    _target(f"{ms:.1f} ms (target 50 on an H100)", ms < 50)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("words", nargs="*", help="run only cases with one of these in their name")
-    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--rounds", type=int, default=3, help="turns that each rival gets")
     args = parser.parse_args()
-    if args.device == "cuda" and not torch.cuda.is_available():
-        parser.error("--device cuda needs a GPU, and PyTorch finds none")
     torch.manual_seed(0)
-    if args.device == "cuda":
-        return gpu(3 * args.rounds)
     if hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:THREADS])
     torch.set_num_threads(THREADS)

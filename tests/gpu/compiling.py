@@ -55,11 +55,11 @@ def _describe(kernel):
 
 
 def replace_launches(capability, instead):
-    """From now on, compile each kernel that is launched and call `instead(kernel, arguments)`."""
+    """From now on, compile each kernel that is launched for `instead(kernel, grid, arguments)`."""
     from triton.backends.compiler import GPUTarget
     from triton.runtime import JITFunction, driver
 
-    import dloss.gpu.launch
+    import dloss.gpu.programs
 
     driver.set_active(
         SimpleNamespace(
@@ -69,13 +69,20 @@ def replace_launches(capability, instead):
         )
     )
     run = JITFunction.run
-    JITFunction.run = lambda self, **given: instead(run(self, **given | {"warmup": True}), given)
-    dloss.gpu.launch.on_device = nullcontext
+
+    def compile_only(self, *arguments, grid, warmup, **options):
+        kernel = run(self, *arguments, grid=grid, warmup=True, **options)
+        again = {grid: lambda *arguments: instead(kernel, grid, arguments)}
+        again[grid](*arguments)
+        return again
+
+    JITFunction.run = compile_only
+    dloss.gpu.programs.on_device = nullcontext
 
 
 def _main(module, capability, *names):
     kernels, found = [], {}
-    replace_launches(int(capability), lambda kernel, _: kernels.append(kernel))
+    replace_launches(int(capability), lambda kernel, *_: kernels.append(kernel))
     for name, call in importlib.import_module(module).CALLS.items():
         if not names or name in names:
             with dloss.backend("triton"), torch.device("meta"):

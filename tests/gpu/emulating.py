@@ -24,12 +24,10 @@ def _passed(kind, argument):
         yield argument.data_ptr() if isinstance(argument, torch.Tensor) else argument
 
 
-def _emulate(kernel, arguments):
-    signature = kernel.src.signature
-    given = tuple(arguments[name] for name in signature)
-    numbers = _passed(tuple(signature.values()), given)
+def _emulate(kernel, grid, arguments):
+    numbers = _passed(tuple(kernel.src.signature.values()), arguments)
     with np.errstate(all="ignore"):
-        ptx.run(kernel.asm["ptx"], arguments["grid"][0], numbers, strict.extents(given))
+        ptx.run(kernel.asm["ptx"], grid[0], numbers, strict.extents(arguments))
 
 
 compiling.replace_launches(90, _emulate)

@@ -22,6 +22,8 @@ STREAMING = {
     "cross entropy of images": lambda: L.cross_entropy(
         leaf(8, 21, 256, 256, dtype=F32), labels(8, 256, 256), fixed(21), reduction="none"
     ),
+    "unaligned rows": lambda: L.cross_entropy(leaf(8192, 50257), labels(8192)),
+    "an odd length": lambda: bce(leaf(2**20 + 3), fixed(2**20 + 3)),
     "NLL": lambda: L.nll_loss(leaf(*BIG), labels(BIG[0])),
     "probabilities": lambda: L.cross_entropy(leaf(64, 8192), leaf(64, 8192), reduction="sum"),
     "BCE": lambda: bce(leaf(*BIG), fixed(*BIG)),

@@ -44,6 +44,7 @@ LAYOUTS = {
     "repeated rows": (repeated(0), repeated(-1)),
     "repeated columns": (repeated(-1), repeated(0)),
 }
+NAN = float("nan")
 SHAPE = 3, 5, 2, 12
 rand, classes = torch.rand, torch.randint
 CALLS = {
@@ -99,6 +100,49 @@ def test_layout(name, layout):
 @pytest.mark.parametrize("name", CALLS)
 def test_offsets_past_32_bits(name):
     check(name, far_apart, same, torch.float16, rtol=2e-3, atol=1e-5)
+
+
+def ragged(width):
+    """Rows that begin at any place in a vector, with NaN between them."""
+    return lambda a: a.new_full((*a.shape[:-1], width), NAN)[..., : a.shape[-1]].copy_(a)
+
+
+LONG = 7, 4093 * 2  # Some of the rows need one more tile than the others.
+LONG_ROWS = {
+    "cross entropy": lambda x, t, y: L.cross_entropy(x, y, reduction="none"),
+    "smoothing": lambda x, t, y: L.cross_entropy(x, y, t[0].detach(), label_smoothing=0.2),
+    "probabilities": lambda x, t, y: L.cross_entropy(x, t, reduction="none"),
+    "NLL": lambda x, t, y: L.nll_loss(x, y, reduction="none"),
+    "BCE": lambda x, t, y: L.binary_cross_entropy_with_logits(x, t, reduction="sum"),
+    "KL": lambda x, t, y: L.kl_div(x, t, reduction="none"),
+    "dropout": lambda x, t, y: L.dropout(x, seed=5),
+    "distillation": lambda x, t, y: L.distillation_loss(x, t, reduction="none"),
+}
+
+
+@pytest.mark.parametrize("first", [same, ragged(LONG[1] + 3), ragged(8192)], ids=["0", "3", "6"])
+@pytest.mark.parametrize("name", LONG_ROWS)
+def test_long_rows_that_cut_vectors(name, first):
+    torch.manual_seed(0)
+    x, t, y = 3 * torch.randn(LONG), rand(LONG), torch.tensor([0, 8185, 4095, 4096, 1, 4090, 8185])
+    found = []
+    for backend, device, dtype in ("triton", DEVICE, x.dtype), ("formula", "cpu", torch.float64):
+        leaves = [a.requires_grad_() for a in (first(x.to(device, dtype)), t.to(device, dtype))]
+        with dloss.backend(backend):
+            value = LONG_ROWS[name](*leaves, y.to(device))
+        g = torch.arange(value.numel()).view(value.shape).to(value) % 7 - 2.5
+        gradients = torch.autograd.grad(value, leaves, g, materialize_grads=True)
+        found.append([a.detach().cpu().double() for a in (value, *gradients)])
+        x, t = x.detach(), t.detach()
+    for got, true in zip(*found, strict=True):
+        torch.testing.assert_close(got, true, rtol=2e-5, atol=1e-6 * true.abs().max().item())
+
+
+def test_any_byte_but_zero_is_true():
+    x = torch.linspace(-3, 3, 4, device=DEVICE)
+    odd = torch.tensor([255, 0, 2, 1], dtype=torch.uint8, device=DEVICE)
+    losses = [L.binary_cross_entropy_with_logits(x, y, y) for y in (odd.view(torch.bool), odd != 0)]
+    assert losses[0] == losses[1] > 0
 
 
 @pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.int32, torch.bfloat16])

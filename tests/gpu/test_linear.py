@@ -30,6 +30,12 @@ def test_half_precision(name, dtype):
     calls.check(name, dtype, device=DEVICE)
 
 
+@calls.each_with_few_tokens
+@pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
+def test_logits_that_wait_for_backward(function, dtype):
+    calls.check_few_tokens(function, dtype, device=DEVICE)
+
+
 @calls.each_function
 def test_ignored_tokens_may_hold_anything(name):
     call, make = calls.CALLS[name]
@@ -75,6 +81,7 @@ def test_a_label_out_of_range_gives_nan(label):
 
 CALLS = {
     "plain": lambda: L.linear_cross_entropy(leaf(8192, 4096), leaf(131072, 4096), labels(8192)),
+    "unaligned": lambda: L.linear_cross_entropy(leaf(8192, 768), leaf(50257, 768), labels(8192)),
     "everything": lambda: L.linear_cross_entropy(
         leaf(64, 8, dtype=F16), leaf(50257, 8, dtype=F16), labels(64), weight=torch.empty(50257),
         label_smoothing=0.1, softcap=30.0, z_loss=1e-4,
@@ -94,10 +101,12 @@ CALLS = {
 @pytest.mark.parametrize("capability", [80, 90])
 def test_kernels_compile_without_spilling(capability, tmp_path):
     """Every kernel for both architectures, and its rarer variants for one."""
-    names = ["plain", "KL"] if capability == 80 else list(CALLS)
+    names = ["plain", "unaligned", "KL"] if capability == 80 else list(CALLS)
     found = compiled("tests.gpu.test_linear", capability, tmp_path, *names)
     assert list(found) == names
     for name, kernels in found.items():
         assert len(kernels) >= 2, name
         assert [kernel.name for kernel in kernels if kernel.spilled] == [], name
-    assert all("ld.global.v4" in kernel.ptx for kernel in found["plain"])
+    for name in "plain", "unaligned":
+        passes = [k for k in found[name] if k.name.endswith(("_pieces", "_slopes"))]
+        assert [("ld.global.v4" in k.ptx) for k in passes] == [True, True], name

@@ -81,6 +81,29 @@ def test_compiled_graph_runs_the_kernels(name):
     torch.testing.assert_close(step(compiled, *given), step(STEPS[name], *given), rtol=0, atol=0)
 
 
+def test_a_recorded_pass_follows_its_tensors():
+    """The first call's two tensors are one, and the last's lie off a vector's boundary."""
+    memory = torch.rand(3, 80, device=DEVICE)
+    first = memory[0, :64]
+    for x, t in (first, first), (memory[1, :64], memory[2, :64]), (memory[1, 1:65], first):
+        true = torch.nn.functional.kl_div(x, t, reduction="none")
+        torch.testing.assert_close(L.kl_div(x, t, reduction="none"), true)
+
+
+@needs_cuda
+def test_a_recorded_pass_runs_on_the_current_stream():
+    given, stream = tensors(), torch.cuda.Stream()
+    wanted = step(STEPS["cross entropy"], *given)
+    x = torch.zeros_like(given[0], requires_grad=True)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        torch.cuda._sleep(10**8)
+        x.detach().copy_(given[0].detach())
+        got = step(STEPS["cross entropy"], x, *given[1:])
+    torch.cuda.synchronize()
+    torch.testing.assert_close(got, wanted, rtol=0, atol=0)
+
+
 def test_second_derivative():
     x = torch.zeros(3, device=DEVICE, requires_grad=True)
     loss = L.binary_cross_entropy_with_logits(x, torch.ones_like(x), reduction="sum")

@@ -12,6 +12,7 @@ from tests.gpu.front import front
 @pytest.fixture
 def tiny_tiles(monkeypatch):
     """Spread even a small case over several programs, and several rounds of partial sums."""
+    monkeypatch.setattr("dloss.gpu.programs._KNOWN", {})  # They were recorded with other tiles.
     for name in "bce", "cross_entropy", "nll", "kl_div", "distillation", "dropout":
         module = importlib.import_module(f"dloss.ops.{name}.gpu")
         monkeypatch.setattr(module, "_TILE", 256 if name == "cross_entropy" else 64)

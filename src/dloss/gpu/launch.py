@@ -21,8 +21,19 @@ def on_device(device: torch.device) -> AbstractContextManager:
     return torch.cuda.device(device.index)  # Triton launches on the current device.
 
 
-def launch(kernel: Any, programs: int, device: torch.device, /, **arguments: Any) -> None:
-    """The grid has one axis, since CUDA limits the other two to 65,535 programs."""
-    with on_device(device):
-        if programs:
-            kernel[(programs,)](**arguments, enable_fp_fusion=True)
+class Launcher:
+    """For arguments that differ only in their tensors' addresses, and not in their alignment.
+
+    So Triton chooses the compiled variant only once, which takes far longer than starting it. The
+    grid has one axis, since CUDA limits the other two to 65,535 programs.
+    """
+
+    def __init__(self, kernel: Any, programs: int, warps: int) -> None:
+        self.kernel, self.grid, self.warps = kernel, (programs, 1, 1), warps
+        self.chosen: Any = None
+
+    def __call__(self, *arguments: Any) -> None:
+        if self.chosen:
+            return self.chosen(*arguments)
+        compiled = self.kernel[self.grid](*arguments, num_warps=self.warps, enable_fp_fusion=True)
+        self.chosen = compiled and compiled[self.grid]  # The interpreter compiles nothing.

@@ -11,6 +11,7 @@ import torch
 import triton
 import triton.language as tl
 
+from dloss.gpu.programs import Buffer
 from dloss.gpu.views import Value
 
 INF = tl.constexpr(math.inf)
@@ -19,9 +20,9 @@ _LARGEST = tl.constexpr(torch.finfo(torch.float32).max)
 _ANY_NAN = tl.constexpr(tl.PropagateNan.ALL)
 
 
-def is_half(x: torch.Tensor) -> bool:
+def is_half(x: Buffer) -> bool:
     """Whether a kernel that reads `x` should take the `QUICK` exponential."""
-    return x.itemsize == 2
+    return x.dtype.itemsize == 2
 
 
 @triton.jit

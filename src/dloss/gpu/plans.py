@@ -7,7 +7,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from dloss.gpu.views import ABSENT, Span, extended
+from dloss.gpu.views import ABSENT, VECTOR, Span, extended
 
 Strides = tuple[int, ...]
 
@@ -72,10 +72,11 @@ def plan(
     shape: Strides,
     strides: tuple[Strides, ...],
     class_axis: int | None,
-    size: int,
+    size: int | None,
     summed: tuple[int, ...],
 ) -> Plan:
     """Tiles of up to `size` elements, whose columns are the classes if there is a `class_axis`.
+    Without a `size`, they hold whole rows.
 
     The arrays at the places `summed` are gradients, to be summed wherever their stride is 0.
     """
@@ -83,9 +84,16 @@ def plan(
     columns, rows = axes[:2]
     width, height = (triton.next_power_of_2(max(axis.size, 1)) for axis in (columns, rows))
     tall = _crosses(rows, columns) or any(rows.strides[i] == 0 for i in summed)
-    width = min(width, size // min(height, _RUN) if tall else size)
+    if size is None:
+        size = max(width, _MOST_ROWS)
+    else:
+        width = min(width, size // min(height, _RUN) if tall else size)
     lengths = (width, min(height, size // width, _MOST_ROWS), *[1] * len(axes[2:]))
-    counts = tuple(max(1, triton.cdiv(a.size, n)) for a, n in zip(axes, lengths, strict=True))
+    long = lengths[1] == 1 and columns.strides[0] == 1 and columns.size > width
+    skewed = long and all(0 not in (a.strides[i] for a in axes if a.size > 1) for i in summed)
+    skews = 0, *(skewed * a.strides[0] % VECTOR.value for a in axes[1:])
+    sizes = columns.size + any(skews) * (VECTOR.value - 1), *(a.size for a in axes[1:])
+    counts = tuple(max(1, triton.cdiv(a, n)) for a, n in zip(sizes, lengths, strict=True))
 
     def known(number: object) -> object:
         few = class_axis is not None and 0 < columns.size <= _FEW_CLASSES
@@ -94,9 +102,13 @@ def plan(
     views = []
     for i in range(len(strides)):
         own = tuple(axis.strides[i] for axis in axes)
-        row, *rest = view_fields(own, tuple(s * n for s, n in zip(own, lengths, strict=True)))
+        steps = (s * n - skew * own[0] for s, n, skew in zip(own, lengths, skews, strict=True))
+        row, *rest = view_fields(own, tuple(steps))
         views.append((known(row), *rest))
     last = len(axes) - 1 - (rows.size == 1)
     divisors = tuple(ABSENT if i == last else count for i, count in enumerate(counts))
-    span = extended(Span, len(axes))(rows.size, known(columns.size), *divisors)
+    ragged = tl.constexpr(True) if long and (columns.size % VECTOR.value or any(skews)) else ABSENT
+    span = extended(Span, 2 * len(axes))(
+        rows.size, known(columns.size), ragged, *divisors, *(skew or ABSENT for skew in skews)
+    )
     return Plan(tuple(axes), lengths, counts, span, tuple(views))

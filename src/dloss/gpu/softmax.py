@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from dloss.gpu.math import INF, nan_where, root_exp, times
-from dloss.gpu.views import Tile, Value, View, places, read
+from dloss.gpu.views import Tile, Value, View, places, read_columns
 
 _ROOT_LIFT = tl.constexpr(2.0**32)  # `rest` is summed times 2^64, which leaves room for 2^63 terms
 LIFT = tl.constexpr(2.0**64)
@@ -21,8 +21,7 @@ _LOG2_E = tl.constexpr(math.log2(math.e))
 @triton.jit
 def load_logits(view: View, tile: Tile, wanted: Value) -> Value:
     """The whole tile, with −inf outside the array and in rows that are not `wanted`."""
-    at, inside = tl.broadcast(places(view, tile)[0], wanted & tile.columns)
-    return read(at, inside, -INF)
+    return read_columns(places(view, tile)[0], wanted, tile, -INF)
 
 
 @triton.jit

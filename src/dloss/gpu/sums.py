@@ -9,8 +9,8 @@ import torch
 import triton
 import triton.language as tl
 
-from dloss.gpu.launch import launch
 from dloss.gpu.math import INF
+from dloss.gpu.programs import Buffer, Queue
 from dloss.gpu.views import ABSENT, Value, write
 
 _PARTS, _WARPS = 8192, 16  # that one program adds, and has
@@ -23,12 +23,12 @@ class Outcome(NamedTuple):
     if_none: Value  # the loss when the count is 0; None if the total is not divided
     known: Value  # the count, if the kernel gives none
     count: Value  # where to save it
-    mean: Value  # where to save the unrounded loss, or 0 if the count is 0
+    mean: Value  # after which to save the unrounded loss, or 0 if the count is 0
     parts: Value = None  # where each of several programs leaves its total and count instead
 
 
 def outcome_of(
-    reduction: str, loss: torch.Tensor, saved: torch.Tensor | None = None, known: int | None = None
+    reduction: str, loss: Buffer, saved: Buffer | None = None, known: int | None = None
 ) -> Outcome | None:
     """`saved` takes the count, and then the mean if it has two elements."""
     if reduction == "none" and saved is None:
@@ -38,24 +38,22 @@ def outcome_of(
         None if reduction in ("none", "sum") else math.nan,
         None if known is None else float(known),
         saved,
-        saved[1] if saved is not None and saved.ndim else None,
+        saved if saved is not None and saved.ndim else None,
     )
 
 
 @contextmanager
-def summing(
-    outcome: Outcome | None, programs: int, device: torch.device
-) -> Iterator[Outcome | None]:
+def summing(outcome: Outcome | None, programs: int, queue: Queue) -> Iterator[Outcome | None]:
     """Give the Outcome for a kernel whose every program calls `report`, then add up their parts."""
     if outcome is None or programs == 1:
         yield outcome and Outcome(*(ABSENT if field is None else field for field in outcome))
         return
-    parts = torch.empty((programs, 2), dtype=torch.float64, device=device)
+    parts = queue.empty((programs, 2), torch.float64)
     yield Outcome(ABSENT, ABSENT, ABSENT, ABSENT, ABSENT, parts)
     adders = triton.cdiv(programs, _PARTS)
-    with summing(outcome, adders, device) as onward:
-        launch(
-            _add, adders, device, parts=parts, length=programs, outcome=onward, PARTS=_PARTS,
+    with summing(outcome, adders, queue) as onward:
+        queue.launch(
+            _add, adders, parts=parts, length=programs, outcome=onward, PARTS=_PARTS,
             num_warps=_WARPS,
         )  # fmt: skip
 
@@ -84,7 +82,7 @@ def _conclude(outcome: Outcome, total: Value, count: Value) -> None:
         if outcome.count is not ABSENT:
             tl.store(outcome.count, count)
         if outcome.mean is not ABSENT:
-            tl.store(outcome.mean, tl.where(count == 0, 0.0, total))
+            tl.store(outcome.mean + 1, tl.where(count == 0, 0.0, total))
 
 
 @triton.jit

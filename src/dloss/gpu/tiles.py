@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from dloss.gpu.launch import launch
 from dloss.gpu.plans import Strides, plan, view_fields
+from dloss.gpu.programs import Buffer
 from dloss.gpu.views import View, view_of
 
 
@@ -20,11 +20,11 @@ class Strided(NamedTuple):
     strides: Strides
 
 
-def _strides(tensor: torch.Tensor, rank: int) -> Strides:
+def _strides(tensor: Buffer, rank: int) -> Strides:
     """Broadcast to `rank` axes."""
-    if not tensor.numel():  # A stride of 0 would leave the empty axis unmasked.
+    if not tensor.size:  # A stride of 0 would leave the empty axis unmasked.
         return (1,) * rank
-    own = [0 if n == 1 else s for n, s in zip(tensor.shape, tensor.stride(), strict=True)]
+    own = [0 if n == 1 else s for n, s in zip(tensor.shape, tensor.strides, strict=True)]
     return (0,) * (rank - len(own)) + tuple(own)
 
 
@@ -34,18 +34,23 @@ class Classes(NamedTuple):
     axis: int
     rank: int
 
-    def per_row(self, tensor: torch.Tensor | None) -> Strided | None:
+    def per_row(self, tensor: Buffer | None) -> Strided | None:
         """An array that lacks this axis."""
         if tensor is None:
             return None
         strides = _strides(tensor, self.rank - 1)
         return Strided(tensor, (*strides[: self.axis], 0, *strides[self.axis :]))
 
-    def per_class(self, tensor: torch.Tensor | None) -> Strided | None:
+    def per_class(self, tensor: Buffer | None) -> Strided | None:
         """An array that has only this axis."""
         if tensor is None:
             return None
         return Strided(tensor, _strides(tensor, self.axis + 1) + (0,) * (self.rank - self.axis - 1))
+
+    def of_pieces(self, array: Buffer) -> Strided:
+        """An array that has this axis first, as `Tiles.per_piece` writes it."""
+        own, *others = _strides(array, self.rank)
+        return Strided(array, (*others[: self.axis], own, *others[self.axis :]))
 
     def resized(self, shape: Sequence[int], size: int) -> tuple[int, ...]:
         return (*shape[: self.axis], size, *shape[self.axis + 1 :])
@@ -54,8 +59,8 @@ class Classes(NamedTuple):
 class Tiles:
     """`arrays` broadcast to `shape`, and reach the kernel by name as Views, or None.
 
-    The first is a tensor, whose layout the tiles follow. A tile has up to `size` elements. The
-    kernel also takes `span`, `ROWS` and `COLUMNS`, to give to `locate`.
+    The first is a tensor, whose layout the tiles follow. A tile has up to `size` elements, or
+    else whole rows. The kernel also takes `span`, `ROWS` and `COLUMNS`, to give to `locate`.
 
     `sums` names the gradients that it writes with `store_sum`. Where one is broadcast, each tile
     writes a part of its own and the parts are added afterwards, so the order is always the same.
@@ -64,8 +69,8 @@ class Tiles:
     def __init__(
         self,
         shape: Sequence[int],
-        arrays: Mapping[str, torch.Tensor | Strided | None],
-        size: int,
+        arrays: Mapping[str, Buffer | Strided | None],
+        size: int | None,
         classes: Classes | None = None,
         sums: Sequence[str] = (),
     ) -> None:
@@ -83,7 +88,7 @@ class Tiles:
             size,
             self.sums,
         )
-        self.device, self.programs = self.data[0].device, math.prod(self.plan.counts)
+        self.queue, self.programs = self.data[0].queue, math.prod(self.plan.counts)
         self.views: dict[str, Any] = dict.fromkeys(arrays)
         for name, data, fields in zip(given, self.data, self.plan.views, strict=True):
             self.views[name] = view_of(data, fields)
@@ -93,24 +98,25 @@ class Tiles:
         """How many tiles a row spans."""
         return self.plan.counts[0]
 
-    def per_piece(self, like: str, array: torch.Tensor) -> View:
+    def per_piece(self, like: str, array: Buffer) -> View:
         """A view of `array`, [pieces, ...], whose slices are laid out as the array `like` is."""
-        return self.views[like]._replace(data=array, axis0=array.stride(0))
+        return self.views[like]._replace(data=array, axis0=array.strides[0])
 
     def launch(self, kernel: Any, **arguments: Any) -> None:
         if self.sums and any(axis.size == 0 for axis in self.plan.axes):
             for i in self.sums:
-                self.data[i].zero_()
+                self.queue.call(torch.Tensor.zero_, self.data[i])
             return
         parts = {i: self._parts(i) for i in self.sums if self._repeated(i)}
         views = self.views | {self.names[i]: view for i, view in parts.items()}
         columns, rows = self.plan.lengths[:2]
-        launch(
-            kernel, self.programs, self.device, span=self.plan.span, ROWS=rows, COLUMNS=columns,
+        self.queue.launch(
+            kernel, self.programs, span=self.plan.span, ROWS=rows, COLUMNS=columns,
             **views, **arguments,
         )  # fmt: skip
         for i, view in parts.items():
-            self._add_parts(i, view.data)
+            strides = [axis.strides[i] for axis in self.plan.axes]
+            self.queue.call(_add_parts, view.data, self._repeated(i), self.data[i], strides)
 
     def _repeated(self, i: int) -> list[int]:
         """The axes along which several tiles add to the same elements of an array."""
@@ -124,10 +130,10 @@ class Tiles:
         dense = tuple(itertools.accumulate(sizes[:-1], operator.mul, initial=1))
         strides = tuple(s if a.strides[i] else 0 for a, s in zip(axes, dense, strict=True))
         steps = tuple(s * n or d for s, n, d in zip(strides, lengths, dense, strict=True))
-        parts = torch.empty_strided(sizes, dense, dtype=torch.float32, device=self.device)
-        return view_of(parts, view_fields(strides, steps))
+        return view_of(self.queue.empty(sizes[::-1]), view_fields(strides, steps))
 
-    def _add_parts(self, i: int, parts: torch.Tensor) -> None:
-        total = parts.sum(self._repeated(i), keepdim=True, dtype=torch.float64)
-        strides = [axis.strides[i] for axis in self.plan.axes]
-        self.data[i].as_strided(total.shape, strides).copy_(total)
+
+def _add_parts(parts: torch.Tensor, axes: list[int], out: torch.Tensor, strides: list[int]) -> None:
+    """The parts have the grid's axes in reverse."""
+    total = parts.sum([-1 - axis for axis in axes], keepdim=True, dtype=torch.float64)
+    out.as_strided(total.shape, strides[::-1]).copy_(total)

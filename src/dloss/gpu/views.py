@@ -19,15 +19,22 @@ Value: Any = tl.tensor
 
 ABSENT = tl.constexpr(False)  # None inside a tuple, which Triton 3.6 cannot compile
 
+VECTOR = tl.constexpr(16)  # elements: the only multiple that Triton notes of a length or stride
+
 _INTERPRETED = tl.constexpr(INTERPRETED)
 
 
 class Span(NamedTuple):
     """The size of the tiled arrays. `extended` adds the number of tiles along each axis of the
-    grid: the columns, the rows, then any others. The last that counts is ABSENT."""
+    grid: the columns, the rows, then any others. The last that counts is ABSENT.
+
+    After those it adds each axis's skew, or ABSENT: by how many elements a step along it misses a
+    whole number of vectors. A row's tiles begin early by its skew, so that they begin on a vector.
+    """
 
     rows: Value
     columns: Value
+    ragged: Value  # ABSENT, unless a tile is part of one row whose ends may lie inside vectors
 
 
 class View(NamedTuple):
@@ -51,23 +58,52 @@ def view_of(data: Any, fields: tuple) -> View:
 
 class Tile(NamedTuple):
     index: Value  # along each axis of the grid
+    first: Value  # the class of its first column, which skew can make negative
+    carry: Value  # the whole vectors that its skews add up to, in elements
     rows: Value  # whether each lies inside the arrays
     columns: Value
+    whole: Value  # whether each column's whole vector does; [1, 1] unless the span is ragged
+    cut: Value  # whether any column lies outside
+
+
+@triton.jit
+def _tile(span: Span, index: Value, rows: Value, COLUMNS: tl.constexpr) -> Tile:
+    lanes, skew = tl.arange(0, COLUMNS)[None, :], tl.full((), 0, tl.int64)
+    for axis in tl.static_range(len(index)):
+        if span[3 + len(index) + axis] is not ABSENT:
+            skew += index[axis] * span[3 + len(index) + axis]
+    carry = (skew >> 4) * VECTOR
+    first = index[0] * COLUMNS - (skew - carry)
+    end = tl.minimum(span.columns - first, COLUMNS).to(tl.int32)
+    columns, whole, cut = lanes < end, tl.full((1, 1), 1, tl.int1), end < COLUMNS
+    if span.ragged is not ABSENT:
+        start = tl.maximum(-first, 0).to(tl.int32)
+        columns, cut = columns & (lanes >= start), cut | (start > 0)
+        whole = (lanes >= (start + VECTOR - 1 >> 4) * VECTOR) & (lanes < (end >> 4) * VECTOR)
+    return Tile(index, first, carry, rows, columns, whole, cut)
 
 
 @triton.jit
 def locate(span: Span, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> Tile:
     """This program's tile."""
     rest, index = tl.program_id(0), ()  # type: Any, Any
-    for axis in tl.static_range(len(span) - 2):
-        if span[2 + axis] is ABSENT:
+    for axis in tl.static_range((len(span) - 3) // 2):
+        if span[3 + axis] is ABSENT:
             index, rest = index + (rest.to(tl.int64),), rest * 0
         else:
-            index = index + ((rest % span[2 + axis]).to(tl.int64),)
-            rest = rest // span[2 + axis]
+            index = index + ((rest % span[3 + axis]).to(tl.int64),)
+            rest = rest // span[3 + axis]
     rows = tl.minimum(span.rows - index[1] * ROWS, ROWS).to(tl.int32)
-    columns = tl.minimum(span.columns - index[0] * COLUMNS, COLUMNS).to(tl.int32)
-    return Tile(index, tl.arange(0, ROWS)[:, None] < rows, tl.arange(0, COLUMNS)[None, :] < columns)
+    return _tile(span, index, tl.arange(0, ROWS)[:, None] < rows, COLUMNS)
+
+
+@triton.jit
+def further(span: Span, tile: Tile, steps: Value) -> Tile:
+    """Another tile of the same rows."""
+    index: Value = (tile.index[0] + steps,)
+    for axis in tl.static_range(1, len(tile.index)):
+        index = index + (tile.index[axis],)
+    return _tile(span, index, tile.rows, tile.columns.shape[1])
 
 
 @triton.jit
@@ -77,8 +113,12 @@ def row_starts(view: View, tile: Tile) -> tuple[Value, Value]:
     for axis in tl.static_range(len(view) - 3):
         if view[3 + axis] is not ABSENT:
             start += tile.index[axis] * view[3 + axis]
+    if view.column is not ABSENT:
+        start += tile.carry * view.column
     if view.row is ABSENT:
         starts, inside = start + tl.full((1, 1), 0, tl.int64), tl.full((1, 1), 1, tl.int1)
+    elif tile.rows.shape[0] == 1:
+        starts, inside = start + tl.full((1, 1), 0, tl.int64), tile.rows
     else:
         starts = start + tl.arange(0, tile.rows.shape[0])[:, None].to(tl.int64) * view.row
         inside = tile.rows
@@ -96,14 +136,33 @@ def places(view: View, tile: Tile) -> tuple[Value, Value]:
 
 
 @triton.jit
-def read(at: Value, mask: Value, other: tl.constexpr = 0) -> Value:
-    """Any dtype as float32, with `other` where masked."""
+def _fetch(at: Value, mask: Value, other: tl.constexpr) -> Value:
+    at, mask = tl.broadcast(at, mask)
     if _INTERPRETED and at.dtype.element_ty == tl.bfloat16:  # It would garble subnormal numbers.
         bits = tl.load(at, mask).to(tl.uint16, bitcast=True).to(tl.uint32) << 16
         value = tl.where(mask, bits.to(tl.float32, bitcast=True), other)
     else:
-        value = tl.load(at, mask, other).to(tl.float32)
+        value = tl.load(at, mask, other)
     return value
+
+
+@triton.jit
+def read(at: Value, mask: Value, other: tl.constexpr = 0) -> Value:
+    """Any dtype as float32, with `other` where masked."""
+    return _fetch(at, mask, other).to(tl.float32)
+
+
+@triton.jit
+def read_columns(at: Value, rows: Value, tile: Tile, other: tl.constexpr = 0) -> Value:
+    """`read` the tile's columns in `rows`. A mask that may cut a vector splits every load."""
+    if tile.whole.shape[1] == 1:
+        value = _fetch(at, rows & tile.columns, other)
+    else:
+        value = _fetch(at, rows & tile.whole, other)
+        if tile.cut:
+            ends = _fetch(at, rows & tile.columns & ~tile.whole, other)
+            value = tl.where(tile.whole, value, ends)
+    return value.to(tl.float32)  # Widening before the branch would wait for the load.
 
 
 @triton.jit
@@ -122,9 +181,11 @@ def load(view: View, tile: Tile, wanted: Value = None) -> Value:
     value = None
     if view is not None:
         at, inside = places(view, tile)
+        if view.column is not ABSENT:
+            inside = row_starts(view, tile)[1]
         if wanted is not None:
-            at, inside = tl.broadcast(at, inside & wanted)
-        value = read(at, inside)
+            inside &= wanted
+        value = read(at, inside) if view.column is ABSENT else read_columns(at, inside, tile)
     return value
 
 
@@ -133,8 +194,7 @@ def pick(view: View, tile: Tile, column: Value, wanted: Value) -> Value:
     """One element of each wanted row, which may lie outside the tile."""
     at = row_starts(view, tile)[0]
     if view.column is not ABSENT:
-        at = at + (column - tile.index[0] * tile.columns.shape[1]) * view.column
-    at, wanted = tl.broadcast(at, wanted)
+        at = at + (column - tile.first) * view.column
     return read(at, wanted)
 
 
@@ -147,7 +207,12 @@ def row_sum(tile: Tile, terms: Value) -> Value:
 def store(view: View, tile: Tile, value: Value) -> None:
     if view is not None:
         at, inside = places(view, tile)
-        write(at, value, inside)
+        if view.column is ABSENT or tile.whole.shape[1] == 1:
+            write(at, value, inside)
+        else:
+            write(at, value, tile.rows & tile.whole)
+            if tile.cut:
+                write(at, value, inside & ~tile.whole)
 
 
 @triton.jit

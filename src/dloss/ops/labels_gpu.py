@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 
 from dloss.gpu.math import nan_where
+from dloss.gpu.programs import Buffer
 from dloss.gpu.tiles import Classes
 from dloss.gpu.views import Tile, Value, View, pick, places
 from dloss.ops.labels import class_axis
@@ -21,7 +21,7 @@ class Labels(NamedTuple):
     weight: Value  # 0 if not kept, and NaN if out of range
 
 
-def classes_of(x: torch.Tensor) -> Classes:
+def classes_of(x: Buffer) -> Classes:
     return Classes(class_axis(x), x.ndim)
 
 
@@ -46,6 +46,6 @@ def read_labels(labels: View, w: View, tile: Tile, classes: Value, ignore: Value
 def is_label(rows: Labels, tile: Tile) -> Value:
     """Which of the tile's elements are at their row's label."""
     COLUMNS: tl.constexpr = tile.columns.shape[1]
-    column = rows.label - tile.index[0] * COLUMNS
+    column = rows.label - tile.first
     column = tl.where(rows.valid & (column >= 0) & (column < COLUMNS), column.to(tl.int32), -1)
     return tl.arange(0, COLUMNS)[None, :] == column

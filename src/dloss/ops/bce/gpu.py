@@ -1,10 +1,10 @@
 """With e = exp(−|x|): sp(±x) = max(±x, 0) + log1p(e), and s(±x) is 1/(1+e) or e/(1+e)."""
 
-import torch
 import triton
 import triton.language as tl
 
 from dloss.gpu.math import is_half, log1p_ratio, reciprocal, root_exp, times
+from dloss.gpu.programs import Buffer, recorded
 from dloss.gpu.sums import Outcome, outcome_of, report, shared, summing
 from dloss.gpu.tiles import Tiles
 from dloss.gpu.views import Span, Value, View, load, locate, store, store_sum
@@ -83,27 +83,28 @@ def _backward(
         store_sum(dp, tile, _unless_ignored(change, target, ignore))
 
 
-def _constants(x: torch.Tensor, saved: Arrays, options: Options, divided: bool) -> dict:
+def _constants(x: Buffer, saved: Arrays, options: Options, divided: bool) -> dict:
     """A divisor is known here, unless elements can be ignored."""
     return {
         "ignore": None if options.ignore_index is None else float(options.ignore_index),
-        "scale": share("mean", x.numel()) if divided and not saved else 1.0,
+        "scale": share("mean", x.size) if divided and not saved else 1.0,
         "count": saved[0] if divided and saved else None,
         "QUICK": is_half(x),
     }
 
 
+@recorded
 def forward(arrays: Arrays, results: Arrays, options: Options) -> None:
     x, (loss, *saved), unreduced = arrays[0], results, options.reduction == "none"
     views = dict(zip("xywp", arrays, strict=True))
-    outcome = outcome_of(options.reduction, loss, *(saved or (None, x.numel())))
+    outcome = outcome_of(options.reduction, loss, *(saved or (None, x.size)))
     if options.normalize and outcome and not unreduced:
         outcome = outcome._replace(if_none=0.0)
     divided = options.normalize and unreduced
     if outcome or not divided:
         out = loss if unreduced and not divided else None
         tiles = Tiles(x.shape, views | {"out": out}, _TILE)
-        with summing(outcome, tiles.programs, x.device) as outcome:
+        with summing(outcome, tiles.programs, x.queue) as outcome:
             constants = _constants(x, saved, options, False) | {"scale": None}
             tiles.launch(_forward, outcome=outcome, **constants)
     if divided:  # Only now is the divisor known.
@@ -111,9 +112,8 @@ def forward(arrays: Arrays, results: Arrays, options: Options) -> None:
         tiles.launch(_forward, outcome=None, **_constants(x, saved, options, True))
 
 
-def backward(
-    g: torch.Tensor, arrays: Arrays, saved: Arrays, gradients: Arrays, options: Options
-) -> None:
+@recorded
+def backward(g: Buffer, arrays: Arrays, saved: Arrays, gradients: Arrays, options: Options) -> None:
     names = "x", "y", "w", "p", "g", "dx", "dy", "dw", "dp"
     x, views = arrays[0], dict(zip(names, (*arrays, g, *gradients), strict=True))
     constants = _constants(x, saved, options, options.normalize or options.reduction == "mean")

@@ -4,11 +4,11 @@ The loss is −Σ q·log softmax(x). Probabilities and smoothing give q a dense 
 and a label adds (1−ε)·w[label] at its own class. Long rows are not read if they are ignored.
 """
 
-import torch
 import triton
 import triton.language as tl
 
 from dloss.gpu.math import is_half, nan_where, times
+from dloss.gpu.programs import Buffer, recorded
 from dloss.gpu.softmax import (
     below,
     load_logits,
@@ -153,6 +153,7 @@ def _given(arrays: Arrays, options: Options) -> tuple[dict, dict, int]:
     return views, constants, _TILE // 2 if constants["DENSE"] else _TILE
 
 
+@recorded
 def forward(arrays: Arrays, results: Arrays, options: Options) -> None:
     x, classes, (loss, tops, roots, *saved) = arrays[0], classes_of(arrays[0]), results
     views, constants, size = _given(arrays, options)
@@ -160,39 +161,39 @@ def forward(arrays: Arrays, results: Arrays, options: Options) -> None:
     views["tops"], views["roots"] = classes.per_row(tops), classes.per_row(roots)
     constants["classes"] = x.shape[classes.axis]
 
-    summaries, onward = {"values": x}, dict.fromkeys(f"next_{name}" for name in _SUMMARY)
+    summaries: dict = {"values": x}
+    shape, half, onward = x.shape, is_half(x), dict.fromkeys(f"next_{name}" for name in _SUMMARY)
     while True:
-        values = summaries["values"]
-        tiles = Tiles(values.shape, dict.fromkeys(_SUMMARY) | summaries | views, size, classes)
+        tiles = Tiles(shape, dict.fromkeys(_SUMMARY) | summaries | views, size, classes)
         # With two bytes an element, a thread needs many of them to pay for its three reductions.
-        lean = is_half(values) and tiles.plan.lengths[0] == _TILE
-        constants |= {"QUICK": is_half(values), "num_warps": 2 if lean else 4}
+        lean = half and tiles.plan.lengths[0] == _TILE
+        constants |= {"QUICK": half, "num_warps": 2 if lean else 4}
         if tiles.pieces == 1:
             break
         names = _SUMMARY if constants["DENSE"] else _SUMMARY[:2]
-        pieces = {name: tops.new_empty((tiles.pieces, *tops.shape)) for name in names}
+        pieces = {name: x.queue.empty((tiles.pieces, *tops.shape)) for name in names}
         written = {f"next_{name}": tiles.per_piece("tops", a) for name, a in pieces.items()}
         tiles.launch(_forward, outcome=None, **onward | written, **constants)
-        summaries = {name: a.movedim(0, classes.axis) for name, a in pieces.items()}
+        summaries = {name: classes.of_pieces(a) for name, a in pieces.items()}
+        shape, half = classes.resized(shape, tiles.pieces), False
         views["t"], size = None, _TILE // 4
-    with summing(outcome_of(options.reduction, loss, *saved), tiles.programs, x.device) as outcome:
+    with summing(outcome_of(options.reduction, loss, *saved), tiles.programs, x.queue) as outcome:
         tiles.launch(_forward, outcome=outcome, **onward, **constants)
 
 
-def _masses(x: torch.Tensor, views: dict, constants: dict) -> torch.Tensor:
+def _masses(x: Buffer, views: dict, constants: dict) -> Buffer:
     """Σ q over the dense part of each row. With labels, it is the same for all rows."""
     classes, soft = classes_of(x), views["t"] is not None
     shape = x.shape if soft else classes.resized([1] * x.ndim, x.shape[classes.axis])
-    masses = x.new_empty(row_shape(x) if soft else (), dtype=torch.float32)
+    masses = x.queue.empty(row_shape(x) if soft else ())
     arrays = {"t": views["t"], "w": views["w"], "masses": classes.per_row(masses)}
     tiles = Tiles(shape, arrays, _TILE, classes, sums=("masses",))
     tiles.launch(_dense_masses, keep=constants["keep"], floor=constants["floor"])
     return masses
 
 
-def backward(
-    g: torch.Tensor, arrays: Arrays, saved: Arrays, gradients: Arrays, options: Options
-) -> None:
+@recorded
+def backward(g: Buffer, arrays: Arrays, saved: Arrays, gradients: Arrays, options: Options) -> None:
     x, classes, (dx, dt, dw) = arrays[0], classes_of(arrays[0]), gradients
     views, constants, size = _given(arrays, options)
     views |= {"dx": dx, "dt": dt, "dw": classes.per_class(dw), "masses": None}

@@ -5,16 +5,15 @@ elementwise, and may write over the logits. Masked rows are not read. `cpu.py` d
 import math
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 
-from dloss.gpu.launch import launch
 from dloss.gpu.math import INF, clamp, log, log1p_ratio, nan_where, root_exp, times
+from dloss.gpu.programs import Buffer, recorded
 from dloss.gpu.softmax import below, load_logits
 from dloss.gpu.sums import Outcome, outcome_of, report, shared, summing
 from dloss.gpu.tiles import Classes, Tiles
-from dloss.gpu.views import ABSENT, Span, Tile, Value, View, load, locate, row_sum, store
+from dloss.gpu.views import ABSENT, Span, Tile, Value, View, further, load, locate, row_sum, store
 from dloss.ops.base import Arrays
 from dloss.ops.distillation import STATISTICS, Options, in_order
 from dloss.ops.softmax.excess_gpu import excess
@@ -33,16 +32,6 @@ class _Row(NamedTuple):
 @triton.jit
 def _kept(mask: View, tile: Tile) -> Value:
     return tile.rows if mask is None else tile.rows & (load(mask, tile) != 0.0)
-
-
-@triton.jit
-def _piece(span: Span, tile: Tile, first: Value) -> Tile:
-    """The tile of the same rows that begins at the column `first`."""
-    COLUMNS: tl.constexpr = tile.columns.shape[1]
-    index: Value = (tile.index[0] + first // COLUMNS,)
-    for axis in tl.static_range(1, len(tile.index)):
-        index = index + (tile.index[axis],)
-    return Tile(index, tile.rows, tl.arange(0, COLUMNS)[None, :] < span.columns - first)
 
 
 @triton.jit
@@ -104,21 +93,21 @@ def _to_middle(delta: Value) -> tuple[Value, Value, Value, Value]:
 def _forward(
     span: Span, x: View, y: View, mask: View, out: View, p_tops: View, q_tops: View,
     p_log_sums: View, q_log_sums: View, p_wholes: View, q_wholes: View, outcome: Outcome,
-    rate: Value, MIDDLE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    pieces: Value, rate: Value, MIDDLE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     tile = locate(span, ROWS, COLUMNS)
     kept, zero = _kept(mask, tile), tl.zeros((ROWS, 1), tl.float64)
     p_top = tl.full((ROWS, 1), -INF, tl.float32)
     q_top, p_sum, q_sum = p_top, zero, zero
-    for first in range(0, span.columns, COLUMNS):
-        piece = _piece(span, tile, first)
+    for i in range(pieces):
+        piece = further(span, tile, i)
         p_top, p_sum = _include(piece, load_logits(x, piece, kept), p_top, p_sum, rate)
         q_top, q_sum = _include(piece, load_logits(y, piece, kept), q_top, q_sum, rate)
     row = _Row(p_top, q_top, _log_sum(p_top, p_sum), _log_sum(q_top, q_sum))
 
     loss, drift, centre = zero, zero, zero
-    for first in range(0, span.columns, COLUMNS):
-        piece = _piece(span, tile, first)
+    for i in range(pieces):
+        piece = further(span, tile, i)
         p_root, q_root, delta = _terms(row, load(x, piece, kept), load(y, piece, kept), rate)
         if MIDDLE:
             p_side, _, term, difference = _to_middle(delta)
@@ -185,6 +174,7 @@ def _constants(options: Options) -> dict:
     return {"rate": 1 / options.temperature, "MIDDLE": middle, "num_warps": _WARPS}
 
 
+@recorded
 def forward(arrays: Arrays, results: Arrays, options: Options) -> None:
     loss, *saved = results
     tiles = _tiles(arrays, saved, options, {"out": loss if options.reduction == "none" else None})
@@ -193,16 +183,15 @@ def forward(arrays: Arrays, results: Arrays, options: Options) -> None:
     whole_rows = span if span.axis0 is ABSENT else span._replace(axis0=1)
     programs = math.prod(tiles.plan.counts[1:])
     outcome = outcome_of(options.reduction, loss, *saved[STATISTICS:])
-    with summing(outcome, programs, loss.device) as outcome:
-        launch(
-            _forward, programs, loss.device, span=whole_rows, outcome=outcome, ROWS=rows,
-            COLUMNS=columns, **tiles.views, **_constants(options),
+    with summing(outcome, programs, loss.queue) as outcome:
+        loss.queue.launch(
+            _forward, programs, span=whole_rows, outcome=outcome, pieces=tiles.pieces,
+            ROWS=rows, COLUMNS=columns, **tiles.views, **_constants(options),
         )  # fmt: skip
 
 
-def backward(
-    g: torch.Tensor, arrays: Arrays, saved: Arrays, gradients: Arrays, options: Options
-) -> None:
+@recorded
+def backward(g: Buffer, arrays: Arrays, saved: Arrays, gradients: Arrays, options: Options) -> None:
     dx, dy = in_order(gradients, options)
     count = saved[-1] if options.reduction == "mean" else None
     tiles = _tiles(arrays, saved, options, {"g": g}, dx=dx, dy=dy)

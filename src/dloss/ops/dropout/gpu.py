@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 from dloss.gpu.math import times
+from dloss.gpu.programs import recorded
 from dloss.gpu.tiles import Strided, Tiles
 from dloss.gpu.views import ABSENT, Span, Tile, Value, View, load, locate, places, row_starts, store
 from dloss.ops.base import Arrays
@@ -20,14 +21,14 @@ _ROUNDS = tl.constexpr(ROUNDS)
 
 
 @triton.jit
-def _philox(key: Value, counter: Value) -> tuple[Value, Value, Value, Value]:
-    seed = tl.load(key + 1) << 32 | tl.load(key)
+def _philox(key: View, counter: Value) -> tuple[Value, Value, Value, Value]:
+    seed = tl.load(key.data + key.column) << 32 | tl.load(key.data)
     low, high = counter.to(tl.uint32), (counter >> 32).to(tl.uint32)
     return tl.philox(seed, low, high, tl.zeros_like(low), tl.zeros_like(low), _ROUNDS)
 
 
 @triton.jit
-def _words(key: Value, positions: View, tile: Tile, FOURS: tl.constexpr) -> Value:
+def _words(key: View, positions: View, tile: Tile, FOURS: tl.constexpr) -> Value:
     """With `FOURS`, each four columns take one counter's four words. Else three go unused."""
     if FOURS:
         first = row_starts(positions, tile)[0] >> 2
@@ -43,7 +44,7 @@ def _words(key: Value, positions: View, tile: Tile, FOURS: tl.constexpr) -> Valu
 
 @triton.jit(do_not_specialize=["last_dropped"])
 def _drop(
-    span: Span, x: View, out: View, positions: View, key: Value, last_dropped: Value, scale: Value,
+    span: Span, x: View, out: View, positions: View, key: View, last_dropped: Value, scale: Value,
     FOURS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     tile = locate(span, ROWS, COLUMNS)
@@ -62,16 +63,18 @@ def _positions(shape: tuple[int, ...]) -> Strided:
 
 
 def _in_fours(tiles: Tiles) -> bool:
-    positions, columns = tiles.views["positions"], tiles.plan.lengths[0]
-    aligned = all(s is ABSENT or s % 4 == 0 for s in (positions.row, *positions[3:]))
+    positions, (columns, rows, *_) = tiles.views["positions"], tiles.plan.lengths
+    steps = positions.row if rows > 1 else 0, *positions[3:]
+    aligned = all(s is ABSENT or s % 4 == 0 for s in steps)
     return positions.column == 1 and columns >= 4 and aligned
 
 
+@recorded
 def forward(arrays: Arrays, results: Arrays, options: Options) -> None:
     x, key = arrays
     positions = None if key is None else _positions(mask_shape(x, options.shared))
     tiles = Tiles(x.shape, {"x": x, "out": results[0], "positions": positions}, _TILE)
     tiles.launch(
-        _drop, key=None if key is None else key.contiguous(), last_dropped=options.threshold - 1,
+        _drop, key=key and View(key, 0, *key.strides), last_dropped=options.threshold - 1,
         scale=options.scale, FOURS=key is not None and _in_fours(tiles),
     )  # fmt: skip

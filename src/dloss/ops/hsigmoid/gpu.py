@@ -8,8 +8,8 @@ import torch
 import triton
 import triton.language as tl
 
-from dloss.gpu.launch import launch
 from dloss.gpu.math import clamp, log1p_ratio, nan_where, root_exp, times
+from dloss.gpu.programs import Buffer, recorded
 from dloss.gpu.sums import Outcome, outcome_of, report, shared, summing
 from dloss.gpu.views import Value, read, write
 from dloss.ops.base import Arrays
@@ -130,6 +130,7 @@ def _sum_dtype(terms: int) -> tl.dtype:
     return tl.float32 if terms <= _SHORT else tl.float64
 
 
+@recorded
 def forward(arrays: Arrays, results: Arrays, options: Options) -> None:
     (x, _, weight, _, links, _, _), (loss, steps, slopes, count) = arrays, results
     names = "x", "target", "weight", "bias", "links", "table", "code"
@@ -137,30 +138,29 @@ def forward(arrays: Arrays, results: Arrays, options: Options) -> None:
     (samples, width), depth = x.shape, steps.shape[1]
     rows, columns = block_shape(width)
     programs = max(1, triton.cdiv(samples, rows))
-    with summing(outcome_of(options.reduction, loss, count), programs, x.device) as outcome:
-        launch(
-            _forward, programs, x.device, **views,
+    with summing(outcome_of(options.reduction, loss, count), programs, x.queue) as outcome:
+        x.queue.launch(
+            _forward, programs, **views,
             out=loss if options.reduction == "none" else None, steps=steps, slopes=slopes,
             outcome=outcome, samples=samples, width=width, depth=depth,
-            nodes=len(weight) if links is None else len(links) - options.classes,
+            nodes=weight.shape[0] if links is None else links.shape[0] - options.classes,
             classes=options.classes, ignore=options.ignore_index, clip=options.clip,
             SUM=_sum_dtype(max(depth, width // columns)), ROWS=rows, COLUMNS=columns,
             num_warps=1,
         )  # fmt: skip
 
 
-def backward(
-    g: torch.Tensor, arrays: Arrays, saved: Arrays, gradients: Arrays, options: Options
-) -> None:
+@recorded
+def backward(g: Buffer, arrays: Arrays, saved: Arrays, gradients: Arrays, options: Options) -> None:
     (x, _, weight, bias, *_), (dx, _, dweight, dbias, *_) = arrays, gradients
     (steps, slopes, count), (samples, width), keys, dz = saved, x.shape, None, None
     if dweight is not None or dbias is not None:  # A radix sort's time grows with the keys' bits.
-        keys = torch.empty_like(steps, dtype=torch.int32 if len(weight) < 2**31 else torch.int64)
-        dz = torch.empty_like(slopes)
+        keys = x.queue.empty(steps.shape, torch.int32 if weight.shape[0] < 2**31 else torch.int64)
+        dz = x.queue.empty(steps.shape)
     rows, columns = block_shape(width)
     blocks = 1 if dx is None else max(1, triton.cdiv(width, columns))
-    launch(
-        _backward, triton.cdiv(samples, rows) * blocks, x.device, weight=matrix(weight),
+    x.queue.launch(
+        _backward, triton.cdiv(samples, rows) * blocks, weight=matrix(weight),
         g=matrix(g), steps=steps, slopes=slopes,
         count=count if options.reduction == "mean" else None, dx=matrix(dx), keys=keys, dz=dz,
         samples=samples, width=width, depth=steps.shape[1], blocks=blocks,

@@ -5,15 +5,16 @@ Instead the steps are sorted by node and cut into chunks of equal length. A node
 one chunk is written at once. Any other leaves a carry in each of its chunks, for a second kernel.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
-from dloss.gpu.launch import launch
+from dloss.gpu.programs import Buffer, recorded
 from dloss.gpu.views import Value, read, write
-from dloss.ops.base import Arrays
+from dloss.ops.base import Arrays, SparseRows
 
 _CHUNK = 32
 _CARRIES = 16  # added at a time
@@ -28,8 +29,8 @@ class Matrix(NamedTuple):
     column: Value
 
 
-def matrix(a: torch.Tensor | None) -> Matrix | None:
-    return None if a is None else Matrix(a, *(*a.stride(), 0, 0)[:2])
+def matrix(a: Buffer | None) -> Matrix | None:
+    return None if a is None else Matrix(a, *(*a.strides, 0, 0)[:2])
 
 
 def block_shape(width: int) -> tuple[int, int]:
@@ -121,9 +122,13 @@ def _sum_carries(
         _put(dweight, dbias, row, d, width, sums32, total32, block == 0 * row, row >= 0)
 
 
-def _sparse_values(
-    nodes: torch.Tensor, parameters: Arrays, gradients: Arrays
-) -> tuple[torch.Tensor, list]:
+def _sort(keys: torch.Tensor, nodes: torch.Tensor, order: torch.Tensor) -> None:
+    torch.sort(keys.view(-1), stable=True, out=(nodes, order))
+
+
+def _sum_sparse(
+    nodes: torch.Tensor, steps: Arrays, parameters: Arrays, gradients: Sequence[SparseRows | None]
+) -> None:
     """Number the distinct nodes, and give each sparse gradient those rows. This waits for the
     device, since their number is a shape."""
     distinct, ranks = torch.unique_consecutive(nodes, return_inverse=True)
@@ -131,31 +136,39 @@ def _sparse_values(
     for gradient, of in zip(gradients, parameters, strict=True):
         if gradient is not None:
             gradient.rows, gradient.values = rows, of.new_empty((len(rows), *of.shape[1:]))
-    return ranks - (len(distinct) - len(rows)), [d and d.values for d in gradients]
+    _sum_now(ranks - (len(distinct) - len(rows)), steps, [d and d.values for d in gradients])
+
+
+def _sum(nodes: Buffer, steps: Arrays, gradients: Arrays) -> None:
+    (order, dz, x), (dweight, dbias), queue = steps, gradients, nodes.queue
+    chunks, width = triton.cdiv(nodes.size, _CHUNK), 0 if dweight is None else x.shape[1]
+    rows, columns = block_shape(width)
+    carries = [d and queue.empty((2 * chunks, *d.shape[1:])) for d in gradients]
+    blocks = max(1, triton.cdiv(width, columns))
+    given: dict = {
+        "nodes": nodes, "dweight": matrix(dweight), "dbias": matrix(dbias),
+        "weight_carries": matrix(carries[0]), "bias_carries": matrix(carries[1]),
+        "length": nodes.size, "width": width, "blocks": blocks, "CHUNK": _CHUNK, "COLUMNS": columns,
+    }  # fmt: skip
+    queue.launch(
+        _sum_chunks, triton.cdiv(chunks, rows) * blocks, order=order, dz=dz, x=matrix(x),
+        depth=dz.shape[1], ROWS=rows, num_warps=1, **given,
+    )  # fmt: skip
+    queue.launch(_sum_carries, max(chunks - 1, 0) * blocks, CARRIES=_CARRIES, **given)
+
+
+_sum_now = recorded(_sum)
 
 
 def sum_by_node(
-    keys: torch.Tensor, dz: torch.Tensor, x: torch.Tensor, parameters: Arrays, gradients: Arrays,
-    sparse: bool,
-) -> None:  # fmt: skip
+    keys: Buffer, dz: Buffer, x: Buffer, parameters: Arrays, gradients: Arrays, sparse: bool
+) -> None:
     """Fill the `gradients` of the weight and the bias, from each step's node (or −1) and its dz."""
-    nodes, order = keys.view(-1).sort(stable=True)
+    queue = x.queue
+    nodes, order = (queue.empty([keys.size], dtype) for dtype in (keys.dtype, torch.int64))
+    queue.call(_sort, keys, nodes, order)
     if sparse:
-        nodes, gradients = _sparse_values(nodes, parameters, gradients)
-    else:
-        gradients = [None if d is None else d.zero_() for d in gradients]
-    (dweight, dbias), chunks = gradients, triton.cdiv(len(nodes), _CHUNK)
-    width = 0 if dweight is None else x.shape[1]
-    rows, columns = block_shape(width)
-    carries = [None if d is None else dz.new_empty((2 * chunks, *d.shape[1:])) for d in gradients]
-    blocks = max(1, triton.cdiv(width, columns))
-    given = {
-        "nodes": nodes, "dweight": matrix(dweight), "dbias": matrix(dbias),
-        "weight_carries": matrix(carries[0]), "bias_carries": matrix(carries[1]),
-        "length": len(nodes), "width": width, "blocks": blocks, "CHUNK": _CHUNK, "COLUMNS": columns,
-    }  # fmt: skip
-    launch(
-        _sum_chunks, triton.cdiv(chunks, rows) * blocks, x.device, order=order, dz=dz, x=matrix(x),
-        depth=keys.shape[1], ROWS=rows, num_warps=1, **given,
-    )  # fmt: skip
-    launch(_sum_carries, max(chunks - 1, 0) * blocks, x.device, CARRIES=_CARRIES, **given)
+        return queue.call(_sum_sparse, nodes, (order, dz, x), parameters, gradients)
+    for gradient in filter(None, gradients):
+        queue.call(torch.Tensor.zero_, gradient)
+    _sum(nodes, (order, dz, x), gradients)

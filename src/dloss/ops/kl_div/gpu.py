@@ -1,10 +1,10 @@
 """One pass each way. The gradient of the input alone reads only the target."""
 
-import torch
 import triton
 import triton.language as tl
 
 from dloss.gpu.math import INF, clamp, is_half, log, root_exp, times
+from dloss.gpu.programs import Buffer, recorded
 from dloss.gpu.sums import Outcome, outcome_of, report, summing
 from dloss.gpu.tiles import Tiles
 from dloss.gpu.views import Span, Value, View, load, locate, store, store_sum
@@ -63,23 +63,23 @@ def _backward(
     store_sum(dx, tile, _by_target(-upstream, target, LOG, QUICK))
 
 
-def _tiles(arrays: Arrays, **others: torch.Tensor | None) -> Tiles:
+def _tiles(arrays: Arrays, **others: Buffer | None) -> Tiles:
     x, t = arrays
     shape = broadcast_shape(x.shape, t.shape) or ()
     return Tiles(shape, {"x": x, "t": t, **others}, _TILE, sums=("dx", "dt"))
 
 
+@recorded
 def forward(arrays: Arrays, results: Arrays, options: Options) -> None:
     (x, t), (loss,), reduction = arrays, results, options.reduction
     tiles = _tiles(arrays, out=loss if reduction == "none" else None)
     outcome = outcome_of(reduction, loss, known=divisor(x, t, reduction))
-    with summing(outcome, tiles.programs, x.device) as outcome:
+    with summing(outcome, tiles.programs, x.queue) as outcome:
         tiles.launch(_forward, outcome=outcome, LOG=options.log_target, QUICK=is_half(t))
 
 
-def backward(
-    g: torch.Tensor, arrays: Arrays, saved: Arrays, gradients: Arrays, options: Options
-) -> None:
+@recorded
+def backward(g: Buffer, arrays: Arrays, saved: Arrays, gradients: Arrays, options: Options) -> None:
     (x, t), (dx, dt) = arrays, gradients
     scale = share(options.reduction, divisor(x, t, options.reduction))
     tiles = _tiles(arrays, g=g, dx=dx, dt=dt)

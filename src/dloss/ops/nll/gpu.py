@@ -1,10 +1,10 @@
 """Forward reads one element of each row. Backward writes one, among zeros."""
 
-import torch
 import triton
 import triton.language as tl
 
 from dloss.gpu.math import nan_where, times
+from dloss.gpu.programs import Buffer, recorded
 from dloss.gpu.sums import Outcome, outcome_of, report, shared, summing
 from dloss.gpu.tiles import Tiles
 from dloss.gpu.views import Span, Value, View, load, locate, pick, store, store_sum
@@ -44,6 +44,7 @@ def _backward(
         store_sum(dw, tile, tl.where(hot, times(upstream, slope), others))
 
 
+@recorded
 def forward(arrays: Arrays, results: Arrays, options: Options) -> None:
     (x, labels, w), classes = arrays, classes_of(arrays[0])
     views = {
@@ -53,15 +54,14 @@ def forward(arrays: Arrays, results: Arrays, options: Options) -> None:
         "out": classes.per_row(results[0] if options.reduction == "none" else None),
     }
     tiles = Tiles(classes.resized(x.shape, 1), views, _ROWS, classes)
-    with summing(outcome_of(options.reduction, *results), tiles.programs, x.device) as outcome:
+    with summing(outcome_of(options.reduction, *results), tiles.programs, x.queue) as outcome:
         tiles.launch(
             _forward, outcome=outcome, classes=x.shape[classes.axis], ignore=options.ignore_index
         )
 
 
-def backward(
-    g: torch.Tensor, arrays: Arrays, saved: Arrays, gradients: Arrays, options: Options
-) -> None:
+@recorded
+def backward(g: Buffer, arrays: Arrays, saved: Arrays, gradients: Arrays, options: Options) -> None:
     (x, labels, w), (dx, _, dw), classes = arrays, gradients, classes_of(arrays[0])
     views = {
         "dx": dx,

@@ -1,20 +1,16 @@
-"""Each kernel reads the logits once. The pieces of a long row are joined as shards are."""
+"""Each pass reads the logits once. A second kernel joins the statistics of a row's pieces."""
 
-import math
-
-import array_api_compat.torch as xp
-import torch
 import triton
 import triton.language as tl
 
 from dloss.gpu.math import INF, is_half, root_exp, times
-from dloss.gpu.softmax import LIFT, below, load_logits, summarise
-from dloss.gpu.tiles import Classes, Tiles
-from dloss.gpu.views import Span, Tile, Value, View, load, locate, pick, places, row_sum, store
-from dloss.ops import primitives
+from dloss.gpu.programs import Buffer, recorded
+from dloss.gpu.softmax import LIFT, below, load_logits, root_of, summarise
+from dloss.gpu.tiles import Classes, Strided, Tiles
+from dloss.gpu.views import Span, Value, View, load, locate, pick, row_sum, store
+from dloss.ops.labels_gpu import is_label, read_labels
 from dloss.ops.softmax import Slopes, Statistics, Transform
 from dloss.ops.softmax.excess_gpu import excess
-from dloss.ops.softmax.formula import join
 
 _TILE = 4096
 _CLASSES = Classes(axis=1, rank=2)
@@ -35,22 +31,12 @@ def _transform(z: Value, rate: Value, cap: Value) -> tuple[Value, Value]:
 
 
 @triton.jit
-def _label(labels: View, tile: Tile, classes: Value) -> tuple[Value, Value, Value]:
-    """Each row's label, its column in the tile, and whether it is there."""
-    at, inside = places(labels, tile)
-    label = tl.broadcast_to(tl.load(at, inside, other=-1), tile.rows.shape)
-    column = label - tile.index[0] * tile.columns.shape[1]
-    here = tile.rows & (column >= 0) & (column < tile.columns.shape[1]) & (label < classes)
-    return label, tl.where(here, column.to(tl.int32), -1), here
-
-
-@triton.jit
 def _pieces(
-    span: Span, z: View, labels: View, w: View, tops: View, rests: View, picked: View,
-    moments: View, spreads: View, masses: View, largest: View, columns: View, rate: Value,
-    cap: Value, QUICK: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    span: Span, z: View, w: View, tops: View, rests: View, moments: View, spreads: View,
+    masses: View, largest: View, columns: View, rate: Value, cap: Value,
+    QUICK: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Each tile's statistics. `largest` is the logit in the tile's column `columns`."""
+    """Each tile's statistics. `largest` is the logit of the class `columns`."""
     tile = locate(span, ROWS, COLUMNS)
     raw = load_logits(z, tile, tile.rows)
     y = _transform(raw, rate, cap)[0]
@@ -59,8 +45,6 @@ def _pieces(
     top, rest = summarise(y, None, QUICK)
     store(tops, tile, top)
     store(rests, tile, rest)
-    label, _, here = _label(labels, tile, span.columns)
-    store(picked, tile, _transform(pick(z, tile, label, here), rate, cap)[0])
     gap = below(y, top)
     if moments is not None:
         h = root_exp(-gap, QUICK)
@@ -71,9 +55,38 @@ def _pieces(
         store(masses, tile, row_sum(tile, weights))
     if largest is not None:
         best = tl.max(raw, 1, keep_dims=True)
-        found = tl.where(raw == best, tl.arange(0, COLUMNS)[None, :], COLUMNS)
+        found = tl.where((raw == best) & tile.columns, tl.arange(0, COLUMNS)[None, :], COLUMNS)
         store(largest, tile, best)
-        store(columns, tile, (tl.min(found, 1, keep_dims=True) % COLUMNS).to(tl.float32))
+        store(columns, tile, (tile.first + tl.min(found, 1, keep_dims=True)).to(tl.float32))
+
+
+@triton.jit
+def _join(
+    span: Span, z: View, labels: View, tops: View, rests: View, moments: View, spreads: View,
+    masses: View, largest: View, columns: View, top: View, root: View, picked: View, moment: View,
+    spread: View, argmax: View, classes: Value, lowest: Value, rate: Value, cap: Value,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    """Each row's statistics, from a tile whose columns are its pieces."""
+    tile = locate(span, ROWS, COLUMNS)
+    own_tops, own_rests = load_logits(tops, tile, tile.rows), load(rests, tile)
+    highest, rest = summarise(own_tops, own_rests, False)
+    rest, highest = tl.where(highest < lowest, rest * 0.0, rest), tl.maximum(highest, lowest)
+    store(top, tile, highest)
+    store(root, tile, root_of(highest, rest))
+    rows = read_labels(labels, None, tile, classes, -1)
+    store(picked, tile, _transform(pick(z, tile, rows.label, rows.valid), rate, cap)[0])
+    gaps = below(own_tops, highest)
+    if moment is not None:
+        h, terms = root_exp(-gaps), load(moments, tile) + gaps * (1.0 + own_rests / LIFT)
+        store(moment, tile, row_sum(tile, times(h, terms) * h))
+    if spread is not None:
+        store(spread, tile, row_sum(tile, load(spreads, tile) + times(load(masses, tile), gaps)))
+    if argmax is not None:
+        best = load_logits(largest, tile, tile.rows)
+        found = tile.columns & (best == tl.max(best, 1, keep_dims=True))
+        first = tl.min(tl.where(found, load(columns, tile), INF), 1, keep_dims=True)
+        store(argmax, tile, tl.where(first < classes, first, 0.0))  # A row of NaN has none.
 
 
 @triton.jit
@@ -92,56 +105,44 @@ def _slopes(
     slope *= h
     if floor is not None:
         slope -= times(load(w, tile), load(floor, tile))
-    hot = tl.arange(0, COLUMNS)[None, :] == _label(labels, tile, span.columns)[1]
+    hot = is_label(read_labels(labels, None, tile, span.columns, -1), tile)
     slope = steepness * tl.where(hot, load(own, tile), slope)
     store(dz, tile, tl.where(load(kept, tile) != 0.0, slope, 0.0))
 
 
-def _given(z: torch.Tensor, labels: torch.Tensor, w: torch.Tensor | None) -> dict:
-    return {"z": z, "labels": _CLASSES.per_row(labels), "w": _CLASSES.per_class(w)}
-
-
-def _constants(z: torch.Tensor, transform: Transform) -> dict:
+def _constants(z: Buffer, transform: Transform) -> dict:
     return dict(zip(("rate", "cap"), transform.constants(), strict=True), QUICK=is_half(z))
 
 
+@recorded
 def statistics(
-    z: torch.Tensor, labels: torch.Tensor, w: torch.Tensor | None, rows: Statistics,
-    transform: Transform, lowest: float,
+    z: Buffer, labels: Buffer, w: Buffer | None, rows: Statistics, transform: Transform,
+    lowest: float,
 ) -> None:  # fmt: skip
-    wanted = {"tops": rows.top, "rests": rows.top, "picked": rows.top, "moments": rows.moment}
+    wanted = {"tops": rows.top, "rests": rows.top, "moments": rows.moment}
     wanted |= {"spreads": rows.spread, "masses": rows.spread}
     wanted |= {"largest": rows.argmax, "columns": rows.argmax}
-    tiles = Tiles(
-        z.shape, _given(z, labels, w) | {"tops": _CLASSES.per_row(rows.top)}, _TILE, _CLASSES
+    known = {name: _CLASSES.per_row(each) for name, each in rows._asdict().items()}
+    given = {"z": z, "w": _CLASSES.per_class(w), "tops": known["top"]}
+    tiles = Tiles(z.shape, given, _TILE, _CLASSES)
+    pieces = {n: like and z.queue.empty((tiles.pieces, z.shape[0])) for n, like in wanted.items()}
+    tiles.views |= {name: a and tiles.per_piece("tops", a) for name, a in pieces.items()}
+    constants = _constants(z, transform)
+    tiles.launch(_pieces, **constants)
+
+    given = {name: a and _CLASSES.of_pieces(a) for name, a in pieces.items()}
+    given |= known | {"z": Strided(z, z.strides), "labels": _CLASSES.per_row(labels)}
+    Tiles((z.shape[0], tiles.pieces), given, None, _CLASSES).launch(
+        _join, classes=z.shape[1], lowest=lowest, rate=constants["rate"], cap=constants["cap"]
     )
-    room = rows.top.new_empty((len(wanted), tiles.pieces, len(z)))
-    tiles.views |= {
-        name: None if like is None else tiles.per_piece("tops", part)
-        for (name, like), part in zip(wanted.items(), room, strict=True)
-    }
-    tiles.launch(_pieces, **_constants(z, transform))
-
-    tops, rests, picked, moments, spreads, masses, largest, columns = room.double()
-    rests = rests / LIFT.value
-    top, rest, gaps = join(xp, tops, rests, lowest)
-    rows.top.copy_(top)
-    rows.root.copy_(torch.where(top.isinf() & (rest > 0), math.nan, rest.sqrt()))
-    rows.picked.copy_(picked.sum(0))
-    if rows.moment is not None:
-        terms = primitives.times(xp, (-gaps).exp(), moments + gaps * (1 + rests))
-        rows.moment.copy_(terms.sum(0))
-    if rows.spread is not None:
-        rows.spread.copy_((spreads + primitives.times(xp, masses, gaps)).sum(0))
-    if rows.argmax is not None:
-        piece = largest.argmax(0, keepdim=True)
-        rows.argmax.copy_((piece * tiles.plan.lengths[0] + columns.gather(0, piece))[0])
 
 
+@recorded
 def slopes(
-    z: torch.Tensor, labels: torch.Tensor, w: torch.Tensor | None, rows: Slopes, dz: torch.Tensor,
+    z: Buffer, labels: Buffer, w: Buffer | None, rows: Slopes, dz: Buffer,
     transform: Transform,
 ) -> None:  # fmt: skip
     views = {name: _CLASSES.per_row(each) for name, each in rows._asdict().items()}
-    tiles = Tiles(z.shape, _given(z, labels, w) | views | {"dz": dz}, _TILE, _CLASSES)
+    given = {"z": z, "labels": _CLASSES.per_row(labels), "w": _CLASSES.per_class(w), "dz": dz}
+    tiles = Tiles(z.shape, given | views, _TILE, _CLASSES)
     tiles.launch(_slopes, **_constants(z, transform))

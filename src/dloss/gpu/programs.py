@@ -1,0 +1,137 @@
+"""Record a pass's launches once, to repeat them on any tensors of the same layouts.
+
+Working out the launches takes the host longer than all but the largest take the device. So a pass
+only ever runs on Buffers, which stand for its tensors, and puts its work in their Queue.
+"""
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from dloss.gpu.launch import Launcher, on_device
+from dloss.ops.base import SparseRows
+
+_MOST_SIGNATURES = 1024
+_ALIGNMENT = 16  # bytes: Triton compiles apart for addresses that are multiples of this
+_KNOWN: dict[tuple[Any, ...], "Queue"] = {}
+
+
+@dataclass(eq=False)
+class Buffer:
+    """A tensor's layout, and its place in the list that a program runs on."""
+
+    queue: "Queue"
+    place: int
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+class _Step(NamedTuple):
+    function: Callable[..., Any]
+    arguments: list[Any]
+    holders: list[int]  # the arguments that are Buffers, or named tuples that hold some
+
+
+def _holds(a: Any) -> bool:
+    return type(a) is Buffer or (isinstance(a, tuple) and Buffer in map(type, a))
+
+
+class Queue:
+    """The work of one pass, in order."""
+
+    def __init__(self) -> None:
+        self.steps: list[_Step] = []
+        self.scratch: list[Buffer] = []
+        self.places = itertools.count()
+
+    def stand_in(self, a: Any) -> Any:
+        """`a` with a Buffer for each tensor, in the order that `_read` finds them."""
+        if isinstance(a, torch.Tensor):
+            return Buffer(self, next(self.places), a.dtype, tuple(a.shape), a.stride())
+        if isinstance(a, SparseRows):  # It has no memory yet, so only `call` can take it.
+            return Buffer(self, next(self.places), torch.float32, tuple(a.shape), ())
+        if isinstance(a, (tuple, list)):
+            return getattr(a, "_make", tuple)([self.stand_in(each) for each in a])
+        return a
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Buffer:
+        """Row-major memory that lasts for the pass."""
+        strides = tuple(itertools.accumulate(reversed(shape), operator.mul, initial=1))[-2::-1]
+        self.scratch.append(Buffer(self, next(self.places), dtype, tuple(shape), strides))
+        return self.scratch[-1]
+
+    def call(self, function: Callable[..., Any], *arguments: Any) -> None:
+        """Have `function` run on the tensors themselves, as PyTorch's own operations must."""
+        holders = [i for i, a in enumerate(arguments) if _holds(a)]
+        self.steps.append(_Step(function, list(arguments), holders))
+
+    def launch(self, kernel: Any, programs: int, /, num_warps: int = 4, **arguments: Any) -> None:
+        if programs:
+            self.call(Launcher(kernel, programs, num_warps), *map(arguments.pop, kernel.arg_names))
+            assert not arguments, f"{kernel} takes none of {list(arguments)}"
+
+    def run(self, tensors: list[Any], device: torch.device) -> None:
+        with on_device(device):
+            tensors += [torch.empty(a.shape, dtype=a.dtype, device=device) for a in self.scratch]
+            for function, arguments, holders in self.steps:
+                arguments = arguments.copy()
+                for i in holders:
+                    a = arguments[i]
+                    if type(a) is Buffer:
+                        arguments[i] = tensors[a.place]
+                    else:
+                        fields = [tensors[b.place] if type(b) is Buffer else b for b in a]
+                        arguments[i] = tuple.__new__(type(a), fields)
+                function(*arguments)
+
+
+def _read(arguments: Sequence[Any], signature: list[Any], tensors: list[Any]) -> None:
+    """Add all that a pass can learn of its arguments to `signature`."""
+    for a in arguments:
+        if a is None or type(a) in (str, int, float, bool):
+            signature.append(a)
+        elif isinstance(a, (tuple, list)):
+            signature.append(len(a))
+            _read(a, signature, tensors)
+        elif type(a) is SparseRows:
+            signature += SparseRows, tuple(a.shape)
+            tensors.append(a)
+        else:
+            signature += a.dtype, a.shape, a.stride(), a.data_ptr() % _ALIGNMENT
+            tensors.append(a)
+
+
+def recorded(plan: Callable[..., None]) -> Callable[..., None]:
+    """A pass on tensors, from its `plan` on Buffers. The first tensor gives the device."""
+
+    @functools.wraps(plan)
+    def run(*arguments: Any) -> None:
+        signature: list[Any] = []
+        tensors: list[Any] = []
+        _read(arguments, signature, tensors)
+        device = tensors[0].device
+        queue = _KNOWN.get(key := (plan, device, *signature))
+        if queue is None:
+            queue = Queue()
+            plan(*queue.stand_in(arguments))
+            if len(_KNOWN) >= _MOST_SIGNATURES:
+                _KNOWN.clear()
+            _KNOWN[key] = queue
+        queue.run(tensors, device)
+
+    return run
