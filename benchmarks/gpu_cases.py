@@ -132,6 +132,6 @@ CASES = [
     Case("distillation", distillation, (4096, 131072), TINY),
     Case("head", head, (8192, 4096, 131072), (4, 8, 32), most_ms={"H100": 42}),
     Case("head, Llama 3", head, (4096, 4096, 128256), (4, 8, 32), most_ms={"H200": 17}),
-    Case("head, many tokens", head, (32768, 2048, 128256), (20, 8, 32)),
+    Case("head, many tokens", head, (16384, 2048, 128256), (20, 8, 32)),
     Case("head, GPT-2", head, (8192, 768, 50257), (20, 8, 37)),
 ]

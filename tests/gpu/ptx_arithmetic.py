@@ -19,7 +19,7 @@ _PLAIN = {
     "add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide, "abs": np.abs,
     "neg": np.negative, "and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor,
     "not": np.invert, "min": np.fmin, "max": np.fmax, "ex2": np.exp2, "sqrt": np.sqrt,
-    "rcp": np.reciprocal, "rsqrt": lambda x: 1 / np.sqrt(x.astype(float)),
+    "lg2": np.log2, "rcp": np.reciprocal, "rsqrt": lambda x: 1 / np.sqrt(x.astype(float)),
     "fma": lambda a, b, c: a.astype(np.longdouble) * b.astype(float) + c.astype(float),
 }  # fmt: skip
 

@@ -11,12 +11,14 @@ import torch
 import triton
 import triton.language as tl
 
+from dloss.gpu.launch import INTERPRETED
 from dloss.gpu.programs import Buffer
 from dloss.gpu.views import Value
 
 INF = tl.constexpr(math.inf)
 _LN2 = tl.constexpr(math.log(2))
 _LARGEST = tl.constexpr(torch.finfo(torch.float32).max)
+_INTERPRETED = tl.constexpr(INTERPRETED)
 _ANY_NAN = tl.constexpr(tl.PropagateNan.ALL)
 
 
@@ -85,6 +87,23 @@ def log1p_ratio(e: Value) -> Value:
     s = e * inverse
     z = s * s
     return inverse * (2 + z * (2 / 3 + z * (2 / 5 + z * (2 / 7 + z * (2 / 9 + z * (2 / 11))))))
+
+
+@triton.jit
+def quick_log(x: Value) -> Value:
+    """`log` within 2e-6, in half the instructions.
+
+    The hardware's errs by 2^−22 near 1, which is no relative bound, so a series serves there.
+    """
+    if _INTERPRETED:
+        power = tl.log2(x)
+    else:
+        power = tl.inline_asm_elementwise(
+            "lg2.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1
+        )
+    e = x - 1.0
+    series = e * (1 + e * (-1 / 2 + e * (1 / 3 + e * (-1 / 4 + e * (1 / 5 + e * (-1 / 6))))))
+    return tl.where(tl.abs(e) < 1 / 8, series, clamp(power * _LN2, -104.0, None))
 
 
 @triton.jit

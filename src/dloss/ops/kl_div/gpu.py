@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from dloss.gpu.math import INF, clamp, is_half, log, root_exp, times
+from dloss.gpu.math import INF, clamp, is_half, log, quick_log, root_exp, times
 from dloss.gpu.programs import Buffer, recorded
 from dloss.gpu.sums import Outcome, outcome_of, report, summing
 from dloss.gpu.tiles import Tiles
@@ -29,9 +29,13 @@ def _by_target(value: Value, target: Value, LOG: tl.constexpr, QUICK: tl.constex
 
 
 @triton.jit
-def _gap(x: Value, target: Value, LOG: tl.constexpr) -> Value:
+def _gap(x: Value, target: Value, LOG: tl.constexpr, QUICK: tl.constexpr) -> Value:
     """log t − x, but no NaN from two infinities where t is 0."""
-    return (tl.where(target == -INF, 0.0, target) if LOG else log(target)) - x
+    if LOG:
+        logarithm = tl.where(target == -INF, 0.0, target)
+    else:
+        logarithm = quick_log(target) if QUICK else log(target)
+    return logarithm - x
 
 
 @triton.jit
@@ -41,7 +45,7 @@ def _forward(
 ) -> None:  # fmt: skip
     tile = locate(span, ROWS, COLUMNS)
     target = load(t, tile)
-    loss = _by_target(_gap(load(x, tile), target, LOG), target, LOG, QUICK)
+    loss = _by_target(_gap(load(x, tile), target, LOG, QUICK), target, LOG, QUICK)
     store(out, tile, loss)
     report(outcome, tile.rows & tile.columns, loss)
 
@@ -54,7 +58,7 @@ def _backward(
     tile = locate(span, ROWS, COLUMNS)
     target, upstream = load(t, tile), load(g, tile) * scale
     if dt is not None:
-        slope = _gap(load(x, tile), target, LOG) + 1.0
+        slope = _gap(load(x, tile), target, LOG, QUICK) + 1.0
         if LOG:
             change = _by_target(times(upstream, slope), target, LOG, QUICK)
         else:
