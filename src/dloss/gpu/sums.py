@@ -108,5 +108,5 @@ def shared(g: Value, count: Value) -> Value:
     """Each term's part in the gradient of a mean, whose count was saved. None means a sum."""
     if count is not None:
         divisor = tl.load(count).to(tl.float32)
-        g = tl.where(divisor == 0.0, 0.0, g / divisor)
+        g = tl.where(g == 0.0, g, tl.where(divisor == 0.0, 0.0, g / divisor))  # It may be NaN.
     return g

@@ -43,6 +43,13 @@ def read_labels(labels: View, w: View, tile: Tile, classes: Value, ignore: Value
 
 
 @triton.jit
+def masked_by(rows: Labels, g: Value) -> Labels:
+    """The labels for a backward pass, which ignores a bad one whose upstream gradient is 0."""
+    dropped = (rows.weight != rows.weight) & ~rows.valid & (g == 0.0)
+    return Labels(rows.label, rows.kept & ~dropped, rows.valid, tl.where(dropped, 0.0, rows.weight))
+
+
+@triton.jit
 def is_label(rows: Labels, tile: Tile) -> Value:
     """Which of the tile's elements are at their row's label."""
     COLUMNS: tl.constexpr = tile.columns.shape[1]

@@ -25,7 +25,7 @@ from dloss.gpu.views import Span, Tile, Value, View, load, locate, pick, row_sum
 from dloss.ops.base import Arrays
 from dloss.ops.cross_entropy import Options
 from dloss.ops.labels import row_shape
-from dloss.ops.labels_gpu import Labels, classes_of, is_label, read_labels
+from dloss.ops.labels_gpu import Labels, classes_of, is_label, masked_by, read_labels
 
 _TILE = 4096  # halved where more than the logits is read
 _SUMMARY = "values", "rests", "masses", "gaps"
@@ -111,10 +111,11 @@ def _backward(
     tile = locate(span, ROWS, COLUMNS)
     rows = read_labels(labels, w, tile, span.columns, ignore)
     logits, hot = load(x, tile, _needed(rows, tile)), is_label(rows, tile)
+    upstream = shared(load(g, tile), saved)
+    rows = masked_by(rows, upstream)
     # An ignored row becomes one with finite statistics and no upstream gradient.
     top, root = load(tops, tile, rows.kept), load(roots, tile, rows.kept)
-    upstream = tl.where(rows.kept, shared(load(g, tile), saved), 0.0)
-    upstream = nan_where(rows.weight != rows.weight, upstream)
+    upstream = nan_where(rows.weight != rows.weight, tl.where(rows.kept, upstream, 0.0))
     u = _dense(t, tile, keep, floor)
     if DENSE:
         weights = load(w, tile)
@@ -135,7 +136,8 @@ def _backward(
     if dw is not None:
         change = surprise(upstream * tl.where(hot, u + keep, u), logits, top, root)
         if saved is not None:  # A mean divides by the labels' weights too.
-            change -= tl.where(hot, upstream * tl.load(saved + 1).to(tl.float32), 0.0)
+            mean = tl.load(saved + 1).to(tl.float32)
+            change -= tl.where(hot & (upstream != 0.0), upstream * mean, 0.0)
         store_sum(dw, tile, tl.where(rows.kept, change, 0.0))
 
 

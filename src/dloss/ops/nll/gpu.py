@@ -35,12 +35,12 @@ def _backward(
     tile = locate(span, ROWS, COLUMNS)
     rows = read_labels(labels, w, tile, span.columns, ignore)
     upstream, hot = shared(load(g, tile), saved), is_label(rows, tile)
-    others = nan_where(rows.kept & ~rows.valid, 0.0)
+    others = nan_where(rows.kept & ~rows.valid & (upstream != 0.0), 0.0)
     store_sum(dx, tile, tl.where(hot, -times(upstream, rows.weight), others))
     if dw is not None:
         slope = -pick(x, tile, rows.label, rows.valid)
         if saved is not None:  # A mean divides by the labels' weights too.
-            slope -= tl.load(saved + 1).to(tl.float32)
+            slope -= tl.where(upstream == 0.0, 0.0, tl.load(saved + 1).to(tl.float32))
         store_sum(dw, tile, tl.where(hot, times(upstream, slope), others))
 
 

@@ -52,6 +52,11 @@ class _Labelled(Objective):
         self.softmax, self.options = softmax, options
 
 
+def _unless_masked(g: Tensor, factor: Tensor) -> Tensor:
+    """g·factor. A bad label's factor is NaN, which an upstream gradient of 0 masks."""
+    return torch.where(g == 0, 0.0, g * factor)
+
+
 def softmax_of(call: Call, engine: str, weights: Tensor | None = None) -> Softmax:
     head, options = call.arrays[1], call.options
     transform = Transform(options.logit_scale, options.softcap)
@@ -91,7 +96,7 @@ class CrossEntropy(_Labelled):
     def slopes(
         self, logits: Logits, tokens: Tokens, known: Rows, g: Tensor, out: Sequence[Any]
     ) -> None:
-        ga, z_loss = g * self.shares[tokens], self.options.z_loss
+        ga, z_loss = _unless_masked(g, self.shares[tokens]), self.options.z_loss
         upstream = Upstream(
             log_prob=-self.keep * ga,
             log_sum_exp=product(ga, 2 * z_loss * known.log_sum_exp()) if z_loss else None,
@@ -120,7 +125,9 @@ class LogProbs(_Labelled):
     def slopes(
         self, logits: Logits, tokens: Tokens, known: Rows, g: Tensor, out: Sequence[Any]
     ) -> None:
-        upstream = Upstream(g[:, 0] * self.valid[tokens], log_sum_exp=g[:, 2], entropy=g[:, 1])
+        upstream = Upstream(
+            _unless_masked(g[:, 0], self.valid[tokens]), log_sum_exp=g[:, 2], entropy=g[:, 1]
+        )
         self.softmax.slopes(
             logits[0], self.labels[tokens], self.kept[tokens], known, upstream, out[0]
         )
