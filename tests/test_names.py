@@ -61,6 +61,8 @@ def test_every_documented_name_is_public(name):
         for names in re.findall(rf"from {name} import (.*)", text):
             listed |= set(names.split(", "))
     listed -= {module.partition(".")[2] for module in PAGES}
+    if name == "dloss.torch":
+        listed -= vars(importlib.import_module("torch.nn.functional")).keys()
     assert listed and listed <= exported(name).keys()
 
 
@@ -68,7 +70,8 @@ def test_every_documented_name_is_public(name):
 def test_a_module_shows_no_other_operator_or_class(name):
     shown = vars(importlib.import_module(name)).items()
     public = {key for key, a in shown if key[0] != "_" and not inspect.ismodule(a)}
-    assert public - {"require"} == exported(name).keys()
+    stock = vars(importlib.import_module("torch.nn.functional")) if name == "dloss.torch" else {}
+    assert public - {"require"} - (stock.keys() - exported(name).keys()) == exported(name).keys()
 
 
 def test_documented_methods_of_a_tree_exist():

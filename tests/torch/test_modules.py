@@ -32,6 +32,19 @@ def test_signatures_are_pytorchs_with_new_arguments_by_keyword(name):
     assert positional(getattr(L, name)) == positional(getattr(F if name in FUNCTIONS else nn, name))
 
 
+def test_every_other_name_is_pytorchs_own():
+    names = [name for name in vars(F) if not name.startswith("__") and name not in L.__all__]
+    assert {"linear", "relu", "_canonical_mask"} <= set(names)
+    assert [name for name in names if getattr(L, name) is not getattr(F, name)] == []
+    assert "relu" in dir(L) and not hasattr(L, "rule")
+
+
+def test_pickles_still_find_the_linear_losses():
+    stored = b"cdloss.torch.linear.functional\nlinear_cross_entropy\n."
+    assert pickle.loads(stored) is L.linear_cross_entropy
+    assert pickle.loads(pickle.dumps(L.LogProbs)) is L.LogProbs
+
+
 @pytest.mark.parametrize("name", SHARED)
 def test_losses_match_pytorchs_and_share_their_state_dicts(name):
     options, target = SHARED[name]

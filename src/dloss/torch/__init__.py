@@ -1,8 +1,23 @@
-"""The operators for PyTorch, with the signatures of `torch.nn.functional` and `torch.nn`."""
+"""`torch.nn.functional` with dloss's operators in place of its own, and their modules."""
+
+import typing as _typing
 
 from dloss.extras import require
 
 require("torch", "torch")
+
+if _typing.TYPE_CHECKING:  # Of two imports of one name, mypy believes the first.
+    from dloss.torch.functional import (
+        binary_cross_entropy_with_logits,
+        cross_entropy,
+        dropout,
+        kl_div,
+        nll_loss,
+    )
+    from dloss.torch.linear.functional import linear_cross_entropy
+
+from torch.nn import functional as _stock
+from torch.nn.functional import *  # type: ignore[assignment]  # noqa: F403
 
 from dloss.torch.functional import (
     binary_cross_entropy_with_logits,
@@ -21,6 +36,19 @@ from dloss.torch.linear.functional import (
     linear_log_probs,
 )
 from dloss.torch.modules import BCEWithLogitsLoss, CrossEntropyLoss, Dropout, KLDivLoss, NLLLoss
+
+# isort: split
+# Importing the subpackage took this name. It stays in `sys.modules`, where pickle looks for it.
+from torch.nn.functional import linear as linear
+
+if not _typing.TYPE_CHECKING:  # A checker would stop reporting misspelt names.
+
+    def __getattr__(name: str) -> _typing.Any:
+        """The private names, which libraries use too."""
+        if name.startswith("__") or not hasattr(_stock, name):
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(_stock, name)
+
 
 __all__ = [
     "BCEWithLogitsLoss",
