@@ -107,6 +107,23 @@ def test_logits_are_never_those_of_newer_weights(fused):
         late.logits.argmax(-1)
 
 
+CHANGES = dict(
+    negated=lambda w: w.neg_(),
+    two_signs=lambda w: w[3, :2].neg_(),
+    reordered=lambda w: w.copy_(w.flip(1)),
+    one_bit=lambda w: w[5, 1].copy_(w[5, 1].nextafter(w.new_ones(()))),
+)
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_that_keeps_the_sum_of_the_bits_is_noticed(change):
+    model = patch(tiny())
+    outputs = model(**batch())
+    CHANGES[change](model.get_output_embeddings().weight.data)
+    with pytest.raises(RuntimeError, match="weights have changed"):
+        outputs.logits.argmax(-1)
+
+
 @pytest.mark.parametrize(
     "watch",
     [

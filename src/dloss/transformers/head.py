@@ -7,8 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from dloss.torch import linear_cross_entropy
-
-_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+from dloss.transformers.digest import digest
 
 
 @dataclass
@@ -49,9 +48,8 @@ class Head:
         self._checksums = self._checksum()
 
     def _checksum(self) -> list[torch.Tensor]:
-        """Each row's bits, summed. Version counters miss `.data` and fused optimizers."""
-        bits = [a.detach().view(_INTEGERS[a.itemsize]) for a in self.operands[1:] if a is not None]
-        return [a.sum(-1, dtype=a.dtype) for a in bits]
+        """Version counters miss `.data` and fused optimizers."""
+        return [digest(a) for a in self.operands[1:] if a is not None]
 
     def logits(self) -> torch.Tensor:
         """What the head would have returned, outside autograd."""
