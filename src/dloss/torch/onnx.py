@@ -1,7 +1,6 @@
 """Teach `torch.onnx.export` the operators in `torch.ops.dloss`, without importing it or ONNX."""
 
 import functools
-import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +8,7 @@ import numpy as np
 import torch
 
 from dloss.ops.base import Call, Operator
+from dloss.torch.imports import once_imported
 
 _TABLE = "torch.onnx._internal.exporter._torchlib.ops"
 
@@ -47,29 +47,9 @@ def _enter(op: Operator) -> None:
     onnx_impl(target, no_compile=True)(functools.partial(_translate, op))
 
 
-class _Watcher:
-    """An import finder that finds nothing, and only notices the exporter's table being loaded.
-
-    The exporter copies that table before it runs the model, and importing it takes seconds.
-    """
-
-    def __init__(self) -> None:
-        self.waiting: list[Operator] = []
-
-    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
-        while name == _TABLE and self.waiting:
-            _enter(self.waiting.pop())
-
-
-_WATCHER = _Watcher()
-sys.meta_path.insert(0, _WATCHER)
-
-
 def register(op: Operator) -> None:
-    if _TABLE in sys.modules:
-        _enter(op)
-    else:
-        _WATCHER.waiting.append(op)
+    """The exporter copies its table before it runs the model, and importing it takes seconds."""
+    once_imported(_TABLE, functools.partial(_enter, op))
 
 
 def _option(value: Any) -> Any:
