@@ -144,7 +144,7 @@ def test_mixed_precision_gives_each_gradient_its_inputs_dtype():
     [
         (torch.zeros(2, dtype=torch.long, device="meta"), ValueError, "target is on meta"),
         (torch.zeros(2, dtype=torch.long).numpy(), TypeError, "target must be a torch.Tensor"),
-        (torch.zeros(2, dtype=torch.long).to_sparse(), TypeError, "target has layout"),
+        (torch.zeros(2, 3).to_mkldnn(), TypeError, "target has layout"),
         ([0, 1], TypeError, "target must be an array, got list"),
     ],
 )

@@ -9,20 +9,25 @@ import torch
 from dloss.backends import choice
 from dloss.cpu.packing import unpacked
 from dloss.ops.base import Arrays, Call, Operator, replaced
-from dloss.torch import engines, library, routes, shortcuts
+from dloss.torch import engines, library, memory, operands, routes, sharded, shortcuts
+
+_saving_hooks = torch._C._autograd._top_saved_tensors_default_hooks
+_is_inference = torch.Tensor.is_inference
 
 
 def _remember(ctx: Any, call: Call, backend: str, saved: Arrays) -> None:
     op, arrays, options = call
     private, tensors = (saved, ()) if saved and type(saved[0]) is dict else ((), saved)
-    ctx.how = op, options, backend, private
-    ctx.save_for_backward(None if op.linear else arrays[0], *arrays[1:], *tensors)
+    arrays = memory.kept(op, arrays)
+    ctx.how = op, options, backend, private, memory.facts(arrays)
+    ctx.save_for_backward(*arrays, *tensors)
 
 
 def _remembered(ctx: Any) -> tuple[Call, str, Arrays]:
-    (op, options, backend, private), tensors = ctx.how, ctx.saved_tensors
-    count = len(op.arrays)
-    return Call(op, tensors[:count], options), backend, private or tensors[count:]
+    (op, options, backend, private, facts), tensors = ctx.how, ctx.saved_tensors
+    arrays = tensors[: len(facts)]
+    memory.check_unchanged(op.arrays, facts, arrays)
+    return Call(op, arrays, options), backend, private or tensors[len(facts) :]
 
 
 def _gradients(
@@ -32,19 +37,27 @@ def _gradients(
     op, arrays, options = call
     if op.linear:
         rest = arrays[1:]
-        return _run(Call(op, (g, *rest), options), backend, False), *[None] * len(rest)
-    route, engine = routes.choose(op, (g,), "auto")
-    if backend != "auto" or engine != "cpu":
-        engine = routes.engine_for(backend, arrays)
+        return _run(Call(op, (g, *rest), options), backend, strict=False), *[None] * len(rest)
+    route, engine = routes.DIRECT, routes.engine_for(backend, arrays)
+    if routes.watched() or not routes.plain((g, *arrays)):
+        g = g.to_dense() if g.layout != torch.strided else g
+        routes.check_tensors(op, arrays)
+        routes.check_memory("the upstream gradient", g)
+        route = routes.choose((g,), engine)
     if route == routes.TRACED and op.sparse and options.sparse and routes.is_concrete(g):
         route = routes.DIRECT
     if route == routes.TRACED and saved and not isinstance(saved[0], torch.Tensor):
-        saved = None  # A graph holds only tensors.
+        call, saved = _without_ahead(call), ()  # A graph holds only tensors.
     if torch.is_grad_enabled() or route == routes.AUTODIFF or saved is None:
         engine = "formula"  # This pass is itself being differentiated, transformed or traced.
     elif route == routes.TRACED and engine != "formula":
         return library.backward(call, backend, saved, g, wanted)
     return engines.backward(call, engine, saved, g, wanted)
+
+
+def _without_ahead(call: Call) -> Call:
+    """For a backward pass that has none of the gradients that a linear loss made ahead."""
+    return Call(call.op, call.arrays, replaced(call.options, ahead=0))
 
 
 class Dloss(torch.autograd.Function):
@@ -68,7 +81,7 @@ class DlossRepeated(torch.autograd.Function):
         shortcut, addresses, backend = how
         value, saved = shortcut.forward(tensors, addresses)
         ctx.how = shortcut, saved, backend
-        ctx.save_for_backward(*((None, *tensors[1:]) if shortcut.op.linear else tensors))
+        ctx.save_for_backward(*memory.kept(shortcut.op, tensors))
         return value
 
     @staticmethod
@@ -79,6 +92,7 @@ class DlossRepeated(torch.autograd.Function):
             if gradients is not None:
                 return None, *gradients
         call = Call(shortcut.op, shortcut.arrays(tensors), shortcut.options)
+        memory.check_unchanged(call.op.arrays, shortcut.facts, call.arrays)
         saved = None if routes.watched() else unpacked(saved, shortcut.saved)
         found = _gradients(call, backend, saved, g, shortcut.arrays(shortcut.wanted))
         return None, *itertools.compress(found, shortcut.present)
@@ -104,21 +118,40 @@ class DlossInPlace(torch.autograd.Function):
         return _gradients(*_remembered(ctx), upstream[0], (True,))[0], None, None, None
 
 
-class DlossOp(Dloss):
+class DlossOp(torch.autograd.Function):
     """The derivative of an operator in `torch.ops.dloss`, which returns what it saves too."""
 
     @staticmethod
-    def forward(ctx: Any, how: tuple[Call, str], *arrays: Any) -> Any:  # type: ignore[override]
+    def forward(ctx: Any, how: tuple[Call, str], *arrays: Any) -> Any:
         with torch._C._AutoDispatchBelowAutograd():
             value, *saved = library.forward(*how)
-        _remember(ctx, *how, saved)
+        call, backend = how
+        ctx.ahead = None
+        if getattr(call.options, "ahead", 0) and not routes.is_fake(value):
+            # Autograd gets what it gets on the direct route, since a checkpoint may take both.
+            ctx.ahead = call.options, saved
+            _remember(ctx, _without_ahead(call), backend, ())
+        else:
+            _remember(ctx, call, backend, saved)
         ctx.mark_non_differentiable(*saved)
+        ctx.set_materialize_grads(False)
         return value, *saved
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: torch.Tensor) -> Any:
+        call, backend, saved = _remembered(ctx)
+        if upstream[0] is None:
+            return (None,) * len(ctx.needs_input_grad)
+        if ctx.ahead:
+            (options, saved), ctx.ahead = ctx.ahead, None
+            call = Call(call.op, call.arrays, options)
+        return None, *_gradients(call, backend, saved, upstream[0], ctx.needs_input_grad[1:])
 
 
 def _op_with_autograd(call: Call, backend: str) -> list[torch.Tensor]:
     if routes.transformed():
         return [engines.evaluate(call), *engines.empty_results(call)[1:]]
+    call = operands.admit(call)
     return list(DlossOp.apply((call, backend), *call.arrays))
 
 
@@ -143,17 +176,33 @@ def _repeat(kind: Any, args: Sequence[Any], call: Callable[[], Call], backend: s
         shortcut = shortcuts.learn(key, call(), tensors)
     if shortcut is None:
         return None
-    if shortcut.differentiable and torch.is_grad_enabled():
-        return _apply_repeated((shortcut, addresses, backend), *tensors)
-    return shortcut.forward(tensors, addresses)[0]
+    if not (shortcut.differentiable and torch.is_grad_enabled()):
+        return shortcut.forward(tensors, addresses)[0]
+    # A checkpoint may run again on another route, which gives its hooks what a shortcut hides.
+    if (shortcut.saved and _saving_hooks(False)) or any(map(_is_inference, tensors)):
+        return None
+    return _apply_repeated((shortcut, addresses, backend), *tensors)
 
 
-def _run(call: Call, backend: str, inplace: bool) -> torch.Tensor:
+def _run(call: Call, backend: str, inplace: bool = False, strict: bool = True) -> torch.Tensor:
+    """Unless `strict`, a named back end gives way to the formula where it cannot run."""
     arrays = call.arrays
     value = None if inplace else _repeat(call.op, (call.options, *arrays), lambda: call, backend)
     if value is not None:
         return value
-    route, engine = routes.choose(call.op, arrays, backend)
+    if not routes.watched() and operands.are_ready(arrays):
+        route, engine = routes.DIRECT, routes.engine_for(backend, arrays)
+    elif sharded.any_distributed(arrays):
+        return sharded.run(call, run)
+    else:
+        call = operands.admit(call)
+        engine = routes.engine_for(backend, call.arrays)
+        route = routes.choose(call.arrays, engine)
+    if route == routes.AUTODIFF and strict and backend not in ("auto", "formula"):
+        raise RuntimeError(
+            f"backend {backend!r} cannot run under torch.func or forward mode, or on tensor "
+            "subclasses; use 'auto' or 'formula'"
+        )
     if route != routes.DIRECT:
         value = (
             library.forward(call, backend)[0] if route == routes.TRACED else engines.evaluate(call)
@@ -162,23 +211,16 @@ def _run(call: Call, backend: str, inplace: bool) -> torch.Tensor:
     if inplace:
         # Copying a tensor onto itself moves nothing, but raises wherever changing it is forbidden.
         return DlossInPlace.apply(arrays[0].copy_(arrays[0]), call, backend, engine)
-    if torch.is_grad_enabled() and torch._C._any_requires_grad(*arrays):
-        return _apply((call, backend, engine), *arrays)
+    if torch.is_grad_enabled() and torch._C._any_requires_grad(*call.arrays):
+        return _apply((call, backend, engine), *call.arrays)
     return engines.forward(call, engine)[0]
 
 
 def run(call: Call, inplace: bool = False) -> torch.Tensor:
     """Run a call on the chosen back end, under whatever autograd needs."""
-    backend = choice.name
-    named = backend not in ("auto", "formula")
-    if named and routes.choose(call.op, call.arrays, backend)[0] == routes.AUTODIFF:
-        raise RuntimeError(
-            f"backend {backend!r} cannot run under torch.func or forward mode, or on tensor "
-            "subclasses; use 'auto' or 'formula'"
-        )
     if call.op.sparse and call.options.sparse and torch.compiler.is_dynamo_compiling():
-        return _run_outside_graph(call, backend, inplace)
-    return _run(call, backend, inplace)
+        return _run_outside_graph(call, choice.name, inplace)
+    return _run(call, choice.name, inplace)
 
 
 _run_outside_graph = torch._disable_dynamo(_run)

@@ -12,7 +12,7 @@ from dloss.ops import dropout as _dropout
 from dloss.ops import kl_div as _kl_div
 from dloss.ops.errors import BadValue
 from dloss.ops.hsigmoid.tree import Tree
-from dloss.torch import routes, sharded
+from dloss.torch import routes
 from dloss.torch.bridge import bind_and_run_loss, register, run, run_loss
 from dloss.torch.trees import links_on
 
@@ -64,8 +64,6 @@ def cross_entropy(
     """
     reduction = _reduction(size_average, reduce, reduction)
     args = input, target, weight, ignore_index, reduction, label_smoothing
-    if type(input) is not Tensor and sharded.by_class(input):
-        return sharded.run(_cross_entropy.bind(*args), run_loss)
     return bind_and_run_loss(_cross_entropy.bind, *args)
 
 

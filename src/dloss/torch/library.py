@@ -8,7 +8,7 @@ import torch
 
 from dloss.ops.base import Arrays, Call, Operator, replaced
 from dloss.ops.checks import dtype_of
-from dloss.torch import engines, onnx, routes
+from dloss.torch import engines, flops, memory, onnx, routes
 from dloss.torch.host import allocate
 
 _LIBRARY = torch.library.Library("dloss", "DEF")
@@ -28,8 +28,10 @@ def backward(
     """Gradients are dense here: a traced graph cannot hold a sparse one."""
     op, arrays, options = call
     options = replaced(options, sparse=False) if op.sparse else options
-    run = getattr(torch.ops.dloss, f"{op.name}_backward").default
-    gradients = list(run(g, list(saved), list(wanted), *arrays, *options, backend))
+    run = getattr(torch.ops.dloss, f"{op.name}_backward").checked
+    # A graph passes on whatever its inputs have become. These empty tensors recall what they were.
+    likes = [torch.empty((0, *f[0]), dtype=f[1], device=f[2]) for f in memory.facts(arrays) if f]
+    gradients = list(run(g, list(saved), list(wanted), *arrays, *options, backend, likes))
     return [gradients.pop(0) if want else None for want in wanted]
 
 
@@ -49,10 +51,10 @@ def define(op: Operator, autograd: Callable[[Call, str], list[torch.Tensor]]) ->
         f"{_SCHEMA_TYPES[t]} {name}" for name, t in typing.get_type_hints(op.options).items()
     ]
     arguments = ", ".join([*(f"Tensor? {name}" for name in op.arrays), *options, "str backend"])
+    count, end = len(op.arrays), len(op.arrays) + len(options)
 
     def parse(args: Sequence[Any]) -> tuple[Call, str]:
-        count = len(op.arrays)
-        return Call(op, tuple(args[:count]), op.options(*args[count:-1])), args[-1]
+        return Call(op, tuple(args[:count]), op.options(*args[count:end])), args[end]
 
     def run_forward(*args: Any) -> list[torch.Tensor]:
         call, backend = parse(args)
@@ -60,6 +62,11 @@ def define(op: Operator, autograd: Callable[[Call, str], list[torch.Tensor]]) ->
 
     def run_backward(g: torch.Tensor, saved: Arrays, wanted: list[bool], *args: Any) -> list[Any]:
         call, backend = parse(args)
+        for likes in map(iter, args[end + 1 : end + 2]):
+            found = [None if a is None else next(likes) for a in call.arrays]
+            before = [f and (f[0][1:], *f[1:]) for f in memory.facts(found)]
+            memory.check_unchanged(op.arrays, before, call.arrays)
+        routes.check_memory("the upstream gradient", g)
         gradients = engines.backward(call, _engine(call, backend), saved, g, wanted)
         return [gradient for gradient in gradients if gradient is not None]
 
@@ -67,19 +74,17 @@ def define(op: Operator, autograd: Callable[[Call, str], list[torch.Tensor]]) ->
         arrays = [a for a, want in zip(args, wanted, strict=False) if want]
         return [allocate(a.shape, dtype_of(a), a, a.device) for a in arrays]
 
-    def add(name: str, extra: str, run: Callable[..., Any], fake: Callable[..., Any]) -> None:
+    def add(name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> None:
         tags = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
-        _LIBRARY.define(f"{name}({extra}{arguments}) -> Tensor[]", tags=tags)
+        _LIBRARY.define(f"{name}({schema}) -> Tensor[]", tags=tags)
         _LIBRARY.impl(name, torch._disable_dynamo(run), "CompositeExplicitAutograd")
         torch.library.register_fake(f"dloss::{name}", fake, lib=_LIBRARY)
 
-    add(op.name, "", run_forward, lambda *args: engines.empty_results(parse(args)[0]))
+    add(op.name, arguments, run_forward, lambda *args: engines.empty_results(parse(args)[0]))
     _LIBRARY.impl(op.name, lambda *args: autograd(*parse(args)), "Autograd")
     onnx.register(op)
     if not op.linear:
-        add(
-            f"{op.name}_backward",
-            "Tensor g, Tensor[] saved, bool[] wanted, ",
-            run_backward,
-            fake_backward,
-        )
+        schema = f"Tensor g, Tensor[] saved, bool[] wanted, {arguments}"
+        add(f"{op.name}_backward", schema, run_backward, fake_backward)  # Stored graphs call it.
+        add(f"{op.name}_backward.checked", f"{schema}, Tensor[] likes", run_backward, fake_backward)
+    flops.register(op)

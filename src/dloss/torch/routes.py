@@ -1,6 +1,8 @@
 """Decide how a call runs, from its tensors and from what PyTorch is doing to them."""
 
 import importlib.util
+import sys
+from collections.abc import Callable
 
 import torch
 from torch._C import _functorch
@@ -13,6 +15,7 @@ from dloss.extras import require
 from dloss.ops.base import Arrays, Operator
 from dloss.ops.checks import work_dtype
 from dloss.ops.errors import BadType, BadValue
+from dloss.torch import memory
 
 DIRECT = "direct"  # plain tensors: a back end's forward and its hand-written backward
 TRACED = "traced"  # something is recording: the same, as operators in torch.ops.dloss
@@ -38,21 +41,39 @@ def watched() -> bool:
     return is_compiling() or transformed() or recording()
 
 
+def while_tracing(question: Callable[[], bool]) -> Callable[[], bool]:
+    """`torch.compiler.assume_constant_result`, without its import of the whole compiler."""
+    question._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return question
+
+
+@while_tracing
+def exporting_to_pytorch() -> bool:
+    """Not to ONNX. Older compilers would take `is_exporting()` for always true."""
+    onnx = sys.modules.get("torch.onnx")
+    return torch.compiler.is_exporting() and not (onnx and onnx.is_in_onnx_export())
+
+
 def autocasts(kind: str) -> bool:
     """Whether autocast is on for a type of device. PyTorch 2.8 cannot compile the general check."""
     available = kind in ("cpu", "cuda") or torch.amp.is_autocast_available(kind)
     return available and torch.is_autocast_enabled(kind)
 
 
-def plain_cpu(arrays: Arrays) -> bool:
-    """Whether these are CPU tensors whose memory holds just what they stand for."""
+def plain(arrays: Arrays) -> bool:
+    """Whether these are tensors on the CPU or one GPU whose memory holds what they stand for."""
+    first = arrays[0]
+    if type(first) not in _PLAIN or not (first.is_cuda or first.is_cpu):
+        return False
+    device = first.device
     try:
         for a in arrays:
             if a is not None and not (
                 type(a) in _PLAIN
-                and a.is_cpu
+                and a.device == device
                 and not a.is_neg()
                 and (a.data_ptr() or not a.numel())
+                and memory.is_backed(a)
             ):
                 return False
     except RuntimeError:  # It has no memory of its own: it is sparse or batched.
@@ -70,6 +91,12 @@ def check_tensors(op: Operator, arrays: Arrays) -> None:
             raise BadType(f"{name} has layout {a.layout}; allowed is torch.strided")
         if a.device != arrays[0].device:
             raise BadValue(f"{name} is on {a.device}; expected {arrays[0].device}, as input is")
+        check_memory(name, a)
+
+
+def check_memory(name: str, a: torch.Tensor) -> None:
+    if not is_compiling() and (a.is_cuda or a.is_cpu) and not (is_fake(a) or _is_wrapper(a)):
+        memory.check_backed(name, a)
 
 
 def has_values(a: torch.Tensor) -> bool:
@@ -78,12 +105,16 @@ def has_values(a: torch.Tensor) -> bool:
         return False
     while _functorch.is_gradtrackingtensor(a):
         a = _functorch.get_unwrapped(a)
-    return plain_cpu([a])
+    return a.is_cpu and plain([a])
+
+
+def is_fake(a: torch.Tensor) -> bool:
+    return isinstance(a, (FakeTensor, FunctionalTensor))
 
 
 def _is_wrapper(a: torch.Tensor) -> bool:
     """Whether the tensor is not simply its memory: batched, lazily negated, a DTensor and so on."""
-    if isinstance(a, (FakeTensor, FunctionalTensor)):
+    if is_fake(a):
         return False
     keys = torch._C._dispatch_keys(a)
     lazy = a.is_neg() or a._is_zerotensor() or keys.has(torch._C.DispatchKey.Python)
@@ -109,16 +140,8 @@ def engine_for(backend: str, arrays: Arrays) -> str:
     return backend
 
 
-def choose(op: Operator, arrays: Arrays, backend: str) -> tuple[str, str]:
-    """The route and the engine."""
-    if backend == "auto" and is_everyday(arrays):
-        return DIRECT, "cpu"
-    check_tensors(op, arrays)
-    engine = engine_for(backend, arrays)
-    return _route(arrays, engine), engine
-
-
-def _route(arrays: Arrays, engine: str) -> str:
+def choose(arrays: Arrays, engine: str) -> str:
+    """The route, for tensors that have passed `check_tensors`."""
     compiling = is_compiling()
     if transformed():
         return AUTODIFF
@@ -129,17 +152,18 @@ def _route(arrays: Arrays, engine: str) -> str:
         return AUTODIFF if engine == "formula" or subclass else TRACED
     if any(a is not None and _is_wrapper(a) for a in arrays):
         return AUTODIFF
-    if recording() or any(isinstance(a, FakeTensor) for a in arrays):
+    if torch._C._is_tracing() or any(is_fake(a) for a in arrays):
         return AUTODIFF if engine == "formula" else TRACED
-    return DIRECT
+    # A mode sees the formula's operations on either route, and this one saves what it does alone.
+    return TRACED if recording() and engine != "formula" else DIRECT
 
 
 def is_everyday(arrays: Arrays) -> bool:
-    """A quick test for the commonest DIRECT call."""
-    return not watched() and plain_cpu(arrays)
+    """Whether the CPU kernels can take these arrays as they are."""
+    return not watched() and plain(arrays) and arrays[0].is_cpu
 
 
 def is_concrete(a: torch.Tensor) -> bool:
     """Whether shapes may depend on the tensor's values, as those of a sparse gradient do."""
-    abstract = is_compiling() or isinstance(a, (FakeTensor, FunctionalTensor))
+    abstract = is_compiling() or is_fake(a)
     return not (abstract or transformed() or a.is_meta or _is_wrapper(a))

@@ -18,6 +18,7 @@ from dloss.cpu import programs
 from dloss.cpu.host import HUGE
 from dloss.cpu.packing import packed_size, unpacked
 from dloss.ops.base import Arrays, Call, Result
+from dloss.torch import memory
 from dloss.torch import namespace as xp
 from dloss.torch.host import HOST, allocate, on_huge_pages
 
@@ -42,7 +43,7 @@ def read(args: Sequence[Any]) -> tuple[Signature | None, list[Tensor], list[int]
             cls = type(a)
             if cls is Tensor or cls is Parameter:
                 address = a.data_ptr()
-                if not address or not a.is_cpu or a.is_neg():
+                if not address or not a.is_cpu or a.is_neg() or not memory.is_backed(a):
                     break
                 key += a.dtype, a.shape, a.stride(), a.requires_grad
                 tensors.append(a)
@@ -89,6 +90,7 @@ class Shortcut:
         self.wanted = [a.requires_grad for a in tensors]
         self.differentiable = any(self.wanted)
         self.saved, self.size, self.new_value = saved, size, _maker(value)
+        self.facts = memory.facts(memory.kept(self.op, arrays))
         self.backwards: dict[Signature, Any] = {}
         results = [_stand_in(len(tensors) + 1, value), *self._saved_in(len(tensors))]
         inputs = self.arrays([_stand_in(*each) for each in enumerate(tensors)])
@@ -115,7 +117,8 @@ class Shortcut:
         key, given, addresses = read((*tensors, g))
         if key is None:
             return None
-        program, makers = self.backwards.get(key) or _add(self.backwards, key, self._record(given))
+        known = self.backwards.get(key)
+        program, makers = known or _add(self.backwards, key, self._record(tensors, given))
         if program is None:
             return None
         gradients: list[Any] = [None] * len(tensors)
@@ -129,7 +132,8 @@ class Shortcut:
     def _saved_in(self, buffer: int) -> list[Any]:
         return unpacked(programs.stand_in(buffer, "uint8", (self.size,)), self.saved)
 
-    def _record(self, given: list[Tensor]) -> tuple[programs.Program | None, list[Any]]:
+    def _record(self, tensors: Arrays, given: list[Tensor]) -> tuple[Any, list[Any]]:
+        memory.check_unchanged(self.op.arrays, self.facts, self.arrays(tensors))
         if self.op.sparse and self.options.sparse:
             return None, []
         *inputs, g = (_stand_in(*each) for each in enumerate(given))

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from dloss.torch import linear_cross_entropy
+from dloss.torch import linear_cross_entropy, routes
 from dloss.transformers.digest import digest
 
 
@@ -49,7 +49,10 @@ class Head:
 
     def _checksum(self) -> list[torch.Tensor]:
         """Version counters miss `.data` and fused optimizers."""
-        return [digest(a) for a in self.operands[1:] if a is not None]
+        parameters = [a for a in self.operands[1:] if a is not None]
+        for a in parameters:
+            routes.check_memory("a parameter of the head", a)
+        return [digest(a) for a in parameters]
 
     def logits(self) -> torch.Tensor:
         """What the head would have returned, outside autograd."""

@@ -10,12 +10,12 @@ from dloss.ops.base import Call, Operator, replaced
 from dloss.ops.errors import BadType
 from dloss.ops.linear_cross_entropy import formula, of_logits
 from dloss.torch import namespace as xp
-from dloss.torch import routes
+from dloss.torch import operands, routes
 from dloss.torch.bridge import run
 
 
 def prepare(op: Operator, call: Call, settings: Any, dtype: torch.dtype | None) -> Call:
-    routes.check_tensors(op, call.arrays)
+    call = operands.admit(call)
     options = call.options
     changes: dict[str, Any] = {}
     kind = call.arrays[0].device.type

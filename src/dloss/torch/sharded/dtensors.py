@@ -1,20 +1,17 @@
-"""From DTensors to each process's own part of a loss, and back.
+"""Each operator on DTensors: what may stay sharded, and how the processes' parts add up."""
 
-One axis of the mesh shards the classes. Along the others, tokens may be sharded too. A plain tensor
-stands for one that every process holds alike.
-"""
-
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
+from torch.distributed.tensor import Replicate
 
 from dloss.backends import choice
 from dloss.ops import checks, labels
 from dloss.ops import linear_cross_entropy as _linear
-from dloss.ops.base import Call
+from dloss.ops.base import Call, replaced
 from dloss.ops.errors import BadValue
 from dloss.ops.primitives import reduce
 from dloss.torch import namespace as xp
@@ -22,91 +19,128 @@ from dloss.torch import routes
 from dloss.torch.bridge import run
 from dloss.torch.linear import calls
 from dloss.torch.sharded import operators
+from dloss.torch.sharded.layout import Layout, cuts
 
 Whole = Callable[[Call], Tensor]
-# Before 2.12, `to_local`'s backward pass cuts the graph, so higher derivatives would lack terms.
-_FIRST_ORDER_ONLY = torch.__version__ < "2.12"
+_ELEMENTWISE = "binary_cross_entropy_with_logits", "kl_div"
+_OF_SCORES = "cross_entropy", "nll_loss"
+# In the other operators, the arrays that begin with the input's axes of tokens.
+_BY_TOKEN = (
+    *("input", "target", "mask", "path_table", "path_code"),
+    *("student_logits", "teacher_logits", "student_input", "teacher_input"),
+)
 
 
-def _refuse_higher_order(gradient: Tensor) -> None:
-    if torch.is_grad_enabled():
-        raise RuntimeError("create_graph=True through a DTensor needs PyTorch 2.12 or later")
+def _divisor(call: Call, own: Call) -> Tensor | int:
+    """A mean's: an int for the whole call, or a tensor for this process's `own` tokens."""
+    (op, (x, *_), options), arrays = call, dict(zip(call.op.arrays, own.arrays, strict=False))
+    target, mask = arrays.get("target"), arrays.get("mask")
+    if op.name in _ELEMENTWISE and getattr(options, "ignore_index", None) is None:
+        return x.shape[0] if options.reduction == "batchmean" else x.numel()
+    if target is None:
+        return math.prod(x.shape[:-1]) if mask is None else mask.count_nonzero()
+    if op.name not in (*_OF_SCORES, "linear_cross_entropy"):
+        wide = target if target.is_floating_point() else target.long()
+        return (wide != options.ignore_index).sum()
+    classes = x.shape[labels.class_axis(x)] if op.name in _OF_SCORES else call.arrays[1].shape[0]
+    w = None if arrays["weight"] is None else arrays["weight"].double()
+    count = _linear.formula.divisor(xp, target, w, classes, options.ignore_index)
+    return torch.as_tensor(count, device=target.device)
 
 
-class _Layout:
-    """Which axis of the mesh shards the classes, if any, and which shard the tokens."""
+def _joined(layout: Layout, call: Call, own: Call, loss_of: Whole) -> Tensor:
+    """Run this process's `own` part of a call, and reduce over those that hold other tokens."""
+    options = own.options
+    if options.reduction == "none" or not layout.batch:
+        return layout.joined(loss_of(own), call.op.results(call.arrays, call.options)[0].shape)
+    wide = replaced(options, reduction="sum", dtype=checks.promote("float32", options.dtype))
+    loss, count = loss_of(Call(own.op, own.arrays, wide)), _divisor(call, own)
+    if isinstance(count, Tensor):
+        both = torch.stack([loss, count.to(loss.dtype)])
+        loss, count = layout.combined(both, list(layout.batch)).unbind()
+    else:
+        loss = layout.combined(loss, list(layout.batch))
+    loss = reduce(xp, loss, options.reduction, count)
+    return layout.joined(loss.to(getattr(torch, options.dtype)), ())
 
-    def __init__(self, call: Call, by_class: Any, axis: int, sharded: bool) -> None:
-        """The classes are axis `axis` of `by_class`. Unless `sharded`, they are gathered."""
-        meshes = {a.device_mesh for a in call.arrays if isinstance(a, DTensor)}
-        if len(meshes) > 1:
-            raise BadValue(f"the DTensors must share one mesh, got {meshes}")
-        self.mesh = meshes.pop()
-        self.everywhere: list[Placement] = [Replicate()] * self.mesh.ndim
-        kernels = routes.engine_for(choice.name, call.arrays) != "formula"
-        found = [i for i, p in enumerate(self._of(by_class)) if p == Shard(axis)]
-        usable = found and sharded and kernels and not routes.transformed()
-        self.vocabulary = found[-1] if usable else None
-        x = call.arrays[0]
-        self.batch = [
-            i
-            for i, p in enumerate(self._of(x))
-            if p == Shard(0) and i != self.vocabulary and x.ndim > 1
-        ]
 
-    def _of(self, a: Tensor) -> Sequence[Placement]:
-        return a.placements if isinstance(a, DTensor) else self.everywhere
+def _free_axes(call: Call) -> Sequence[int]:
+    """The input's axes along which the loss is a sum of independent parts."""
+    op, (x, other, *_), options = call
+    if op.name in _OF_SCORES:
+        return range(min(1, x.ndim - 1))
+    if op.name not in _ELEMENTWISE:
+        return range(x.ndim - 1)
+    grows = checks.broadcast_shape(x.shape, other.shape) != tuple(x.shape)
+    return () if grows or getattr(options, "normalize", False) else range(x.ndim)
 
-    def placements(self, classes: Placement, tokens: Placement) -> list[Placement]:
-        return [
-            classes if i == self.vocabulary else tokens if i in self.batch else Replicate()
-            for i in range(self.mesh.ndim)
-        ]
 
-    def local(self, a: Any, classes: int | None = None, tokens: bool = False) -> Any:
-        """This process's part of an array that has its classes on axis `classes`, and its tokens
-        first if it has any. Where an array is not sharded, its gradient is a partial sum."""
-        if a is None:
+def _vocabulary(call: Call) -> int | None:
+    """The axis of the mesh whose classes can stay sharded, which takes a kernel."""
+    x, other = call.arrays[:2]
+    if call.op.name == "cross_entropy":
+        if other.is_floating_point() or calls.trained(call.arrays[2]):
             return None
-        if not isinstance(a, DTensor):
-            a = DTensor.from_local(a, self.mesh, self.everywhere, run_check=False)
-        parts = None if classes is None else Shard(classes), Shard(0) if tokens else None
-        held = self.placements(*(p or Replicate() for p in parts))
-        summed = self.placements(*(p or Partial() for p in parts))
-        own = a.redistribute(self.mesh, held).to_local(grad_placements=summed)
-        if _FIRST_ORDER_ONLY and own.requires_grad:
-            own.register_hook(_refuse_higher_order)
-        return own
+        found = cuts(x, [labels.class_axis(x)])
+    elif call.op.name == "linear_cross_entropy" and calls.can_sweep(call):
+        found = cuts(other, [0])
+    else:
+        return None
+    if not found or routes.transformed():
+        return None
+    return None if routes.engine_for(choice.name, call.arrays) == "formula" else max(found)
 
-    def shard(self, classes: int, held: int, target: Tensor) -> operators.Shard:
-        count, rank = self.mesh.size(self.vocabulary), self.mesh.get_local_rank(self.vocabulary)
-        widest = -(-classes // count)
-        first = min(classes, rank * widest)
-        group = self.mesh.get_group(self.vocabulary).group_name
-        shard = operators.Shard(group, classes, first, min(widest, classes - first), widest)
-        _check_alike(shard, held, target)
-        return shard
 
-    def joined(self, loss_of: Whole, call: Call, shape: Sequence[int], classes: int) -> DTensor:
-        """Run this process's call, and reduce over the processes that hold other tokens."""
-        op, arrays, options = call
-        if options.reduction == "none":
-            placements = self.placements(Replicate(), Shard(0))
-            stride = torch.empty(shape, device="meta").stride()
-            return DTensor.from_local(
-                loss_of(call), self.mesh, placements, shape=torch.Size(shape), stride=stride
-            )
-        if not self.batch:
-            return DTensor.from_local(loss_of(call), self.mesh, self.everywhere)
-        wide = options._replace(reduction="sum", dtype=checks.promote("float32", options.dtype))
-        loss = loss_of(Call(op, arrays, wide))
-        target, w = arrays[-2], None if arrays[-1] is None else arrays[-1].double()
-        count = _linear.formula.divisor(xp, target, w, classes, options.ignore_index)
-        both = torch.stack([loss, torch.as_tensor(count, device=loss.device).to(loss.dtype)])
-        both = DTensor.from_local(both, self.mesh, self.placements(Replicate(), Partial()))
-        loss, count = both.full_tensor()
-        loss = reduce(xp, loss, options.reduction, count).to(getattr(torch, options.dtype))
-        return DTensor.from_local(loss, self.mesh, self.everywhere)
+def loss(call: Call, whole: Whole) -> Tensor:
+    (op, arrays, options), vocabulary = call, _vocabulary(call)
+    if vocabulary is not None:
+        return _by_class(call, whole, vocabulary)
+    layout, own = Layout(arrays, _free_axes(call)), []
+    for name, a in zip(op.arrays, arrays, strict=True):
+        shift = 0 if name in _BY_TOKEN else None
+        if op.name in _ELEMENTWISE and a is not None:
+            shift = a.ndim - arrays[0].ndim
+        own.append(layout.local(a, None, shift))
+    options = replaced(options, sparse=False)  # A DTensor's gradient is dense.
+    return _joined(layout, call, Call(op, tuple(own), options), whole)
+
+
+@torch._disable_dynamo
+def _by_class(call: Call, whole: Whole, vocabulary: int) -> Tensor:
+    layout = Layout(call.arrays, _free_axes(call), vocabulary)
+    x, *heads, target, w = call.arrays
+    axis = 0 if heads else labels.class_axis(x)
+    own = (
+        layout.local(x, None if heads else axis, 0),
+        *(layout.local(a, 0) for a in heads),
+        *(layout.local(target, None, 0), layout.local(w)),
+    )
+    place = 1 if heads else 0
+    shard = _shard(layout, call.arrays[place].shape[axis])
+    _check_alike(shard, own[place].shape[axis], own[-2])
+    if heads:
+        part = Call(operators.LINEAR_CROSS_ENTROPY, own, shard.added_to(call.options))
+        return _joined(layout, call, part, lambda part: run(calls.with_ahead(part)))
+    work = checks.work_dtype(x, w)
+
+    def loss_of(part: Call) -> Tensor:
+        z, label, weights = part.arrays
+        plain = _linear.Options(
+            **part.options._asdict(), logit_scale=1.0, softcap=None, z_loss=0.0, matmul=work
+        )
+        flat = z.movedim(axis, -1).reshape(label.numel(), shard.width), label.reshape(-1), weights
+        loss = whole(Call(operators.CROSS_ENTROPY, flat, shard.added_to(plain)))
+        return loss.view(label.shape) if part.options.reduction == "none" else loss
+
+    return _joined(layout, call, Call(call.op, own, call.options), loss_of)
+
+
+def _shard(layout: Layout, classes: int) -> operators.Shard:
+    mesh, axis = layout.mesh, layout.vocabulary
+    widest = -(-classes // mesh.size(axis))
+    first = min(classes, mesh.get_local_rank(axis) * widest)
+    group = mesh.get_group(axis).group_name
+    return operators.Shard(group, classes, first, min(widest, classes - first), widest)
 
 
 def _check_alike(shard: operators.Shard, held: int, target: Tensor) -> None:
@@ -129,39 +163,20 @@ def _check_alike(shard: operators.Shard, held: int, target: Tensor) -> None:
             raise BadValue(message)
 
 
-def cross_entropy(call: Call, whole: Whole) -> DTensor:
-    (x, target, w), options = call.arrays, call.options
-    axis, shape, soft = labels.class_axis(x), labels.row_shape(x), target.is_floating_point()
-    layout = _Layout(call, x, axis, not soft and not calls.trained(w))
-    classes = x.shape[axis]
-    arrays = layout.local(x, axis, True), layout.local(target, None, True), layout.local(w)
-    if layout.vocabulary is None:
-        return layout.joined(whole, Call(call.op, arrays, options), shape, classes)
-    shard = layout.shard(classes, arrays[0].shape[axis], arrays[1])
-    work = checks.work_dtype(x, w)
+def dropout(call: Call, seeded: bool) -> Tensor:
+    """Copies get one mask and shards different ones, however the processes are seeded.
 
-    def loss_of(call: Call) -> Tensor:
-        z, label, weights = call.arrays
-        plain = _linear.Options(
-            **call.options._asdict(), logit_scale=1.0, softcap=None, z_loss=0.0, matmul=work
-        )
-        flat = z.movedim(axis, -1).reshape(label.numel(), shard.width), label.reshape(-1), weights
-        loss = whole(Call(operators.CROSS_ENTROPY, flat, shard.added_to(plain)))
-        return loss.view(label.shape) if call.options.reduction == "none" else loss
-
-    return layout.joined(loss_of, Call(call.op, arrays, options), shape, classes)
-
-
-def linear_cross_entropy(call: Call, whole: Whole) -> DTensor:
-    (x, head, bias, target, w), options = call.arrays, call.options
-    layout = _Layout(call, head, 0, calls.can_sweep(call))
-    shape, classes = (*x.shape[:-1], *head.shape[1:-1]), head.shape[0]
-    arrays = (
-        *(layout.local(x, None, True), layout.local(head, 0), layout.local(bias, 0)),
-        *(layout.local(target, None, True), layout.local(w)),
-    )
-    if layout.vocabulary is None:
-        return layout.joined(whole, Call(call.op, arrays, options), shape, classes)
-    shard = layout.shard(classes, len(arrays[1]), arrays[3])
-    own = Call(operators.LINEAR_CROSS_ENTROPY, arrays, shard.added_to(options))
-    return layout.joined(lambda call: run(calls.with_ahead(call)), own, shape, classes)
+    A `seeded` mask must be that of one process, whose indices no shard knows, so it is gathered.
+    """
+    (x, key), shared = call.arrays, call.options.shared
+    layout = Layout([x], () if seeded else range(x.ndim))
+    if key is not None and not seeded:
+        mesh, place = layout.mesh, 0
+        varied = [i for i, axis in layout.batch.items() if not shared >> axis & 1]
+        for i in varied:
+            place = place * mesh.size(i) + mesh.get_local_rank(i)
+        alike = [i for i in range(mesh.ndim) if i not in varied]
+        key = (layout.combined(key, alike, "max") if alike else key) ^ place
+    own = run(Call(call.op, (layout.local(x, None, 0), key), call.options))
+    placements: Any = [p if not p.is_partial() else Replicate() for p in x.placements]
+    return layout.joined(own, x.shape).redistribute(layout.mesh, placements)
