@@ -1,6 +1,7 @@
 """What each process of a gloo group runs: sharded losses against the one-process result."""
 
 import datetime
+import itertools
 import json
 import math
 import traceback
@@ -11,12 +12,13 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import dloss
 import dloss.torch as L
 from tests.lm import calls
+from tests.torch.test_operands import LOSSES
 
 F32 = torch.float32
 
@@ -153,6 +155,72 @@ def gathered_forms(mesh):
         of_head(mesh, **calls.EVERYTHING)
 
 
+def placed(mesh, a, placement):
+    """Partial sums are unequal, so that no part can pass for the whole."""
+    if placement == Partial():
+        return DTensor.from_local(a * (0.25, 0.75)[dist.get_rank()], mesh, [placement])
+    return spread(mesh, a, Shard(-1) if placement == Shard(1) and a.ndim < 2 else placement)
+
+
+PLACEMENTS = Shard(0), Shard(1), Replicate(), Partial()
+MARKS, MASK = torch.arange(25).view(5, 5) % 3 - 1, torch.tensor([1, 0, 1, 1, 0])
+OF_ONE_ARRAY = {
+    "ignored": partial(L.binary_cross_entropy_with_logits, target=MARKS, ignore_index=-1),
+    "normalized": partial(
+        L.binary_cross_entropy_with_logits, target=MARKS, reduction="sum", ignore_index=-1,
+        normalize=True,
+    ),
+    "masked": lambda x: L.distillation_loss(x, MARKS.double(), mask=MASK),
+    "broadcast": lambda x: L.kl_div(x, MARKS.abs().expand(2, 5, 5), reduction="batchmean"),
+    "seeded": partial(L.dropout, seed=1),
+}  # fmt: skip
+
+
+def any_placement(mesh):
+    losses = [(c.function, c.inputs(5)) for c in LOSSES.values()]
+    losses += [(function, [calls.randn(0, 5, 5)]) for function in OF_ONE_ARRAY.values()]
+    for function, inputs in losses:
+        true = calls.results(lambda _, *a, f=function: f(*a), L, inputs)
+        for turn in range(4):
+            places = (PLACEMENTS[(turn + i * (turn % 2)) % 4] for i in range(len(inputs)))
+            leaves = [
+                placed(mesh, a.detach(), place).requires_grad_()
+                for a, place in zip(inputs, places, strict=True)
+            ]
+            value = function(*leaves).full_tensor()
+            gradients = torch.autograd.grad(value, leaves, calls.upstream(value))
+            calls.assert_close([value.detach(), *map(whole, gradients)], true, torch.float64)
+
+
+def dropout_masks(mesh):
+    compiled = torch.compile(L.dropout, backend="aot_eager", fullgraph=True)
+    functions = L.dropout, compiled, lambda x: L.dropout(x.clone(), inplace=True)
+    for seed, place, function in itertools.product((0, dist.get_rank()), PLACEMENTS, functions):
+        torch.manual_seed(seed)
+        x = placed(mesh, torch.ones(8, 64), place).requires_grad_()
+        y = function(x)
+        assert place == Partial() or y.placements == x.placements
+        y = y.full_tensor()
+        assert y.unique().tolist() == [0, 2]
+        assert not torch.equal(*y.chunk(2, 0)) and not torch.equal(*y.chunk(2, 1))
+        assert torch.equal(whole(*torch.autograd.grad(y.sum(), x)), y)
+        assert torch.equal(*DTensor.from_local(y[None], mesh, [Shard(0)]).full_tensor())
+    torch.manual_seed(dist.get_rank())
+    rows = whole(L.dropout(spread(mesh, torch.ones(2, 64), Shard(0)), axis=1))
+    assert torch.equal(*rows) and rows.any()
+
+
+def one_graph_of_sharded_tokens(mesh):
+    for name in "bce", "cross_entropy_smoothed":
+        call, inputs = LOSSES[name].function, LOSSES[name].inputs(5)
+        compiled = torch.compile(call, backend="aot_eager", fullgraph=True)
+        true = calls.results(lambda _, *a, f=call: f(*a), L, inputs)
+        leaves = [spread(mesh, a.detach(), Shard(0)).requires_grad_() for a in inputs]
+        value = compiled(*leaves).full_tensor()
+        gradients = torch.autograd.grad(value, leaves, calls.upstream(value))
+        calls.assert_close([value.detach(), *map(whole, gradients)], true, torch.float64)
+
+
 def second_derivatives(mesh):
     x, w, _ = calls.head(F32)
     found = []
@@ -184,8 +252,6 @@ def refusals(mesh):
         L.linear_cross_entropy(x, w, calls.TARGET.abs() + 33)
     with pytest.raises(ValueError, match="target differs between the processes"):
         L.linear_cross_entropy(x, w, calls.TARGET.roll(dist.get_rank()))
-    with pytest.raises(TypeError, match="linear_log_probs takes no DTensor"):
-        L.linear_log_probs(x, w, calls.TARGET)
     with pytest.raises(NotImplementedError, match="higher derivatives"):
         torch.autograd.grad(L.linear_cross_entropy(x, w, calls.TARGET), w, create_graph=True)
 
@@ -218,7 +284,8 @@ CHECKS = {
     check.__name__.replace("_", " "): check
     for check in (
         empty_shard, hard_rows, no_logits_travel, sharded_tokens, gathered_forms, on_triton,
-        refusals, second_derivatives, compiled, under_autocast,
+        refusals, second_derivatives, compiled, under_autocast, any_placement, dropout_masks,
+        one_graph_of_sharded_tokens,
     )
 }  # fmt: skip
 

@@ -3,17 +3,20 @@
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.nn._reduction import legacy_get_string
 
-from dloss.ops import bce, distillation, hsigmoid, nll
+from dloss.ops import bce, checks, distillation, hsigmoid, nll
 from dloss.ops import cross_entropy as _cross_entropy
 from dloss.ops import dropout as _dropout
 from dloss.ops import kl_div as _kl_div
-from dloss.ops.errors import BadValue
+from dloss.ops.errors import BadType, BadValue
 from dloss.ops.hsigmoid.tree import Tree
-from dloss.torch import routes
+from dloss.torch import routes, sharded, stock
 from dloss.torch.bridge import bind_and_run_loss, register, run, run_loss
+from dloss.torch.keys import key_for
+from dloss.torch.overrides import dispatch, overridden
 from dloss.torch.trees import links_on
 
 register(bce.OP, _cross_entropy.OP, nll.OP, _kl_div.OP, distillation.OP, hsigmoid.OP, _dropout.OP)
@@ -25,6 +28,7 @@ def _reduction(size_average: bool | None, reduce: bool | None, reduction: str) -
     return legacy_get_string(size_average, reduce)
 
 
+@stock.scripted_as(stock.binary_cross_entropy_with_logits)
 def binary_cross_entropy_with_logits(
     input: Tensor,
     target: Tensor,
@@ -41,12 +45,15 @@ def binary_cross_entropy_with_logits(
 
     Elements whose target is `ignore_index` are left out. `normalize` divides by the number kept.
     """
+    if overridden(input, target, weight, pos_weight):
+        return dispatch(binary_cross_entropy_with_logits, locals())
     reduction = _reduction(size_average, reduce, reduction)
     return bind_and_run_loss(
         bce.bind, input, target, weight, reduction, pos_weight, ignore_index, normalize
     )
 
 
+@stock.scripted_as(F.cross_entropy)
 def cross_entropy(
     input: Tensor,
     target: Tensor,
@@ -62,11 +69,14 @@ def cross_entropy(
     `target` holds class indices, or probabilities in the shape of `input`. `input` may be a
     DTensor that is sharded by class.
     """
+    if overridden(input, target, weight):
+        return dispatch(cross_entropy, locals())
     reduction = _reduction(size_average, reduce, reduction)
     args = input, target, weight, ignore_index, reduction, label_smoothing
     return bind_and_run_loss(_cross_entropy.bind, *args)
 
 
+@stock.scripted_as(F.nll_loss)
 def nll_loss(
     input: Tensor,
     target: Tensor,
@@ -77,10 +87,13 @@ def nll_loss(
     reduction: str = "mean",
 ) -> Tensor:
     """−input[target], for log-probabilities [C] or [N, C, ...] and class indices."""
+    if overridden(input, target, weight):
+        return dispatch(nll_loss, locals())
     reduction = _reduction(size_average, reduce, reduction)
     return bind_and_run_loss(nll.bind, input, target, weight, ignore_index, reduction)
 
 
+@stock.scripted_as(F.kl_div)
 def kl_div(
     input: Tensor,
     target: Tensor,
@@ -93,6 +106,8 @@ def kl_div(
 
     `reduction="batchmean"` gives the divergence per sample; `"mean"` divides by every element.
     """
+    if overridden(input, target):
+        return dispatch(kl_div, locals())
     reduction = _reduction(size_average, reduce, reduction)
     return bind_and_run_loss(_kl_div.bind, input, target, reduction, log_target)
 
@@ -112,6 +127,8 @@ def distillation_loss(
     never negative, and is not multiplied by T². Tokens where `mask` is 0 are left out, also of the
     mean's count. A class is masked by a logit of −inf.
     """
+    if overridden(student_logits, teacher_logits, mask):
+        return dispatch(distillation_loss, locals())
     return bind_and_run_loss(
         distillation.bind, student_logits, teacher_logits, mask, divergence, temperature, reduction
     )
@@ -137,6 +154,8 @@ def hsigmoid_loss(
     `path_table` and `path_code` (one row a sample), or else from the complete tree. With `sparse`,
     the gradients of `weight` and `bias` are sparse tensors.
     """
+    if overridden(input, target, weight, bias):
+        return dispatch(hsigmoid_loss, locals())
     call = hsigmoid.bind(
         input, target, weight, bias, tree, path_table, path_code,
         ignore_index, reduction, clip, sparse, lambda tree: links_on(tree, input),
@@ -144,6 +163,20 @@ def hsigmoid_loss(
     return run_loss(call)
 
 
+def _needs_stock(input: Tensor, p: float, training: bool, mode: str, seed: int | None) -> bool:
+    """Whether PyTorch's dropout must run: for a tensor that only it takes, or for its tools."""
+    if input.is_nested or input.layout != torch.strided:
+        if training and seed is not None:
+            raise BadType("seed needs a dense input, not a nested or a sparse one")
+        return True
+    if not input.is_floating_point() or input.itemsize == 1:
+        draws = training and p != 0 and p != 1
+        return input.is_quantized or (mode == _dropout.MODES[0] and not draws)
+    exporting = torch.compiler.is_compiling() and routes.exporting_to_pytorch()
+    return exporting and seed is None and not isinstance(p, Tensor)
+
+
+@stock.scripted_as(stock.dropout)
 def dropout(
     input: Tensor,
     p: float = 0.5,
@@ -160,19 +193,18 @@ def dropout(
     1 − p in evaluation. The mask varies along `axis`, by default all axes. Without a `seed`, one is
     drawn from PyTorch's generator.
     """
-
-    def make_key() -> Tensor:
-        if seed is None:
-            return torch.randint(2**32, (2,), device=input.device)
-        low, high = _dropout.seed_words(seed)
-        if input.is_cpu:
-            return torch.tensor([low, high], device=input.device)
-        # This copies nothing from the host, so a CUDA graph can capture it.
-        return torch.arange(2, device=input.device) * (high - low) + low
-
-    call = _dropout.bind(input, p, training, mode, axis, make_key)
+    if overridden(input):
+        return dispatch(dropout, locals())
+    if isinstance(input, Tensor) and _needs_stock(input, p, training, mode, seed):
+        axes = [axis] if isinstance(axis, int) else axis
+        rate = checks.check_number("p", p, 0, 1)
+        return stock.dropout(input, rate, bool(training), bool(inplace), mode, axes)
+    call = _dropout.bind(input, p, training, mode, axis, lambda: key_for(input, seed))
     if _dropout.is_identity(call):
         return input
+    if type(input) is not Tensor and sharded.any_distributed([input]):
+        output = sharded.dropout(call, seeded=seed is not None)
+        return input.copy_(output) if inplace else output
     if inplace and routes.is_concrete(input) and _dropout.repeats(input.shape, input.stride()):
         raise BadValue(
             f"inplace=True needs elements that share no memory; strides are {input.stride()}"

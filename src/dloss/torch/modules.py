@@ -1,12 +1,17 @@
 """PyTorch's own modules with dloss inside, so `isinstance` and state dicts work as before."""
 
+# TorchScript skips a branch only if `is_scripting()` is its whole condition.
+# ruff: noqa: SIM102
+
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor, nn
 
 from dloss.ops import checks
 from dloss.ops.dropout import MODES
 from dloss.torch import functional
+from dloss.torch.overrides import as_leaf, is_leaf
 
 
 class BCEWithLogitsLoss(nn.BCEWithLogitsLoss):
@@ -27,6 +32,9 @@ class BCEWithLogitsLoss(nn.BCEWithLogitsLoss):
         self.ignore_index, self.normalize = ignore_index, normalize
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        if not torch.jit.is_scripting():
+            if is_leaf(self, input):
+                return as_leaf(self, input, target)
         return functional.binary_cross_entropy_with_logits(
             input,
             target,
@@ -42,6 +50,9 @@ class CrossEntropyLoss(nn.CrossEntropyLoss):
     """See `cross_entropy`."""
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        if not torch.jit.is_scripting():
+            if is_leaf(self, input):
+                return as_leaf(self, input, target)
         return functional.cross_entropy(
             input,
             target,
@@ -56,6 +67,9 @@ class NLLLoss(nn.NLLLoss):
     """See `nll_loss`."""
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        if not torch.jit.is_scripting():
+            if is_leaf(self, input):
+                return as_leaf(self, input, target)
         return functional.nll_loss(
             input, target, self.weight, ignore_index=self.ignore_index, reduction=self.reduction
         )
@@ -65,6 +79,9 @@ class KLDivLoss(nn.KLDivLoss):
     """See `kl_div`."""
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        if not torch.jit.is_scripting():
+            if is_leaf(self, input):
+                return as_leaf(self, input, target)
         return functional.kl_div(
             input, target, reduction=self.reduction, log_target=self.log_target
         )
@@ -85,6 +102,9 @@ class Dropout(nn.Dropout):
         self.mode, self.axis = checks.check_choice("mode", mode, MODES), axis
 
     def forward(self, input: Tensor) -> Tensor:
+        if not torch.jit.is_scripting():
+            if is_leaf(self, input):
+                return as_leaf(self, input)
         return functional.dropout(
             input, self.p, self.training, self.inplace, mode=self.mode, axis=self.axis
         )

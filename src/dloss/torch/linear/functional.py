@@ -4,16 +4,16 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.fx import Proxy
 
 from dloss.ops import linear_cross_entropy as _cross_entropy
 from dloss.ops import linear_distillation
 from dloss.ops import linear_log_probs as _log_probs
-from dloss.ops.base import Call
-from dloss.ops.errors import BadType
 from dloss.torch import sharded
 from dloss.torch.bridge import run
 from dloss.torch.linear import calls, objectives
 from dloss.torch.linear.driver import driven
+from dloss.torch.overrides import dispatch, overridden
 
 _CROSS_ENTROPY = driven(_cross_entropy.OP, objectives.CrossEntropy.of)
 _LOG_PROBS = driven(_log_probs.OP, objectives.LogProbs)
@@ -27,11 +27,6 @@ class LogProbs(NamedTuple):
     entropy: Tensor
     logsumexp: Tensor
     argmax: Tensor
-
-
-def _refuse_dtensors(call: Call) -> None:
-    if sharded.any_distributed(call.arrays):
-        raise BadType(f"{call.op.name} takes no DTensor; pass its full_tensor() instead")
 
 
 def linear_cross_entropy(
@@ -57,6 +52,8 @@ def linear_cross_entropy(
     `z_loss` adds that many times logsumexp(y)² to each token's loss. `dtype` is the loss's:
     torch.float32 keeps a bfloat16 model's loss unrounded, as autocast does.
     """
+    if overridden(input, linear_weight, target, linear_bias, weight):
+        return dispatch(linear_cross_entropy, locals())
     call = _cross_entropy.bind(
         input, linear_weight, target, linear_bias, weight, reduction, ignore_index,
         label_smoothing, logit_scale, softcap, z_loss,
@@ -83,10 +80,11 @@ def linear_log_probs(
     The logits are those of `linear_cross_entropy`. The first three results have gradients, and are
     float32 or wider.
     """
+    if isinstance(input, Proxy):  # A subclass could not rebuild the named tuple.
+        return dispatch(linear_log_probs, locals())
     call = _log_probs.bind(
         input, linear_weight, target, linear_bias, ignore_index, logit_scale, softcap
     )
-    _refuse_dtensors(call)
     value = run(calls.prepare(_LOG_PROBS, call, options, None))
     log_prob, entropy, logsumexp = (value[..., i].clone() for i in range(3))
     return LogProbs(log_prob, entropy, logsumexp, value[..., 3].long() - 1)
@@ -111,10 +109,11 @@ def linear_distillation_loss(
 
     The two widths D may differ. `options` and `dtype` are as for `linear_cross_entropy`.
     """
+    if overridden(student_input, student_weight, teacher_input, teacher_weight):
+        return dispatch(linear_distillation_loss, locals())
     call = linear_distillation.bind(
         (student_input, student_weight, student_bias),
         (teacher_input, teacher_weight, teacher_bias),
         mask, divergence, temperature, reduction,
     )  # fmt: skip
-    _refuse_dtensors(call)
     return run(calls.with_ahead(calls.prepare(_DISTILLATION, call, options, dtype)))
