@@ -4,7 +4,7 @@ import argparse
 import subprocess
 import sys
 
-from benchmarks import RESULTS
+from benchmarks import HAS_PADDLE, RESULTS
 
 NAMES = ("cpu", "sweep", "scaling", "lm", "transformers", "jax", "paddle", "onnx")
 
@@ -14,6 +14,9 @@ RESULTS.mkdir(exist_ok=True)
 failed = []
 for name in parser.parse_args().names:
     print(f"\n==== benchmarks.{name} ====", flush=True)
+    if name == "paddle" and not HAS_PADDLE:
+        print("skipped: Paddle is not installed")
+        continue
     plotted = ["--json", str(RESULTS / f"{name}.json")] if name in ("cpu", "sweep") else []
     if subprocess.run([sys.executable, "-m", f"benchmarks.{name}", *plotted]).returncode:
         failed.append(name)

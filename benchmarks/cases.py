@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
-import paddle
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 import dloss.torch as L
+from benchmarks import HAS_PADDLE
 from benchmarks.steps import torch_step
 from benchmarks.timing import Step
 from dloss import Tree
@@ -114,6 +114,22 @@ def dropout(*shape: int, p: float) -> dict[str, Step]:
     return steps | {FLOOR: lambda: [move() for move in passes]}
 
 
+def paddle_hsigmoid(x: Tensor, labels: Tensor, weight: Tensor, bias: Tensor) -> Step:
+    import paddle
+
+    leaves = [
+        paddle.to_tensor(a.detach().numpy(), stop_gradient=False)
+        for a in (x, weight, bias[:, None])
+    ]
+    column, classes = paddle.to_tensor(labels[:, None].numpy()), len(weight) + 1
+
+    def step() -> Sequence[Any]:
+        loss = paddle.nn.functional.hsigmoid_loss(leaves[0], column, classes, *leaves[1:]).mean()
+        return [loss, *paddle.grad(loss, leaves)]
+
+    return step
+
+
 def hsigmoid(samples: int, width: int, classes: int) -> dict[str, Step]:
     x, labels = torch.randn(samples, width, requires_grad=True), torch.randint(classes, (samples,))
     weight = (torch.randn(classes - 1, width) / width**0.5).requires_grad_()
@@ -133,18 +149,6 @@ def hsigmoid(samples: int, width: int, classes: int) -> dict[str, Step]:
         z = jnp.einsum("nld,nd->nl", weight[nodes], x) + bias[nodes]
         return (optax.sigmoid_binary_cross_entropy(z, bits) * live).sum() / samples
 
-    leaves = [
-        paddle.to_tensor(a.detach().numpy(), stop_gradient=False)
-        for a in (x, weight, bias[:, None])
-    ]
-    paddle_labels = paddle.to_tensor(labels[:, None].numpy())
-
-    def in_paddle() -> Sequence[Any]:
-        loss = paddle.nn.functional.hsigmoid_loss(
-            leaves[0], paddle_labels, classes, *leaves[1:]
-        ).mean()
-        return [loss, *paddle.grad(loss, leaves)]
-
     visited, features, rows = nodes.unique(), x.detach(), weight.detach()
     bags = torch.arange(0, len(visited), 64)
 
@@ -154,7 +158,9 @@ def hsigmoid(samples: int, width: int, classes: int) -> dict[str, Step]:
 
     steps = torch_steps(L.hsigmoid_loss, gather_and_bmm, x, labels, weight, bias)
     steps["JAX"] = jax_step(in_jax, x, weight, bias, nodes, bits, live, wrt=(0, 1, 2))
-    return steps | {"Paddle": in_paddle, FLOOR: floor}
+    if HAS_PADDLE:
+        steps["Paddle"] = paddle_hsigmoid(x, labels, weight, bias)
+    return steps | {FLOOR: floor}
 
 
 CASES = [

@@ -10,6 +10,8 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from benchmarks import HAS_PADDLE
+
 THREADS = 2
 # PyTorch reads the variable when it starts, so each setting needs a process of its own.
 SETTINGS = {"as installed": "0", "peers with huge pages": "1"}
@@ -25,12 +27,14 @@ def _check(steps: dict[str, Any]) -> None:
 
 
 def _measure(setting: str, words: Sequence[str]) -> list[dict[str, Any]]:
-    import paddle
+    if HAS_PADDLE:
+        import paddle
+
+        paddle.base.core.set_num_threads(THREADS)
     import torch
 
     from benchmarks import cases, timing
 
-    paddle.base.core.set_num_threads(THREADS)
     torch.set_num_threads(THREADS)
     rows = []
     for case in cases.CASES:
