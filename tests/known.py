@@ -23,6 +23,14 @@ KNOWN = {
         _BCE, dict(input=array([-6.0]), target=array([0.0]), dtype="bfloat16"),
         dict(value=2.4756851e-3),
     ),
+    **{
+        f"BCE ignores {index} in {dtype}": (
+            _BCE,
+            dict(input=np.zeros(2), target=array([1.0, index]), ignore_index=index, dtype=dtype),
+            dict(value=log(2), input=[-0.5, 0]),
+        )
+        for dtype, index in (("bfloat16", -999), ("float16", 2051))
+    },
     "BCE masked": (_BCE, dict(input=array([-inf]), target=array([0.0])), dict(value=0, input=[0])),
     "BCE pos_weight": (
         _BCE, dict(input=array([-2, 0.5, 3]), target=array([1, 0.3, 0]), pos_weight=array([3.0])),

@@ -16,6 +16,7 @@ VALUE_ERRORS = {
     r"weight has shape \(1, 2, 3\)": lambda: bce(X, X, X[None]),
     "normalize=True takes reduction": lambda: bce(X, X, normalize=True),
     "ignore_index must be between": lambda: bce(X, X, ignore_index=2**24),
+    "a float16 target holds": lambda: bce(X, X.astype("float16"), ignore_index=-99999),
     "one of .*'sum'.*, got 'batchmean'": lambda: bce(X, X, reduction="batchmean"),
     r"input has shape \(\)": lambda: cross_entropy(1.0, 0),
     r"target has shape \(3,\); expected \(2,\)": lambda: cross_entropy(X, [0, 1, 2]),

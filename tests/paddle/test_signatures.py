@@ -95,6 +95,12 @@ def test_raw_sigmoid_cross_entropy(r, weighted, normalize, ignore_index):
     assert_agrees(P.sigmoid_cross_entropy_with_logits, theirs, ["x"], **arguments)
 
 
+def test_the_raw_operator_ignores_a_rounded_index():
+    label, ones = paddle.to_tensor([1.0, -999]).astype("bfloat16"), paddle.ones([2])
+    loss = P.sigmoid_cross_entropy_with_logits(ones * 0, label, ones * 2, ignore_index=-999)
+    np.testing.assert_allclose(loss.numpy(), [2 * np.log(2), 0], 1e-6)
+
+
 @pytest.mark.parametrize("reduction", ["none", "sum", "mean", "batchmean"])
 @pytest.mark.parametrize("log_target", [False, True])
 def test_kl(r, reduction, log_target):

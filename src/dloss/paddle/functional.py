@@ -70,7 +70,7 @@ def sigmoid_cross_entropy_with_logits(
     if v is None:
         return run(call).tensor
     # The sum of (1−y)·softplus(x) and (v−1+y)·softplus(−x), each of which is one side of a BCE.
-    work = checks.work_dtype(*call.arrays)
+    work, ignore_index = checks.work_dtype(*call.arrays), call.options.ignore_index
     y, v = cast(xp, y, work), cast(xp, v, work)
     ones = xp.where(y == ignore_index, _IGNORED, xp.ones_like(y.detach()))
     zero = xp.zeros((), work, y.device)

@@ -8,6 +8,9 @@ from dloss.ops.bce import formula
 from dloss.ops.errors import BadValue
 from dloss.ops.primitives import Array
 
+_DIGITS = {"bfloat16": 8, "float16": 11}  # binary ones
+_LARGEST_FLOAT16 = 65504
+
 
 class Options(NamedTuple):
     dtype: str
@@ -32,6 +35,18 @@ OP = Operator(
     results,
     formula,
 )
+
+
+def _as_stored(ignore_index: int, dtype: str) -> int:
+    """What a target of this dtype holds once it is set to the index: in bfloat16, -999 is -1000."""
+    # Past 2^24, float32 could not tell it from its neighbours.
+    index = checks.check_integer("ignore_index", ignore_index, 1 - 2**24, 2**24 - 1)
+    if dtype == "float16" and abs(index) > _LARGEST_FLOAT16:
+        raise BadValue(f"ignore_index is {index}; a float16 target holds up to ±{_LARGEST_FLOAT16}")
+    step, digits = 1, _DIGITS.get(dtype, 24)
+    while abs(index) >= step << digits:
+        step *= 2
+    return index if step == 1 else round(index / step) * step
 
 
 def bind(
@@ -59,7 +74,7 @@ def bind(
     checks.check_choice("reduction", reduction, checks.REDUCTIONS)
     if normalize and reduction == "mean":
         raise BadValue("normalize=True takes reduction 'none' or 'sum': 'mean' would divide twice")
-    if ignore_index is not None:  # Past 2^24, float32 could not tell it from its neighbours.
-        ignore_index = checks.check_integer("ignore_index", ignore_index, 1 - 2**24, 2**24 - 1)
+    if ignore_index is not None:
+        ignore_index = _as_stored(ignore_index, checks.dtype_of(target))
     options = Options(dtype, reduction, ignore_index, bool(normalize))
     return Call(OP, (input, target, weight, pos_weight), options)
