@@ -1,3 +1,5 @@
+import functools
+import os
 import shutil
 from pathlib import Path
 
@@ -127,6 +129,43 @@ def test_short_or_missing_data(tmp_path, fails):
     assert "cannot read the data of 'v'" in fails(source)
     data.unlink()
     assert "cannot read the data of" in fails(source)
+
+
+def without_lengths(path):
+    model = onnx.load(path, load_external_data=False)
+    for tensor in model.graph.initializer[0], model.graph.node[0].attribute[0].t:
+        assert tensor.external_data.pop().key == "length"
+    path.write_bytes(model.SerializeToString())
+    return path
+
+
+def test_data_without_a_length_has_that_of_its_shape(tmp_path, fails):
+    source, data = without_lengths(save_with_data(tmp_path / "in.onnx")), tmp_path / "in.onnx.data"
+    assert expand(source, tmp_path / "whole.onnx") == 0
+    assert_gives(tmp_path / "whole.onnx")
+    data.write_bytes(data.read_bytes()[:-8])
+    assert "cannot read the data of 'v'" in fails(source)
+
+
+@pytest.mark.parametrize("name", ["from/in.onnx.data", "from/../alias/in.onnx.data", "link"])
+def test_the_inputs_weights_are_never_the_result(tmp_path, fails, name):
+    source = save_with_data(tmp_path / "from" / "in.onnx")
+    (tmp_path / "alias").symlink_to("from")
+    (tmp_path / "link").symlink_to("from/in.onnx.data")
+    assert "holds the weights of" in fails(source, tmp_path / name)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="Windows has no such modes")
+@pytest.mark.parametrize(
+    ("model", "data", "wanted"),
+    [(0o600, 0o644, [0o600, 0o600]), (0o444, 0o640, [0o644, 0o640]), (0o644, 0o644, [0o644] * 2)],
+)
+def test_private_weights_stay_private(tmp_path, request, model, data, wanted):
+    request.addfinalizer(functools.partial(os.umask, os.umask(0o022)))
+    save_with_data(tmp_path / "in.onnx").chmod(model)
+    (tmp_path / "in.onnx.data").chmod(data)
+    assert expand(tmp_path / "in.onnx", tmp_path / "out") == 0
+    assert [(tmp_path / name).stat().st_mode & 0o777 for name in ("out", "out.data")] == wanted
 
 
 def test_failure_at_the_last_step(tmp_path, fails, monkeypatch):

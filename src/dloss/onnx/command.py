@@ -22,8 +22,9 @@ def main(argv: Sequence[str]) -> int:
     )
     args = parser.parse_args(argv)
     try:
-        model = expand(files.read(args.source), args.inline)
-        written = files.write(model, args.result, args.source.parent)
+        original = files.read(args.source)
+        weights = files.data_files(original, args.source)
+        written = files.write(expand(original, args.inline), args.result, args.source, weights)
     except ValueError as error:
         print(f"dloss: {args.source}: {error}", file=sys.stderr)
         return 1 if isinstance(error, UnsupportedOperators) else 2

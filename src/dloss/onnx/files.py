@@ -3,13 +3,15 @@
 import contextlib
 import filecmp
 import itertools
+import math
 import os
-import shutil
+import stat
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import onnx
+import onnx_ir
 from google.protobuf.message import DecodeError, Message
 from onnx import external_data_helper
 
@@ -35,21 +37,35 @@ def _external(message: Message) -> Iterator[onnx.TensorProto]:
                 yield from _external(each)
 
 
+def data_files(model: onnx.ModelProto, path: Path) -> list[Path]:
+    """The existing files that hold the external data of the model at `path`."""
+    names = {external_data_helper.ExternalDataInfo(tensor).location for tensor in _external(model)}
+    return [file for name in sorted(names) if (file := path.parent / name).is_file()]
+
+
+def _load(tensor: onnx.TensorProto, folder: Path) -> bytes:
+    """Only a tensor's shape is sure to tell its size: the key "length" is optional."""
+    needed = -(-math.prod(tensor.dims) * onnx_ir.DataType(tensor.data_type).bitwidth // 8)
+    loaded = onnx.TensorProto()
+    loaded.CopyFrom(tensor)
+    length = external_data_helper.ExternalDataInfo(tensor).length or needed
+    loaded.external_data.add(key="length", value=str(length))  # The last of a key counts.
+    external_data_helper.load_external_data_for_tensor(loaded, str(folder))
+    raw = loaded.raw_data
+    if len(raw) < max(length, needed):
+        raise ValueError(f"it is truncated, to {len(raw)} of {max(length, needed)} bytes")
+    return raw[:length]
+
+
 def _gather(tensors: list[onnx.TensorProto], source: Path, data: Path) -> list[tuple[int, int]]:
     """Copy the tensors' bytes into one file, one at a time, and return where each lies."""
     spans = []
     with data.open("wb") as file:
         for tensor in tensors:
-            loaded = onnx.TensorProto()
-            loaded.CopyFrom(tensor)
-            stated = external_data_helper.ExternalDataInfo(tensor).length
             try:
-                external_data_helper.load_external_data_for_tensor(loaded, str(source))
-                if stated and len(loaded.raw_data) < stated:
-                    raise ValueError("its file is truncated")
-            except (onnx.checker.ValidationError, OSError, ValueError) as why:
+                raw = _load(tensor, source)
+            except (onnx.checker.ValidationError, OSError, TypeError, ValueError) as why:
                 raise ValueError(f"cannot read the data of {tensor.name!r}: {why}") from None
-            raw = loaded.raw_data
             file.write(bytes(-file.tell() % _PAGE if len(raw) >= _PAGE else -file.tell() % 16))
             spans.append((file.tell(), file.write(raw)))
         file.flush()
@@ -68,8 +84,23 @@ def _place_for(data: Path, path: Path) -> Path:
     )
 
 
-def write(model: onnx.ModelProto, path: Path, source: Path) -> list[Path]:
-    """Save a model whose external data lies in the folder `source`, and return the files.
+def _set_mode(draft: Path, replaced: Path, sources: Sequence[Path]) -> None:
+    """Give a draft the mode of the file it replaces, closed to any who cannot read a source.
+
+    With nothing to replace, the umask has chosen its mode.
+    """
+    own = draft.stat()
+    mode = stat.S_IMODE(replaced.stat().st_mode if replaced.exists() else own.st_mode)
+    for source in map(Path.stat, sources):
+        if not source.st_mode & (stat.S_IRGRP if source.st_gid == own.st_gid else stat.S_IROTH):
+            mode &= ~stat.S_IRWXG
+        if not source.st_mode & stat.S_IROTH:
+            mode &= ~stat.S_IRWXO
+    draft.chmod(mode)
+
+
+def write(model: onnx.ModelProto, path: Path, source: Path, weights: Sequence[Path]) -> list[Path]:
+    """Save a model made from the one at `source`, whose data is in `weights`. Return the files.
 
     Replacing the model's file is the last step, and the only one that changes an existing file.
     """
@@ -78,6 +109,9 @@ def write(model: onnx.ModelProto, path: Path, source: Path) -> list[Path]:
         raise OSError(f"{path} is not a regular file")
     if not path.parent.is_dir():
         raise OSError(f"the folder {path.parent} does not exist")
+    for file in weights:
+        if path.exists() and path.samefile(file):
+            raise OSError(f"{path} holds the weights of {source}; choose another name")
     written, tensors = [path], list(_external(model))
     with (
         tempfile.TemporaryDirectory(prefix=".dloss-", dir=path.parent) as folder,
@@ -85,7 +119,8 @@ def write(model: onnx.ModelProto, path: Path, source: Path) -> list[Path]:
     ):
         draft, data = Path(folder, "model"), Path(folder, "data")
         if tensors:
-            spans = _gather(tensors, source, data)
+            spans = _gather(tensors, source.parent, data)
+            _set_mode(data, path, [source, *weights])
             written.append(place := _place_for(data, path))
             for tensor, (offset, length) in zip(tensors, spans, strict=True):
                 del tensor.external_data[:]
@@ -98,8 +133,7 @@ def write(model: onnx.ModelProto, path: Path, source: Path) -> list[Path]:
             file.write(model.SerializeToString())
             file.flush()
             os.fsync(file.fileno())
-        if path.exists():
-            shutil.copymode(path, draft)
+        _set_mode(draft, path, [source])
         draft.replace(path)
         undo.pop_all()
     return written
