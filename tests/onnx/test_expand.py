@@ -115,6 +115,40 @@ def test_defaults_of_the_models_own_functions():
         expand(model)
 
 
+def nested(levels, first, step):
+    """F0 has the body `first`, and each later function the body `step` around the one before."""
+    head = '<domain: "mine", opset_import: ["": 17, "com.microsoft": 1, "mine": 1]>'
+    bodies = [first, *(step.replace("F?", f"mine.F{i}") for i in range(levels))]
+    functions = (f"{head} F{i} <b> (x) => (y) {{ {body} }}" for i, body in enumerate(bodies))
+    main = f"g (float[3] x) => (float[3] y) {{ y = mine.F{levels}<b = b () => (x) {{}}>(x) }}"
+    return parse("\n".join([main, *functions]))
+
+
+TWICE, GRADIENT = "h = F?(x) y = F?(h)", "y = com.microsoft.ReluGrad(x, x)"
+BRANCHES = "y = If<then_branch: graph = @b, else_branch: graph = @b>(x)"
+
+
+@pytest.mark.parametrize(
+    ("levels", "first", "step"),
+    [
+        (30, GRADIENT, TWICE),
+        (30, "y = Neg(x)", TWICE),
+        (30, BRANCHES, f"y = F?<b = b () => (y) {{ {BRANCHES} }}>(x)"),
+        (17, f"y = Constant<value_floats = [{'1.0, ' * 5000}1.0]>()", TWICE),
+    ],
+    ids=["training operators", "standard operators", "through an attribute", "large constants"],
+)
+def test_functions_that_double_at_each_level_are_refused(levels, first, step):
+    with pytest.raises(ValueError, match="more than 1,000,000 nodes"):
+        expand(nested(levels, first, step), inline=first != GRADIENT)
+
+
+def test_functions_may_nest_but_not_recur():
+    assert on_runtime(expand(nested(4, GRADIENT, TWICE)), {"x": X})[0].tolist() == [1, 0, 0.5]
+    with pytest.raises(ValueError, match="recursive"):
+        expand(nested(1, "y = mine.F1(x)", TWICE), inline=True)
+
+
 def test_model_without_standard_operators():
     model = parse("g (float[3] x) => (float[3] y) { y = com.microsoft.ReluGrad(x, x) }")
     del model.opset_import[0]

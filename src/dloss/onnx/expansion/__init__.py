@@ -8,6 +8,7 @@ from dloss.onnx.expansion import inference
 from dloss.onnx.expansion.accumulators import drop_accumulators
 from dloss.onnx.expansion.expander import Expander
 from dloss.onnx.expansion.graphs import everywhere, inlined, key_of, opsets_of
+from dloss.onnx.expansion.sizes import check_size
 from dloss.onnx.recording import DOMAIN, OLDEST_OPSET, VERSION
 
 _FIRST_IR_WITH_FUNCTIONS = 8
@@ -58,7 +59,7 @@ def expand(model: ModelProto, inline: bool = False) -> ModelProto:
     Gradient operators and losses become calls of functions in the domain "dloss", or with `inline`
     their bodies. Accumulators go, and their gradients become outputs. Tensors whose data is
     external and not loaded keep their references. Raises `UnsupportedOperators` if nodes remain
-    that the runtime lacks.
+    that the runtime lacks, and `ValueError` if inlining would make over a million nodes.
 
     >>> session = onnxruntime.InferenceSession(expand(onnx.load(path)).SerializeToString())
     """
@@ -66,6 +67,7 @@ def expand(model: ModelProto, inline: bool = False) -> ModelProto:
     result = ModelProto()
     result.CopyFrom(model)
     if _has_foreign_functions(result):
+        check_size(result)
         result = inlined(result)
     drop_accumulators(result.graph)
     if "" not in opsets_of(result):
@@ -78,6 +80,7 @@ def expand(model: ModelProto, inline: bool = False) -> ModelProto:
         result.ir_version = max(result.ir_version, _FIRST_IR_WITH_FUNCTIONS)
     _import_used_domains(result)
     if inline:
+        check_size(result)
         result = inlined(result)
         _import_used_domains(result)
     return result

@@ -49,7 +49,7 @@ def inlined(model: ModelProto) -> ModelProto:
             raise ValueError("cannot inline the model's functions: they are recursive")
         try:
             model = onnx.inliner.inline_selected_functions(model, outermost)
-        except RuntimeError as why:
+        except (RuntimeError, onnx.checker.ValidationError) as why:
             raise ValueError(f"cannot inline the model's functions: {why}") from None
         for function in [f for f in model.functions if (f.domain, f.name) in outermost]:
             model.functions.remove(function)
