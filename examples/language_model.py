@@ -2,11 +2,12 @@
 
 import argparse
 import math
-import re
+import unicodedata
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
 
+import regex
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -20,8 +21,18 @@ CONTEXT, WIDTH, BATCH = 3, 64, 1024
 # These bound the time, however long the text is.
 MOST_WORDS, MOST_HELD_OUT = 10_000, 50_000
 BLOCK, EVERY = 100, 10  # Every tenth block of 100 words is held out.
+_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Line_Break=Complex_Context}"  # the last: Thai, Lao…
+_WORD = regex.compile(rf"(?:(?![{_UNSPACED}])(?=\w)\X)+|(?=\S)\X")
 
 Loss = Callable[[Tensor, Tensor], Tensor]
+
+
+def split(text: str) -> list[str]:
+    """Words and signs. Unlike `re`, `regex` keeps accents, vowel signs and joiners in their word.
+
+    In scripts that put no spaces between words, each written character stands for one.
+    """
+    return _WORD.findall(unicodedata.normalize("NFC", text.lower()))
 
 
 def windows(words: list[str]) -> tuple[Tensor, Tensor]:
@@ -59,7 +70,7 @@ def main() -> None:
     add_text_argument(parser)
     parser.add_argument("--steps", type=int, help="default: three passes, up to 500 steps")
     args = parser.parse_args()
-    words = re.findall(r"\w+|[^\w\s]", args.text.lower())
+    words = split(args.text)
     if len(words) < 2 * BLOCK * EVERY:
         parser.error(f"the text has {len(words)} words; it needs at least {2 * BLOCK * EVERY}")
     train, held_out = windows(words)

@@ -2,6 +2,7 @@ import re
 
 import pytest
 
+from examples.language_model import split
 from tests.processes import run, start
 
 MODULE = "import runpy; runpy.run_module('examples.{}', run_name='__main__')"
@@ -23,6 +24,20 @@ def test_the_word_model_learns_a_users_text(tmp_path):
     alone, *learnt = figures(printed, "perplexity")
     assert "2,800 words, 8 classes" in printed
     assert alone == pytest.approx(7, abs=0.1) and len(learnt) == 4 and max(learnt) < 1.2
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("Re\u0301sume\u0301, r\u00e9sum\u00e9", ["r\u00e9sum\u00e9", ",", "r\u00e9sum\u00e9"]),
+        ("मैं हिन्दी बोलता हूँ।", ["मैं", "हिन्दी", "बोलता", "हूँ", "।"]),
+        ("می\u200cروم İz", ["می\u200cروم", "i\u0307z"]),
+        ("我用gpu。👍🏽 ที่นี่", ["我", "用", "gpu", "。", "👍🏽", "ที่", "นี่"]),
+    ],
+    ids=["accents", "Hindi", "joiners", "no spaces"],
+)
+def test_a_word_keeps_its_marks(text, words):
+    assert split(text) == words
 
 
 @pytest.mark.parametrize(("content", "cause"), [(b"too short", "at least"), (b"\xff", "as UTF-8")])
