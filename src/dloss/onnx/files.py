@@ -109,9 +109,8 @@ def write(model: onnx.ModelProto, path: Path, source: Path, weights: Sequence[Pa
         raise OSError(f"{path} is not a regular file")
     if not path.parent.is_dir():
         raise OSError(f"the folder {path.parent} does not exist")
-    for file in weights:
-        if path.exists() and path.samefile(file):
-            raise OSError(f"{path} holds the weights of {source}; choose another name")
+    if path.exists() and any(map(path.samefile, weights)):
+        raise OSError(f"{path} holds the weights of {source}; choose another name")
     written, tensors = [path], list(_external(model))
     with (
         tempfile.TemporaryDirectory(prefix=".dloss-", dir=path.parent) as folder,
