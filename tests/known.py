@@ -100,6 +100,10 @@ OUT_OF_RANGE = {
 
 every_known = pytest.mark.parametrize("name", KNOWN)
 every_out_of_range = pytest.mark.parametrize("name", OUT_OF_RANGE)
+every_masked = pytest.mark.parametrize(
+    ("operator", "options"),
+    [("cross_entropy", {}), ("cross_entropy", dict(label_smoothing=0.5)), ("nll_loss", {})],
+)
 
 
 def _prepared(operator, arguments):
@@ -119,6 +123,20 @@ def check_known(front, name):
     for key, true in wanted.items():
         rounded = np.asarray(true, float).astype(dtype).astype(float)
         np.testing.assert_allclose(got.get(key, np.asarray(value, float)), rounded, 1e-5, 0)
+
+
+def check_masked(front, operator, options):
+    """A label out of range whose upstream gradient is 0 adds to no gradient."""
+    x, weight = np.float32([[0, 1], [2, -1]]), np.float32([2, 3])
+
+    def gradients(label, reduction, g):
+        arguments = dict(input=x, target=array([1, label]), weight=weight, reduction=reduction)
+        found = front(operator, arguments | options, array(g, np.float32), ["input", "weight"])[1]
+        return np.concatenate(found, None)
+
+    wanted = gradients(-100, "none", [-2, 0])
+    assert wanted.any() and gradients(-1, "none", [-2, 0]).tolist() == wanted.tolist()
+    assert not gradients(-1, "mean", 0).any()
 
 
 def run_out_of_range(front, name):

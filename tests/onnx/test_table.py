@@ -33,3 +33,8 @@ def test_known_value(name):
 def test_index_out_of_range_gives_nan(name):
     value, dx = known.run_out_of_range(front, name)
     assert np.isnan(value) and np.isnan(dx).all(1).any()
+
+
+@known.every_masked
+def test_a_bad_label_can_be_masked(operator, options):
+    known.check_masked(front, operator, options)

@@ -16,8 +16,8 @@ from dloss.ops import bce, checks, cross_entropy, kl_div
 from dloss.ops.base import Call
 
 Axes = int | tuple[int, ...] | None
-# optax has no ignore_index. This label stands for the rows that `where` leaves out.
-_LEFT_OUT = -(2**31)
+# optax has no ignore_index. This label of padding also marks the rows that `where` leaves out.
+_LEFT_OUT = -100
 
 
 def _giving(dtype: str, call: Call) -> Call:
@@ -96,8 +96,9 @@ def softmax_cross_entropy_with_integer_labels(
 ) -> jax.Array:
     """−log softmax(logits)[labels] along `axis`, over the classes that `where` keeps.
 
-    With several axes a label counts through them in row-major order. A label out of range raises,
-    or gives NaN where it is traced, unless `where` leaves its whole row out.
+    With several axes a label counts through them in row-major order. A label of -100 is padding,
+    and gives 0. Any other out of range raises, or gives NaN where it is traced, unless `where`
+    leaves its whole row out.
     """
     x, labels = as_array(logits), as_array(labels)
     checks.check_array("logits", x, checks.FLOATS)
@@ -110,7 +111,7 @@ def softmax_cross_entropy_with_integer_labels(
         labels = (np if isinstance(labels, np.ndarray) else jnp).broadcast_to(labels, shape)
         if mask is not None:
             if isinstance(labels, np.ndarray):  # JAX would cut a bad label to 32 bits, and mend it.
-                labels = labels.astype(np.int64).clip(_LEFT_OUT + 1, 2**31 - 1)
+                labels = labels.astype(np.int64).clip(-(2**31), 2**31 - 1)
             labels = jnp.where(mask.any(axes), labels.astype(int), _LEFT_OUT)
         return labels.reshape(rows)
 

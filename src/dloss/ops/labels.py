@@ -47,6 +47,12 @@ def classify(xp: Namespace, label: Array, classes: int, ignore_index: int) -> tu
     return xp.where(kept & ~bad, label, 0), kept, bad
 
 
+def masked_by(xp: Namespace, g: Array, label: Array, x: Array, ignore_index: int) -> Array:
+    """The labels for a backward pass, which ignores a bad one whose upstream gradient is 0."""
+    bad = classify(xp, label, x.shape[class_axis(x)], ignore_index)[2]
+    return xp.where(bad & (g == 0), ignore_index, as_index(xp, label))
+
+
 def check_range(xp: Namespace, label: Array, classes: int, ignore_index: int) -> None:
     allowed = f"allowed are 0 to {classes - 1}, and ignore_index {ignore_index}"
     checks.raise_first(xp, "target", label, classify(xp, label, classes, ignore_index)[2], allowed)

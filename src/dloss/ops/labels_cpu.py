@@ -13,18 +13,28 @@ from dloss.cpu.views import View, pick
 
 @traced
 def read_labels(
-    tile: Cursor, x: View, labels: View | None, weight: View | None, ignore: Value
+    tile: Cursor, x: View, labels: View | None, weight: View | None, ignore: Value, g: View | None
 ) -> tuple[Any, Value, Value, Value]:
     """Each row's label; whether it is kept; whether it names a class; and its weight, which is 0
-    if it is ignored and NaN if it is out of range. Rows without labels have weight 1."""
+    if it is ignored and NaN if it is out of range. Rows without labels have weight 1.
+
+    A backward pass gives its upstream `g`. Where that is 0, a label out of range is ignored."""
     one = constant(1, x.work)
     if labels is None:
         return None, one == one, one != one, one
     label = labels[tile]
     kept = label != ignore
     valid = kept & (label >= 0) & (label < tile.length)
+    if g is not None:
+        kept = valid | (kept & (g[tile] != 0.0))
     factor = one if weight is None else pick(weight, tile, label, valid)
     return label, kept, valid, where(valid, factor, where(kept, math.nan, one.like(0)))
+
+
+@traced
+def scaled(g: Value, factor: Value) -> Value:
+    """g·factor, or 0 where g is: a label out of range makes a mean's divisor NaN."""
+    return where(g == 0.0, g, g * factor)
 
 
 @traced

@@ -32,8 +32,10 @@ from dloss.ops.labels_cpu import (
     pick_along,
     put_label,
     read_labels,
+    scaled,
     with_label,
 )
+from dloss.ops.numbers_cpu import difference, quotient
 from dloss.ops.primitives import Array
 from dloss.ops.reductions_cpu import finish_rows, share_and_mean
 from dloss.ops.softmax.rows_cpu import (
@@ -81,7 +83,7 @@ def _forward_labels(
     total, count = new_row_total(tiles), new_row_total(tiles)
     for tile in tiles:
         stage(tile, x)
-        label, kept, valid, a = read_labels(tile, x, labels, w, ignore)
+        label, kept, valid, a = read_labels(tile, x, labels, w, ignore, None)
         top, rest, ties = row_top(tiles, tile, x), new_sum(tiles), no_ties(tiles)
         picked = pick_along(x, tile, label, valid)
         for at in tile:
@@ -104,8 +106,8 @@ def _backward_labels(
 ) -> None:  # fmt: skip
     for tile in tiles:
         stage(tile, x)
-        label, kept, valid, a = read_labels(tile, x, labels, w, ignore)
-        upstream, top, root = g[tile] * scale, tops[tile], roots[tile]
+        label, kept, valid, a = read_labels(tile, x, labels, w, ignore, g)
+        upstream, top, root = scaled(g[tile], scale), tops[tile], roots[tile]
         factor = upstream * a / fma(root, root, 1.0)
         whole, at_top = upstream * a, -(factor * root) * root
         picked = pick_along(x, tile, label, valid)
@@ -139,7 +141,7 @@ def _forward(
     total, count = new_row_total(tiles), new_row_total(tiles)
     for tile in tiles:
         stage(tile, x, t)
-        label, kept, _, a = read_labels(tile, x, labels, w, ignore)
+        label, kept, _, a = read_labels(tile, x, labels, w, ignore, None)
         top, rest, ties = row_top(tiles, tile, x), new_sum(tiles), no_ties(tiles)
         mass, gaps = new_sum(tiles), new_sum(tiles)
         for at in tile:
@@ -177,8 +179,9 @@ def _backward(
 ) -> None:  # fmt: skip
     for tile in tiles:
         stage(tile, x, t)
-        label, kept, _, a = read_labels(tile, x, labels, w, ignore)
-        upstream, top, root, masses = g[tile] * scale, tops[tile], roots[tile], new_sum(tiles)
+        label, kept, _, a = read_labels(tile, x, labels, w, ignore, g)
+        upstream, top, root = scaled(g[tile], scale), tops[tile], roots[tile]
+        masses, through_mean = new_sum(tiles), scaled(upstream, mean)
         for at in tile:
             masses += in_row(at, times(w[at], _smoothed(at, label, t[at], a, keep, floor)))
         mass = row_sum(tile, masses)
@@ -189,15 +192,15 @@ def _backward(
             dx[at] = where(kept, _slope(upstream, logit, times(weight, u), mass, top, root), 0.0)
             dt[at] = _surprise(times(weight, upstream * keep), logit, top, root)
             direct = _surprise(upstream * u, logit, top, root)
-            dw[at] = where(kept, direct - _through_divisor(at, label, upstream * mean), 0.0)
+            dw[at] = where(kept, direct - _through_divisor(at, label, through_mean), 0.0)
         unstage(tile, dx, dt)
 
 
-def _targets(x: Array, target: Array, options: Options) -> tuple[Array, Array, float, float]:
+def _targets(host: Host, x: Array, target: Array, options: Options) -> tuple[Any, ...]:
     """The labels or None, the probabilities or None, 1 − ε and ε/C."""
     labels, t = (None, target) if target.ndim == x.ndim else (target, None)
-    smoothing = options.label_smoothing
-    return labels, t, 1 - smoothing, smoothing / max(x.shape[class_axis(x)], 1)
+    smoothing, classes = options.label_smoothing, float(max(x.shape[class_axis(x)], 1))
+    return labels, t, difference(host, 1.0, smoothing), quotient(host, smoothing, classes)
 
 
 def forward(host: Host, arrays: Arrays, results: Arrays, options: Options) -> Any:
@@ -206,7 +209,7 @@ def forward(host: Host, arrays: Arrays, results: Arrays, options: Options) -> An
     if target.ndim < x.ndim and not options.label_smoothing:
         totals = _forward_labels(host, x, target, w, *outputs, ignore)
     else:
-        labels, t, keep, floor = _targets(x, target, options)
+        labels, t, keep, floor = _targets(host, x, target, options)
         totals = _forward(host, x, labels, t, w, *outputs, ignore, keep, floor)
     return finish_rows(host, totals, results, options.reduction)
 
@@ -220,5 +223,5 @@ def backward(
     if target.ndim < x.ndim and not options.label_smoothing and dw is None:
         _backward_labels(host, x, target, *given, dx, ignore, scale)
     else:
-        labels, t, keep, floor = _targets(x, target, options)
+        labels, t, keep, floor = _targets(host, x, target, options)
         _backward(host, x, labels, t, *given, dx, dt, dw, ignore, keep, floor, scale, mean)

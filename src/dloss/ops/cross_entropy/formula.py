@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from dloss.ops import labels
 from dloss.ops.nll.formula import Rows, classes_back, classes_last, mean_or_zero, read_rows
 from dloss.ops.primitives import Array, Namespace, arange, cast, reduce, times, total, unreduce
 
@@ -40,6 +41,8 @@ def forward(xp: Namespace, x: Array, target: Array, w: Array, options: Any) -> A
 def backward(
     xp: Namespace, g: Array, x: Array, target: Array, w: Array, options: Any
 ) -> tuple[Callable[[], Array], ...]:
+    if target.ndim < x.ndim:
+        target = labels.masked_by(xp, g, target, x, options.ignore_index)
     log_p, u, rows, count = _terms(xp, x, target, w, options)
     g = unreduce(xp, g, options.reduction, count)[..., None]
     if rows is not None:

@@ -50,6 +50,8 @@ def z_term(xp: Namespace, y: Array, target: Array, w: Array, options: Any) -> Ar
     squares = _squares(xp, y, options)
     if is_soft(target):
         return reduce(xp, -squares[:, 0], options.reduction, math.prod(squares[:, 0].shape))
+    # Cross entropy gives a bad label its NaN. Under autodiff, this term's would survive a mask.
+    target = labels.masked_by(xp, xp.zeros_like(target), target, y, options.ignore_index)
     return nll.forward(xp, squares, target, w, options)
 
 

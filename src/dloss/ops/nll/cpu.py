@@ -12,7 +12,7 @@ from dloss.cpu.sums import new_row_total, report
 from dloss.cpu.values import Value
 from dloss.cpu.views import View, pick
 from dloss.ops.base import Arrays
-from dloss.ops.labels_cpu import add_row, is_label, put_label, read_labels, with_label
+from dloss.ops.labels_cpu import add_row, is_label, put_label, read_labels, scaled, with_label
 from dloss.ops.nll import Options
 from dloss.ops.primitives import Array
 from dloss.ops.reductions_cpu import finish_rows, share_and_mean
@@ -24,7 +24,7 @@ _ROWS = Rows(per_class=("w", "dw"), staged=("dx",))
 def _forward(tiles: Tiles, x: View, labels: View, w: View, out: View, ignore: Value) -> None:
     total, count = new_row_total(tiles), new_row_total(tiles)
     for tile in tiles:
-        label, _, valid, a = read_labels(tile, x, labels, w, ignore)
+        label, _, valid, a = read_labels(tile, x, labels, w, ignore, None)
         loss = times(a, 0.0 - pick(x, tile, label, valid))
         out[tile] = loss
         total, count = add_row(total, count, tile, loss, a)
@@ -37,9 +37,9 @@ def _backward(
     ignore: Value, scale: Value, mean: Value,
 ) -> None:  # fmt: skip
     for tile in tiles:
-        label, _, valid, a = read_labels(tile, x, labels, w, ignore)
-        upstream = g[tile] * scale
-        own = times(upstream, -pick(x, tile, label, valid) - mean)
+        label, _, valid, a = read_labels(tile, x, labels, w, ignore, g)
+        upstream = scaled(g[tile], scale)
+        own = times(upstream, -pick(x, tile, label, valid) - where(upstream == 0.0, 0.0, mean))
         slope, others = where(valid, -times(upstream, a), a), where(valid, 0.0, a)
         for at in tile:
             dx[at] = with_label(at, label, slope, others)

@@ -56,7 +56,10 @@ def forward(xp: Namespace, x: Array, target: Array, w: Array, options: Any) -> A
 def backward(
     xp: Namespace, g: Array, input: Array, target: Array, w: Array, options: Any
 ) -> tuple[Callable[[], Array] | None, ...]:
-    x = classes_last(xp, input)
+    x, target = (
+        classes_last(xp, input),
+        labels.masked_by(xp, g, target, input, options.ignore_index),
+    )
     rows = read_rows(xp, x, target, w, options.ignore_index)
     g = unreduce(xp, g, options.reduction, rows.count)[..., None]
 

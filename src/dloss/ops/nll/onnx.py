@@ -47,7 +47,7 @@ def backward(
     xp: Namespace, g: Array, x: Array, target: Array, w: Array, options: Any
 ) -> tuple[Callable[[], Array] | None, ...]:
     def dx() -> Array:
-        picks = pick(xp, x, target, w, options)
+        picks = pick(xp, x, labels.masked_by(xp, g, target, x, options.ignore_index), w, options)
         gains = row_gains(xp, g, picks, options.reduction)
         rest = xp.broadcast_to(xp.where(xp.isnan(picks.a), picks.a, 0.0), x.shape)
         return xp.put_along_axis(rest, picks.label, -gains, picks.axis)
