@@ -13,6 +13,12 @@ every_backend = pytest.mark.parametrize("backend", ["cpu", "formula"])
 FIRST_CASES = list({case.operator: case for case in reversed(table.CASES)}.values())
 
 
+@pytest.fixture(autouse=True)
+def no_rank_promotion():
+    with jax.numpy_rank_promotion("raise"):
+        yield
+
+
 @every_backend
 @table.every(dtypes=("float32",))
 def test_case(case, dtype, backend, request):
@@ -40,6 +46,12 @@ def test_known_value(name):
 def test_index_out_of_range_raises_outside_jit(name):
     with pytest.raises(IndexError, match=r"(target|path_table)\[.*out of bounds"):
         known.run_out_of_range(functools.partial(front, wrap=lambda function: function), name)
+
+
+@known.every_masked
+def test_a_bad_label_can_be_masked(operator, options):
+    with dloss.backend("cpu"):
+        known.check_masked(front, operator, options)
 
 
 @every_backend

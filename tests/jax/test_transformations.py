@@ -134,6 +134,13 @@ def test_vmap_loops_over_kernels_only_for_large_slices():
         np.testing.assert_allclose(whole(slices), wanted, 0, 2e-5 * abs(wanted).max())
 
 
+def test_dropout_with_a_key_for_each_row_takes_kernels():
+    rows = jax.vmap(lambda x, n: J.dropout(x, 0.25, key=jax.random.key(n)))
+    assert calls(jax.grad(lambda x: rows(x, jnp.arange(3)).sum()), 3, 8) == {"@dloss_"}
+    wanted = [dloss.dropout(x, 0.25, seed=n) for n, x in enumerate(X)]
+    np.testing.assert_array_equal(rows(X, jnp.arange(3)), wanted)
+
+
 def test_the_persistent_cache_keeps_a_program_with_native_kernels(tmp_path):
     program = """
         import jax, dloss.jax as J
@@ -164,6 +171,17 @@ def test_export_takes_the_formula():
 def test_dropout_keeps_no_array_for_backward():
     _, pullback = jax.vjp(lambda x: J.dropout(x, key=jax.random.PRNGKey(1)), jnp.ones(1000))
     assert sum(a.nbytes for a in jax.tree.leaves(pullback)) < 100
+
+
+def test_strict_settings():
+    def loss(x):
+        head = J.linear_cross_entropy(
+            x, WEIGHT, LABELS[0] % 4, linear_bias=WEIGHT[:, 0], z_loss=0.1
+        )
+        return head + J.kl_divergence(x, T[0, 0], where=T[0, 1] > 0.1).sum()
+
+    with jax.numpy_rank_promotion("raise"), jax.checking_leaks():
+        assert jax.eval_shape(jax.grad(loss), X[0]).shape == X[0].shape
 
 
 def test_sharded_arrays():

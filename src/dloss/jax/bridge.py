@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from dloss.backends import choice
+from dloss.jax.numbers import split
 from dloss.jax.passes import Plan, differentiable
 from dloss.jax.sharding import with_shardings_inferred
 from dloss.ops.base import Call
@@ -46,7 +47,7 @@ def as_array(value: Any, like: Any = None) -> Any:
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _run(plan: Plan, class_axis: int, *arrays: Any) -> jax.Array:
-    given, rank = arrays[0].ndim, len(plan.op.results(arrays, plan.options)[0].shape)
+    given, rank = arrays[0].ndim, len(plan.results(arrays)[0].shape)
     kept: Sequence[int] = range(given - rank, given)  # the input's axes that the value has too
     if 0 < rank < given:
         kept = [axis for axis in range(given) if axis != class_axis % given]
@@ -56,8 +57,9 @@ def _run(plan: Plan, class_axis: int, *arrays: Any) -> jax.Array:
 
 def run(call: Call, class_axis: int = 1, backend: str | None = None, **how: Any) -> jax.Array:
     """Run a call on the chosen back end, under any transformation. `how` has fields of a Plan."""
-    plan = Plan(call.op, call.options, backend or choice.name, **how)
+    options, numbers = split(call.options)
+    plan = Plan(call.op, options, backend or choice.name, tuple(numbers), **how)
     if plan.backend == "triton":
         raise RuntimeError("backend 'triton' cannot run JAX arrays; use 'cpu' or 'formula'")
     check_indices(call)
-    return _run(plan, class_axis, *call.arrays)
+    return _run(plan, class_axis, *call.arrays, *numbers.values())

@@ -1,4 +1,4 @@
-"""The operators on JAX arrays, with the NumPy front end's arguments. Options are static."""
+"""The operators on JAX arrays, with the NumPy front end's arguments."""
 
 from collections.abc import Sequence
 
@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from dloss.jax.bridge import as_array, run
-from dloss.ops import bce, distillation, hsigmoid, nll
+from dloss.jax.numbers import Number, as_number
+from dloss.ops import bce, checks, distillation, hsigmoid, nll
 from dloss.ops import cross_entropy as _cross_entropy
 from dloss.ops import dropout as _dropout
 from dloss.ops import kl_div as _kl_div
@@ -39,7 +40,7 @@ def cross_entropy(
     weight: ArrayLike | None = None,
     ignore_index: int = -100,
     reduction: str = "mean",
-    label_smoothing: float = 0.0,
+    label_smoothing: Number = 0.0,
 ) -> jax.Array:
     """−log softmax(input)[target], for logits [C] or [N, C, ...].
 
@@ -47,9 +48,8 @@ def cross_entropy(
     raises, or gives NaN where it is traced.
     """
     x, t = as_array(input), as_array(target)
-    return run(
-        _cross_entropy.bind(x, t, as_array(weight, x), ignore_index, reduction, label_smoothing)
-    )
+    smoothing = as_number("label_smoothing", label_smoothing)
+    return run(_cross_entropy.bind(x, t, as_array(weight, x), ignore_index, reduction, smoothing))
 
 
 def nll_loss(
@@ -80,7 +80,7 @@ def distillation_loss(
     teacher_logits: ArrayLike,
     *,
     divergence: str = "forward_kl",
-    temperature: float = 1.0,
+    temperature: Number = 1.0,
     mask: ArrayLike | None = None,
     reduction: str = "mean",
 ) -> jax.Array:
@@ -89,7 +89,7 @@ def distillation_loss(
     It is "forward_kl", KL(teacher‖student); "reverse_kl"; or "jensen_shannon", and is not
     multiplied by the temperature's square. Tokens where `mask` is 0 are left out.
     """
-    s = as_array(student_logits)
+    s, temperature = as_array(student_logits), as_number("temperature", temperature)
     t, mask = as_array(teacher_logits, s), as_array(mask)
     return run(distillation.bind(s, t, mask, divergence, temperature, reduction), class_axis=-1)
 
@@ -105,7 +105,7 @@ def hsigmoid_loss(
     path_code: ArrayLike | None = None,
     ignore_index: int = -100,
     reduction: str = "mean",
-    clip: float | None = None,
+    clip: Number | None = None,
     sparse: bool = False,
 ) -> jax.Array:
     """−log P(target | input), where each node on the target's path is a logistic regression.
@@ -115,17 +115,19 @@ def hsigmoid_loss(
     """
     if sparse:
         raise ValueError("sparse=True is not supported: in JAX a gradient has its input's type")
-    x = as_array(input)
+    x, limit = as_array(input), as_number("clip", clip)
     call = hsigmoid.bind(
         x, as_array(target), as_array(weight, x), as_array(bias, x), tree, as_array(path_table),
-        as_array(path_code), ignore_index, reduction, clip, sparse, all_links,
+        as_array(path_code), ignore_index, reduction, limit, sparse, all_links,
     )  # fmt: skip
+    if isinstance(limit, checks.Traced):  # Out of range it is NaN, which would just clip nothing.
+        return run(call) * jnp.where(jnp.isnan(call.options.clip), jnp.nan, 1.0)
     return run(call)
 
 
 def dropout(
     input: ArrayLike,
-    p: float = 0.5,
+    p: Number = 0.5,
     training: bool = True,
     inplace: bool = False,
     *,
@@ -150,5 +152,5 @@ def dropout(
 
     if inplace:
         raise ValueError("inplace=True is not supported: JAX arrays cannot change")
-    call = _dropout.bind(jnp.asarray(input), p, training, mode, axis, make_key)
+    call = _dropout.bind(jnp.asarray(input), as_number("p", p), training, mode, axis, make_key)
     return call.arrays[0] if _dropout.is_identity(call) else run(call)

@@ -13,6 +13,8 @@ from dloss.cpu.host import HUGE, Host, ask_for_huge_pages
 from dloss.cpu.packing import packed_size, unpacked
 from dloss.cpu.target import CACHE_LINE
 from dloss.jax import handlers
+from dloss.jax.numbers import Numbers
+from dloss.ops import numbers_cpu
 from dloss.ops.base import Arrays, Call
 
 # What forward saves shares one buffer of bytes, which can hold float64 without x64. Its first byte
@@ -70,35 +72,45 @@ def _launched(key: Any, fill: Pass, outputs: Arrays, inputs: Arrays, instead: An
     return jax.tree.unflatten(tree, buffer_callback(callback, results)(*arguments))
 
 
-def forward(call: Call) -> list[jax.Array]:
+def _completed(host: Host, call: Call, numbers: Numbers, buffers: Arrays) -> tuple[Arrays, Any]:
+    """A pass's arrays and options, from the buffers of its arrays and then of its numbers."""
+    count = len(call.arrays)
+    values = (numbers_cpu.read(host, buffer) for buffer in buffers[count:])
+    return buffers[:count], call.options._replace(**dict(zip(numbers, values, strict=True)))
+
+
+def forward(call: Call, numbers: Numbers) -> list[jax.Array]:
     """The value, and what backward needs."""
     op, arrays, options = call
     (shape, dtype, _), *layout = op.results(arrays, options)
 
-    def fill(host: Host, results: Arrays, *arrays: Any) -> None:
-        value, saved = results
+    def fill(host: Host, results: Arrays, *buffers: Any) -> None:
+        (value, saved), (arrays, options) = results, _completed(host, call, numbers, buffers)
         op.cpu.forward(host, arrays, [value, *unpacked(saved, layout, _START)], options)
 
     shapes = (shape, jnp.dtype(dtype)), ((packed_size(layout, _START),), np.uint8)
     results = [jax.ShapeDtypeStruct(*each) for each in shapes]
-    value, saved = _launched((op.name, options), fill, results, arrays)
+    value, saved = _launched((op.name, options), fill, results, (*arrays, *numbers.values()))
     return [value, saved.at[0].set(1)]
 
 
 def backward(
-    call: Call, saved: jax.Array, g: jax.Array, wanted: Sequence[bool], instead: Any
-) -> list[Any]:
+    call: Call, numbers: Numbers, saved: jax.Array, g: jax.Array, wanted: Sequence[bool],
+    instead: Any,
+) -> list[Any]:  # fmt: skip
     """`instead`, unless it is None, gives the gradients if the kernels would need Python."""
     op, arrays, options = call
     layout = _saved(call)
 
-    def fill(host: Host, gradients: Arrays, saved: Any, g: Any, *arrays: Any) -> None:
+    def fill(host: Host, gradients: Arrays, saved: Any, g: Any, *buffers: Any) -> None:
+        arrays, options = _completed(host, call, numbers, buffers)
         op.cpu.backward(host, g, arrays, unpacked(saved, layout, _START), gradients, options)
 
     if layout:  # Forward may have taken the formula, or vmap dropped what it saved.
-        saved = jax.lax.cond(saved[0], lambda: saved, lambda: forward(call)[1])
+        saved = jax.lax.cond(saved[0], lambda: saved, lambda: forward(call, numbers)[1])
     outputs = [
         jax.ShapeDtypeStruct(a.shape, a.dtype) if want else None
         for a, want in zip(arrays, wanted, strict=True)
     ]
-    return _launched((op.name, options, "backward"), fill, outputs, (saved, g, *arrays), instead)
+    inputs = saved, g, *arrays, *numbers.values()
+    return _launched((op.name, options, "backward"), fill, outputs, inputs, instead)

@@ -10,6 +10,8 @@ from jax.typing import ArrayLike
 
 from dloss.backends import choice
 from dloss.jax import bridge
+from dloss.jax.absorbing import product
+from dloss.jax.numbers import Number, as_number, for_formula, split
 from dloss.jax.passes import is_still
 from dloss.jax.sharding import mesh_of, with_shardings_inferred
 from dloss.ops import checks, heads
@@ -19,18 +21,23 @@ from dloss.ops.primitives import divide
 
 # Each chunk reads the weight and adds to its gradient, which a chunk of few tokens cannot repay.
 _LOGITS_A_CHUNK, _LEAST_TOKENS = 2**24, 256
+_NUMBERS = ("label_smoothing", "logit_scale", "softcap", "z_loss")
 
-Head = tuple[Any, ...]  # the weight, the bias and the class weights
+Head = tuple[Any, ...]  # the weight, the bias, the class weights, and each of _NUMBERS or None
 Chunks = tuple[Any, ...]  # features, targets, and which tokens are no padding
 
 
 def _losses(options: Options, backend: str, head: Head, chunk: Chunks) -> jax.Array:
     """One for each token of a chunk."""
-    (weight, bias, w), (x, target, live) = head, chunk
+    (weight, bias, w, *numbers), (x, target, live) = head, chunk
+    work = checks.work_dtype(weight, bias, w, *chunk)
+    given = {name: a for name, a in zip(_NUMBERS, numbers, strict=True) if a is not None}
+    options = for_formula(options._replace(reduction="none"), given, work)
     operands = x.astype(options.matmul), weight.astype(options.matmul).T
-    z = jnp.matmul(*operands, preferred_element_type=checks.work_dtype(*head, *chunk))
-    z, run = z if bias is None else z + bias, functools.partial(bridge.run, backend=backend)
-    losses = linear.of_logits(jnp, run, z, target, w, options._replace(reduction="none"))
+    z = jnp.matmul(*operands, preferred_element_type=work)
+    with jax.numpy_rank_promotion("allow"):
+        z, run = z if bias is None else z + bias, functools.partial(bridge.run, backend=backend)
+        losses = linear.of_logits(jnp, run, z, target, w, options)
     return jnp.where(live, losses, 0.0)
 
 
@@ -71,7 +78,7 @@ def _total_jvp(options: Options, backend: str, arrays: Any, tangents: Any) -> An
     zeros = {i: _widened(jnp.zeros_like(arrays[0][i])) for i in moving[0]}
     by_head, (values, by_chunk) = jax.lax.scan(step, zeros, arrays[1])
     pairs = zip(jax.tree.leaves([by_head, by_chunk]), jax.tree.leaves(moving), strict=True)
-    terms = (jnp.sum(d.astype(values.dtype) * t) for d, t in pairs)
+    terms = (jnp.sum(product(t.astype(values.dtype), d.astype(values.dtype))) for d, t in pairs)
     return values.sum(), sum(terms, jnp.zeros((), values.dtype))
 
 
@@ -90,10 +97,10 @@ def _in_chunks(x: jax.Array, target: jax.Array, most: int) -> Chunks:
 
 
 def _chunked(options: Options, backend: str, *arrays: Any) -> jax.Array:
-    input, weight, bias, target, w = arrays
+    input, weight, bias, target, w, *numbers = arrays
     x, target = formula.flatten(jnp, input, weight, target, options.ignore_index)
     most = options.chunk or max(_LEAST_TOKENS, _LOGITS_A_CHUNK // len(weight))
-    given = options, backend, (weight, bias, w), _in_chunks(x, target, most)
+    given = options, backend, (weight, bias, w, *numbers), _in_chunks(x, target, most)
     if options.reduction == "none":
         return _all_losses(*given).ravel()[: len(x)].reshape(input.shape[:-1]).astype(options.dtype)
     # Inside shard_map, an early gradient of a replicated weight would be summed over the devices.
@@ -120,10 +127,10 @@ def linear_cross_entropy(
     weight: ArrayLike | None = None,
     reduction: str = "mean",
     ignore_index: int | None = None,
-    label_smoothing: float = 0.0,
-    logit_scale: float = 1.0,
-    softcap: float | None = None,
-    z_loss: float = 0.0,
+    label_smoothing: Number = 0.0,
+    logit_scale: Number = 1.0,
+    softcap: Number | None = None,
+    z_loss: Number = 0.0,
     chunk_size: int | None = None,
 ) -> jax.Array:
     """`cross_entropy` of y = softcap·tanh(logit_scale·(input·linear_weightᵀ + bias) / softcap).
@@ -136,10 +143,9 @@ def linear_cross_entropy(
     head, bias, w = (bridge.as_array(a, x) for a in (linear_weight, linear_bias, weight))
     heads.check_head(x, head, bias)
     heads.check_matrix("linear_weight", head)
-    call = linear.bind(
-        x, head, bridge.as_array(target), bias, w, reduction, ignore_index, label_smoothing,
-        logit_scale, softcap, z_loss,
-    )  # fmt: skip
-    options = call.options._replace(chunk=heads.check_chunk("chunk_size", chunk_size))
+    given = map(as_number, _NUMBERS, (label_smoothing, logit_scale, softcap, z_loss))
+    call = linear.bind(x, head, bridge.as_array(target), bias, w, reduction, ignore_index, *given)
+    chunk = heads.check_chunk("chunk_size", chunk_size)
+    options, numbers = split(call.options._replace(chunk=chunk))
     bridge.check_indices(call)
-    return _run(options, choice.name, *call.arrays)
+    return _run(options, choice.name, *call.arrays, *map(numbers.get, _NUMBERS))

@@ -30,6 +30,7 @@ class Opaque:
     results: Any  # a tree of shapes and dtypes
     kernel: Function | None = None  # replaces the formula in a program for one CPU device
     required: bool = False  # forbids any other program
+    slow: bool = False  # Under vmap, a loop of kernels beats the formula at any size.
     # (g, *arguments) to cotangents, if it is linear in some arguments. It may not read those.
     transpose: Function | None = None
     # The function once vmap's axis is merged into every first axis. A result of None means zeros.
@@ -108,9 +109,8 @@ def _merging(arrays: Any, slices: dict[int, jax.Array], function: Opaque, tree: 
 
 def _batch(arrays: Any, axes: Any, function: Opaque, tree: Any) -> Any:
     slices = {i: jnp.moveaxis(arrays[i], k, 0) for i, k in enumerate(axes) if k is not None}
-    large = function.required or any(
-        math.prod(a.shape[1:]) >= _WORTH_A_TURN for a in slices.values() if function.kernel
-    )
+    sizes = (math.prod(a.shape[1:]) for a in slices.values())
+    large = function.required or function.slow or any(size >= _WORTH_A_TURN for size in sizes)
     if mesh_of(arrays) is not None or not (function.merged or (function.kernel and large)):
         results = jax.vmap(_flat(function.formula, tree), tuple(axes))(*arrays)
     elif function.merged:

@@ -11,24 +11,38 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
 from dloss.jax import kernels
+from dloss.jax.absorbing import absorbing
+from dloss.jax.numbers import Numbers, for_formula
 from dloss.jax.opaque import NOT_LOCAL, Opaque
 from dloss.jax.sharding import mesh_of
-from dloss.ops.base import Arrays, Call, Operator
+from dloss.ops.base import Arrays, Call, Operator, Result
+from dloss.ops.checks import work_dtype
 
 _WORTH_PYTHON = 2**12  # the elements from which a kernel repays a call into Python, roughly
 
 
 class Plan(NamedTuple):
-    """All that is static in a call."""
+    """All that is static in a call. Its `arrays` are the operator's, and then its numbers."""
 
     op: Operator
     options: Any
     backend: str
+    numbers: tuple[str, ...] = ()  # the options that are known only at run time
     by_row: bool = False  # Every array's first axis holds independent rows, which vmap may extend.
     summed: tuple[int, ...] = ()  # axes of an elementwise loss, whose upstream then stays small
 
-    def on(self, arrays: Arrays) -> Call:
-        return Call(self.op, tuple(arrays), self.options)
+    def on(self, arrays: Arrays) -> tuple[Call, Numbers]:
+        count = len(self.op.arrays)
+        numbers = dict(zip(self.numbers, arrays[count:], strict=True))
+        return Call(self.op, tuple(arrays[:count]), self.options), numbers
+
+    def results(self, arrays: Arrays) -> list[Result]:
+        return self.op.results(self.on(arrays)[0].arrays, self.options)
+
+    def operands(self, arrays: Arrays) -> tuple[Arrays, Any]:
+        """The formula's arrays and options."""
+        call, numbers = self.on(arrays)
+        return call.arrays, for_formula(self.options, numbers, work_dtype(*call.arrays))
 
     def takes_kernel(self, arrays: Arrays) -> bool:
         if self.backend != "auto":
@@ -38,46 +52,49 @@ class Plan(NamedTuple):
 
     def sizes(self, arrays: Arrays) -> tuple[Any, Any]:
         """The value's and the input's."""
-        return math.prod(self.op.results(arrays, self.options)[0].shape), arrays[0].size
+        return math.prod(self.results(arrays)[0].shape), arrays[0].size
 
     def evaluate(self, arrays: Arrays) -> jax.Array:
-        return self.finish(self.op.evaluate(jnp, arrays, self.options))
+        with jax.numpy_rank_promotion("allow"):  # Formulas broadcast as NumPy does.
+            return self.finish(self.op.evaluate(jnp, *self.operands(arrays)))
 
     def finish(self, terms: jax.Array) -> jax.Array:
         return terms.sum(self.summed) if self.summed else terms
 
     def differentiate(self, arrays: Arrays, g: jax.Array, wanted: Sequence[bool]) -> Arrays:
         g = jnp.expand_dims(g, self.summed)
-        return self.op.differentiate(jnp, g, arrays, self.options, wanted)
+        with jax.numpy_rank_promotion("allow"):
+            return self.op.differentiate(jnp, g, *self.operands(arrays), wanted)
 
     def opaque(self, name: str, formula: Any, results: Any, **others: Any) -> Opaque:
         if not self.by_row:
             others["merged"] = None
-        return Opaque(f"{self.op.name}_{name}", formula, results, **others)
+        # For a batch of keys, dropout's formula takes 50 µs an element on JAX 0.10's CPU compiler.
+        return Opaque(f"{self.op.name}_{name}", formula, results, slow=self.op.linear, **others)
 
     def unsaved(self, arrays: Arrays) -> jax.Array | None:
         """In place of what a forward pass saves: the backward kernel then makes that itself."""
-        return kernels.nothing_saved(self.on(arrays)) if self.takes_kernel(arrays) else None
+        return kernels.nothing_saved(self.on(arrays)[0]) if self.takes_kernel(arrays) else None
 
 
 def _forward(plan: Plan, arrays: Arrays) -> list[Any]:
     """The value, and what the kernels save if they run."""
-    unsaved = plan.unsaved(arrays)
+    takes_kernel = plan.takes_kernel(arrays)
 
     def formula(arrays: Arrays) -> list[Any]:
-        return [plan.evaluate(arrays), plan.unsaved(arrays) if unsaved is not None else None]
+        return [plan.evaluate(arrays), plan.unsaved(arrays) if takes_kernel else None]
 
     def kernel(arrays: Arrays) -> list[Any]:
-        terms, saved = kernels.forward(plan.on(arrays))
+        terms, saved = kernels.forward(*plan.on(arrays))
         return [plan.finish(terms), saved]
 
-    shape, dtype, _ = plan.op.results(arrays, plan.options)[0]
+    shape, dtype, _ = plan.results(arrays)[0]
     value = jax.eval_shape(plan.finish, jax.ShapeDtypeStruct(shape, jnp.dtype(dtype)))
     return plan.opaque(
         "forward",
         formula,
-        [value, unsaved],
-        kernel=None if unsaved is None else kernel,
+        [value, plan.unsaved(arrays)],
+        kernel=kernel if takes_kernel else None,
         required=plan.backend == "cpu",
         merged=lambda arrays: [differentiable(plan, *arrays)[0], None],
     )(arrays)
@@ -88,16 +105,25 @@ def _backward(plan: Plan, arrays: Arrays, saved: Any, g: jax.Array, wanted: list
         small = plan.backend == "auto" and max(plan.sizes(arrays)) < _WORTH_PYTHON
         formula = (lambda: plan.differentiate(arrays, g, wanted)) if small else None
         spread = jnp.expand_dims(g, plan.summed)
-        return kernels.backward(plan.on(arrays), saved, spread, wanted, formula)
+        return kernels.backward(*plan.on(arrays), saved, spread, wanted, formula)
 
     return plan.opaque(
         "backward",
         lambda arrays, _, g: plan.differentiate(arrays, g, wanted),
-        [a if want else None for a, want in zip(arrays, wanted, strict=True)],
+        [a if want else None for a, want in zip(arrays, wanted, strict=False)],
         kernel=None if saved is None else kernel,
         required=plan.backend == "cpu",
         merged=lambda arrays, _, g: _backward(plan, arrays, plan.unsaved(arrays), g, wanted),
     )(arrays, saved, g)
+
+
+def _through(plan: Plan, arrays: Arrays, tangents: dict[int, jax.Array]) -> jax.Array:
+    """The value's tangent by autodiff of the formula, for the arrays at these positions."""
+
+    def value(given: dict[int, jax.Array]) -> jax.Array:
+        return plan.evaluate([given.get(i, a) for i, a in enumerate(arrays)])
+
+    return absorbing(jax.linearize(value, {i: arrays[i] for i in tangents})[1], tangents)
 
 
 def _push(plan: Plan, arrays: Arrays, tangents: Arrays) -> jax.Array:
@@ -105,15 +131,16 @@ def _push(plan: Plan, arrays: Arrays, tangents: Arrays) -> jax.Array:
 
     So both modes get that pass's accuracy, which autodiff of the value would not reach.
     """
-    if plan.op.linear:
-        return plan.evaluate((tangents[0], *arrays[1:]))
 
-    def paired(g: jax.Array) -> Any:
+    def paired(g: jax.Array, tangents: Arrays) -> Any:
         gradients = plan.differentiate(arrays, g, [t is not None for t in tangents])
         pairs = zip(gradients, tangents, strict=True)
         return sum(jnp.sum(d * t) for d, t in pairs if t is not None)
 
-    return jax.grad(paired)(jnp.ones_like(plan.evaluate(arrays)))
+    if plan.op.linear:
+        return _through(plan, (jnp.zeros_like(tangents[0]), *arrays[1:]), {0: tangents[0]})
+    ones = jnp.ones_like(plan.evaluate(arrays))
+    return absorbing(functools.partial(jax.grad(paired), ones), tangents)
 
 
 def _tangent(plan: Plan, arrays: Arrays, saved: Any, tangents: Arrays, value: Any) -> jax.Array:
@@ -128,7 +155,7 @@ def _tangent(plan: Plan, arrays: Arrays, saved: Any, tangents: Arrays, value: An
     def transpose(g: jax.Array, arrays: Arrays, saved: Any, _: Arrays) -> Any:
         nothing = (None,) * len(arrays)
         if plan.op.linear:
-            return nothing, None, (differentiable(plan, g, *arrays[1:])[0], *nothing[1:])
+            return nothing, None, (differentiable(plan, g, *arrays[1:])[0], None)
         return nothing, None, tuple(_backward(plan, arrays, saved, g, wanted))
 
     def merged(arrays: Arrays, _: Any, tangents: Arrays) -> jax.Array:
@@ -157,13 +184,17 @@ def is_still(tangent: Any) -> bool:
 
 def _jvp(plan: Plan, arrays: Arrays, tangents: Arrays) -> Any:
     value, saved = differentiable(plan, *arrays)
-    tangents = [None if is_still(tangent) else tangent for tangent in tangents]
+    count = len(plan.op.arrays)
+    of_numbers = {i: t for i, t in enumerate(tangents) if i >= count and not is_still(t)}
+    tangents = [None if is_still(tangent) else tangent for tangent in tangents[:count]]
     if all(tangent is None for tangent in tangents):
         change = jnp.zeros_like(value)
     elif mesh_of([*arrays, *tangents]) is None:
         change = _tangent(plan, arrays, saved, tangents, value)
     else:
         change = _push(plan, arrays, tangents)
+    if of_numbers:  # A learnt temperature, say. No kernel has its gradient.
+        change = change + _through(plan, arrays, of_numbers)
     still = None if saved is None else np.zeros(saved.shape, jax.dtypes.float0)
     return [value, saved], [change, still]
 

@@ -1,8 +1,9 @@
 """Argument checks that work on any framework's arrays, and on symbolic shapes."""
 
+import math
 import numbers
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -87,12 +88,24 @@ def check_integer(name: str, value: Any, low: int = -(2**63), high: int = 2**63 
     return int(value)
 
 
+class Traced(NamedTuple):
+    """A number that its front end cannot read yet."""
+
+    xp: Namespace
+    value: Array
+
+
 def check_number(name: str, value: Any, low: float, high: float) -> float:
+    """A `Traced` number cannot raise: it becomes an array, which is NaN if it is out of range."""
     if not isinstance(value, (float, int, numbers.Real)):
+        if isinstance(value, Traced):
+            xp, number = value
+            return number * xp.where((low <= number) & (number <= high), 1.0, math.nan)
         if getattr(value, "shape", None) != ():
             raise BadType(f"{name} must be a number, got {value!r}")
         if getattr(value, "requires_grad", False):
             raise BadType(f"{name} must be a constant, got a tensor that requires a gradient")
+        value = float(value)  # Under `jax.jit`, comparing a constant array would give a tracer.
     if not low <= value <= high:
         raise BadValue(f"{name} must be between {low} and {high}, got {value}")
     return float(value)

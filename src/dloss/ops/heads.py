@@ -7,7 +7,7 @@ from typing import Any
 
 from dloss.ops import checks
 from dloss.ops.errors import BadValue
-from dloss.ops.primitives import Array, Namespace, cast, total
+from dloss.ops.primitives import Array, Namespace, cast, is_fixed_at, total
 
 NAMES = ("input", "linear_weight", "linear_bias")
 
@@ -70,10 +70,17 @@ def _tanh(xp: Namespace, u: Array) -> Array:
     return xp.where(e > 0.1, xp.tanh(u), xp.where(u > 0, size, -size))
 
 
+def _scaled(xp: Namespace, z: Array, rate: Any) -> Array:
+    """Where the rate is an array, a masked class adds nothing to its gradient."""
+    if not hasattr(rate, "dtype"):
+        return z * rate
+    return xp.where(xp.isinf(z), z, xp.where(xp.isinf(z), 0.0, z) * rate)
+
+
 def transform(xp: Namespace, z: Array, scale: float, cap: float | None) -> Array:
     if cap is None:
-        return z if scale == 1 else z * scale
-    return cap * _tanh(xp, z * (scale / cap))
+        return z if is_fixed_at(scale, 1) else _scaled(xp, z, scale)
+    return cap * _tanh(xp, _scaled(xp, z, scale / cap))
 
 
 def through_transform(xp: Namespace, dy: Array, z: Array, scale: float, cap: float | None) -> Array:

@@ -15,6 +15,11 @@ def cast(xp: Namespace, x: Array, dtype: Any) -> Array:
     return x if x.dtype == dtype else xp.astype(x, dtype)
 
 
+def is_fixed_at(option: Any, value: float) -> bool:
+    """Whether a number in the options is this constant, and not another or a run-time value."""
+    return isinstance(option, (float, int)) and option == value
+
+
 def as_index(xp: Namespace, x: Array) -> Array:
     """Labels in the widest integer type at hand, where comparing with -100 cannot wrap."""
     return cast(xp, x, xp.arange(0).dtype)

@@ -31,6 +31,7 @@ from dloss.cpu.views import View, prefetch
 from dloss.ops.base import Arrays
 from dloss.ops.distillation import STATISTICS, Options, in_order
 from dloss.ops.labels_cpu import add_row
+from dloss.ops.numbers_cpu import quotient
 from dloss.ops.primitives import Array
 from dloss.ops.reductions_cpu import finish_rows, share_and_mean
 from dloss.ops.softmax.excess_cpu import excess
@@ -323,8 +324,8 @@ def _classes_second(logits: Array) -> Array:
 def forward(host: Host, arrays: Arrays, results: Arrays, options: Options) -> None:
     logits = map(_classes_second, in_order(arrays, options))
     out, statistics = results[0] if options.reduction == "none" else None, results[1:][:STATISTICS]
-    middle = options.divergence == "jensen_shannon"
-    totals = _forward(host, *logits, arrays[2], out, *statistics, 1 / options.temperature, middle)
+    rate, middle = quotient(host, 1.0, options.temperature), options.divergence == "jensen_shannon"
+    totals = _forward(host, *logits, arrays[2], out, *statistics, rate, middle)
     finish_rows(host, totals, results, options.reduction)
 
 
@@ -333,5 +334,5 @@ def backward(
 ) -> None:
     logits, slopes = (map(_classes_second, in_order(a, options)) for a in (arrays, gradients))
     scale = share_and_mean(host, saved, options.reduction)[0]
-    rate, middle = 1 / options.temperature, options.divergence == "jensen_shannon"
+    rate, middle = quotient(host, 1.0, options.temperature), options.divergence == "jensen_shannon"
     _backward(host, *logits, arrays[2], g, *saved[:STATISTICS], *slopes, rate, scale, middle)

@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from dloss.ops import checks
 from dloss.ops.base import Arrays, Call, Operator, Result
 from dloss.ops.dropout import formula
-from dloss.ops.primitives import Array
+from dloss.ops.primitives import Array, Namespace, is_fixed_at
 
 MODES = ("upscale_in_train", "downscale_in_infer")
 
@@ -33,7 +33,17 @@ def seed_words(seed: int) -> list[int]:
 
 
 def is_identity(call: Call) -> bool:
-    return call.arrays[1] is None and call.options.scale == 1
+    return call.arrays[1] is None and is_fixed_at(call.options.scale, 1)
+
+
+def _traced(xp: Namespace, p: Array, upscale: bool) -> tuple[Any, Any]:
+    """The scale, and the threshold as one word. At p = 1 that keeps one element in 2^32, so the
+    scale is 0. A p of NaN keeps all, and makes them NaN."""
+    threshold = xp.ceil(xp.where(xp.isnan(p), 0.0, p) * 2.0**32)
+    fits = threshold < 2.0**32
+    scale = 1 / (1 - xp.where(fits, p, 0.0)) if upscale else 1 + 0 * p
+    word = xp.where(fits, xp.astype(threshold, xp.uint32), xp.uint32(2**32 - 1))
+    return xp.where(fits, scale, 0.0), word
 
 
 def bind(
@@ -44,20 +54,23 @@ def bind(
     axis: int | Sequence[int] | None,
     make_key: Callable[[], Array],
 ) -> Call:
-    p = checks.check_number("p", p, 0, 1)
+    rate = checks.check_number("p", p, 0, 1)
     upscale = checks.check_choice("mode", mode, MODES) == MODES[0]
-    in_training, in_evaluation = (1 / (1 - p) if p < 1 else 1.0, 1.0) if upscale else (1.0, 1 - p)
-    scale = in_training if training else in_evaluation
-    threshold = math.ceil(p * 2**32) if training else 0
-    dtype = checks.check_array(
-        "input", input, checks.FLOATS if threshold or scale != 1 else checks.NUMBERS
-    )
+    if not training:
+        scale, threshold = 1.0 if upscale else 1 - rate, 0
+    elif isinstance(p, checks.Traced):
+        scale, threshold = _traced(p.xp, rate, upscale)
+    else:
+        scale, threshold = 1 / (1 - rate) if upscale and rate < 1 else 1.0, math.ceil(rate * 2**32)
+    drops = not is_fixed_at(threshold, 0)
+    allowed = checks.NUMBERS if is_fixed_at(scale, 1) and not drops else checks.FLOATS
+    dtype = checks.check_array("input", input, allowed)
     shared, rank = 0, input.ndim
     if axis is not None:
         shared = (1 << rank) - 1
         for each in axis if isinstance(axis, (list, tuple, range)) else (axis,):
             shared &= ~(1 << checks.check_integer("axis", each, -rank, rank - 1) % rank)
-    key = make_key() if threshold else None
+    key = make_key() if drops else None
     return Call(OP, (input, key), Options(dtype, scale, threshold, shared))
 
 

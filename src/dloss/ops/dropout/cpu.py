@@ -73,7 +73,7 @@ def _dropped(
         return times(x, scale)
     sign = -(2**31)  # Flipping it makes a signed comparison of an unsigned one.
     kept = (_words(positions, at, k0, k1) ^ sign) > ((threshold - 1).to(I32) ^ sign)
-    return where(kept, x * scale, 0.0)
+    return where(kept | (threshold == 0), x * scale, 0.0)
 
 
 @kernel(Elements())

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from dloss.ops.primitives import Array, Namespace, arange, cast
+from dloss.ops.primitives import Array, Namespace, arange, cast, times
 
 ROUNDS = 10
 MULTIPLIERS = 0xD2511F53, 0xCD9E8D57
@@ -47,13 +47,22 @@ def philox(xp: Namespace, counters: Array, key: Array) -> Array:
     return xp.stack([c0, c1, c2, c3], axis=-1)
 
 
+def _scaled(xp: Namespace, x: Array, scale: Any) -> Array:
+    if hasattr(scale, "dtype"):
+        return times(xp, scale, x)
+    return x * scale if scale else xp.where(xp.isinf(x), 0.0, x) * 0.0
+
+
 def forward(xp: Namespace, x: Array, key: Array, options: Any) -> Array:
     if key is None:
-        return x * options.scale if options.scale else xp.where(xp.isinf(x), 0.0, x) * 0.0
+        return _scaled(xp, x, options.scale)
     shape = mask_shape(x, options.shared)
     size = math.prod(shape)
     words = xp.reshape(philox(xp, arange(xp, (size + 3) // 4, x), key), (-1,))[:size]
-    kept = words > _word(xp, options.threshold - 1, key[:1])
+    if isinstance(options.threshold, int):  # 2^32 is no word.
+        kept = words > _word(xp, options.threshold - 1, key[:1])
+    else:
+        kept = words >= options.threshold
     return xp.where(xp.reshape(kept, shape), x * options.scale, 0.0)
 
 

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from dloss.ops import checks, cross_entropy, heads, labels
-from dloss.ops.base import Arrays, Call, Operator, Result
+from dloss.ops.base import Arrays, Call, Operator, Result, replaced
 from dloss.ops.errors import BadValue
 from dloss.ops.linear_cross_entropy import formula
-from dloss.ops.primitives import Array, Namespace
+from dloss.ops.primitives import Array, Namespace, is_fixed_at
 
 
 class Options(NamedTuple):
@@ -41,9 +41,12 @@ def of_logits(
 ) -> Array:
     """The loss of a head's output z, for a framework to differentiate. `run` is its bridge."""
     y = heads.transform(xp, z, options.logit_scale, options.softcap)
-    how = options.ignore_index, options.reduction, options.label_smoothing
-    loss = run(cross_entropy.bind(y, target, w, *how))
-    return loss + formula.z_term(xp, y, target, w, options) if options.z_loss else loss
+    call = cross_entropy.bind(y, target, w, options.ignore_index, options.reduction, 0.0)
+    smoothed = replaced(call.options, label_smoothing=options.label_smoothing)  # It may be traced.
+    loss = run(Call(call.op, call.arrays, smoothed))
+    if is_fixed_at(options.z_loss, 0):
+        return loss
+    return loss + formula.z_term(xp, y, target, w, options)
 
 
 OP = Operator(
