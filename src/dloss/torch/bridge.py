@@ -9,7 +9,7 @@ import torch
 from dloss.backends import choice
 from dloss.cpu.packing import unpacked
 from dloss.ops.base import Arrays, Call, Operator, replaced
-from dloss.torch import engines, library, memory, operands, routes, sharded, shortcuts
+from dloss.torch import engines, library, memory, operands, routes, schedules, sharded, shortcuts
 
 _saving_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 _is_inference = torch.Tensor.is_inference
@@ -52,6 +52,7 @@ def _gradients(
         engine = "formula"  # This pass is itself being differentiated, transformed or traced.
     elif route == routes.TRACED and engine != "formula":
         return library.backward(call, backend, saved, g, wanted)
+    call = call if engine == "formula" else schedules.settled(call)
     return engines.backward(call, engine, saved, g, wanted)
 
 
@@ -186,11 +187,12 @@ def _repeat(kind: Any, args: Sequence[Any], call: Callable[[], Call], backend: s
 
 def _run(call: Call, backend: str, inplace: bool = False, strict: bool = True) -> torch.Tensor:
     """Unless `strict`, a named back end gives way to the formula where it cannot run."""
-    arrays = call.arrays
-    value = None if inplace else _repeat(call.op, (call.options, *arrays), lambda: call, backend)
-    if value is not None:
-        return value
-    if not routes.watched() and operands.are_ready(arrays):
+    arrays, watched = call.arrays, routes.watched()
+    if not (watched or inplace or schedules.has_tensors(call)):
+        value = _repeat(call.op, (call.options, *arrays), lambda: call, backend)
+        if value is not None:
+            return value
+    if not watched and operands.are_ready(arrays):
         route, engine = routes.DIRECT, routes.engine_for(backend, arrays)
     elif sharded.any_distributed(arrays):
         return sharded.run(call, run)
@@ -208,6 +210,8 @@ def _run(call: Call, backend: str, inplace: bool = False, strict: bool = True) -
             library.forward(call, backend)[0] if route == routes.TRACED else engines.evaluate(call)
         )
         return arrays[0].copy_(value) if inplace else value
+    if engine != "formula":  # The call may have been bound in a graph that has since broken.
+        call = schedules.settled(call)
     if inplace:
         # Copying a tensor onto itself moves nothing, but raises wherever changing it is forbidden.
         return DlossInPlace.apply(arrays[0].copy_(arrays[0]), call, backend, engine)

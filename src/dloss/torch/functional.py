@@ -17,6 +17,7 @@ from dloss.torch import routes, sharded, stock
 from dloss.torch.bridge import bind_and_run_loss, register, run, run_loss
 from dloss.torch.keys import key_for
 from dloss.torch.overrides import dispatch, overridden
+from dloss.torch.schedules import number, with_rate
 from dloss.torch.trees import links_on
 
 register(bce.OP, _cross_entropy.OP, nll.OP, _kl_div.OP, distillation.OP, hsigmoid.OP, _dropout.OP)
@@ -72,7 +73,7 @@ def cross_entropy(
     if overridden(input, target, weight):
         return dispatch(cross_entropy, locals())
     reduction = _reduction(size_average, reduce, reduction)
-    args = input, target, weight, ignore_index, reduction, label_smoothing
+    args = input, target, weight, ignore_index, reduction, number(label_smoothing)
     return bind_and_run_loss(_cross_entropy.bind, *args)
 
 
@@ -129,9 +130,8 @@ def distillation_loss(
     """
     if overridden(student_logits, teacher_logits, mask):
         return dispatch(distillation_loss, locals())
-    return bind_and_run_loss(
-        distillation.bind, student_logits, teacher_logits, mask, divergence, temperature, reduction
-    )
+    args = student_logits, teacher_logits, mask, divergence, number(temperature), reduction
+    return bind_and_run_loss(distillation.bind, *args)
 
 
 def hsigmoid_loss(
@@ -158,7 +158,7 @@ def hsigmoid_loss(
         return dispatch(hsigmoid_loss, locals())
     call = hsigmoid.bind(
         input, target, weight, bias, tree, path_table, path_code,
-        ignore_index, reduction, clip, sparse, lambda tree: links_on(tree, input),
+        ignore_index, reduction, number(clip), sparse, lambda tree: links_on(tree, input),
     )  # fmt: skip
     return run_loss(call)
 
@@ -197,11 +197,16 @@ def dropout(
         return dispatch(dropout, locals())
     if isinstance(input, Tensor) and _needs_stock(input, p, training, mode, seed):
         axes = [axis] if isinstance(axis, int) else axis
-        rate = checks.check_number("p", p, 0, 1)
-        return stock.dropout(input, rate, bool(training), bool(inplace), mode, axes)
-    call = _dropout.bind(input, p, training, mode, axis, lambda: key_for(input, seed))
+        p = checks.check_number("p", p, 0, 1)
+        return stock.dropout(input, p, bool(training), bool(inplace), mode, axes)
+    traced = isinstance(rate := number(p), checks.Traced)
+    call = _dropout.bind(
+        input, 0.5 if traced else rate, training, mode, axis, lambda: key_for(input, seed)
+    )
     if _dropout.is_identity(call):
         return input
+    if traced:
+        call = with_rate(call, rate, training, mode)
     if type(input) is not Tensor and sharded.any_distributed([input]):
         output = sharded.dropout(call, seeded=seed is not None)
         return input.copy_(output) if inplace else output

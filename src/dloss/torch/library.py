@@ -8,7 +8,7 @@ import torch
 
 from dloss.ops.base import Arrays, Call, Operator, replaced
 from dloss.ops.checks import dtype_of
-from dloss.torch import engines, flops, memory, onnx, routes
+from dloss.torch import engines, flops, memory, onnx, routes, schedules
 from dloss.torch.host import allocate
 
 _LIBRARY = torch.library.Library("dloss", "DEF")
@@ -19,7 +19,12 @@ _SCHEMA_TYPES |= {int | None: "int?", float | None: "float?"}
 def forward(call: Call, backend: str) -> list[torch.Tensor]:
     if torch.jit.is_tracing():
         onnx.register_with_torchscript(call.op)
-    return getattr(torch.ops.dloss, call.op.name).default(*call.arrays, *call.options, backend)
+    run = getattr(torch.ops.dloss, call.op.name)
+    options, numbers = schedules.split(call.options)
+    args = *call.arrays, *options, backend
+    if numbers:
+        return run.scheduled(*args, ",".join(numbers), list(numbers.values()))
+    return run.default(*args)
 
 
 def backward(
@@ -28,10 +33,13 @@ def backward(
     """Gradients are dense here: a traced graph cannot hold a sparse one."""
     op, arrays, options = call
     options = replaced(options, sparse=False) if op.sparse else options
-    run = getattr(torch.ops.dloss, f"{op.name}_backward").checked
+    options, numbers = schedules.split(options)
+    passes = getattr(torch.ops.dloss, f"{op.name}_backward")
     # A graph passes on whatever its inputs have become. These empty tensors recall what they were.
     likes = [torch.empty((0, *f[0]), dtype=f[1], device=f[2]) for f in memory.facts(arrays) if f]
-    gradients = list(run(g, list(saved), list(wanted), *arrays, *options, backend, likes))
+    args = g, list(saved), list(wanted), *arrays, *options, backend
+    run = passes.scheduled if numbers else passes.checked
+    gradients = list(run(*args, ",".join(numbers), list(numbers.values()), likes))
     return [gradients.pop(0) if want else None for want in wanted]
 
 
@@ -54,20 +62,24 @@ def define(op: Operator, autograd: Callable[[Call, str], list[torch.Tensor]]) ->
     count, end = len(op.arrays), len(op.arrays) + len(options)
 
     def parse(args: Sequence[Any]) -> tuple[Call, str]:
-        return Call(op, tuple(args[:count]), op.options(*args[count:end])), args[end]
+        options, (backend, *more) = op.options(*args[count:end]), args[end:]
+        if more and more[1]:
+            options = replaced(options, **dict(zip(more[0].split(","), more[1], strict=True)))
+        return Call(op, tuple(args[:count]), options), backend
 
     def run_forward(*args: Any) -> list[torch.Tensor]:
         call, backend = parse(args)
-        return engines.forward(call, _engine(call, backend), tensors=True)
+        return engines.forward(schedules.settled(call), _engine(call, backend), tensors=True)
 
     def run_backward(g: torch.Tensor, saved: Arrays, wanted: list[bool], *args: Any) -> list[Any]:
         call, backend = parse(args)
-        for likes in map(iter, args[end + 1 : end + 2]):
+        for likes in map(iter, args[end + 3 :]):
             found = [None if a is None else next(likes) for a in call.arrays]
             before = [f and (f[0][1:], *f[1:]) for f in memory.facts(found)]
             memory.check_unchanged(op.arrays, before, call.arrays)
         routes.check_memory("the upstream gradient", g)
-        gradients = engines.backward(call, _engine(call, backend), saved, g, wanted)
+        engine = _engine(call, backend)
+        gradients = engines.backward(schedules.settled(call), engine, saved, g, wanted)
         return [gradient for gradient in gradients if gradient is not None]
 
     def fake_backward(g: torch.Tensor, saved: Arrays, wanted: list[bool], *args: Any) -> list[Any]:
@@ -75,16 +87,23 @@ def define(op: Operator, autograd: Callable[[Call, str], list[torch.Tensor]]) ->
         return [allocate(a.shape, dtype_of(a), a, a.device) for a in arrays]
 
     def add(name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> None:
-        tags = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
+        tags = [torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides]
+        if name.endswith(".scheduled"):  # A CUDA graph would replay the numbers that it first saw.
+            tags.append(torch.Tag.cudagraph_unsafe)
         _LIBRARY.define(f"{name}({schema}) -> Tensor[]", tags=tags)
         _LIBRARY.impl(name, torch._disable_dynamo(run), "CompositeExplicitAutograd")
         torch.library.register_fake(f"dloss::{name}", fake, lib=_LIBRARY)
 
-    add(op.name, arguments, run_forward, lambda *args: engines.empty_results(parse(args)[0]))
-    _LIBRARY.impl(op.name, lambda *args: autograd(*parse(args)), "Autograd")
+    # The options that `names` lists, with commas between, take their values from `numbers`.
+    numbers = ", str names, Tensor[] numbers"
+    for name, more in (op.name, ""), (f"{op.name}.scheduled", numbers):
+        add(name, arguments + more, run_forward, lambda *a: engines.empty_results(parse(a)[0]))
+        _LIBRARY.impl(name, lambda *args: autograd(*parse(args)), "Autograd")
     onnx.register(op)
     if not op.linear:
         schema = f"Tensor g, Tensor[] saved, bool[] wanted, {arguments}"
         add(f"{op.name}_backward", schema, run_backward, fake_backward)  # Stored graphs call it.
-        add(f"{op.name}_backward.checked", f"{schema}, Tensor[] likes", run_backward, fake_backward)
+        schema += f"{numbers}, Tensor[] likes"
+        for overload in "checked", "scheduled":
+            add(f"{op.name}_backward.{overload}", schema, run_backward, fake_backward)
     flops.register(op)

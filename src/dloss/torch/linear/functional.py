@@ -14,6 +14,7 @@ from dloss.torch.bridge import run
 from dloss.torch.linear import calls, objectives
 from dloss.torch.linear.driver import driven
 from dloss.torch.overrides import dispatch, overridden
+from dloss.torch.schedules import number
 
 _CROSS_ENTROPY = driven(_cross_entropy.OP, objectives.CrossEntropy.of)
 _LOG_PROBS = driven(_log_probs.OP, objectives.LogProbs)
@@ -56,7 +57,7 @@ def linear_cross_entropy(
         return dispatch(linear_cross_entropy, locals())
     call = _cross_entropy.bind(
         input, linear_weight, target, linear_bias, weight, reduction, ignore_index,
-        label_smoothing, logit_scale, softcap, z_loss,
+        number(label_smoothing), number(logit_scale), number(softcap), number(z_loss),
     )  # fmt: skip
     call = calls.prepare(_CROSS_ENTROPY, call, options, dtype)
     if sharded.any_distributed(call.arrays):
@@ -83,7 +84,13 @@ def linear_log_probs(
     if isinstance(input, Proxy):  # A subclass could not rebuild the named tuple.
         return dispatch(linear_log_probs, locals())
     call = _log_probs.bind(
-        input, linear_weight, target, linear_bias, ignore_index, logit_scale, softcap
+        input,
+        linear_weight,
+        target,
+        linear_bias,
+        ignore_index,
+        number(logit_scale),
+        number(softcap),
     )
     value = run(calls.prepare(_LOG_PROBS, call, options, None))
     log_prob, entropy, logsumexp = (value[..., i].clone() for i in range(3))
@@ -114,6 +121,6 @@ def linear_distillation_loss(
     call = linear_distillation.bind(
         (student_input, student_weight, student_bias),
         (teacher_input, teacher_weight, teacher_bias),
-        mask, divergence, temperature, reduction,
+        mask, divergence, number(temperature), reduction,
     )  # fmt: skip
     return run(calls.with_ahead(calls.prepare(_DISTILLATION, call, options, dtype)))
