@@ -49,6 +49,12 @@ def test_one_graph_serves_every_batch_size(call):
     assert "torch.ops.dloss" in counter.graphs[-1].code
 
 
+def test_dynamic_shapes_leave_a_default_number_constant():
+    counter, call = CompileCounterWithBackend("eager"), CALLS["cross_entropy"]
+    torch.compile(call.function, backend=counter, fullgraph=True, dynamic=True)(*call.inputs())
+    assert "cross_entropy.default" in counter.graphs[-1].code
+
+
 def test_inductor():
     torch.manual_seed(0)
     network = Network()

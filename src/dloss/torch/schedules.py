@@ -29,9 +29,17 @@ def number(value: Any) -> Any:
             return value
         return checks.Traced(xp, value.float() if value.is_mps else value.double())
     if isinstance(value, (float, int, torch.SymFloat, torch.SymInt)) and not _is_fixed(value):
+        # Spare the defaults, which `dynamic=True` makes symbolic though they never change.
+        if _all_symbolic() and (value == 0 or value == 1):
+            return 0.0 if value == 0 else 1.0
         # The compiler keeps a float out of its graph only where it is a factor or a term.
         return checks.Traced(xp, torch.ones((), dtype=torch.float64, device="cpu") * value)
     return value
+
+
+@routes.while_tracing
+def _all_symbolic() -> bool:
+    return not torch._dynamo.config.assume_static_by_default
 
 
 def _is_fixed(value: Any) -> bool:

@@ -84,14 +84,9 @@ def linear_log_probs(
     if isinstance(input, Proxy):  # A subclass could not rebuild the named tuple.
         return dispatch(linear_log_probs, locals())
     call = _log_probs.bind(
-        input,
-        linear_weight,
-        target,
-        linear_bias,
-        ignore_index,
-        number(logit_scale),
-        number(softcap),
-    )
+        input, linear_weight, target, linear_bias, ignore_index,
+        number(logit_scale), number(softcap),
+    )  # fmt: skip
     value = run(calls.prepare(_LOG_PROBS, call, options, None))
     log_prob, entropy, logsumexp = (value[..., i].clone() for i in range(3))
     return LogProbs(log_prob, entropy, logsumexp, value[..., 3].long() - 1)
