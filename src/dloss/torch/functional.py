@@ -22,6 +22,8 @@ from dloss.torch.trees import links_on
 
 register(bce.OP, _cross_entropy.OP, nll.OP, _kl_div.OP, distillation.OP, hsigmoid.OP, _dropout.OP)
 
+_FLOATS = tuple(getattr(torch, name) for name in checks.FLOATS)
+
 
 def _reduction(size_average: bool | None, reduce: bool | None, reduction: str) -> str:
     if size_average is None and reduce is None:
@@ -169,7 +171,7 @@ def _needs_stock(input: Tensor, p: float, training: bool, mode: str, seed: int |
         if training and seed is not None:
             raise BadType("seed needs a dense input, not a nested or a sparse one")
         return True
-    if not input.is_floating_point() or input.itemsize == 1:
+    if input.dtype not in _FLOATS:
         draws = training and p != 0 and p != 1
         return input.is_quantized or (mode == _dropout.MODES[0] and not draws)
     exporting = torch.compiler.is_compiling() and routes.exporting_to_pytorch()

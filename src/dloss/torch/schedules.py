@@ -33,7 +33,8 @@ def number(value: Any) -> Any:
         if _all_symbolic() and (value == 0 or value == 1):
             return 0.0 if value == 0 else 1.0
         # The compiler keeps a float out of its graph only where it is a factor or a term.
-        return checks.Traced(xp, torch.ones((), dtype=torch.float64, device="cpu") * value)
+        one: Any = torch.ones((), dtype=torch.float64, device="cpu")
+        return checks.Traced(xp, one * value)
     return value
 
 

@@ -43,7 +43,13 @@ def read(args: Sequence[Any]) -> tuple[Signature | None, list[Tensor], list[int]
             cls = type(a)
             if cls is Tensor or cls is Parameter:
                 address = a.data_ptr()
-                if not address or not a.is_cpu or a.is_neg() or not memory.is_backed(a):
+                if not address or not a.is_cpu or a.is_neg():
+                    break
+                # A storage's size is checked once, as its signature is learnt. A dataset's slices
+                # begin anywhere, and would each have their own.
+                if not a.storage_offset():
+                    key.append(a.untyped_storage().nbytes())
+                elif not memory.is_backed(a):
                     break
                 key += a.dtype, a.shape, a.stride(), a.requires_grad
                 tensors.append(a)
@@ -134,7 +140,7 @@ class Shortcut:
 
     def _record(self, tensors: Arrays, given: list[Tensor]) -> tuple[Any, list[Any]]:
         memory.check_unchanged(self.op.arrays, self.facts, self.arrays(tensors))
-        if self.op.sparse and self.options.sparse:
+        if (self.op.sparse and self.options.sparse) or not all(map(memory.is_backed, given)):
             return None, []
         *inputs, g = (_stand_in(*each) for each in enumerate(given))
         if self.op.linear:  # Its input was not saved, and backward is forward.
@@ -158,7 +164,8 @@ def learn(key: Any, call: Call, tensors: Sequence[Tensor]) -> Shortcut | None:
     arrays = [a for a in call.arrays if a is not None]
     value, *saved = call.op.results(call.arrays, call.options)
     size = packed_size(saved)
-    if size > _SMALL or list(map(id, arrays)) != list(map(id, tensors)):
+    fit = size <= _SMALL and all(map(memory.is_backed, arrays))
+    if not fit or list(map(id, arrays)) != list(map(id, tensors)):
         return _add(KNOWN, key, None)
     shortcut = Shortcut(call, allocate(*value, "cpu"), saved, size)
     return _add(KNOWN, key, shortcut if shortcut.program else None)
