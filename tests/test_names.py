@@ -10,7 +10,7 @@ from tests.processes import ROOT
 
 PAGES = {
     "dloss": ["operators"],
-    "dloss.torch": ["pytorch", "language-models"],
+    "dloss.torch": ["pytorch", "language-models", "hsigmoid"],
     "dloss.jax": ["jax"],
     "dloss.paddle": ["paddle"],
     "dloss.transformers": ["transformers"],
