@@ -18,6 +18,7 @@ from dloss.cpu import programs
 from dloss.cpu.host import HUGE
 from dloss.cpu.packing import packed_size, unpacked
 from dloss.ops.base import Arrays, Call, Result
+from dloss.torch import memory
 from dloss.torch import namespace as xp
 from dloss.torch.host import HOST, allocate, on_huge_pages
 
@@ -43,6 +44,12 @@ def read(args: Sequence[Any]) -> tuple[Signature | None, list[Tensor], list[int]
             if cls is Tensor or cls is Parameter:
                 address = a.data_ptr()
                 if not address or not a.is_cpu or a.is_neg():
+                    break
+                # A storage's size is checked once, as its signature is learnt. A dataset's slices
+                # begin anywhere, and would each have their own.
+                if not a.storage_offset():
+                    key.append(a.untyped_storage().nbytes())
+                elif not memory.is_backed(a):
                     break
                 key += a.dtype, a.shape, a.stride(), a.requires_grad
                 tensors.append(a)
@@ -89,6 +96,7 @@ class Shortcut:
         self.wanted = [a.requires_grad for a in tensors]
         self.differentiable = any(self.wanted)
         self.saved, self.size, self.new_value = saved, size, _maker(value)
+        self.facts = memory.facts(memory.kept(self.op, arrays))
         self.backwards: dict[Signature, Any] = {}
         results = [_stand_in(len(tensors) + 1, value), *self._saved_in(len(tensors))]
         inputs = self.arrays([_stand_in(*each) for each in enumerate(tensors)])
@@ -115,7 +123,8 @@ class Shortcut:
         key, given, addresses = read((*tensors, g))
         if key is None:
             return None
-        program, makers = self.backwards.get(key) or _add(self.backwards, key, self._record(given))
+        known = self.backwards.get(key)
+        program, makers = known or _add(self.backwards, key, self._record(tensors, given))
         if program is None:
             return None
         gradients: list[Any] = [None] * len(tensors)
@@ -129,8 +138,9 @@ class Shortcut:
     def _saved_in(self, buffer: int) -> list[Any]:
         return unpacked(programs.stand_in(buffer, "uint8", (self.size,)), self.saved)
 
-    def _record(self, given: list[Tensor]) -> tuple[programs.Program | None, list[Any]]:
-        if self.op.sparse and self.options.sparse:
+    def _record(self, tensors: Arrays, given: list[Tensor]) -> tuple[Any, list[Any]]:
+        memory.check_unchanged(self.op.arrays, self.facts, self.arrays(tensors))
+        if (self.op.sparse and self.options.sparse) or not all(map(memory.is_backed, given)):
             return None, []
         *inputs, g = (_stand_in(*each) for each in enumerate(given))
         if self.op.linear:  # Its input was not saved, and backward is forward.
@@ -154,7 +164,8 @@ def learn(key: Any, call: Call, tensors: Sequence[Tensor]) -> Shortcut | None:
     arrays = [a for a in call.arrays if a is not None]
     value, *saved = call.op.results(call.arrays, call.options)
     size = packed_size(saved)
-    if size > _SMALL or list(map(id, arrays)) != list(map(id, tensors)):
+    fit = size <= _SMALL and all(map(memory.is_backed, arrays))
+    if not fit or list(map(id, arrays)) != list(map(id, tensors)):
         return _add(KNOWN, key, None)
     shortcut = Shortcut(call, allocate(*value, "cpu"), saved, size)
     return _add(KNOWN, key, shortcut if shortcut.program else None)
