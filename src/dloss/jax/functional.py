@@ -125,6 +125,15 @@ def hsigmoid_loss(
     return run(call)
 
 
+@jax.jit  # One by one, its steps would take most of an eager call's time.
+def _words(key: jax.Array) -> jax.Array:
+    """The seed's low and high word."""
+    words = jax.random.key_data(key)
+    if words.ndim != 1:
+        raise ValueError(f"key has shape {words.shape[:-1]}; expected one key, of shape ()")
+    return words[::-1][:2]
+
+
 def dropout(
     input: ArrayLike,
     p: Number = 0.5,
@@ -145,10 +154,7 @@ def dropout(
     def make_key() -> jax.Array:
         if key is None:
             raise TypeError("dropout needs a key in training, such as key=jax.random.key(0)")
-        words = jax.random.key_data(key)
-        if words.ndim != 1:
-            raise ValueError(f"key has shape {words.shape[:-1]}; expected one key, of shape ()")
-        return words[::-1][:2]
+        return _words(key)
 
     if inplace:
         raise ValueError("inplace=True is not supported: JAX arrays cannot change")
