@@ -39,18 +39,21 @@ def check_labels(input: Array, target: Array) -> Array:
     return target
 
 
-def classify(xp: Namespace, label: Array, classes: int, ignore_index: int) -> tuple[Array, ...]:
-    """The labels with 0 for those that name no class; which are kept; which are out of range."""
+def classify(
+    xp: Namespace, label: Array, classes: int, ignore_index: int, g: Array = None
+) -> tuple[Array, ...]:
+    """The labels with 0 for those that name no class; which are kept; which are out of range.
+
+    A backward pass gives its upstream `g`. Where that is 0, a label out of range is ignored.
+    """
     label = as_index(xp, label)
     kept = label != ignore_index
     bad = kept & ((label < 0) | (label >= classes))
-    return xp.where(kept & ~bad, label, 0), kept, bad
-
-
-def masked_by(xp: Namespace, g: Array, label: Array, x: Array, ignore_index: int) -> Array:
-    """The labels for a backward pass, which ignores a bad one whose upstream gradient is 0."""
-    bad = classify(xp, label, x.shape[class_axis(x)], ignore_index)[2]
-    return xp.where(bad & (g == 0), ignore_index, as_index(xp, label))
+    label = xp.where(kept & ~bad, label, 0)
+    if g is None:
+        return label, kept, bad
+    unmasked = ~(bad & (g == 0))
+    return label, kept & unmasked, bad & unmasked
 
 
 def check_range(xp: Namespace, label: Array, classes: int, ignore_index: int) -> None:

@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from dloss.ops import labels
 from dloss.ops.nll.formula import Rows, classes_back, classes_last, mean_or_zero, read_rows
 from dloss.ops.primitives import Array, Namespace, arange, cast, reduce, times, total, unreduce
 
@@ -20,7 +19,7 @@ def log_softmax(xp: Namespace, x: Array) -> Array:
 
 
 def _terms(
-    xp: Namespace, x: Array, target: Array, w: Array, options: Any
+    xp: Namespace, x: Array, target: Array, w: Array, options: Any, g: Array = None
 ) -> tuple[Array, Array, Rows | None, Any]:
     """log softmax(x), u, the labels if there are any, and a mean's divisor."""
     x, smoothing = classes_last(xp, x), options.label_smoothing
@@ -28,7 +27,7 @@ def _terms(
     if target.ndim == x.ndim:
         u = (1 - smoothing) * classes_last(xp, target) + floor
         return log_softmax(xp, x), u, None, math.prod(x.shape[:-1])
-    rows = read_rows(xp, x, target, w, options.ignore_index)
+    rows = read_rows(xp, x, target, w, options.ignore_index, g)
     u = ((1 - smoothing) * cast(xp, rows.hot, x.dtype) + floor) * rows.valid
     return log_softmax(xp, xp.where(rows.kept, x, 0.0)), u, rows, rows.count
 
@@ -41,9 +40,7 @@ def forward(xp: Namespace, x: Array, target: Array, w: Array, options: Any) -> A
 def backward(
     xp: Namespace, g: Array, x: Array, target: Array, w: Array, options: Any
 ) -> tuple[Callable[[], Array], ...]:
-    if target.ndim < x.ndim:
-        target = labels.masked_by(xp, g, target, x, options.ignore_index)
-    log_p, u, rows, count = _terms(xp, x, target, w, options)
+    log_p, u, rows, count = _terms(xp, x, target, w, options, g)
     g = unreduce(xp, g, options.reduction, count)[..., None]
     if rows is not None:
         g = xp.where(rows.kept, g, 0.0)
@@ -62,7 +59,8 @@ def backward(
     def dw() -> Array:
         slope = times(xp, u, -log_p)
         if rows is not None:
-            mean = mean_or_zero(xp, forward(xp, x, target, w, options), rows, options.reduction)
+            loss = reduce(xp, total(xp, times(xp, w, slope), -1), options.reduction, count)
+            mean = mean_or_zero(xp, loss, rows, options.reduction)
             slope = xp.where(rows.hot, slope - mean, slope)
         return times(xp, g, slope)
 

@@ -28,8 +28,7 @@ def from_log_prob(
     xp: Namespace, g: Array, log_p: Array, target: Array, w: Array, options: Any
 ) -> Array:
     """The gradient of the logits, g·a·(p − onehot)."""
-    target = labels.masked_by(xp, g, target, log_p, options.ignore_index)
-    axis, label, kept, _ = picks = nll.pick(xp, log_p, target, w, options)
+    axis, label, kept, _ = picks = nll.pick(xp, log_p, target, w, options, g)
     gains = nll.row_gains(xp, g, picks, options.reduction)
     at_label = xp.expm1(xp.take_along_axis(log_p, label, axis))
     slope = xp.put_along_axis(xp.exp(log_p), label, at_label, axis)  # A runtime does it in place.

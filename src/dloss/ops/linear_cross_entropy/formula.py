@@ -51,7 +51,8 @@ def z_term(xp: Namespace, y: Array, target: Array, w: Array, options: Any) -> Ar
     if is_soft(target):
         return reduce(xp, -squares[:, 0], options.reduction, math.prod(squares[:, 0].shape))
     # Cross entropy gives a bad label its NaN. Under autodiff, this term's would survive a mask.
-    target = labels.masked_by(xp, xp.zeros_like(target), target, y, options.ignore_index)
+    bad = labels.classify(xp, target, y.shape[1], options.ignore_index)[2]
+    target = xp.where(bad, options.ignore_index, as_index(xp, target))
     return nll.forward(xp, squares, target, w, options)
 
 

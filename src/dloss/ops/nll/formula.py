@@ -25,9 +25,11 @@ def classes_back(xp: Namespace, x: Array) -> Array:
     return xp.moveaxis(x, -1, labels.class_axis(x))
 
 
-def read_rows(xp: Namespace, x: Array, target: Array, w: Array, ignore_index: int) -> Rows:
-    classes = x.shape[-1]
-    label, kept, bad = labels.classify(xp, target[..., None], classes, ignore_index)
+def read_rows(
+    xp: Namespace, x: Array, target: Array, w: Array, ignore_index: int, g: Array = None
+) -> Rows:
+    classes, g = x.shape[-1], None if g is None else g[..., None]
+    label, kept, bad = labels.classify(xp, target[..., None], classes, ignore_index, g)
     valid = xp.where(bad, math.nan, cast(xp, kept, x.dtype))
     a = (
         valid
@@ -46,28 +48,28 @@ def _at_label(xp: Namespace, rows: Rows, x: Array) -> Array:
     return total(xp, xp.where(rows.hot, x, 0.0), -1, keepdims=True) * rows.valid
 
 
-def forward(xp: Namespace, x: Array, target: Array, w: Array, options: Any) -> Array:
-    x = classes_last(xp, x)
-    rows = read_rows(xp, x, target, w, options.ignore_index)
+def _loss(xp: Namespace, x: Array, w: Array, rows: Rows, options: Any) -> Array:
     a = None if w is None else _at_label(xp, rows, cast(xp, w, x.dtype))
     return reduce(xp, times(xp, a, _at_label(xp, rows, -x))[..., 0], options.reduction, rows.count)
+
+
+def forward(xp: Namespace, x: Array, target: Array, w: Array, options: Any) -> Array:
+    x = classes_last(xp, x)
+    return _loss(xp, x, w, read_rows(xp, x, target, w, options.ignore_index), options)
 
 
 def backward(
     xp: Namespace, g: Array, input: Array, target: Array, w: Array, options: Any
 ) -> tuple[Callable[[], Array] | None, ...]:
-    x, target = (
-        classes_last(xp, input),
-        labels.masked_by(xp, g, target, input, options.ignore_index),
-    )
-    rows = read_rows(xp, x, target, w, options.ignore_index)
+    x = classes_last(xp, input)
+    rows = read_rows(xp, x, target, w, options.ignore_index, g)
     g = unreduce(xp, g, options.reduction, rows.count)[..., None]
 
     def at_labels(values: Array) -> Array:
         return xp.where(rows.hot, values, 0.0) * rows.valid
 
     def dw() -> Array:
-        mean = mean_or_zero(xp, forward(xp, input, target, w, options), rows, options.reduction)
+        mean = mean_or_zero(xp, _loss(xp, x, w, rows, options), rows, options.reduction)
         return at_labels(times(xp, g, xp.where(rows.hot, -x - mean, 0.0)))
 
     return lambda: classes_back(xp, at_labels(-times(xp, w, g))), None, dw

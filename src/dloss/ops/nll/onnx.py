@@ -21,10 +21,12 @@ class Picks(NamedTuple):
     a: Array  # the label's weight: NaN where it is out of range, and 0 where it is ignored
 
 
-def pick(xp: Namespace, x: Array, target: Array, w: Array, options: Any) -> Picks:
+def pick(xp: Namespace, x: Array, target: Array, w: Array, options: Any, g: Array = None) -> Picks:
     axis = labels.class_axis(x)
+    if g is not None and options.reduction == "none":
+        g = xp.expand_dims(g, axis)
     label, kept, bad = labels.classify(
-        xp, xp.expand_dims(target, axis), x.shape[axis], options.ignore_index
+        xp, xp.expand_dims(target, axis), x.shape[axis], options.ignore_index, g
     )
     a = cast(xp, kept, x.dtype) if w is None else xp.where(kept, cast(xp, w, x.dtype)[label], 0.0)
     return Picks(axis, label, kept, xp.where(bad, math.nan, a))
@@ -47,7 +49,7 @@ def backward(
     xp: Namespace, g: Array, x: Array, target: Array, w: Array, options: Any
 ) -> tuple[Callable[[], Array] | None, ...]:
     def dx() -> Array:
-        picks = pick(xp, x, labels.masked_by(xp, g, target, x, options.ignore_index), w, options)
+        picks = pick(xp, x, target, w, options, g)
         gains = row_gains(xp, g, picks, options.reduction)
         rest = xp.broadcast_to(xp.where(xp.isnan(picks.a), picks.a, 0.0), x.shape)
         return xp.put_along_axis(rest, picks.label, -gains, picks.axis)
