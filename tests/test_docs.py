@@ -17,6 +17,8 @@ def code_of(page):
 
 @pytest.mark.parametrize("page", [p for p in PAGES if code_of(p)], ids=lambda page: page.name)
 def test_code_blocks_run(page, tmp_path):
+    if page.stem == "paddle":
+        pytest.importorskip("paddle")
     (tmp_path / "page.py").write_text(code_of(page))
     run("import os, runpy, sys; os.chdir(sys.argv[1]); runpy.run_path('page.py')", tmp_path)
 

@@ -3,6 +3,7 @@
 import importlib
 import inspect
 import re
+from importlib.util import find_spec
 
 import pytest
 
@@ -17,7 +18,9 @@ PAGES = {
     "dloss.onnx": ["onnx"],
     "dloss.testing": ["checker"],
 }
-every_module = pytest.mark.parametrize("name", PAGES)
+every_module = pytest.mark.parametrize(
+    "name", [name for name in PAGES if name != "dloss.paddle" or find_spec("paddle")]
+)
 
 
 def pages(*stems):

@@ -3,8 +3,8 @@
 import importlib.util
 
 
-def require(extra: str, *modules: str) -> None:
+def require(extra: str, *modules: str, note: str = "") -> None:
     for module in modules:
         if importlib.util.find_spec(module) is None:
             message = f"{module} is not installed: install dloss with its extra, dloss[{extra}]"
-            raise ModuleNotFoundError(message, name=module)
+            raise ModuleNotFoundError(f"{message}. {note}" if note else message, name=module)

@@ -7,19 +7,24 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-import paddle
 import pytest
 import torch
 
 from benchmarks.zoo import FAULTY
 from dloss.testing import UsageError, assert_gradients, check_gradients
 
-P, F = paddle.nn.functional, torch.nn.functional
+F = torch.nn.functional
 X = np.random.default_rng(0).normal(size=(3, 4)).astype("float32")
 
 
-def tensor(x):
-    return paddle.to_tensor(x, stop_gradient=False)
+@pytest.fixture
+def paddle():
+    return pytest.importorskip("paddle")
+
+
+@pytest.fixture
+def tensor(paddle):
+    return lambda x: paddle.to_tensor(x, stop_gradient=False)
 
 
 def reproduced(finding, fn):
@@ -28,8 +33,8 @@ def reproduced(finding, fn):
     return float(names["grad"][finding.index])
 
 
-def test_paddles_bce_is_wrong_at_zero():
-    fn = P.binary_cross_entropy_with_logits
+def test_paddles_bce_is_wrong_at_zero(paddle, tensor):
+    fn = paddle.nn.functional.binary_cross_entropy_with_logits
     (finding,) = check_gradients(fn, tensor(X), paddle.ones([3, 4])).findings
     assert (finding.input, finding.cause) == ("logit", "wrong at a point")
     assert finding.got == pytest.approx(3 * finding.expected, rel=1e-3)
@@ -38,14 +43,15 @@ def test_paddles_bce_is_wrong_at_zero():
     assert [f.cause for f in found if f.input == "logit"][0] == "wrong at a point"
 
 
-def test_paddles_hsigmoid_is_wrong_beyond_40():
+def test_paddles_hsigmoid_is_wrong_beyond_40(paddle, tensor):
+    fn = paddle.nn.functional.hsigmoid_loss
     args = tensor(X), paddle.to_tensor([0, 1, 1]), 2, tensor(X[:1])
-    found = check_gradients(P.hsigmoid_loss, *args).findings
+    found = check_gradients(fn, *args).findings
     assert [(f.input, f.cause) for f in found] == [
         (n, "wrong in a region") for n in ("input", "weight")
     ]
     assert all(abs(f.inputs["input"] @ f.inputs["weight"].T).max() > 40 for f in found)
-    found = check_gradients(P.hsigmoid_loss, like="hsigmoid_loss").findings
+    found = check_gradients(fn, like="hsigmoid_loss").findings
     assert any(f.case.startswith("tails") and f.got == pytest.approx(40) for f in found), found
 
 
@@ -57,8 +63,8 @@ def test_torchs_kl_target_gradient_is_nan():
     assert [(f.input, f.cause) for f in report.findings] == [("target", "NaN")]
 
 
-def test_paddle_replays_dropout_and_has_second_derivatives():
-    assert_gradients(P.dropout, tensor(X))
+def test_paddle_replays_dropout_and_has_second_derivatives(paddle, tensor):
+    assert_gradients(paddle.nn.functional.dropout, tensor(X))
     assert_gradients(paddle.tanh, tensor(X), order=2)
 
 

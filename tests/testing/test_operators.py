@@ -73,5 +73,6 @@ def test_a_partial_of_a_numpy_operator():
     [("jax", "kl_div"), ("jax", "dropout"), ("paddle", "hsigmoid_loss"), ("paddle", "kl_div")],
 )
 def test_other_front_ends(front, name):
+    pytest.importorskip(front)
     fn = getattr(importlib.import_module(f"dloss.{front}"), name)
     assert_gradients(fn, like=name, strict=True)

@@ -2,7 +2,7 @@
 
 from dloss.extras import require
 
-require("paddle", "paddle")
+require("paddle", "paddle", note="Paddle has no wheel for Python 3.14, or for Linux on Arm")
 
 from dloss.paddle.functional import (
     binary_cross_entropy_with_logits,

@@ -10,7 +10,7 @@ from typing import Any
 from dloss.ops import checks, heads, labels
 from dloss.ops.cross_entropy import formula as cross_entropy
 from dloss.ops.nll import formula as nll
-from dloss.ops.primitives import Array, Namespace, as_index, reduce, unreduce
+from dloss.ops.primitives import Array, Namespace, as_index, is_fixed_at, reduce, unreduce
 from dloss.ops.softmax.formula import log_sum_exp
 
 
@@ -63,7 +63,7 @@ def forward(
     z = heads.project(xp, features, weight, bias)
     y = heads.transform(xp, z, options.logit_scale, options.softcap)
     loss = cross_entropy.forward(xp, y, t, w, options)
-    if options.z_loss:
+    if not is_fixed_at(options.z_loss, 0):
         loss = loss + z_term(xp, y, t, w, options)
     return xp.reshape(loss, (*x.shape[:-1], *weight.shape[1:-1])) if loss.ndim else loss
 
@@ -93,7 +93,7 @@ def backward(
         g = xp.reshape(g, (z.shape[0], *z.shape[2:]))
     by_logits, dt, by_weights = cross_entropy.backward(xp, g, y, t, w, options)
     dy, z_by_weights = by_logits(), lambda: 0.0
-    if options.z_loss:
+    if not is_fixed_at(options.z_loss, 0):
         z_by_logits, z_by_weights = _z_gradients(xp, g, y, t, w, options)
         dy = dy + z_by_logits
     dz = heads.through_transform(xp, dy, z, options.logit_scale, options.softcap)
