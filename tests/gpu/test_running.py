@@ -104,21 +104,12 @@ def test_a_recorded_pass_runs_on_the_current_stream():
     torch.testing.assert_close(got, wanted, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize(
-    "loss",
-    [
-        L.cross_entropy,
-        partial(L.cross_entropy, label_smoothing=0.1),
-        L.nll_loss,
-        lambda x, y, w, **k: L.linear_cross_entropy(x, w.diag(), y, z_loss=0.1, **k),
-    ],
-    ids=["cross entropy", "smoothing", "NLL", "head"],
-)
-def test_a_bad_label_without_upstream_gradient_adds_none(loss):
-    x, w = (torch.rand(s, device=DEVICE, requires_grad=True) for s in ((3, 5), (5,)))
+def test_a_bad_label_without_upstream_gradient_adds_none_to_a_head():
+    x, w = (torch.rand(s, device=DEVICE, requires_grad=True) for s in ((3, 2), (5, 2)))
     g, found = torch.tensor([2.0, 0.0, -3.0], device=DEVICE), []
     for label in 7, -100:
-        value = loss(x, torch.tensor([4, label, 1], device=DEVICE), w, reduction="none")
+        target = torch.tensor([4, label, 1], device=DEVICE)
+        value = L.linear_cross_entropy(x, w, target, reduction="none", z_loss=0.1)
         assert value.isnan().tolist() == [False, label == 7, False]
         found.append(torch.autograd.grad(value, (x, w), g))
     torch.testing.assert_close(*found, rtol=0, atol=0)

@@ -37,6 +37,11 @@ def test_known_value(name):
     known.check_known(front, name)
 
 
+@known.every_masked
+def test_a_masked_bad_label_adds_no_gradient(operator, options):
+    known.check_masked(front, operator, options)
+
+
 @known.every_out_of_range
 def test_index_out_of_range_gives_nan(name):
     value, dx = known.run_out_of_range(front, name)

@@ -74,7 +74,8 @@ def _tile(span: Span, index: Value, rows: Value, COLUMNS: tl.constexpr) -> Tile:
             skew += index[axis] * span[3 + len(index) + axis]
     carry = (skew >> 4) * VECTOR
     first = index[0] * COLUMNS - (skew - carry)
-    end = tl.minimum(span.columns - first, COLUMNS).to(tl.int32)
+    # In Triton 3.7's interpreter, a constant less a tensor would be a constant.
+    end = tl.minimum(-first + span.columns, COLUMNS).to(tl.int32)
     columns, whole, cut = lanes < end, tl.full((1, 1), 1, tl.int1), end < COLUMNS
     if span.ragged is not ABSENT:
         start = tl.maximum(-first, 0).to(tl.int32)

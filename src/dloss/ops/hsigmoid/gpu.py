@@ -115,7 +115,7 @@ def _backward(
         step = i * depth + level
         node = tl.load(steps + step, inside, other=-1)
         change = times(upstream, tl.load(slopes + step, inside, other=0.0))
-        change = tl.where(node >= 0, change, 0.0)
+        change = tl.where(upstream == 0.0, 0.0, tl.where(node >= 0, change, 0.0))
         if dx is not None:
             row = read(cell(weight, node, d), (node >= 0) & (change != 0.0) & (d < width))
             total += (change * row).to(SUM)
