@@ -1,0 +1,122 @@
+"""What the stored files hold, and how each is run, both when it is written and when it is read.
+
+The pickles name the classes here, so those must keep their names.
+"""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import dloss
+import dloss.torch as L
+
+DATA = Path(__file__).parent / "data"
+COUNTS = [40, 1, 9, 2, 17]
+X = 2 * torch.cos(torch.arange(30.0) ** 2).view(6, 5)
+LABELS = torch.tensor([3, 0, -100, 4, 1, 2])
+TOKENS = torch.tensor([[3, 9, 1, 12, 7, 5], [2, 2, 11, 0, 4, 8]])
+
+
+class Holder(torch.nn.Module):
+    """A user's module that keeps dloss's functions as attributes."""
+
+    def __init__(self):
+        super().__init__()
+        self.student, self.teacher = torch.nn.Linear(5, 5), torch.nn.Linear(5, 5)
+        self.tree = dloss.Tree.huffman(COUNTS)
+        self.bce, self.kl, self.nll = L.binary_cross_entropy_with_logits, L.kl_div, L.nll_loss
+        self.ce, self.hsigmoid, self.drop = L.cross_entropy, L.hsigmoid_loss, L.dropout
+        self.linear_ce, self.log_probs = L.linear_cross_entropy, L.linear_log_probs
+        self.distil, self.linear_distil = L.distillation_loss, L.linear_distillation_loss
+
+    def forward(self, x, y):
+        (w, b), (v, c) = self.student.parameters(), self.teacher.parameters()
+        z, t = self.student(x), self.teacher(x)
+        return (
+            self.bce(z, t.sigmoid(), pos_weight=c.exp()),
+            self.kl(z, t.softmax(1), reduction="batchmean"),
+            self.nll(z, y, c.exp()),
+            self.ce(z, y, label_smoothing=0.1, reduction="none"),
+            self.hsigmoid(x, y, w[:4], b[:4], tree=self.tree, clip=1.5),
+            self.drop(z, 0.3, seed=7),
+            self.distil(z, t, divergence="jensen_shannon", temperature=2.0, mask=y >= 0),
+            self.linear_ce(x, w, y, linear_bias=b, softcap=3.0, z_loss=0.1),
+            *self.log_probs(x, w, y, logit_scale=0.5)[:3],
+            self.linear_distil(x, w, x, v, student_bias=b, divergence="reverse_kl"),
+        )
+
+
+class Layers(torch.nn.Module):
+    """Every module of `dloss.torch`."""
+
+    def __init__(self):
+        super().__init__()
+        weight, tree = torch.linspace(0.5, 2, 5), dloss.Tree.huffman(COUNTS)
+        self.drop = L.Dropout(0.25, mode="downscale_in_infer", axis=1).eval()
+        self.soft = torch.nn.ModuleList(
+            [
+                L.BCEWithLogitsLoss(weight, reduction="sum", ignore_index=0, normalize=True),
+                L.KLDivLoss(reduction="batchmean", log_target=True),
+            ]
+        )
+        self.hard = torch.nn.ModuleList(
+            [
+                L.CrossEntropyLoss(weight, label_smoothing=0.1),
+                L.NLLLoss(weight, reduction="none"),
+                L.HSigmoid(5, 5, bias=False),
+                L.HSigmoid(5, tree, reduction="none", clip=1.0),
+                L.HSigmoid(5, tree, sparse=True),
+            ]
+        )
+
+    def forward(self, x, y):
+        x = self.drop(x)
+        return *(f(x, X.relu() / 2) for f in self.soft), *(f(x, y) for f in self.hard)
+
+
+def _with_gradients(values, leaves):
+    total = sum(
+        (v * torch.cos(i + torch.arange(v.numel())).view(v.shape)).sum()
+        for i, v in enumerate(values)
+    )
+    return [a.detach().to_dense() for a in (*values, *torch.autograd.grad(total, leaves))]
+
+
+def _parameters(module):
+    return [p for _, p in sorted(module.named_parameters())]
+
+
+def run(module):
+    """The values, then the gradients of the input and of each parameter."""
+    x = X.clone().requires_grad_()
+    values = module(x, LABELS)
+    values = values if isinstance(values, tuple) else (values,)
+    return _with_gradients(values, [x, *_parameters(module)])
+
+
+def run_tree(tree):
+    weight = np.cos(np.arange(5.0 * tree.num_nodes)).reshape(-1, 5)
+    step = dloss.value_and_grad(dloss.hsigmoid_loss, (0, 2))
+    loss, gradients = step(X.numpy(), LABELS.numpy(), weight, tree=tree)
+    return [loss, *gradients]
+
+
+def run_language_model(model):
+    return _with_gradients([model(TOKENS, labels=TOKENS).loss], _parameters(model))
+
+
+def run_paddle(layer):
+    import paddle
+
+    x = paddle.to_tensor(X.numpy(), stop_gradient=False)
+    loss = layer(x, paddle.to_tensor(LABELS.numpy() % 5)[:, None])
+    return [a.numpy() for a in (loss, *paddle.grad((loss * loss).sum(), [x, *layer.parameters()]))]
+
+
+def run_onnx(path):
+    import onnxruntime
+
+    weight = np.cos(np.arange(20, dtype=np.float32)).reshape(4, 5)
+    feeds = dict(x=X.numpy(), y=LABELS.numpy(), w=weight, g=np.array(-1.5, np.float32))
+    return onnxruntime.InferenceSession(path).run(None, feeds)
