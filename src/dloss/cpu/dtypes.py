@@ -22,6 +22,8 @@ class _BFloat(ir.Type):
 
 def decode(stored: Value, dtype: str) -> Value:
     """Widen half precision to float32, and integers to int64."""
+    if dtype == "bool":  # Any byte but 0 is true: Pillow writes 255.
+        return (stored != 0).to(I64)
     if dtype == "bfloat16":
         return (stored.to(I32, signed=False) << 16).view(F32)
     if dtype == "float16":
