@@ -1,9 +1,11 @@
+import compileall
 import shutil
 from pathlib import Path
 
 import pytest
 
 import dloss
+from dloss.cpu import sources
 from tests.processes import finish, run, start
 
 PROGRAM = """
@@ -62,3 +64,24 @@ def test_an_edit_or_an_upgrade_never_runs_stale_code(install, tmp_path):
         printed = run(PROGRAM, **environment)
         assert printed.endswith("True\n") and printed not in seen
         seen.add(printed)
+
+
+def test_a_zipped_release_names_its_kernels_by_its_own_sources(install, tmp_path):
+    def digest(name):
+        archive = shutil.make_archive(tmp_path / name, "zip", install.parent)
+        program = "import dloss.ops.dropout.cpu as m; print(m.__file__, m._drop.sources.hex())"
+        file, printed = run(program, PYTHONPATH=archive).split()
+        assert file.startswith(archive)
+        return bytes.fromhex(printed)
+
+    assert digest("old") == sources.digest("dloss.ops.dropout.cpu")
+    (install / "cpu/dtypes.py").write_text((install / "cpu/dtypes.py").read_text() + "# new")
+    assert digest("new") != sources.digest("dloss.ops.dropout.cpu")
+
+
+def test_a_release_without_sources_shares_no_kernel(install, tmp_path):
+    compileall.compile_dir(install, quiet=1, legacy=True)
+    for source in install.rglob("*.py"):
+        source.unlink()
+    assert run(PROGRAM, PYTHONPATH=install.parent, DLOSS_CACHE_DIR=tmp_path / "cache") == COMPILED
+    assert not (tmp_path / "cache").exists()

@@ -20,7 +20,7 @@ import llvmlite
 import llvmlite.binding as llvm
 import platformdirs
 
-from dloss.cpu import target
+from dloss.cpu import target, threads
 from dloss.cpu.frames import ENTRY, Variant
 
 _FUNCTION = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
@@ -39,7 +39,8 @@ def directory() -> Path:
 
 @functools.cache
 def _toolchain() -> tuple[Any, ...]:
-    return importlib.metadata.version("numba"), llvmlite.__version__, target.processor()
+    versions = importlib.metadata.version("numba"), llvmlite.__version__
+    return *versions, target.processor(), os.environ.get("NUMBA_OPT")
 
 
 def _read(path: Path) -> bytes | None:
@@ -67,17 +68,27 @@ def load(code: bytes) -> tuple[Any, llvm.ExecutionEngine]:
     return _FUNCTION(engine.get_function_address(ENTRY)), engine
 
 
-def entry(body: Callable[..., None], sources: bytes, variant: Variant) -> Any:
-    """The compiled kernel, as a C function of its frame. `sources` is its module's digest."""
-    with _lock:
-        if (body, variant) not in _loaded:
-            key = repr((sources, _toolchain(), body.__module__, body.__qualname__, variant))
-            path = directory() / f"{hashlib.sha256(key.encode()).hexdigest()[:40]}.kernel"
-            code = _read(path)
-            if code is None:
-                from dloss.cpu.compiler import compile_kernel
+def _code(body: Callable[..., None], sources: bytes | None, variant: Variant) -> bytes:
+    key = repr((sources, _toolchain(), body.__module__, body.__qualname__, variant))
+    path = directory() / f"{hashlib.sha256(key.encode()).hexdigest()[:40]}.kernel"
+    code = _read(path) if sources else None
+    if code is None:
+        from dloss.cpu.compiler import compile_kernel
 
-                code = target.machine().emit_object(compile_kernel(body, variant))
-                _write(path, code)
-            _loaded[body, variant] = load(code)
-        return _loaded[body, variant][0]
+        code = target.machine().emit_object(compile_kernel(body, variant))
+        if sources:
+            _write(path, code)
+    return code
+
+
+def entry(body: Callable[..., None], sources: bytes | None, variant: Variant) -> Any:
+    """The compiled kernel, as a C function of its frame. `sources` is its module's digest."""
+
+    def fetch() -> None:
+        with _lock:
+            if (body, variant) not in _loaded:
+                _loaded[body, variant] = load(_code(body, sources, variant))
+
+    if (body, variant) not in _loaded:
+        threads.run_to_its_end(fetch)  # Numba, stopped halfway, stays broken for the process.
+    return _loaded[body, variant][0]

@@ -10,6 +10,8 @@ from typing import Any
 import llvmlite.binding as llvm
 import numba
 from llvmlite import ir
+from numba.core import config
+from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 
 from dloss.cpu import frames, lowering, target
@@ -106,6 +108,21 @@ def _claiming_tasks(frame: Any) -> Iterator[Value]:
     b.position_at_end(done)
 
 
+@contextmanager
+def _without_debugging() -> Iterator[None]:
+    """These switches are for the user's own code. A kernel can neither run as Python nor be
+    described to a debugger."""
+    with global_compiler_lock:
+        config.reload_config()  # Otherwise the compiler may do so, and undo what is set here.
+        before = config.DISABLE_JIT, config.DEBUGINFO_DEFAULT
+        config.DISABLE_JIT = config.DEBUGINFO_DEFAULT = 0
+        try:
+            yield
+        finally:
+            config.DISABLE_JIT, config.DEBUGINFO_DEFAULT = before
+
+
+@_without_debugging()
 def compile_kernel(body: Callable[..., None], variant: Variant) -> llvm.ModuleRef:
     """An optimised module that defines `void dloss_entry(frame)`."""
     lowering.register_marked()

@@ -136,8 +136,11 @@ def _result_type(function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
         return numba_type(function(*(_from_numba(arg, None) for arg in args)))
 
 
-def _is_ours(args: tuple[Any, ...]) -> bool:
-    return args[0] == types.none or any(isinstance(kind, Traced) for kind in args)
+def _is_ours(function: Callable[..., Any], args: tuple[Any, ...]) -> bool:
+    """Numba's typing rules are global, and None must keep its meaning in everyone else's code."""
+    if function in (_load, _store) and args[0] == types.none:
+        return BUILDER.get(None) is not None
+    return any(isinstance(kind, Traced) for kind in args)
 
 
 def _register(target: Any, function: Callable[..., Any], *patterns: tuple[Any, ...]) -> None:
@@ -147,7 +150,7 @@ def _register(target: Any, function: Callable[..., Any], *patterns: tuple[Any, .
     class Typing(templates.AbstractTemplate):
         def generic(self, args: Any, keywords: Any) -> Any:
             args = tuple(types.unliteral(arg) for arg in args)
-            if keywords or (patterns and not _is_ours(args)):
+            if keywords or (patterns and not _is_ours(function, args)):
                 return None
             return _result_type(function, args)(*args)
 

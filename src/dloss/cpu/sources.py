@@ -1,19 +1,22 @@
 """A digest of all the code that can end up in a module's kernels."""
 
+import contextlib
 import functools
 import hashlib
+import pkgutil
 import re
-from pathlib import Path
 
-_ROOT = Path(__file__).parents[2]
 _IMPORT = re.compile(rb"^\s*from (dloss[\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)
 
 
 @functools.cache
 def _source(module: str) -> bytes:
-    path = _ROOT.joinpath(*module.split("."))
-    files = path.with_suffix(".py"), path / "__init__.py"
-    return b"".join(file.read_bytes() for file in files if file.is_file())
+    """Read through the package's loader, which may have a zip file behind it."""
+    path = module.split(".")[1:]
+    for name in "/".join([*path, "__init__.py"]), "/".join(path) + ".py":
+        with contextlib.suppress(OSError):
+            return pkgutil.get_data("dloss", name) or b""
+    return b""
 
 
 @functools.cache
@@ -26,9 +29,14 @@ def _imports(module: str) -> list[str]:
 
 
 @functools.cache
-def digest(module: str) -> bytes:
-    """Call it while the module is imported: a later edit must not lend its name to older code."""
+def digest(module: str) -> bytes | None:
+    """None if dloss was installed without its sources, as in a frozen program.
+
+    Call it while the module is imported: a later edit must not lend its name to older code.
+    """
     modules = [module, "dloss.cpu.compiler"]
+    if not all(map(_source, modules)):
+        return None
     for each in modules:
         modules += [name for name in _imports(each) if name not in modules and _source(name)]
     return hashlib.sha256(b"\0".join(map(_source, modules))).digest()

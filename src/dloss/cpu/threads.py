@@ -7,6 +7,8 @@ back ends abort on concurrent calls or after a fork.
 
 import ctypes
 import os
+import threading
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -31,6 +33,19 @@ def openmp_team(library: str) -> Any:
         team.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint
         team.restype = None
     return team
+
+
+def run_to_its_end(work: Callable[[], None]) -> None:
+    """A signal such as Ctrl-C raises only in the main thread: it ends the wait, not `work`."""
+    if threading.current_thread() is not threading.main_thread():
+        return work()
+    worker = ThreadPoolExecutor(1, "dloss")
+    try:
+        done = worker.submit(work)
+    except RuntimeError:  # No thread can start, as at interpreter exit.
+        return work()
+    done.result()
+    worker.shutdown()
 
 
 def run(entry: Any, frame: int, threads: int, team: Any, memory: Any) -> None:
