@@ -114,12 +114,12 @@ def _without_debugging() -> Iterator[None]:
     described to a debugger."""
     with global_compiler_lock:
         config.reload_config()  # Otherwise the compiler may do so, and undo what is set here.
-        before = config.DISABLE_JIT, config.DEBUGINFO_DEFAULT
-        config.DISABLE_JIT = config.DEBUGINFO_DEFAULT = 0
+        before = {name: getattr(config, name) for name in ("DISABLE_JIT", "DEBUGINFO_DEFAULT")}
+        vars(config).update(dict.fromkeys(before, 0))
         try:
             yield
         finally:
-            config.DISABLE_JIT, config.DEBUGINFO_DEFAULT = before
+            vars(config).update(before)
 
 
 @_without_debugging()
