@@ -84,6 +84,12 @@ def read(args: Sequence[Any]) -> tuple[list[Any], list[Any]]:
     return words, kinds
 
 
+def flat(array: Any) -> Raw:
+    """A row-major array, as one axis."""
+    (address,), ((dtype, shape, _),) = read((array,))
+    return Raw(address, dtype, (math.prod(shape),), (1,), array)
+
+
 def element(array: Any, index: int) -> Pending:
     """Where an array's element lies that has this index on the first axis, and 0 on any other."""
     (address,), ((dtype, shape, strides),) = read((array,))

@@ -121,6 +121,11 @@ def vectors(task: Task, length: Int) -> Cursor:
 
 
 @traced
+def vectors_between(task: Task, start: Int, stop: Int) -> Cursor:
+    return Cursor((start,), stop, task.lanes)
+
+
+@traced
 def following(task: Task, item: Int) -> Int:
     """The task's next item, or its last one."""
     return at_most(item + 1, task.last - 1)

@@ -2,15 +2,19 @@
 
 Sorting the keys groups the steps by node. So each row of the weight's gradient is summed by one
 thread, in one order, and written once.
+
+Each sample has room for the longest path. Where that is long, the paths are instead packed end to
+end, so that the rest of the room is never touched. Unless they fill it, the last key is then
+~(the number of steps).
 """
 
-import itertools
 import math
 from typing import Any
 
 import numpy as np
 
-from dloss.cpu.cursors import Cursor, Task, filled, following, inside, vectors
+from dloss.cpu.arguments import flat
+from dloss.cpu.cursors import Cursor, Task, filled, following, inside, vectors, vectors_between
 from dloss.cpu.grids import Items
 from dloss.cpu.host import Host
 from dloss.cpu.kernel import kernel
@@ -37,6 +41,7 @@ from dloss.ops.reductions_cpu import finish
 # A gradient is cut into parts with at most 1/64 of its rows and of the steps, unless those are few.
 _PARTS, _FEW = 64, 1024
 _DIGITS = 512  # of the radix sort, whose output streams must fit in the first cache
+_DEEP = 64  # levels past which measuring the paths costs less than padding them
 _AHEAD = 8  # steps between fetching a row and reading it
 
 
@@ -102,46 +107,79 @@ def _loss_and_slope(at: Cursor, z: Value, key: Value, clip: Value | None) -> tup
     return loss, where((key & 1) == 1, -slope, slope)
 
 
+@traced
+def _first(starts: View | None, i: Int, depth: Int) -> Int:
+    """Where sample i's steps begin, and those of the one before it end."""
+    return i * depth if starts is None else starts[i]
+
+
 @kernel(
-    Items(lambda shape: math.prod(shape["keys"]) * shape["x"][1]),
-    integers=("target", "links", "table", "code", "keys"),
+    Items(lambda shape: shape["lengths"][0] * _DEEP),
+    integers=("lengths", "target", "links", "table", "code"),
+)
+def _measure(
+    task: Task, lengths: View, target: View, links: View, table: View, code: View, depth: int,
+    nodes: int, classes: int, ignore: int,
+) -> None:  # fmt: skip
+    """The room that each sample needs, with one step for a fault."""
+    for i in task:
+        kept, bad, place = _start(target[i], links, nodes, classes, ignore)
+        live, length = kept and not bad, 1 if bad else 0
+        while live and length < depth:
+            node, _, place = _step(place, i, length, links, table, code)
+            live, length = 0 <= node < nodes, length + (node >= 0)
+        lengths[i] = length
+
+
+@kernel(
+    Items(lambda shape: min(shape["keys"][0], shape["x"][0] * _DEEP) * shape["x"][1]),
+    integers=("target", "links", "table", "code", "starts", "keys"),
 )
 def _forward(
     task: Task, x: View, target: View, weight: View, bias: View, links: View, table: View,
-    code: View, out: View, keys: View, slopes: View, width: int, depth: int, nodes: int,
-    classes: int, ignore: int, clip: Value, sample_shift: int, node_shift: int,
+    code: View, out: View, starts: View, keys: View, slopes: View, width: int, depth: int,
+    nodes: int, classes: int, ignore: int, clip: Value, sample_shift: int, node_shift: int,
 ) -> None:  # fmt: skip
     total, count, faults = new_row_total(task), 0, 0
     for i in task:
         kept, bad, place = _start(target[i], links, nodes, classes, ignore)
         live = kept and not bad
-        for level in range(depth):
+        first, stop = _first(starts, i, depth), _first(starts, i + 1, depth)
+        for level in range(stop - first):
             key = -1
             if live:
                 node, bit, place = _step(place, i, level, links, table, code)
                 live, bad = 0 <= node < nodes, node >= nodes
                 if live:
                     key = node << node_shift | i << sample_shift | level << 1 | bit
-            keys[i, level] = key
-            slopes[i, level] = 0.0
+            keys[first + level] = key
+            slopes[first + level] = 0.0
         if bad:  # A first step whose logit is NaN spreads to the loss and the gradients.
-            keys[i, 0], slopes[i, 0] = i << sample_shift, math.nan
+            keys[first], slopes[first] = i << sample_shift, math.nan
         count, faults = count + kept, faults + bad
     for i in task:
-        for level in range(depth):
-            node, soon = keys[i, level] >> node_shift, keys[following(task, i), level] >> node_shift
+        first, stop = _first(starts, i, depth), _first(starts, i + 1, depth)
+        ahead = _first(starts, following(task, i), depth) - first
+        last = _first(starts, following(task, i) + 1, depth) - 1
+        for k in range(first, stop):
+            node, soon = keys[k] >> node_shift, keys[min(k + ahead, last)] >> node_shift
             if node >= 0:
                 prefetch(bias, soon)
                 z = dot(task, x, i, weight, node, width, max(soon, 0))
-                slopes[i, level] += plus_bias(z, bias[node])
-        path, losses = vectors(task, depth), new_sum(task)
+                slopes[k] += plus_bias(z, bias[node])
+        path, losses = vectors_between(task, first, stop), new_sum(task)
         for at in path:
-            terms, slopes[i, at] = _loss_and_slope(at, slopes[i, at], keys[i, at], clip)
+            terms, slopes[at] = _loss_and_slope(at, slopes[at], keys[at], clip)
             losses += terms
         loss = row_sum(path, losses)
         out[i] = loss
         total += loss
     report(task, total, count, faults)
+
+
+@traced
+def _slope(slopes: View, starts: View | None, i: Int, level: Int) -> Value:
+    return slopes[i, level] if starts is None else slopes[starts[i] + level]
 
 
 @loop
@@ -162,11 +200,12 @@ def _batch_sum(
     Items(
         lambda shape: shape["keys"][0] * shape["source"][1] + math.prod(shape.get("out", ())), 64
     ),
-    integers=("parts", "keys"),
+    integers=("parts", "keys", "starts"),
 )
 def _backward(
-    task: Task, parts: View, keys: View, slopes: View, g: View, dz: View, source: View, out: View,
-    dbias: View, width: int, sample_shift: int, node_shift: int, by_node: int, scale: Value,
+    task: Task, parts: View, keys: View, starts: View, slopes: View, g: View, dz: View,
+    source: View, out: View, dbias: View, width: int, sample_shift: int, node_shift: int,
+    by_node: int, scale: Value,
 ) -> None:  # fmt: skip
     """Each row of `out` sums dz times a row of `source` over its steps, whose keys adjoin.
 
@@ -179,7 +218,7 @@ def _backward(
         stop, end = parts[part, 2], parts[part, 3]
         for k in range(stop, end):
             i, level = keys[k] >> sample_shift & samples, keys[k] >> 1 & levels
-            dz[k] = g[i] * scale * slopes[i, level]
+            dz[k] = g[i] * scale * _slope(slopes, starts, i, level)
         for row in range(parts[part, 0], parts[part, 1]):
             start, total = stop, new_row_total(task)
             while stop < end and keys[stop] >> own_shift & own_mask == row:
@@ -205,12 +244,22 @@ def _shifts(keys: Array) -> tuple[int, int]:
     return 1 + depth.bit_length(), 1 + depth.bit_length() + samples.bit_length()
 
 
+def _is_packed(keys: Array) -> bool:
+    return keys.shape[0] > 0 and keys.shape[1] > _DEEP
+
+
 def forward(host: Host, arrays: Arrays, results: Arrays, options: Options) -> Any:
-    (x, _, weight, _, links, _, _), (loss, keys, slopes, share) = arrays, results
+    (x, target, weight, _, links, table, code), (loss, keys, slopes, share) = arrays, results
     nodes = weight.shape[0] if links is None else links.shape[0] - options.classes
+    sizes, starts = (keys.shape[1], nodes, options.classes, options.ignore_index), None
+    if _is_packed(keys):
+        room, starts = host.numpy(keys), np.zeros(x.shape[0] + 1, np.int64)
+        _measure(host, starts[1:], target, links, table, code, *sizes)
+        np.cumsum(starts, out=starts)
+        room[-1, -1] = ~starts[-1]
     totals = _forward(
-        host, *arrays, loss if options.reduction == "none" else None, keys, slopes, x.shape[1],
-        keys.shape[1], nodes, options.classes, options.ignore_index, options.clip, *_shifts(keys),
+        host, *arrays, loss if options.reduction == "none" else None, starts, flat(keys),
+        flat(slopes), x.shape[1], *sizes, options.clip, *_shifts(keys),
     )  # fmt: skip
     divisor = None if options.reduction == "mean" else 1
     return finish(host, totals, None if options.reduction == "none" else loss, share, divisor)
@@ -250,13 +299,11 @@ def _parts(cuts: np.ndarray, starts: np.ndarray) -> np.ndarray:
     return np.stack([cuts[:-1], cuts[1:], starts[:-1], starts[1:]], axis=1)
 
 
-def _parts_by_sample(live: np.ndarray) -> np.ndarray:
-    samples = len(live)
-    if live.size < _FEW:
-        return np.array([[0, samples, 0, np.count_nonzero(live)]])
+def _parts_by_sample(owners: np.ndarray, samples: int) -> np.ndarray:
+    if len(owners) + samples < _FEW:
+        return np.array([[0, samples, 0, len(owners)]])
     cuts = np.arange(_PARTS + 1) * samples // _PARTS
-    steps = (np.count_nonzero(live[a:b]) for a, b in itertools.pairwise(cuts))
-    return _parts(cuts, np.cumsum([0, *steps]))
+    return _parts(cuts, np.searchsorted(owners, cuts))
 
 
 def _parts_by_node(keys: np.ndarray, node_shift: int, rows: int) -> np.ndarray:
@@ -271,13 +318,18 @@ def backward(
     host: Host, g: Array, arrays: Arrays, saved: Arrays, gradients: Arrays, options: Options
 ) -> None:
     (x, _, weight, bias, *_), (dx, _, dweight, dbias, *_) = arrays, gradients
-    keys, slopes, scale = host.numpy(saved[0]), saved[1], host.number(saved[2])
-    _, node_shift = shifts = _shifts(keys)
-    live = keys >= 0
-    keys = keys[live]
-    given = slopes, g, np.empty(len(keys), dtype_of(slopes))
+    keys, slopes, scale = host.numpy(saved[0]).reshape(-1), saved[1], host.number(saved[2])
+    sample_shift, node_shift = shifts = _shifts(saved[0])
+    packed, samples, starts = _is_packed(saved[0]), x.shape[0], None
+    if packed and keys[-1] < 0:
+        keys = keys[: ~keys[-1]]
+    keys = keys[keys >= 0]
+    owners = (keys & (1 << node_shift) - 1) >> sample_shift
+    if packed:
+        starts, slopes = np.searchsorted(owners, np.arange(samples)), host.numpy(slopes).ravel()
+    given = starts, slopes, g, np.empty(len(keys), dtype_of(slopes))
     if dx is not None:
-        parts = _parts_by_sample(live)
+        parts = _parts_by_sample(owners, samples)
         _backward(host, parts, keys, *given, weight, dx, None, x.shape[1], *shifts, 0, scale)
     if dweight is None and dbias is None:
         return
