@@ -1,3 +1,4 @@
+import collections
 import heapq
 import pickle
 
@@ -29,6 +30,16 @@ def test_huffman_trees_are_optimal_and_survive_every_round_trip(counts):
     copies = Tree.from_paths(*tree.paths()), Tree.from_array(tree.to_array())
     for copy in *copies, pickle.loads(pickle.dumps(tree)):
         assert listed(copy) == listed(tree)
+
+
+def test_counts_and_paths_may_be_any_iterable():
+    counter, wanted = collections.Counter("abracadabra"), listed(Tree.huffman([5, 2, 2, 1, 1]))
+    for counts in counter.values(), (counter[c] for c in counter), map(counter.get, counter):
+        assert listed(Tree.huffman(counts)) == wanted
+    assert listed(Tree.from_paths(*map(iter, wanted))) == wanted
+    for unordered in counter, {5, 2, 1}:
+        with pytest.raises(TypeError, match="in the order of the labels"):
+            Tree.huffman(unordered)
 
 
 def test_classes_that_never_occur_stay_shallow():

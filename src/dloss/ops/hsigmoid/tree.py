@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Mapping, Sequence, Set
+from typing import Any
+
 import numpy as np
 from numpy.typing import ArrayLike
 
 from dloss.ops import checks
+from dloss.ops.errors import BadType, BadValue
 
 _FORMAT = 1
 # A tree has an entry for every node number up to its largest.
@@ -38,28 +42,33 @@ class Tree:
         return cls(num_classes)
 
     @classmethod
-    def huffman(cls, counts: ArrayLike) -> Tree:
+    def huffman(cls, counts: ArrayLike | Iterable[float]) -> Tree:
         """The tree with the shortest mean path, given how often each class occurs."""
-        counts = np.asarray(counts)
+        if isinstance(counts, (Mapping, Set)):  # They would give their keys, or no order.
+            raise BadType(
+                f"counts is a {type(counts).__name__}; give one count for each class, in the "
+                "order of the labels, such as a Counter's .values()"
+            )
+        counts = _as_array(counts)
         if counts.dtype.kind not in "iuf":
-            raise TypeError(f"counts must be numbers, got dtype {counts.dtype}")
+            raise BadType(f"counts must be numbers, got dtype {counts.dtype}")
         if counts.ndim != 1 or len(counts) < 2:
-            raise ValueError(f"counts has shape {counts.shape}; expected [C] with C >= 2")
+            raise BadValue(f"counts has shape {counts.shape}; expected [C] with C >= 2")
         for c in np.flatnonzero(~(np.isfinite(counts) & (counts >= 0)))[:1]:
-            raise ValueError(f"counts[{c}] is {counts[c]}; counts must be finite and not negative")
+            raise BadValue(f"counts[{c}] is {counts[c]}; counts must be finite and not negative")
         return cls(len(counts), _huffman_links(counts))
 
     @classmethod
-    def from_paths(cls, table: ArrayLike, code: ArrayLike) -> Tree:
+    def from_paths(cls, table: ArrayLike | Iterable[Any], code: ArrayLike | Iterable[Any]) -> Tree:
         """Row c lists class c's nodes from the root down, and the bit that it takes at each.
 
         A path ends at its first negative node, and any nonzero code is bit 1.
         """
-        table, code = np.asarray(table), np.asarray(code)
+        table, code = _as_array(table), _as_array(code)
         checks.check_array("table", table, checks.INDICES)
         checks.check_array("code", code, ("bool", *checks.INDICES))
         if table.ndim != 2 or len(table) < 2:
-            raise ValueError(f"table has shape {table.shape}; expected [C, L] with C >= 2")
+            raise BadValue(f"table has shape {table.shape}; expected [C, L] with C >= 2")
         checks.check_shape("code", code, table.shape, "the shape of table")
         return cls(len(table), _links_of_paths(table.astype(np.int64), code != 0))
 
@@ -84,7 +93,7 @@ class Tree:
         stored = np.array(stored)
         checks.check_array("a stored tree", stored, ("int64",))
         if stored.ndim != 1 or len(stored) < 2 or stored[0] != _FORMAT:
-            raise ValueError(
+            raise BadValue(
                 f"a stored tree is a vector that begins with its format, {_FORMAT}; "
                 f"got shape {stored.shape}, beginning {stored.ravel()[:1].tolist()}"
             )
@@ -104,6 +113,19 @@ def all_links(tree: Tree) -> np.ndarray:
     if tree.links is not None:
         return tree.links
     return np.arange(-1, tree.num_nodes + tree.num_classes - 1)
+
+
+def full_array(tree: Tree) -> np.ndarray:
+    """`tree.to_array()`, spelled out so that its length does not depend on the tree's shape."""
+    return np.concatenate([[_FORMAT, tree.num_classes], all_links(tree)], dtype=np.int64)
+
+
+def _as_array(values: Any) -> np.ndarray:
+    """NumPy would take a generator or a dict's values for one object."""
+    if hasattr(values, "__array__"):
+        return np.asarray(values.cpu() if hasattr(values, "is_cuda") else values)
+    is_lazy = isinstance(values, Iterable) and not isinstance(values, Sequence)
+    return np.asarray(list(values) if is_lazy else values)
 
 
 def _huffman_links(counts: np.ndarray) -> np.ndarray:
@@ -133,44 +155,40 @@ def _links_of_paths(table: np.ndarray, bit: np.ndarray) -> np.ndarray:
     live = np.logical_and.accumulate(table >= 0, axis=1)
     lengths = live.sum(1)
     for c in np.flatnonzero(lengths == 0)[:1]:
-        raise ValueError(f"the path of class {c} is empty, so it is a prefix of every other")
+        raise BadValue(f"the path of class {c} is empty, so it is a prefix of every other")
     owner, level = np.nonzero(live)
     node, steps = table[live], (2 * table + bit)[live]
     # Sparse numbering is allowed, but not a number that would make a huge array of a small tree.
     limit = min(_MOST_NODES, max(2 * len(node), 2**20))
     for k in np.flatnonzero(node >= limit)[:1]:
-        raise ValueError(f"node {node[k]} of class {owner[k]} is out of range: 0 to {limit - 1}")
+        raise BadValue(f"node {node[k]} of class {owner[k]} is out of range: 0 to {limit - 1}")
     for c in np.flatnonzero(table[:, 0] != table[0, 0])[:1]:
-        raise ValueError(f"class {c} starts at node {table[c, 0]}, but the root is {table[0, 0]}")
+        raise BadValue(f"class {c} starts at node {table[c, 0]}, but the root is {table[0, 0]}")
 
     above = np.where(level == 0, -1, np.roll(steps, 1))
     links = np.full(node.max() + 1, -1)
     links[node] = above
     for k in np.flatnonzero(links[node] != above)[:1]:
-        raise ValueError(
-            f"node {node[k]} of class {owner[k]} has two places: the paths are no tree"
-        )
+        raise BadValue(f"node {node[k]} of class {owner[k]} has two places: the paths are no tree")
     leaves = steps[np.cumsum(lengths) - 1]
     ends_at = np.full(2 * len(links), -1)
     ends_at[leaves] = np.arange(len(leaves))
     for c in np.flatnonzero(ends_at[leaves] != np.arange(len(leaves)))[:1]:
-        raise ValueError(f"classes {c} and {ends_at[leaves[c]]} have duplicate paths")
+        raise BadValue(f"classes {c} and {ends_at[leaves[c]]} have duplicate paths")
     for k in np.flatnonzero((level > 0) & (ends_at[above] >= 0))[:1]:
-        raise ValueError(f"the path of class {ends_at[above[k]]} is a prefix of class {owner[k]}'s")
+        raise BadValue(f"the path of class {ends_at[above[k]]} is a prefix of class {owner[k]}'s")
     return np.concatenate([links, leaves])
 
 
 def _checked_depth(links: np.ndarray, nodes: int) -> int:
     """The longest path, if the links make one tree."""
     if nodes < 1:
-        raise ValueError(
-            f"a tree of {len(links) - nodes} classes needs more than {len(links)} links"
-        )
+        raise BadValue(f"a tree of {len(links) - nodes} classes needs more than {len(links)} links")
     least = np.where(np.arange(len(links)) < nodes, -1, 0)
     for k in np.flatnonzero((links < least) | (links >= 2 * nodes))[:1]:
-        raise ValueError(f"link {k} names node {links[k] >> 1}, out of range: 0 to {nodes - 1}")
+        raise BadValue(f"link {k} names node {links[k] >> 1}, out of range: 0 to {nodes - 1}")
     for link in np.flatnonzero(np.bincount(links[links >= 0]) > 1)[:1]:
-        raise ValueError(f"node {link >> 1} has two different children under bit {link & 1}")
+        raise BadValue(f"node {link >> 1} has two different children under bit {link & 1}")
     # Each round doubles the distance that `top` has climbed.
     top, depth = np.where(links < 0, np.arange(len(links)), links >> 1), (links >= 0).astype(int)
     for _ in range(nodes.bit_length()):
@@ -178,7 +196,7 @@ def _checked_depth(links: np.ndarray, nodes: int) -> int:
             break
         top, depth = top[top], depth + depth[top]
     if (links[top] >= 0).any():
-        raise ValueError("the tree's nodes form a cycle")
+        raise BadValue("the tree's nodes form a cycle")
     if (top[nodes:] != top[-1]).any():
-        raise ValueError("the tree's classes have different roots")
+        raise BadValue("the tree's classes have different roots")
     return int(depth[nodes:].max())
