@@ -8,6 +8,7 @@ import dloss
 import dloss.torch as L
 from dloss import Tree
 from dloss.ops.hsigmoid.search_cpu import search
+from dloss.torch import topk
 from dloss.torch.host import HOST
 from tests.torch.calls import assert_same, results, upstream
 
@@ -15,7 +16,7 @@ TREES = {
     "two": Tree.complete(2),
     "complete": Tree.complete(37),
     "Huffman": Tree.huffman(1 / np.arange(1, 51)),
-    "chain": Tree.huffman(2.0 ** np.arange(40)),
+    "chain": Tree.huffman(2.0 ** np.arange(70)),  # deep enough for its paths to be packed
 }
 every_tree = pytest.mark.parametrize("tree", TREES.values(), ids=TREES)
 
@@ -42,9 +43,9 @@ def test_log_prob_is_every_classes_loss_and_sums_to_one(tree, options):
 
 
 @every_tree
-@pytest.mark.parametrize("bias", [True, False])
-def test_topk_is_exact(tree, bias):
-    head, x = layer(tree, bias=bias)
+@pytest.mark.parametrize("options", [{}, dict(bias=False, sparse=True)], ids=str)
+def test_topk_is_exact(tree, options):
+    head, x = layer(tree, **options)  # A sparse layer searches for any k.
     for k in 1, 2, min(5, tree.num_classes), tree.num_classes:
         found, wanted = head.topk(x, k), head.log_prob(x).topk(k)
         assert torch.equal(found.indices, wanted.indices)
@@ -54,13 +55,83 @@ def test_topk_is_exact(tree, bias):
         head.topk(x, tree.num_classes + 1)
 
 
+@pytest.mark.parametrize("sparse", [False, True])
+def test_topk_has_the_derivatives_of_log_prob(sparse, monkeypatch):
+    monkeypatch.setattr(topk, "_CHUNK", 1)  # 49 × 7 weights: 8 rows a chunk, then one
+    (head, x), seen = layer(TREES["Huffman"], sparse=sparse), []
+    head.weight.register_hook(seen.append)
+    inputs = [x, *head.parameters()]
+
+    def derivatives(best):
+        values = best(x).values
+        first = torch.autograd.grad(values, inputs, upstream(values))
+        (dx,) = torch.autograd.grad(best(x).values.sum(), x, create_graph=True)
+        return first, torch.autograd.grad(dx.square().sum(), inputs)
+
+    first, second = derivatives(lambda x: head.topk(x, 6))
+    assert first[1].is_sparse == sparse and len(seen) == 2
+    wanted = derivatives(lambda x: head.log_prob(x).topk(6))
+    assert_same([a.to_dense() for a in (*first, *second)], wanted)
+
+
+def test_topk_holds_no_copy_of_the_input_for_each_class():
+    head, x, saved = L.HSigmoid(64, 4096), torch.ones(16, 64), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda a: saved.append(a) or a, lambda a: a):
+        head.topk(x, 200)
+    assert sum(a.numel() for a in saved if not a.requires_grad) == 16 * (64 + 200)
+
+
+def test_topk_adds_up_a_long_path_without_losing_its_small_turns():
+    classes = 1000
+    head = L.HSigmoid(1, Tree.huffman(2.0 ** np.arange(classes)), bias=False, sparse=True)
+    table, code = head.tree.paths()
+    with torch.no_grad():  # The turns to class 0 cost 30, then each less than half its last bit.
+        head.weight[table[0], 0] = 14 * (2.0 * torch.from_numpy(code[0]) - 1)
+        head.weight[table[0, 0]] *= -30 / 14
+    values, indices = head.topk(torch.ones(1, 1), classes)
+    true = 30 + (classes - 2) * np.log1p(np.exp(-14))
+    assert values[indices == 0].item() == pytest.approx(-true, rel=2e-7)
+
+
 def test_topk_in_a_tree_with_missing_children_and_with_nan():
-    head, x = layer(
-        Tree.from_paths([[3, 1, -1], [3, 0, 2], [3, 0, 2]], [[0, 1, 0], [1, 1, 0], [1] * 3])
-    )
+    table, code = [[3, 1, -1], [3, 0, 2], [3, 0, 2]], [[0, 1, 0], [1, 1, 0], [1] * 3]
+    head, x = layer(Tree.from_paths(table, code), sparse=True)
     assert torch.equal(head.topk(x, 3).indices, head.log_prob(x).topk(3).indices)
     found = head.topk(x * torch.nan, 3)
     assert found.values.isnan().all() and found.indices.sort().values.eq(torch.arange(3)).all()
+
+
+def test_topk_gives_an_impossible_class_minus_infinity():
+    head = L.HSigmoid(1, 2, bias=False, sparse=True)
+    torch.nn.init.ones_(head.weight)
+    values, indices = head.topk(torch.tensor([[torch.inf]]), 2)
+    assert values.tolist() == [[0, -torch.inf]] and indices.tolist() == [[1, 0]]
+
+
+@pytest.mark.parametrize("shape", [(), (3, 3), (1, 3, 3), (2, 0)])
+def test_any_axes_may_come_before_the_features(shape):
+    head, x = layer(TREES["Huffman"])
+    rows = x[: int(np.prod(shape))]
+    labels = torch.tensor([4, -100, 49, 0, 7, 7, 30, 2, 11])[: len(rows)]
+    shaped = rows.view(*shape, 7)
+    for call, last in (
+        (lambda x: head(x, labels.view(x.shape[:-1])), ()),
+        (head.log_prob, (50,)),
+        (lambda x: head.topk(x, 3).values, (3,)),
+    ):
+        assert call(shaped).shape == (*shape, *last)
+        if len(rows):
+            flat = [lambda *_, a=a, f=call: f(a * 1).flatten() for a in (shaped, rows)]
+            assert_same(*(results(f, [x, head.weight], retain_graph=True) for f in flat), 0)
+    assert torch.equal(head.topk(shaped, 3).indices.view(-1, 3), head.topk(rows, 3).indices)
+
+
+def test_shapes_that_do_not_fit_are_refused():
+    head, x = L.HSigmoid(7, 5), torch.ones(2, 3, 7)
+    with pytest.raises(ValueError, match=r"target has shape \(3, 2\); expected \(2, 3\)"):
+        head(x, torch.zeros(3, 2, dtype=torch.int64))
+    with pytest.raises(ValueError, match=r"input has shape \(2, 7, 3\); expected \[..., 7\]"):
+        head.log_prob(x.mT)
 
 
 def test_topk_visits_few_nodes_of_a_trained_layer():

@@ -4,15 +4,18 @@ import math
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from dloss.backends import choice
 from dloss.ops import checks
+from dloss.ops.errors import BadValue
 from dloss.ops.hsigmoid import check_layer, predict
 from dloss.ops.hsigmoid.tree import Tree
 from dloss.torch import functional, routes
 from dloss.torch import namespace as xp
-from dloss.torch.host import HOST
+from dloss.torch.topk import searched
+from dloss.torch.tree_module import TreeModule
+from dloss.torch.tree_tracing import tree_for
 from dloss.torch.trees import links_on
 
 
@@ -21,11 +24,12 @@ class TopK(NamedTuple):
     indices: Tensor
 
 
-class HSigmoid(nn.Module):
+class HSigmoid(TreeModule):
     """In place of a linear layer and cross entropy, at a cost of log(classes) for each sample.
 
-    Give it a number of classes or a `dloss.Tree`. Calling it with features [N, in_features] and
-    labels [N] gives the loss; see `hsigmoid_loss`. The tree is part of the state dict.
+    Give it a number of classes or a `dloss.Tree`. Calling it with features [..., in_features] and
+    labels [...] gives the loss; see `hsigmoid_loss`. The tree is a buffer, so it goes wherever the
+    weights go.
     """
 
     def __init__(
@@ -48,20 +52,21 @@ class HSigmoid(nn.Module):
         elif tree is None and num_classes is not None and not isinstance(num_classes, Tree):
             tree = Tree.complete(num_classes)
         if not isinstance(tree, Tree) or num_classes not in (None, tree.num_classes):
-            raise ValueError(f"give num_classes or a dloss.Tree; got {num_classes!r} and {tree!r}")
-        self.in_features, self.tree = checks.check_integer("in_features", in_features, 1), tree
+            raise BadValue(f"give num_classes or a dloss.Tree; got {num_classes!r} and {tree!r}")
+        self.in_features = checks.check_integer("in_features", in_features, 1)
         self.reduction = checks.check_choice("reduction", reduction, checks.REDUCTIONS)
         self.ignore_index, self.clip, self.sparse = ignore_index, clip, sparse
         shape = tree.num_nodes, in_features
         self.weight = nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
         self.bias = nn.Parameter(self.weight.new_empty(shape[0])) if bias else None
+        self._hold(tree, device)
         self.reset_parameters()
         if sparse and type(self) is HSigmoid:
             self.__class__ = SparseHSigmoid
 
     @property
     def num_classes(self) -> int:
-        return self.tree.num_classes
+        return self._tree.num_classes
 
     def reset_parameters(self) -> None:
         bound = 1 / math.sqrt(self.in_features)
@@ -69,72 +74,110 @@ class HSigmoid(nn.Module):
         if self.bias is not None:
             nn.init.zeros_(self.bias)
 
-    def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        return self._loss(input, target, self.ignore_index, self.reduction)
+    def _state(self) -> tuple[Tensor, Tensor | None, Tensor, str]:
+        return self.weight, self.bias, self._extra_state, self._tree_name
 
-    def _loss(self, input: Tensor, target: Tensor, ignore_index: int, reduction: str) -> Tensor:
-        return functional.hsigmoid_loss(
-            input,
-            target,
-            self.weight,
-            self.bias,
-            tree=self.tree,
-            ignore_index=ignore_index,
-            reduction=reduction,
-            clip=self.clip,
-            sparse=self.sparse,
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        # Stay whole in an FX graph, as PyTorch's modules do, unless the hooks are in it already.
+        if isinstance(input, fx.Proxy) and not (self._forward_hooks or self._forward_pre_hooks):
+            tracer: Any = input.tracer
+            if path := tracer.path_of_module(self):
+                return tracer.create_proxy("call_module", path, (input, target), {})
+        loss = (
+            _loss_outside_graph if self.sparse and torch.compiler.is_dynamo_compiling() else _loss
         )
+        options = self.ignore_index, self.reduction, self.clip, self.sparse
+        return loss(input, target, *self._state(), *options)
 
     def log_prob(self, input: Tensor) -> Tensor:
-        """The log-probability of every class, [N, classes]. Its gradients are dense."""
-        dtype = getattr(torch, check_layer(input, self.weight, self.bias, self.tree))
-        work = torch.promote_types(dtype, torch.float32)
-        bias = None if self.bias is None else self.bias.to(work)
-        logits = nn.functional.linear(input.to(work), self.weight.to(work), bias).to(work)
-        links = links_on(self.tree, input)
-        return predict.log_prob(xp, logits, links, self.tree, self.clip).to(dtype)
+        """The log-probability of every class, [..., classes]. Its gradients are dense."""
+        return _log_prob(input, *self._state(), self.clip)
 
     def topk(self, input: Tensor, k: int) -> TopK:
-        """The `k` likeliest classes and their log-probabilities, each [N, k], best first.
+        """The `k` likeliest classes and their log-probabilities, each [..., k], best first.
 
         On the CPU it searches the tree, and skips each branch that cannot hold one of them.
         """
-        check_layer(input, self.weight, self.bias, self.tree)
-        k = checks.check_integer("k", k, 0, self.num_classes)
-        arrays = input, self.weight, self.bias
-        if choice.name == "formula" or not routes.is_everyday(arrays):
-            return TopK(*self.log_prob(input).topk(k))
-        from dloss.ops.hsigmoid.search_cpu import search
-
-        indices = search(HOST, *arrays, self.tree, k, self.clip).classes
-        losses = self._loss(input.repeat_interleave(k, 0), indices.flatten(), -1, "none")
-        return TopK(-losses.view(indices.shape), indices)
-
-    def get_extra_state(self) -> Tensor:
-        return torch.from_numpy(self.tree.to_array())
-
-    def set_extra_state(self, state: Tensor) -> None:
-        self.tree = self._stored_tree(state)
-
-    def _stored_tree(self, state: Tensor) -> Tree:
-        tree = Tree.from_array(state.numpy(force=True))
-        if (tree.num_classes, tree.num_nodes) != (self.num_classes, self.tree.num_nodes):
-            raise ValueError(
-                f"the state dict holds {tree}, but this layer was made for {self.tree}"
-            )
-        return tree
-
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        state, prefix = args[:2]
-        if (stored := state.get(f"{prefix}_extra_state")) is not None:
-            self._stored_tree(stored)  # Refuse a bad tree before any weight is overwritten.
-        super()._load_from_state_dict(*args, **kwargs)
+        return _topk(input, k, *self._state(), self.clip, self.sparse)
 
     def extra_repr(self) -> str:
-        return (
-            f"{self.in_features}, {self.tree}, bias={self.bias is not None}, sparse={self.sparse}"
-        )
+        tree = self._readable_tree() or "no valid tree"
+        return f"{self.in_features}, {tree}, bias={self.bias is not None}, sparse={self.sparse}"
 
 
 class SparseHSigmoid(HSigmoid, nn.EmbeddingBag):  # type: ignore[misc]
     """DistributedDataParallel takes sparse gradients only from what it knows as an embedding."""
+
+
+def _rows(input: Tensor, weight: Tensor) -> Tensor:
+    checks.check_array("input", input, checks.FLOATS)
+    if not input.ndim or input.shape[-1] != weight.shape[-1]:
+        raise BadValue(f"input has shape {tuple(input.shape)}; expected [..., {weight.shape[-1]}]")
+    return input if input.ndim == 2 else input.reshape(-1, input.shape[-1])
+
+
+@fx.wrap
+def _loss(
+    input: Tensor, target: Tensor, weight: Tensor, bias: Tensor | None, stored: Tensor, name: str,
+    ignore_index: int, reduction: str, clip: float | None, sparse: bool,
+) -> Tensor:  # fmt: skip
+    x, labels = _rows(input, weight), target
+    if x is not input:
+        checks.check_array("target", target, checks.INDICES)
+        checks.check_shape(
+            "target", target, input.shape[:-1], "the shape of input without features"
+        )
+        labels = target.reshape(-1)
+    loss = functional.hsigmoid_loss(
+        x, labels, weight, bias, tree=tree_for(stored, name, x), ignore_index=ignore_index,
+        reduction=reduction, clip=clip, sparse=sparse,
+    )  # fmt: skip
+    return loss if x is input or reduction != "none" else loss.reshape(target.shape)
+
+
+_loss_outside_graph = torch._disable_dynamo(_loss)  # A graph cannot hold a sparse gradient.
+
+
+def _all_classes(
+    x: Tensor, weight: Tensor, bias: Tensor | None, tree: Tree, clip: float | None
+) -> Tensor:
+    """Log-probabilities in float32 or wider."""
+    work = getattr(torch, checks.work_dtype(x, weight, bias))
+    bias = None if bias is None else bias.to(work)
+    logits = nn.functional.linear(x.to(work), weight.to(work), bias).to(work)
+    return predict.log_prob(xp, logits, links_on(tree, x), tree, clip)
+
+
+@fx.wrap
+def _log_prob(
+    input: Tensor, weight: Tensor, bias: Tensor | None, stored: Tensor, name: str,
+    clip: float | None,
+) -> Tensor:  # fmt: skip
+    x = _rows(input, weight)
+    tree = tree_for(stored, name, x)
+    dtype = getattr(torch, check_layer(x, weight, bias, tree))
+    values = _all_classes(x, weight, bias, tree, clip).to(dtype)
+    return values.reshape(*input.shape[:-1], tree.num_classes)
+
+
+@fx.wrap
+def _topk(
+    input: Tensor, k: int, weight: Tensor, bias: Tensor | None, stored: Tensor, name: str,
+    clip: float | None, sparse: bool,
+) -> TopK:  # fmt: skip
+    x = _rows(input, weight)
+    tree = tree_for(stored, name, x)
+    dtype = getattr(torch, check_layer(x, weight, bias, tree))
+    k = checks.check_integer("k", k, 0, tree.num_classes)
+    if choice.name == "formula" or not routes.is_everyday((x, weight, bias)):
+        values, indices = _all_classes(x, weight, bias, tree, clip).topk(k)
+    elif sparse or k * tree.num_classes.bit_length() < tree.num_classes:
+        values, indices = searched(x, weight, bias, tree, k, clip=clip, sparse=sparse)
+    else:  # The k paths would have more steps than the tree has nodes.
+        with torch.autocast("cpu", enabled=False):  # as exact as the search
+            values, indices = _all_classes(x, weight, bias, tree, clip).topk(k)
+    shape, values = (
+        (*input.shape[:-1], k),
+        values if routes.autocasts(x.device.type) else values.to(dtype),
+    )
+    return TopK(values.reshape(shape), indices.reshape(shape))

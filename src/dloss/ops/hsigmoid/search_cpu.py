@@ -14,8 +14,8 @@ from dloss.cpu.cursors import Task
 from dloss.cpu.grids import Items
 from dloss.cpu.host import Host
 from dloss.cpu.kernel import kernel
-from dloss.cpu.math import where
-from dloss.cpu.sums import report
+from dloss.cpu.math import at_most, where
+from dloss.cpu.sums import report, two_sum
 from dloss.cpu.tracing import loop, traced
 from dloss.cpu.values import Value
 from dloss.cpu.views import View
@@ -24,11 +24,13 @@ from dloss.ops.hsigmoid.cpu import clipped, dot, plus_bias, softplus
 from dloss.ops.hsigmoid.tree import Tree
 from dloss.ops.primitives import Array
 
+_BLOCKS = 256  # of samples. Those of a block take turns with one stack.
 _children: weakref.WeakKeyDictionary[Tree, tuple[np.ndarray, int]] = weakref.WeakKeyDictionary()
 
 
 class Found(NamedTuple):
     classes: Array  # [N, k], best first
+    losses: np.ndarray  # theirs
     visits: int  # nodes evaluated, over all samples
 
 
@@ -39,10 +41,21 @@ def _child(children: View | None, node: Any, bit: Any) -> Any:
 
 
 @traced
-def _cost(before: Value, u: Value) -> Value:
-    """NaN counts as infinite, so that the search still finds k classes."""
-    cost = before + softplus(u)
-    return where(cost == cost, cost, math.inf)
+def _cost(before: Value, error: Value, turn: Value, most: Value) -> tuple[Value, Value]:
+    """A path's loss after one more turn, and that sum's rounding error.
+
+    Infinity counts as `most` and NaN as infinite, so that the search still finds k classes.
+    """
+    cost, error = two_sum(before, turn + error)
+    defined = (turn == turn) & (before <= most)
+    return where(defined, at_most(cost, most), math.inf), where(cost < most, error, 0.0)
+
+
+@traced
+def _turns(z: Value) -> tuple[Value, Value]:
+    """The losses of the likelier turn and of the other."""
+    likely = softplus(-abs(z))
+    return likely, likely + abs(z)
 
 
 @loop
@@ -60,46 +73,57 @@ def _replace_worst(costs: View, found: View, i: int, k: int, cost: Value, label:
     costs[i, hole], found[i, hole] = cost, label
 
 
+@loop
+def _add(costs: View, found: View, i: int, hole: int, cost: Value, label: int) -> None:
+    while hole and costs[i, (hole - 1) >> 1] < cost:
+        parent = (hole - 1) >> 1
+        costs[i, hole], found[i, hole] = costs[i, parent], found[i, parent]
+        hole = parent
+    costs[i, hole], found[i, hole] = cost, label
+
+
+@loop
+def _sort(costs: View, found: View, i: int, k: int) -> None:
+    for last in range(k - 1, 0, -1):
+        cost, label = costs[i, last], found[i, last]
+        costs[i, last], found[i, last] = costs[i, 0], found[i, 0]
+        _replace_worst(costs, found, i, last, cost, label)
+
+
 @kernel(
-    Items(lambda shape: math.prod(shape["stack"]) * shape["x"][1]),
+    Items(lambda shape: math.prod(shape["x"]) * shape["weight"][0].bit_length()),
     integers=("children", "found", "stack"),
 )
 def _search(
-    task: Task, x: View, weight: View, bias: View, children: View, found: View, costs: View,
-    stack: View, stack_costs: View, width: int, nodes: int, root: int, k: int, clip: Value,
+    task: Task, stack: View, sums: View, x: View, weight: View, bias: View, children: View,
+    found: View, costs: View, samples: int, blocks: int, width: int, nodes: int, root: int, k: int,
+    clip: Value, most: Value,
 ) -> None:  # fmt: skip
     visits = 0
-    for i in task:
-        size, count = 1, 0
-        stack[i, 0], stack_costs[i, 0] = root, 0.0
-        while size:
-            size -= 1
-            place, cost = stack[i, size], stack_costs[i, size]
-            if place < 0 or (count == k and cost >= costs[i, 0]):
-                continue
-            if place < nodes:
-                z = clipped(
-                    plus_bias(dot(task, x, i, weight, place, width, place), bias[place]), clip
-                )
-                likely = 1 if z > 0.0 else 0
-                for bit in (1 - likely, likely):
-                    stack[i, size] = _child(children, place, bit)
-                    stack_costs[i, size] = _cost(cost, -z if bit else z)
+    for b in task:
+        for i in range(b * samples // blocks, (b + 1) * samples // blocks):
+            size, count = 1, 0
+            stack[b, 0], sums[b, 0, 0], sums[b, 0, 1] = root, 0.0, 0.0
+            while size:
+                size -= 1
+                place, cost, error = stack[b, size], sums[b, size, 0], sums[b, size, 1]
+                if place < 0 or (count == k and cost >= costs[i, 0]):
+                    continue
+                if place < nodes:
+                    z = plus_bias(dot(task, x, i, weight, place, width, place), bias[place])
+                    bit, (likely, other) = 1 if z > 0.0 else 0, _turns(clipped(z, clip))
+                    stack[b, size] = _child(children, place, 1 - bit)
+                    sums[b, size, 0], sums[b, size, 1] = _cost(cost, error, other, most)
                     size += 1
-                visits += 1
-            elif count == k:
-                _replace_worst(costs, found, i, k, cost, place - nodes)
-            else:
-                hole, count = count, count + 1
-                while hole and costs[i, (hole - 1) >> 1] < cost:
-                    parent = (hole - 1) >> 1
-                    costs[i, hole], found[i, hole] = costs[i, parent], found[i, parent]
-                    hole = parent
-                costs[i, hole], found[i, hole] = cost, place - nodes
-        for last in range(k - 1, 0, -1):  # Sort the heap.
-            cost, label = costs[i, last], found[i, last]
-            found[i, last] = found[i, 0]
-            _replace_worst(costs, found, i, last, cost, label)
+                    stack[b, size] = _child(children, place, bit)
+                    sums[b, size, 0], sums[b, size, 1] = _cost(cost, error, likely, most)
+                    size, visits = size + 1, visits + 1
+                elif count == k:
+                    _replace_worst(costs, found, i, k, cost, place - nodes)
+                else:
+                    _add(costs, found, i, count, cost, place - nodes)
+                    count += 1
+            _sort(costs, found, i, k)
     report(task, visits)
 
 
@@ -121,14 +145,17 @@ def search(
     host: Host, x: Array, weight: Array, bias: Array, tree: Tree, k: int, clip: float | None
 ) -> Found:
     (samples, width), work = x.shape, work_dtype(x, weight, bias)
-    found = host.empty((samples, k), "int64")
+    found, costs = host.empty((samples, k), "int64"), np.empty((samples, k), work)
     if not k:
-        return Found(found, 0)
-    children, root = _downward(tree)
-    stack = np.empty((samples, tree.depth + 1), np.int64)
-    limit = None if clip is None else float(clip)
+        return Found(found, costs, 0)
+    (children, root), most = _downward(tree), float(np.finfo(work).max)
+    stack = np.empty((min(samples, _BLOCKS), tree.depth + 1), np.int64)
     totals = _search(
-        host, x, weight, bias, children, found, np.empty((samples, k), work), stack,
-        np.empty(stack.shape, work), width, tree.num_nodes, root, k, limit,
+        host, stack, np.empty((*stack.shape, 2), work), x, weight, bias, children, found, costs,
+        samples, len(stack), width, tree.num_nodes, root, k, None if clip is None else float(clip),
+        most,
     )  # fmt: skip
-    return Found(found, int(sum(host.number(totals, task) for task in range(totals.shape[0]))))
+    costs[costs > most] = math.nan
+    costs[costs == most] = math.inf
+    visits = sum(host.number(totals, task) for task in range(totals.shape[0]))
+    return Found(found, costs, int(visits))

@@ -1,0 +1,111 @@
+"""A module whose tree is a buffer, so that whatever moves a module's tensors moves it too."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from dloss.ops.errors import BadType, BadValue
+from dloss.ops.hsigmoid.tree import Tree, full_array
+from dloss.torch.tree_buffers import decode, mend, name_of, tree_in
+
+_KEY = "_extra_state"  # Stored state dicts have this key, and some loaders need it to be a buffer.
+
+
+class TreeModule(nn.Module):
+    """The buffer is the truth. `_tree` is what it last held, for while it has no memory."""
+
+    weight: nn.Parameter
+    _extra_state: Tensor
+
+    @property
+    def tree(self) -> Tree:
+        """The tree that the layer holds now."""
+        if not torch.compiler.is_dynamo_compiling():
+            self._remember(tree_in(self._extra_state, self._tree_name))
+        return self._tree
+
+    @tree.setter
+    def tree(self, tree: Tree) -> None:
+        if not isinstance(tree, Tree):
+            raise BadType(f"tree must be a dloss.Tree, got {type(tree).__name__}")
+        self._hold(tree, self._extra_state.device)
+
+    def _readable_tree(self) -> Tree | None:
+        with contextlib.suppress(BadValue):
+            return self.tree
+        return None
+
+    def _remember(self, tree: Tree) -> None:
+        self._tree, self._tree_name = tree, name_of(tree)
+
+    def _hold(self, tree: Tree, device: Any) -> None:
+        self._remember(tree)
+        super().register_buffer(_KEY, torch.tensor(full_array(tree), device=device))
+
+    def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
+        was_meta = name == _KEY and self._extra_state.is_meta
+        super().register_buffer(name, tensor, persistent)
+        if was_meta and self._readable_tree() is None:  # A loader gave it uninitialised memory.
+            self._hold(self._tree, self._extra_state.device)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """`to_empty` and `type` would keep the buffer's size and lose its values."""
+        before = self._extra_state
+        super()._apply(fn, recurse)
+        if self._extra_state is not before:
+            with contextlib.suppress(BadValue):
+                self._hold(tree_in(before, self._tree_name), self._extra_state.device)
+        return self
+
+    def get_extra_state(self) -> Tensor:
+        """The buffer itself, since some tools load by writing into a state dict."""
+        mend(self._extra_state, self._tree_name)
+        return self._extra_state
+
+    def set_extra_state(self, state: Tensor) -> None:
+        if state.is_meta:
+            return
+        tree, stored = decode(state, self._tree), self._extra_state
+        if stored.is_meta or not self._readable_tree() or self._tree_name != name_of(tree):
+            self._hold(tree, state.device if stored.is_meta else stored.device)
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        state, key, missing = args[0], args[1] + _KEY, args[4]
+        stored = state.get(key)
+        if stored is not None and not getattr(stored, "is_meta", False):
+            self._remember(decode(stored, self._tree))  # It raises before a weight is overwritten.
+            if not hasattr(stored, "full_tensor"):  # A DTensor can load only its like.
+                state[key] = torch.tensor(full_array(self._tree), device=stored.device)
+        super()._load_from_state_dict(*args, **kwargs)
+        if missing.count(key) > 1:  # as a buffer, and as extra state
+            missing.remove(key)
+        if self._extra_state.is_meta and not self.weight.is_meta:
+            self._hold(self._tree, self.weight.device)
+
+    def __getstate__(self) -> dict[str, Any]:
+        mend(self._extra_state, self._tree_name)
+        return super().__getstate__()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "tree" in state:  # The first release's pickles have no buffer.
+            self._hold(vars(self).pop("tree"), self.weight.device)
+        self._remember(self._tree)
+
+
+class _Exported(nn.Module):
+    """What export leaves of a TreeModule. A plain Module would call its buffer's key unexpected."""
+
+    def set_extra_state(self, state: Tensor) -> None:
+        pass
+
+
+def _accept_key(module: nn.Module, name: str, buffer: Tensor | None) -> None:
+    if name == _KEY and type(module) is nn.Module:
+        module.__class__ = _Exported
+
+
+nn.modules.module.register_module_buffer_registration_hook(_accept_key)

@@ -1,0 +1,73 @@
+"""The tree in a layer's buffer, for a call that may be compiled, exported or transformed."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dloss.ops.errors import BadValue
+from dloss.ops.hsigmoid.tree import Tree
+from dloss.torch import routes
+from dloss.torch.tree_buffers import CHANGED, check, name_of, read, trees_behind, unobserved
+from dloss.torch.trees import TracedTree, copy_on, exporting, links_on
+
+
+def _links_now(stored: Tensor, name: str, size: int, depth: int) -> Tensor:
+    """A compiled step reads the buffer at each call. Only its room for `depth` is fixed."""
+    trees = [read(row, name) for row in stored.reshape(-1, stored.shape[-1])]
+    if any(tree.depth > depth for tree in trees):
+        raise BadValue(CHANGED)
+    links = torch.stack([copy_on(tree, stored.device, True)[2:] for tree in trees])
+    return links.view(*stored.shape[:-1], size)
+
+
+def _batched(info: Any, axes: Any, stored: Tensor, *rest: Any) -> tuple[Tensor, int]:
+    return torch.ops.dloss.tree_links(stored.movedim(axes[0], 0), *rest), 0
+
+
+def _fake(stored: Tensor, name: str, size: int, depth: int) -> Tensor:
+    return stored.new_empty(*stored.shape[:-1], size, dtype=torch.int64)
+
+
+_LIBRARY = torch.library.Library("dloss", "FRAGMENT")
+_LIBRARY.define("tree_links(Tensor stored, str name, int size, int depth) -> Tensor")
+_LIBRARY.impl("tree_links", torch._disable_dynamo(_links_now), "CompositeExplicitAutograd")
+torch.library.register_fake("dloss::tree_links", _fake, lib=_LIBRARY)
+torch.library.register_vmap("dloss::tree_links", _batched, lib=_LIBRARY)
+
+
+def _sizes(stored: Tensor, name: str) -> tuple[int, int, int]:
+    trees = trees_behind(stored, name)
+    return trees[0].num_classes, trees[0].num_nodes, max(tree.depth for tree in trees)
+
+
+def _constant(stored: Tensor, name: str, device: torch.device) -> Tensor:
+    tree = trees_behind(stored, name)[0]
+    with unobserved():
+        return copy_on(tree, device, True)
+
+
+# The compiler runs these once, on real tensors, and compiles again if `name` changes.
+_sizes._dynamo_marked_constant = True  # type: ignore[attr-defined]
+_constant._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def tree_for(stored: Tensor, name: str, like: Tensor) -> Tree:
+    """The tree for a call on `like`. An exported step holds it, and checks the buffer."""
+    if torch.compiler.is_dynamo_compiling():
+        classes, nodes, depth = _sizes(stored, name)
+        if exporting():
+            exact = _constant(stored, name, stored.device).clone()  # It cannot inspect a constant.
+            check(stored, exact)
+            links = exact[2:]
+        else:
+            links = torch.ops.dloss.tree_links(stored, name, classes + nodes, depth)
+        return TracedTree(classes, nodes, depth, links.to(like.device))
+    if type(stored) is Tensor and not routes.watched():
+        return read(stored, name)
+    trees = trees_behind(stored, name)
+    if len({name_of(tree) for tree in trees}) > 1:  # an ensemble under vmap
+        return TracedTree(*_sizes(stored, name), stored[2:])
+    if torch.compiler.is_exporting() and len(stored) > 2 and not stored.is_meta:
+        check(stored[2:], links_on(trees[0], stored))
+    return trees[0]
