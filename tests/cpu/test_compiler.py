@@ -78,3 +78,14 @@ def test_none_still_compares_in_the_users_code():
     import dloss.cpu.lowering  # noqa: F401
 
     assert numba.njit(lambda a, b: (a == b, a != b))(None, None) == (True, False)
+
+
+def test_work_that_imports_runs_while_the_caller_holds_the_import_lock():
+    program = """
+        import _imp, faulthandler
+        from dloss.cpu.threads import run_to_its_end
+        faulthandler.dump_traceback_later(60, exit=True)
+        _imp.acquire_lock()
+        run_to_its_end(lambda: __import__("colorsys"))
+    """
+    run(program)

@@ -5,8 +5,10 @@ compete with them. Numba's pool is never started: that changes the host's thread
 back ends abort on concurrent calls or after a fork.
 """
 
+import _imp
 import ctypes
 import os
+import queue
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -37,15 +39,28 @@ def openmp_team(library: str) -> Any:
 
 def run_to_its_end(work: Callable[[], None]) -> None:
     """A signal such as Ctrl-C raises only in the main thread: it ends the wait, not `work`."""
-    if threading.current_thread() is not threading.main_thread():
+    # Ctrl-C during an import can leave this thread holding the lock that any other needs to import.
+    if threading.current_thread() is not threading.main_thread() or _imp.lock_held():
         return work()
-    worker = ThreadPoolExecutor(1, "dloss")
+    errors: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
+
+    def report() -> None:
+        try:
+            work()
+        except BaseException as error:
+            errors.put(error)
+        else:
+            errors.put(None)
+
+    # No executor: interrupted as it starts a thread, it can leave that waiting for work forever.
+    worker = threading.Thread(target=report, name="dloss")
     try:
-        done = worker.submit(work)
+        worker.start()
     except RuntimeError:  # No thread can start, as at interpreter exit.
         return work()
-    done.result()
-    worker.shutdown()
+    if error := errors.get():
+        raise error
+    worker.join()
 
 
 def run(entry: Any, frame: int, threads: int, team: Any, memory: Any) -> None:
