@@ -110,10 +110,12 @@ class SparseHSigmoid(HSigmoid, nn.EmbeddingBag):  # type: ignore[misc]
 
 
 def _rows(input: Tensor, weight: Tensor) -> Tensor:
+    if getattr(input, "ndim", None) == 2:  # The operator checks it.
+        return input
     checks.check_array("input", input, checks.FLOATS)
     if not input.ndim or input.shape[-1] != weight.shape[-1]:
         raise BadValue(f"input has shape {tuple(input.shape)}; expected [..., {weight.shape[-1]}]")
-    return input if input.ndim == 2 else input.reshape(-1, input.shape[-1])
+    return input.reshape(-1, input.shape[-1])
 
 
 @fx.wrap

@@ -130,7 +130,8 @@ def read(stored: Tensor, name: str, anew: bool = False) -> Tree:
     """The tree in a plain tensor. It waits for a device only if that is new or has changed."""
     if stored.is_meta:
         return _named(name)
-    readings = _readings.setdefault(stored.untyped_storage(), {})
+    storage = stored.untyped_storage()
+    readings = _readings.get(storage) or _readings.setdefault(storage, {})
     last, mark = readings.get(stored.storage_offset()), _mark(stored)
     if stored.is_cuda and torch.cuda.is_current_stream_capturing():  # Each replay must check.
         return _trusted(stored, last.tree if last else _named(name))
