@@ -7,6 +7,7 @@ import torch
 import dloss
 from tests.jax.front import front as jax
 from tests.numpy.front import front as numpy
+from tests.onnx.front import front as onnx
 from tests.paddle.front import bridge as paddle
 from tests.torch.front import front as pytorch
 
@@ -30,7 +31,7 @@ CALLS = {
 BCE = "binary_cross_entropy_with_logits"
 WAYS = [(numpy, backend, operator) for backend in ("cpu", "formula") for operator in CALLS]
 WAYS += [(front, "cpu", BCE) for front in (pytorch, jax, paddle)]
-WAYS += [(pytorch, "formula", BCE)]
+WAYS += [(front, "formula", BCE) for front in (pytorch, jax, paddle, onnx)]
 
 
 @pytest.mark.parametrize(

@@ -30,12 +30,14 @@ LOSSES = {
     "optax's": by_row,
     "nll": functools.partial(J.nll_loss, reduction="none"),
     "a mean for each row": jax.vmap(functools.partial(J.cross_entropy, label_smoothing=0.1)),
+    "hsigmoid": lambda x, t: J.hsigmoid_loss(x, t, HEAD[:4], reduction="none"),
     "linear": lambda x, t: J.linear_cross_entropy(x, HEAD, t, reduction="none", z_loss=0.1),
 }
 
 
 @pytest.mark.parametrize(
-    ("name", "backend"), [*((name, "auto") for name in LOSSES), ("optax's", "formula")]
+    ("name", "backend"),
+    [*((name, "auto") for name in LOSSES), ("optax's", "formula"), ("hsigmoid", "formula")],
 )
 def test_a_bad_label_whose_upstream_gradient_is_0_has_no_gradient(name, backend):
     @jax.jit

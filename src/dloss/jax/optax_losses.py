@@ -14,6 +14,7 @@ from dloss.jax.bridge import as_array, run
 from dloss.jax.sharding import with_shardings_inferred
 from dloss.ops import bce, checks, cross_entropy, kl_div
 from dloss.ops.base import Call
+from dloss.ops.primitives import as_flags
 
 Axes = int | tuple[int, ...] | None
 # optax has no ignore_index. This label of padding also marks the rows that `where` leaves out.
@@ -80,6 +81,7 @@ def softmax_cross_entropy(
     x = as_array(logits)
     checks.check_array("logits", x, checks.FLOATS)
     t = as_array(labels, x)
+    t = as_flags(jnp, t) if t.dtype == bool else t
     x, t = jnp.broadcast_arrays(x, t if checks.dtype_of(t) in checks.FLOATS else t.astype(x.dtype))
 
     def targets(t: jax.Array, mask: Any, axes: tuple[int, ...], _: Any) -> jax.Array:

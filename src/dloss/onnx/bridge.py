@@ -45,6 +45,8 @@ def _tensor(array: Input | np.ndarray | None) -> Any:
     if not isinstance(array, Input):
         return None if array is None else tensor.asarray(array)
     x = tensor.parameter(array.name, array.dtype, array.ndim)
+    if x.dtype == bool:  # ONNX Runtime would cast a byte of 255 to 255.
+        return xp.astype(x, "int32") != 0
     if array.name == "seed":  # Dropout's key is its low and high word.
         return xp.stack([x & 0xFFFFFFFF, (x >> 32) & 0xFFFFFFFF], axis=0)
     if array.fixed_rows:

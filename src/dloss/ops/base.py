@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dloss.ops.checks import FLOATS, dtype_of, work_dtype
-from dloss.ops.primitives import Array, Namespace, cast, unbroadcast
+from dloss.ops.primitives import Array, Namespace, as_flags, cast, unbroadcast
 
 Arrays = Sequence[Array]  # None stands for one that was left out
 
@@ -109,4 +109,5 @@ def replaced(options: Any, **changes: Any) -> Any:
 
 def _widened(xp: Namespace, arrays: Arrays) -> list[Array | None]:
     work = getattr(xp, work_dtype(*arrays))
+    arrays = [as_flags(xp, a) if a is not None and dtype_of(a) == "bool" else a for a in arrays]
     return [cast(xp, a, work) if a is not None and dtype_of(a) in FLOATS else a for a in arrays]

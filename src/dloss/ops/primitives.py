@@ -20,6 +20,11 @@ def is_fixed_at(option: Any, value: float) -> bool:
     return isinstance(option, (float, int)) and option == value
 
 
+def as_flags(xp: Namespace, x: Array) -> Array:
+    """Booleans whose bytes are 0 or 1. XLA, Paddle and ONNX Runtime cast a byte of 255 to 255."""
+    return xp.astype(x, getattr(xp, "uint8", "uint8")) != 0
+
+
 def as_index(xp: Namespace, x: Array) -> Array:
     """Labels in the widest integer type at hand, where comparing with -100 cannot wrap."""
     return cast(xp, x, xp.arange(0).dtype)

@@ -25,6 +25,8 @@ reshape = Array.reshape
 
 
 def astype(x: Array, dtype: Any) -> Array:
+    if x.dtype == "bool":  # Paddle would cast a byte of 255 to 255.
+        x = Array(x.tensor.astype("uint8")) != 0
     if dtype == float16 and x.dtype in (float32, float64):
         # Paddle turns some numbers that should round to 0 into subnormals.
         x = x - where(abs(x) <= 2.0**-25, x.detach(), 0.0)

@@ -218,7 +218,7 @@ def _backward(
         stop, end = parts[part, 2], parts[part, 3]
         for k in range(stop, end):
             i, level = keys[k] >> sample_shift & samples, keys[k] >> 1 & levels
-            dz[k] = g[i] * scale * _slope(slopes, starts, i, level)
+            dz[k] = where(g[i] == 0.0, 0.0, g[i] * scale * _slope(slopes, starts, i, level))
         for row in range(parts[part, 0], parts[part, 1]):
             start, total = stop, new_row_total(task)
             while stop < end and keys[stop] >> own_shift & own_mask == row:

@@ -110,6 +110,7 @@ def backward(
     moving = paths.live if options.clip is None else paths.live & ~(xp.abs(u) > options.clip)
     g = unreduce(xp, g, options.reduction, paths.rows_kept)[..., None]
     dz = xp.where(moving, g, 0.0) * sigmoid(xp, u) * (1 - 2 * cast(xp, paths.bit, u.dtype))
+    dz = xp.where(paths.bad & (g == 0), 0.0, dz)  # A mask on the losses hides a bad label.
 
     def by_node(steps: Array) -> "Array | SparseRows":
         shape = (weight.shape[0], *steps.shape[2:])
