@@ -165,3 +165,17 @@ def test_tensors_on_another_device_than_the_current_one(name):
     given = tensors()
     there = step(STEPS[name], *(a.to("cuda:1") for a in given))
     torch.testing.assert_close(there, step(STEPS[name], *given), check_device=False)
+
+
+@needs_cuda
+def test_graph_replays_a_layer_with_a_tree():
+    head, (x, _, y) = L.HSigmoid(48, TREE, device=DEVICE), tensors()
+
+    def both_passes():
+        return torch.autograd.grad(head(x, y), (x, head.weight))
+
+    graph, results = captured(both_passes)
+    x.detach().uniform_()
+    graph.replay()
+    torch.testing.assert_close(results, both_passes(), rtol=0, atol=0)
+    assert all(gradient.any() for gradient in results)

@@ -47,7 +47,7 @@ class Operator:
     the `host.number` that is nonzero if one may be bad.
     cpu.backward(host, g, arrays, saved, gradients, options) fills the gradients that are not None.
     Both must reach arrays only through kernels and the host, so that they can be recorded.
-    gpu.forward and gpu.backward do the same without a host, and give NaN for a bad index.
+    gpu.forward and gpu.backward do the same through a queue, and give NaN for a bad index.
     """
 
     name: str
