@@ -2,17 +2,18 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test bench plots
+.PHONY: demo test test-all bench plots
 
 demo: .venv/demo
 	$(BIN)/python -m examples.digits
 	$(BIN)/python -m examples.language_model $(if $(TEXT),"$$TEXT")
 
-test: .venv/test
+test: CHOSEN := -m "not exhaustive"
+test test-all: .venv/test
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
+	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder $(CHOSEN)
 
 bench: .venv/bench
 	$(BIN)/python -m benchmarks $(ONLY)
