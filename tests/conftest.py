@@ -9,21 +9,34 @@ import tests.gpu.device  # noqa: F401  It chooses Triton's interpreter before Tr
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("seeded")
 
-# Sweeps over other people's samples, more targets or many processes: `make test-all` runs them.
+# Sweeps over layouts, dtypes, targets, processes and other people's samples, for `make test-all`.
 EXHAUSTIVE = [
-    "cpu/test_code.py::test_older_processors*",
+    "cpu/test_code.py::*",
+    "cpu/test_stages.py::test_staged_rows*",
+    "gpu/test_benchmark.py::test_every_case*",
     "gpu/test_compile.py::*sm_80*",
+    "gpu/test_emulated.py::*",
+    "gpu/test_layouts.py::test_layout*",
     "gpu/test_layouts.py::test_long_rows_that_cut_vectors*-[36]]",
-    "gpu/test_linear.py::test_kernels_compile_without_spilling?80]",
+    "gpu/test_linear.py::test_kernels_compile*",
     "gpu/test_table.py::test_case_in_tiny_tiles*",
+    "jax/test_table.py::test_other_dtypes*",
     "jax/test_transformations.py::test_sharded_arrays",
+    "lm/test_distillation.py::test_higher_derivatives*",
     "lm/test_sharded.py::*",
+    "onnx/test_export.py::test_export_agrees*-True]",
+    "onnx/test_export.py::test_translations_wait*",
+    "onnx/test_training.py::test_losses_and_gradients*",
     "onnx/test_training.py::test_onnx_node_cases*",
     "ops/test_properties.py::test_any_layout*",
+    "ops/test_properties.py::test_the_contract_holds*",
     "testing/test_operators.py::*",
     "testing/test_zoo.py::*",
-    "torch/test_opinfo.py::test_derivatives*",
+    "torch/test_compile.py::test_one_graph_serves*",
+    "torch/test_opinfo.py::*",
+    "torch/test_processes.py::test_any_import_order*",
     "torch/test_processes.py::test_ten_thousand_steps*",
+    "torch/test_tensors.py::test_layouts*",
     "transformers/test_distributed.py::*",
     "transformers/test_examples.py::*",
     "transformers/test_families.py::*",
