@@ -16,7 +16,7 @@ from benchmarks import HAS_PADDLE
 from benchmarks.steps import torch_step
 from benchmarks.timing import Step
 from dloss import Tree
-from dloss.ops.checks import dtype_of
+from dloss.core.checks import dtype_of
 from dloss.torch.host import HOST
 
 OURS, FLOOR = "dloss", "bytes alone"

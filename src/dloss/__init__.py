@@ -1,6 +1,7 @@
 """Loss operators with fast, correct backward passes. These names take NumPy arrays."""
 
-from dloss.backends import backend
+from dloss.core.backends import backend
+from dloss.core.operator import SparseRows
 from dloss.numpy.bridge import value_and_grad, vjp
 from dloss.numpy.functional import (
     binary_cross_entropy_with_logits,
@@ -11,7 +12,6 @@ from dloss.numpy.functional import (
     kl_div,
     nll_loss,
 )
-from dloss.ops.base import SparseRows
 from dloss.ops.hsigmoid.tree import Tree
 
 __all__ = [

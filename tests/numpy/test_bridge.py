@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import dloss
-from dloss.ops.base import Operator
+from dloss.core.operator import Operator
 
 X, T = np.log([[0.2, 0.8]]), np.array([[0.5, 0.5]])
 

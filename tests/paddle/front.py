@@ -4,8 +4,8 @@ import numpy as np
 import paddle
 
 import dloss
+from dloss.core.checks import dtype_of
 from dloss.numpy.bridge import _binder
-from dloss.ops.checks import dtype_of
 from dloss.paddle.array import Array
 from dloss.paddle.bridge import run
 

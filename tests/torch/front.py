@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 import dloss.torch as L
-from dloss.ops.checks import dtype_of
+from dloss.core.checks import dtype_of
 
 
 def to_torch(a, device="cpu"):

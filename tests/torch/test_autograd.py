@@ -6,7 +6,7 @@ from torch.utils.checkpoint import checkpoint
 
 import dloss
 import dloss.torch as L
-from dloss.ops.base import Operator
+from dloss.core.operator import Operator
 from tests import contract, table
 from tests.torch.calls import CALLS, assert_same, every_call, results, upstream
 from tests.torch.front import bound, front, to_numpy, to_torch

@@ -6,8 +6,8 @@ import torch.nn.functional as F
 
 import dloss
 import dloss.torch as L
+from dloss.core import checks
 from dloss.cpu.kernel import Kernel
-from dloss.ops import checks
 from dloss.torch import shortcuts
 from tests.torch.calls import CALLS, assert_same, every_call, results, upstream
 

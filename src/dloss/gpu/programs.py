@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from dloss.core.operator import SparseRows
 from dloss.gpu.launch import Launcher, on_device
-from dloss.ops.base import SparseRows
 
 _MOST_SIGNATURES = 1024
 _ALIGNMENT = 16  # bytes: Triton compiles apart for addresses that are multiples of this

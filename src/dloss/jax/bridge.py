@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from dloss.backends import choice
+from dloss.core.backends import choice
+from dloss.core.operator import Call
 from dloss.jax.numbers import split
 from dloss.jax.passes import Plan, differentiable
 from dloss.jax.sharding import with_shardings_inferred
-from dloss.ops.base import Call
 
 
 def _is_readable(a: Any) -> bool:

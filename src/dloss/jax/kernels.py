@@ -8,14 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 
+from dloss.core.operator import Arrays, Call
 from dloss.cpu import programs
 from dloss.cpu.host import HUGE, Host, ask_for_huge_pages
+from dloss.cpu.numbers import read
 from dloss.cpu.packing import packed_size, unpacked
 from dloss.cpu.target import CACHE_LINE
 from dloss.jax import handlers
 from dloss.jax.numbers import Numbers
-from dloss.ops import numbers_cpu
-from dloss.ops.base import Arrays, Call
 
 # What forward saves shares one buffer of bytes, which can hold float64 without x64. Its first byte
 # tells whether a kernel has filled the rest, which begins at the next cache line.
@@ -75,7 +75,7 @@ def _launched(key: Any, fill: Pass, outputs: Arrays, inputs: Arrays, instead: An
 def _completed(host: Host, call: Call, numbers: Numbers, buffers: Arrays) -> tuple[Arrays, Any]:
     """A pass's arrays and options, from the buffers of its arrays and then of its numbers."""
     count = len(call.arrays)
-    values = (numbers_cpu.read(host, buffer) for buffer in buffers[count:])
+    values = (read(host, buffer) for buffer in buffers[count:])
     return buffers[:count], call.options._replace(**dict(zip(numbers, values, strict=True)))
 
 

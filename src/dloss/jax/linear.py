@@ -8,16 +8,17 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from dloss.backends import choice
+from dloss.core import checks
+from dloss.core.backends import choice
+from dloss.core.primitives import divide
+from dloss.heads import cross_entropy as linear
+from dloss.heads import linear as heads
+from dloss.heads.cross_entropy import Options, formula
 from dloss.jax import bridge
 from dloss.jax.absorbing import product
 from dloss.jax.numbers import Number, as_number, for_formula, split
 from dloss.jax.passes import is_still
 from dloss.jax.sharding import mesh_of, with_shardings_inferred
-from dloss.ops import checks, heads
-from dloss.ops import linear_cross_entropy as linear
-from dloss.ops.linear_cross_entropy import Options, formula
-from dloss.ops.primitives import divide
 
 # Each chunk reads the weight and adds to its gradient, which a chunk of few tokens cannot repay.
 _LOGITS_A_CHUNK, _LEAST_TOKENS = 2**24, 256

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from dloss.ops import checks
-from dloss.ops.errors import BadType
+from dloss.core import checks
+from dloss.core.errors import BadType
 
 Number = float | jax.Array  # with no axes
 Numbers = dict[str, Any]  # by their fields in an operator's options

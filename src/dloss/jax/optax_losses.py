@@ -10,11 +10,12 @@ import numpy as np
 from jax.typing import ArrayLike
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from dloss.core import checks
+from dloss.core.operator import Call
+from dloss.core.primitives import as_flags
 from dloss.jax.bridge import as_array, run
 from dloss.jax.sharding import with_shardings_inferred
-from dloss.ops import bce, checks, cross_entropy, kl_div
-from dloss.ops.base import Call
-from dloss.ops.primitives import as_flags
+from dloss.ops import bce, cross_entropy, kl_div
 
 Axes = int | tuple[int, ...] | None
 # optax has no ignore_index. This label of padding also marks the rows that `where` leaves out.

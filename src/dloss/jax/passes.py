@@ -10,13 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
+from dloss.core import engines
+from dloss.core.checks import work_dtype
+from dloss.core.operator import Arrays, Call, Operator, Result
 from dloss.jax import kernels
 from dloss.jax.absorbing import absorbing
 from dloss.jax.numbers import Numbers, for_formula
 from dloss.jax.opaque import NOT_LOCAL, Opaque
 from dloss.jax.sharding import mesh_of
-from dloss.ops.base import Arrays, Call, Operator, Result
-from dloss.ops.checks import work_dtype
 
 _WORTH_PYTHON = 2**12  # the elements from which a kernel repays a call into Python, roughly
 
@@ -46,9 +47,9 @@ class Plan(NamedTuple):
 
     def takes_kernel(self, arrays: Arrays) -> bool:
         if self.backend != "auto":
-            return self.backend == "cpu"
+            return engines.choose(self.op, self.backend, "cpu") == "cpu"
         known = all(isinstance(n, int) for n in self.sizes(arrays))  # Export may give a symbol.
-        return known and jax.default_backend() == "cpu"
+        return known and "cpu" in self.op.engines and jax.default_backend() == "cpu"
 
     def sizes(self, arrays: Arrays) -> tuple[Any, Any]:
         """The value's and the input's."""

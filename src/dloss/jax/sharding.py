@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from dloss.ops.base import Arrays
+from dloss.core.operator import Arrays
 
 
 def mesh_of(arrays: Arrays) -> Any:

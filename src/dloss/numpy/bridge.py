@@ -8,15 +8,14 @@ from typing import Any, NamedTuple, ParamSpec
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from dloss.backends import choice
-from dloss.cpu.host import Host
-from dloss.ops import checks
-from dloss.ops.base import Call, SparseRows
-from dloss.ops.errors import BadType, BadValue
+from dloss.core import checks, engines
+from dloss.core.backends import choice
+from dloss.core.errors import BadType, BadValue
+from dloss.core.operator import Call
 
 P = ParamSpec("P")
 Floats = NDArray[np.floating]  # or, with no axes, a NumPy scalar, which has the same methods
-_HOST = Host()
+NUMPY = engines.Framework()
 _BINDERS: dict[Callable[..., Any], Callable[..., "Bound"]] = {}
 
 
@@ -44,48 +43,37 @@ def operator(bind: Callable[P, Bound]) -> Callable[P, Floats]:
     """Turn a function that checks an operator's arguments into the operator."""
 
     @functools.wraps(bind)
-    def run(*args: P.args, **kwargs: P.kwargs) -> Floats:
-        return _forward(bind(*args, **kwargs), choice.name)[0]
+    def public(*args: P.args, **kwargs: P.kwargs) -> Floats:
+        return run(bind(*args, **kwargs))
 
-    run.__annotations__ = bind.__annotations__ | {"return": Floats}
-    run.__signature__ = inspect.signature(bind).replace(return_annotation=Floats)  # type: ignore[attr-defined]
-    _BINDERS[run] = bind
-    return run
+    public.__annotations__ = bind.__annotations__ | {"return": Floats}
+    public.__signature__ = inspect.signature(bind).replace(return_annotation=Floats)  # type: ignore[attr-defined]
+    _BINDERS[public] = bind
+    return public
 
 
-def _forward(bound: Bound, backend: str) -> tuple[Any, list[np.ndarray]]:
-    (op, arrays, options), into = bound
-    if backend == "formula":
-        with np.errstate(all="ignore"):
-            value, saved, suspect = np.asarray(op.evaluate(np, arrays, options)), [], True
-        if into is not None:
-            into[...], value = value, into
-    elif backend in ("auto", "cpu"):
-        results = [_HOST.empty(*r) for r in op.results(arrays, options)] if into is None else [into]
-        suspect = op.cpu.forward(_HOST, arrays, results, options)
-        value, *saved = results
-    else:
-        raise RuntimeError(f"backend {backend!r} cannot run NumPy arrays; use 'cpu' or 'formula'")
-    if suspect and op.check_indices:
-        op.check_indices(np, *arrays, options)
-    return value if value.ndim or into is not None else value[()], saved
+def _engine(call: Call) -> str:
+    if choice.name == "triton":
+        raise RuntimeError("backend 'triton' cannot run NumPy arrays; use 'cpu' or 'formula'")
+    return engines.choose(call.op, choice.name, "cpu")
+
+
+def _forward(bound: Bound, engine: str) -> tuple[Any, list[np.ndarray]]:
+    value, *saved = engines.forward(NUMPY, bound.call, engine, bound.into)
+    return np.asarray(value)[()] if bound.into is None and not value.ndim else value, saved
+
+
+def run(bound: Bound) -> Floats:
+    return _forward(bound, _engine(bound.call))[0]
 
 
 def _backward(
-    call: Call, backend: str, saved: list[np.ndarray], g: np.ndarray, wanted: list[bool]
+    call: Call, engine: str, saved: list[np.ndarray], g: np.ndarray, wanted: list[bool]
 ) -> list[Any]:
     op, arrays, options = call
     if op.linear:
-        return [_forward(Bound(Call(op, (g, *arrays[1:]), options)), backend)[0]]
-    if backend == "formula":
-        with np.errstate(all="ignore"):
-            return op.differentiate(np, g, arrays, options, wanted)
-    gradients: list[Any] = [None] * len(arrays)
-    for i in np.flatnonzero(wanted).tolist():
-        a, sparse = arrays[i], op.is_sparse(i, options)
-        gradients[i] = SparseRows(a.shape) if sparse else _HOST.empty(a.shape, a.dtype, a)
-    op.cpu.backward(_HOST, g, arrays, saved, gradients, options)
-    return gradients
+        return [_forward(Bound(Call(op, (g, *arrays[1:]), options)), engine)[0]]
+    return engines.backward(NUMPY, call, engine, saved, g, wanted)
 
 
 def _binder(function: Callable[..., Any]) -> Callable[..., Bound]:
@@ -119,11 +107,12 @@ def vjp(
     >>> out, pullback = vjp(dloss.dropout, x, p=0.1, seed=7)
     >>> dx = pullback(dy)
     """
-    bind, backend = _binder(function), choice.name
+    bind = _binder(function)
     bound, several = bind(*args, **kwargs), np.ndim(argnums) > 0
     positions = [_position(bound.call, bind, n) for n in np.atleast_1d(np.asarray(argnums, object))]
     wanted = [i in positions for i in range(len(bound.call.arrays))]
-    value, saved = _forward(bound, backend)
+    engine = _engine(bound.call)
+    value, saved = _forward(bound, engine)
 
     def pullback(upstream: Any) -> Any:
         g = as_array("the upstream gradient", upstream, value.dtype)
@@ -131,7 +120,7 @@ def vjp(
         checks.check_shape("the upstream gradient", g, value.shape, "the shape of the value")
         if checks.dtype_of(g) not in checks.FLOATS:
             g = g.astype(value.dtype)
-        gradients = _backward(bound.call, backend, saved, g, wanted)
+        gradients = _backward(bound.call, engine, saved, g, wanted)
         return tuple(gradients[i] for i in positions) if several else gradients[positions[0]]
 
     return value, pullback

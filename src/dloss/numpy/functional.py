@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from dloss.core import checks
+from dloss.core.errors import BadValue
 from dloss.numpy.bridge import Bound, as_array, operator
-from dloss.ops import bce, checks, distillation, hsigmoid, nll
+from dloss.ops import bce, distillation, hsigmoid, nll
 from dloss.ops import cross_entropy as _cross_entropy
 from dloss.ops import dropout as _dropout
 from dloss.ops import kl_div as _kl_div
-from dloss.ops.errors import BadValue
 from dloss.ops.hsigmoid.tree import Tree, all_links
 
 

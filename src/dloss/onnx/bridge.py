@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx
 
+from dloss.core import checks
+from dloss.core.operator import Call, Operator, SparseRows
 from dloss.onnx import namespace as xp
 from dloss.onnx import shapes, sums, tensor
 from dloss.onnx.recording import Recording
 from dloss.onnx.tensor import Tensor
-from dloss.ops import checks
-from dloss.ops.base import Call, Operator, SparseRows
 from dloss.ops.cross_entropy import onnx as cross_entropy
 from dloss.ops.nll import onnx as nll
 

@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx
 
+from dloss.core import checks
+from dloss.core.operator import Call
 from dloss.numpy import functional
 from dloss.onnx import bridge
 from dloss.onnx.bridge import Input
-from dloss.ops import bce, checks, cross_entropy, dropout, hsigmoid, kl_div, nll
-from dloss.ops.base import Call
+from dloss.ops import bce, cross_entropy, dropout, hsigmoid, kl_div, nll
 from dloss.ops.hsigmoid.tree import all_links
 
 

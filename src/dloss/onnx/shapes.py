@@ -6,9 +6,9 @@ ONNX broadcasts freely, so without these a wrong shape could give a wrong loss a
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from dloss.core import labels
 from dloss.onnx import namespace as xp
 from dloss.onnx.tensor import Tensor
-from dloss.ops import labels
 
 Arrays = Sequence[Any]
 

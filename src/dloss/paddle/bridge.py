@@ -5,6 +5,7 @@ import functools
 import math
 import os
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ParamSpec
 
 import numpy as np
@@ -12,11 +13,12 @@ import paddle
 from paddle.jit.marker import force_dynamic
 from paddle.jit.sot import psdb
 
-from dloss.backends import choice
-from dloss.cpu.host import HUGE, Host, ask_for_huge_pages
+from dloss.core import engines
+from dloss.core.backends import choice
+from dloss.core.checks import FLOATS
+from dloss.core.operator import Arrays, Call, Result
+from dloss.cpu.host import HUGE, ask_for_huge_pages
 from dloss.cpu.threads import openmp_team
-from dloss.ops.base import Arrays, Call
-from dloss.ops.checks import FLOATS
 from dloss.paddle import graph
 from dloss.paddle import namespace as xp
 from dloss.paddle.array import Array
@@ -25,7 +27,8 @@ P = ParamSpec("P")
 _CPU = paddle.CPUPlace()
 
 
-class _PaddleHost(Host):
+class _Paddle(engines.Framework):
+    xp = xp
     team = openmp_team(paddle.base.libpaddle.__file__)
 
     def threads(self) -> int:
@@ -39,6 +42,16 @@ class _PaddleHost(Host):
             ask_for_huge_pages(array.data_ptr(), size)
         return array
 
+    def new_results(self, results: Sequence[Result], beside: Array) -> list[Any]:
+        """Only kernels read what is saved, and NumPy's arrays cost less."""
+        return [self.empty(*results[0]), *(np.empty(r.shape, r.dtype) for r in results[1:])]
+
+    def can_read(self, array: Array) -> bool:
+        return array.device.is_cpu_place()
+
+    def for_formula(self) -> AbstractContextManager:
+        return paddle.amp.auto_cast(False)
+
     def write(self, array: Array, values: np.ndarray) -> None:
         exact = Array(paddle.to_tensor(np.asarray(values, np.float64), place=_CPU))
         source = xp.astype(exact, array.dtype)
@@ -49,49 +62,17 @@ def _bytes(array: Array) -> int:
     return math.prod(array.shape) * array.tensor.element_size()
 
 
-_HOST = _PaddleHost()
+_PADDLE = _Paddle()
 
 
-def _takes_kernel(call: Call, backend: str) -> bool:
-    places = {
-        name: a.device for name, a in zip(call.op.arrays, call.arrays, strict=True) if a is not None
-    }
-    for name, place in places.items():
-        if not place._equals(places["input"]):
-            raise ValueError(f"{name} is on {place}, but the input is on {places['input']}")
-    on_cpu = places["input"].is_cpu_place()
-    if backend == "triton" or (backend == "cpu" and not on_cpu):
-        raise RuntimeError(
-            f"backend {backend!r} cannot run Paddle tensors on {places['input']}; use 'auto'"
-        )
-    return on_cpu and backend != "formula"
-
-
-def _forward(call: Call, kernel: bool) -> tuple[Array, Arrays]:
-    op, arrays, options = call
-    if kernel:
-        first, *others = op.results(arrays, options)
-        value, saved = _HOST.empty(*first), [np.empty(shape, dtype) for shape, dtype, _ in others]
-        suspect = op.cpu.forward(_HOST, arrays, [value, *saved], options)
-    else:
-        with paddle.no_grad(), paddle.amp.auto_cast(False):
-            value, saved = op.evaluate(xp, arrays, options), []
-        suspect = value.device.is_cpu_place()  # Elsewhere a bad index gives NaN.
-    if suspect and op.check_indices:
-        op.check_indices(xp, *arrays, options)
-    return value, saved
-
-
-def _backward(call: Call, kernel: bool, saved: Arrays, g: Array, wanted: list[bool]) -> Arrays:
-    op, arrays, options = call
-    if not kernel:
-        with paddle.amp.auto_cast(False):
-            return op.differentiate(xp, g, arrays, options, wanted)
-    gradients = [
-        _HOST.empty(a.shape, a.dtype) if w else None for a, w in zip(arrays, wanted, strict=True)
-    ]
-    op.cpu.backward(_HOST, g, arrays, saved, gradients, options)
-    return gradients
+def _engine(call: Call, backend: str) -> str:
+    place = call.arrays[0].device
+    for name, a in zip(call.op.arrays, call.arrays, strict=True):
+        if a is not None and not a.device._equals(place):
+            raise ValueError(f"{name} is on {a.device}, but the input is on {place}")
+    if backend == "triton" or (backend == "cpu" and not place.is_cpu_place()):
+        raise RuntimeError(f"backend {backend!r} cannot run Paddle tensors on {place}; use 'auto'")
+    return engines.choose(call.op, backend, "cpu" if place.is_cpu_place() else "formula")
 
 
 def _stamps(arrays: Arrays) -> list[Any]:
@@ -99,9 +80,10 @@ def _stamps(arrays: Arrays) -> list[Any]:
     return [t if t is None else (t.inplace_version, t.data_ptr(), t.shape) for t in tensors]
 
 
-def _run(call: Call, kernel: bool) -> Array:
+def _run(call: Call, engine: str) -> Array:
     op, arrays, options = call
-    value, saved = _forward(call, kernel)
+    with paddle.no_grad() if engine == "formula" else nullcontext():
+        value, *saved = engines.forward(_PADDLE, call, engine)
     wanted = [a is not None and not a.tensor.stop_gradient and a.dtype in FLOATS for a in arrays]
     if not paddle.is_grad_enabled() or not any(wanted):
         return value
@@ -116,9 +98,9 @@ def _run(call: Call, kernel: bool) -> Array:
                 raise RuntimeError(f"{name} of {op.name} was changed in place before backward")
         g = Array(upstream)
         if op.linear:
-            return [_run(Call(op, (g, *arrays[1:]), options), kernel).tensor]
-        opaque = kernel and not paddle.is_grad_enabled()  # A kernel has no second derivative.
-        gradients = _backward(Call(op, arrays, options), opaque, saved, g, wanted)
+            return [_run(Call(op, (g, *arrays[1:]), options), engine).tensor]
+        chosen = "formula" if paddle.is_grad_enabled() else engine  # A kernel has no derivative.
+        gradients = engines.backward(_PADDLE, Call(op, arrays, options), chosen, saved, g, wanted)
         return [gradient.tensor for gradient in gradients if gradient is not None]
 
     return Array(graph.attach(value.tensor, inputs, pullback))
@@ -128,7 +110,7 @@ def run(call: Call, dtype: str | None = None) -> Array:
     """Run a call on the chosen back end. `dtype` replaces the value's, to round it later."""
     if dtype is not None:
         call = call._replace(options=call.options._replace(dtype=dtype))
-    return _run(call, _takes_kernel(call, choice.name))
+    return _run(call, _engine(call, choice.name))
 
 
 def untraced(function: Callable[P, paddle.Tensor]) -> Callable[P, paddle.Tensor]:

@@ -9,11 +9,12 @@ import paddle
 from paddle import Tensor
 from paddle.utils.decorator_utils import param_one_alias
 
-from dloss.ops import bce, checks, hsigmoid
+from dloss.core import checks
+from dloss.core.primitives import cast, divide
+from dloss.ops import bce, hsigmoid
 from dloss.ops import dropout as _dropout
 from dloss.ops import kl_div as _kl_div
 from dloss.ops.hsigmoid.tree import Tree, all_links
-from dloss.ops.primitives import cast, divide
 from dloss.paddle import namespace as xp
 from dloss.paddle.array import Array, as_array
 from dloss.paddle.bridge import run, untraced

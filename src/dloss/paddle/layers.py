@@ -5,7 +5,7 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from dloss.ops import checks
+from dloss.core import checks
 from dloss.paddle.functional import hsigmoid_loss
 
 

@@ -6,11 +6,12 @@ from typing import Any
 from paddle import Tensor
 from paddle.utils.decorator_utils import param_one_alias
 
-from dloss.ops import checks, labels, nll
+from dloss.core import checks, labels
+from dloss.core.operator import Call
+from dloss.core.primitives import cast, divide, times, total
 from dloss.ops import cross_entropy as _cross_entropy
-from dloss.ops.base import Call
+from dloss.ops import nll
 from dloss.ops.nll.formula import classes_last, read_rows
-from dloss.ops.primitives import cast, divide, times, total
 from dloss.paddle import namespace as xp
 from dloss.paddle.array import Array, as_array
 from dloss.paddle.bridge import run, untraced

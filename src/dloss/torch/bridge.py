@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from dloss.backends import choice
+from dloss.core.backends import choice
+from dloss.core.operator import Arrays, Call, Operator, replaced
 from dloss.cpu.packing import unpacked
-from dloss.ops.base import Arrays, Call, Operator, replaced
 from dloss.torch import engines, library, memory, operands, routes, schedules, sharded, shortcuts
 
 _saving_hooks = torch._C._autograd._top_saved_tensors_default_hooks
@@ -38,7 +38,7 @@ def _gradients(
     if op.linear:
         rest = arrays[1:]
         return _run(Call(op, (g, *rest), options), backend, strict=False), *[None] * len(rest)
-    route, engine = routes.DIRECT, routes.engine_for(backend, arrays)
+    route, engine = routes.DIRECT, routes.engine_for(backend, call)
     if routes.watched() or not routes.plain((g, *arrays)):
         g = g.to_dense() if g.layout != torch.strided else g
         routes.check_tensors(op, arrays)
@@ -193,12 +193,12 @@ def _run(call: Call, backend: str, inplace: bool = False, strict: bool = True) -
         if value is not None:
             return value
     if not watched and operands.are_ready(arrays):
-        route, engine = routes.DIRECT, routes.engine_for(backend, arrays)
+        route, engine = routes.DIRECT, routes.engine_for(backend, call)
     elif sharded.any_distributed(arrays):
         return sharded.run(call, run)
     else:
         call = operands.admit(call)
-        engine = routes.engine_for(backend, call.arrays)
+        engine = routes.engine_for(backend, call)
         route = routes.choose(call.arrays, engine)
     if route == routes.AUTODIFF and strict and backend not in ("auto", "formula"):
         raise RuntimeError(

@@ -1,23 +1,18 @@
-"""Run one pass of an operator on one back end. Nothing here records a graph by itself."""
+"""`core.engines` on tensors."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from dloss.ops.base import Arrays, Call, SparseRows, replaced
-from dloss.torch import namespace as xp
+from dloss.core import engines
+from dloss.core.operator import Arrays, Call, SparseRows, replaced
 from dloss.torch import routes
 from dloss.torch.host import HOST, allocate
 
 
 def evaluate(call: Call) -> torch.Tensor:
-    """The formula's value. Where a bad index cannot raise, it gives NaN."""
-    op, arrays, options = call
-    indices = [a for a in arrays if a is not None and not a.is_floating_point()]
-    if op.check_indices and all(routes.has_values(a) for a in indices):
-        op.check_indices(xp, *arrays, options)
-    return op.evaluate(xp, arrays, options)
+    return engines.evaluate(HOST, call)
 
 
 def empty_results(call: Call) -> list[torch.Tensor]:
@@ -26,46 +21,20 @@ def empty_results(call: Call) -> list[torch.Tensor]:
 
 
 def forward(call: Call, engine: str, inplace: bool = False, tensors: bool = False) -> list[Any]:
-    """The value, then what the back end saves: a driver only saves `tensors` if it must."""
-    if engine == "formula":
-        return [call.arrays[0].copy_(evaluate(call)) if inplace else evaluate(call).clone()]
-    op, arrays, options = call
-    if op.driver:
-        return op.driver.forward(call, engine, tensors)
-    if engine == "triton":
-        results: list[Any] = [arrays[0]] if inplace else empty_results(call)
-        op.gpu.forward(arrays, results, options)
-        return results
-    results = [arrays[0]] if inplace else [HOST.empty(*r) for r in op.results(arrays, options)]
-    if op.cpu.forward(HOST, arrays, results, options) and op.check_indices:
-        op.check_indices(xp, *arrays, options)
-    return results
+    results = engines.forward(HOST, call, engine, call.arrays[0] if inplace else None, tensors)
+    # The formula may give a view, which callers could not change in place.
+    return [results[0].clone()] if engine == "formula" and not inplace else results
 
 
 def backward(
     call: Call, engine: str, saved: Arrays, g: torch.Tensor, wanted: Sequence[bool]
 ) -> list[Any]:
-    op, arrays, options = call
-    if engine == "formula":
-        if op.sparse and not routes.is_concrete(g):
-            options = replaced(options, sparse=False)
-        gradients = op.differentiate(xp, g, arrays, options, wanted)
-    elif op.driver:
-        gradients = op.driver.backward(call, engine, saved, g, wanted)
-    else:
-        gradients = [None] * len(arrays)
-        for i, want in enumerate(wanted):
-            if want and op.sparse and op.is_sparse(i, options):
-                gradients[i] = SparseRows(arrays[i].shape)
-            elif want:
-                gradients[i] = HOST.empty_like(arrays[i])
-        if engine == "cpu":
-            op.cpu.backward(HOST, g, arrays, saved, gradients, options)
-        else:
-            op.gpu.backward(g, arrays, saved, gradients, options)
-    return (
-        [_coo(d) if isinstance(d, SparseRows) else d for d in gradients] if op.sparse else gradients
-    )
+    if not call.op.sparse:
+        return engines.backward(HOST, call, engine, saved, g, wanted)
+    if engine == "formula" and not routes.is_concrete(g):
+        call = Call(call.op, call.arrays, replaced(call.options, sparse=False))
+    gradients = engines.backward(HOST, call, engine, saved, g, wanted)
+    return [_coo(d) if isinstance(d, SparseRows) else d for d in gradients]
 
 
 def _coo(gradient: SparseRows) -> torch.Tensor:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from dloss.ops.base import Operator
+from dloss.core.operator import Operator
 from dloss.torch.imports import once_imported
 
 

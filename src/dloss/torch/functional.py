@@ -7,11 +7,12 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn._reduction import legacy_get_string
 
-from dloss.ops import bce, checks, distillation, hsigmoid, nll
+from dloss.core import checks
+from dloss.core.errors import BadType, BadValue
+from dloss.ops import bce, distillation, hsigmoid, nll
 from dloss.ops import cross_entropy as _cross_entropy
 from dloss.ops import dropout as _dropout
 from dloss.ops import kl_div as _kl_div
-from dloss.ops.errors import BadType, BadValue
 from dloss.ops.hsigmoid.tree import Tree
 from dloss.torch import routes, sharded, stock
 from dloss.torch.bridge import bind_and_run_loss, register, run, run_loss

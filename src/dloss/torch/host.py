@@ -4,29 +4,43 @@ Kernels get a tensor's address, because `Tensor.numpy()` would freeze the size o
 """
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
 import torch
 
-from dloss.cpu.host import HUGE, Host, ask_for_huge_pages
+from dloss.core.checks import DTYPE_NAMES, NUMBERS
+from dloss.core.engines import Framework
+from dloss.core.operator import Result
+from dloss.cpu.host import HUGE, ask_for_huge_pages
 from dloss.cpu.threads import openmp_team
-from dloss.ops.checks import DTYPE_NAMES, NUMBERS
+from dloss.torch import namespace, routes
 
 _DTYPES = {name: getattr(torch, name) for name in NUMBERS}
 DTYPE_NAMES.update({dtype: name for name, dtype in _DTYPES.items()})
 _CPU = torch.device("cpu")
 
 
-class TorchHost(Host):
+class TorchHost(Framework):
+    xp = namespace
     team = openmp_team(torch._C.__file__)
     threads: Any = staticmethod(torch.get_num_threads)
 
     def empty(self, shape: Sequence[int], dtype: str, like: Any = None) -> torch.Tensor:
         return on_huge_pages(allocate(shape, dtype, like, _CPU))
 
+    def new_results(self, results: Sequence[Result], beside: torch.Tensor) -> list[torch.Tensor]:
+        return [on_huge_pages(allocate(*result, beside.device)) for result in results]
+
     def empty_like(self, like: torch.Tensor) -> torch.Tensor:
         return on_huge_pages(torch.empty_like(like))
+
+    def can_read(self, array: torch.Tensor) -> bool:
+        return routes.has_values(array)
+
+    def for_formula(self) -> AbstractContextManager:
+        return nullcontext()
 
     def write(self, array: torch.Tensor, values: np.ndarray) -> None:
         array.copy_(torch.from_numpy(values))

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx, nn
 
-from dloss.backends import choice
-from dloss.ops import checks
-from dloss.ops.errors import BadValue
+from dloss.core import checks
+from dloss.core.backends import choice
+from dloss.core.errors import BadValue
 from dloss.ops.hsigmoid import check_layer, predict
 from dloss.ops.hsigmoid.tree import Tree
 from dloss.torch import functional, routes

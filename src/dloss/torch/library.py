@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from dloss.ops.base import Arrays, Call, Operator, replaced
-from dloss.ops.checks import dtype_of
+from dloss.core.checks import dtype_of
+from dloss.core.operator import Arrays, Call, Operator, replaced
 from dloss.torch import engines, flops, memory, onnx, routes, schedules
 from dloss.torch.host import allocate
 
@@ -45,7 +45,7 @@ def backward(
 
 def _engine(call: Call, backend: str) -> str:
     routes.check_tensors(call.op, call.arrays)
-    engine = routes.engine_for(backend, call.arrays)
+    engine = routes.engine_for(backend, call)
     if engine == "formula":
         raise RuntimeError(
             f"dloss has no kernel for {call.arrays[0].device}: trace the model there"

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from dloss.ops.base import Arrays, Operator
-from dloss.ops.errors import BadValue
+from dloss.core.errors import BadValue
+from dloss.core.operator import Arrays, Operator
 
 Facts = list[tuple[Any, ...] | None]
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from dloss.ops import checks
+from dloss.core import checks
 from dloss.ops.dropout import MODES
 from dloss.torch import functional
 from dloss.torch.overrides import as_leaf, is_leaf

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from dloss.ops.base import Call, Operator
+from dloss.core.operator import Call, Operator
 from dloss.torch.imports import once_imported
 
 _TABLE = "torch.onnx._internal.exporter._torchlib.ops"

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dloss.ops.base import Arrays, Call
+from dloss.core.operator import Arrays, Call
 from dloss.torch import routes
 
 _SPARSE = torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc

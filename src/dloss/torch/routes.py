@@ -11,10 +11,11 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
+from dloss.core import engines
+from dloss.core.checks import work_dtype
+from dloss.core.errors import BadType, BadValue
+from dloss.core.operator import Arrays, Call, Operator
 from dloss.extras import require
-from dloss.ops.base import Arrays, Operator
-from dloss.ops.checks import work_dtype
-from dloss.ops.errors import BadType, BadValue
 from dloss.torch import memory
 
 DIRECT = "direct"  # plain tensors: a back end's forward and its hand-written backward
@@ -123,21 +124,21 @@ def _is_wrapper(a: torch.Tensor) -> bool:
     )
 
 
-def engine_for(backend: str, arrays: Arrays) -> str:
-    """The back end that runs these tensors: "cpu", "triton" or "formula"."""
-    device = arrays[0].device
+def engine_for(backend: str, call: Call) -> str:
+    """The engine that runs this call: "cpu", "triton" or "formula"."""
+    arrays, device = call.arrays, call.arrays[0].device
     if backend == "auto" and device.type == "cpu":
-        return "cpu"
+        return engines.choose(call.op, backend, "cpu")
     if backend == "auto":
         kernels = device.type == "cuda" and _TRITON_BY_DEFAULT and work_dtype(*arrays) == "float32"
-        return "triton" if kernels else "formula"
+        return engines.choose(call.op, backend, "triton" if kernels else "formula")
     if backend == "triton" and not _HAS_TRITON:
         require("gpu", "triton")
     if backend == "triton" and work_dtype(*arrays) == "float64":
         raise RuntimeError("backend 'triton' cannot run float64; use 'auto' or 'formula'")
     if backend == "cpu" and device.type != "cpu":
         raise RuntimeError(f"backend 'cpu' cannot run tensors on {device}; use 'auto' or 'formula'")
-    return backend
+    return engines.choose(call.op, backend, backend)
 
 
 def choose(arrays: Arrays, engine: str) -> str:

@@ -10,9 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dloss.ops import checks, dropout
-from dloss.ops.base import Call, replaced
-from dloss.ops.errors import BadValue
+from dloss.core import checks
+from dloss.core.errors import BadValue
+from dloss.core.operator import Call, replaced
+from dloss.ops import dropout
 from dloss.torch import namespace as xp
 from dloss.torch import routes
 

@@ -14,10 +14,10 @@ from torch import Tensor
 from torch._C._dynamo.guards import _empty_strided_cpu  # type: ignore[attr-defined]
 from torch.nn import Parameter
 
+from dloss.core.operator import Arrays, Call, Result
 from dloss.cpu import programs
 from dloss.cpu.host import HUGE
 from dloss.cpu.packing import packed_size, unpacked
-from dloss.ops.base import Arrays, Call, Result
 from dloss.torch import memory
 from dloss.torch import namespace as xp
 from dloss.torch.host import HOST, allocate, on_huge_pages
@@ -164,7 +164,7 @@ def learn(key: Any, call: Call, tensors: Sequence[Tensor]) -> Shortcut | None:
     arrays = [a for a in call.arrays if a is not None]
     value, *saved = call.op.results(call.arrays, call.options)
     size = packed_size(saved)
-    fit = size <= _SMALL and all(map(memory.is_backed, arrays))
+    fit = "cpu" in call.op.engines and size <= _SMALL and all(map(memory.is_backed, arrays))
     if not fit or list(map(id, arrays)) != list(map(id, tensors)):
         return _add(KNOWN, key, None)
     shortcut = Shortcut(call, allocate(*value, "cpu"), saved, size)

@@ -18,7 +18,7 @@ from torch._subclasses import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.utils._python_dispatch import _disable_current_modes
 
-from dloss.ops.errors import BadType, BadValue
+from dloss.core.errors import BadType, BadValue
 from dloss.ops.hsigmoid.tree import Tree, full_array
 from dloss.torch import routes
 from dloss.torch.trees import copy_on

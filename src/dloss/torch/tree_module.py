@@ -7,7 +7,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from dloss.ops.errors import BadType, BadValue
+from dloss.core.errors import BadType, BadValue
 from dloss.ops.hsigmoid.tree import Tree, full_array
 from dloss.torch.tree_buffers import decode, mend, name_of, tree_in
 

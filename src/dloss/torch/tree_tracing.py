@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dloss.ops.errors import BadValue
+from dloss.core.errors import BadValue
 from dloss.ops.hsigmoid.tree import Tree
 from dloss.torch import routes
 from dloss.torch.tree_buffers import CHANGED, check, name_of, read, trees_behind, unobserved

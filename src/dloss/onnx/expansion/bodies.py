@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx
 
+from dloss.core import checks
 from dloss.onnx import namespace as xp
 from dloss.onnx import shapes, tensor
 from dloss.onnx.bridge import widened
 from dloss.onnx.recording import Recording
 from dloss.onnx.tensor import Tensor
-from dloss.ops import checks
 from dloss.ops.cross_entropy import onnx as cross_entropy
 from dloss.ops.nll import onnx as nll
 

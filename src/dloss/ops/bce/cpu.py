@@ -3,20 +3,19 @@
 import math
 from typing import Any
 
+from dloss.core.operator import Arrays
+from dloss.core.primitives import Array, share
 from dloss.cpu.cursors import Cursor, Tiles, inside
 from dloss.cpu.grids import Elements
 from dloss.cpu.host import Host
 from dloss.cpu.kernel import kernel
 from dloss.cpu.math import fma, log1p_ratio, root_exp, sign_bit, times, where
+from dloss.cpu.reductions import finish
 from dloss.cpu.sums import Total, new_total, report
 from dloss.cpu.tracing import traced
 from dloss.cpu.values import Value
 from dloss.cpu.views import View
-from dloss.ops.base import Arrays
 from dloss.ops.bce import Options
-from dloss.ops.primitives import Array
-from dloss.ops.reductions import share
-from dloss.ops.reductions_cpu import finish
 
 
 @traced

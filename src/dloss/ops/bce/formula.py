@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from dloss.ops.primitives import (
+from dloss.core.primitives import (
     Array,
     Namespace,
     cast,

@@ -3,14 +3,14 @@
 import triton
 import triton.language as tl
 
+from dloss.core.operator import Arrays
+from dloss.core.primitives import share
 from dloss.gpu.math import is_half, log1p_ratio, reciprocal, root_exp, times
 from dloss.gpu.programs import Buffer, recorded
 from dloss.gpu.sums import Outcome, outcome_of, report, shared, summing
 from dloss.gpu.tiles import Tiles
 from dloss.gpu.views import Span, Value, View, load, locate, store, store_sum
-from dloss.ops.base import Arrays
 from dloss.ops.bce import Options
-from dloss.ops.reductions import share
 
 _TILE = 2048
 

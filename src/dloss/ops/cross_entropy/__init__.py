@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
-from dloss.ops import checks, labels
-from dloss.ops.base import Arrays, Call, Operator, Result
+from dloss.core import checks, labels
+from dloss.core.errors import BadValue
+from dloss.core.operator import Arrays, Call, Operator, Result
+from dloss.core.primitives import Array
 from dloss.ops.cross_entropy import formula
-from dloss.ops.errors import BadValue
-from dloss.ops.primitives import Array
 
 
 class Options(NamedTuple):

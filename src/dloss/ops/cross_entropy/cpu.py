@@ -8,25 +8,14 @@ import math
 from dataclasses import replace
 from typing import Any
 
+from dloss.core.labels import class_axis
+from dloss.core.operator import Arrays
+from dloss.core.primitives import Array
 from dloss.cpu.cursors import Cursor, Tiles, next_tile
 from dloss.cpu.grids import Rows
 from dloss.cpu.host import Host
 from dloss.cpu.kernel import kernel
-from dloss.cpu.math import (
-    fma,
-    root_exp,
-    times,
-    where,
-)
-from dloss.cpu.stages import stage, unstage
-from dloss.cpu.sums import in_row, new_row_total, new_sum, report, row_sum
-from dloss.cpu.tracing import traced
-from dloss.cpu.values import Value
-from dloss.cpu.views import View, prefetch
-from dloss.ops.base import Arrays
-from dloss.ops.cross_entropy import Options
-from dloss.ops.labels import class_axis
-from dloss.ops.labels_cpu import (
+from dloss.cpu.labels import (
     add_row,
     is_label,
     pick_along,
@@ -35,9 +24,20 @@ from dloss.ops.labels_cpu import (
     scaled,
     with_label,
 )
-from dloss.ops.numbers_cpu import difference, quotient
-from dloss.ops.primitives import Array
-from dloss.ops.reductions_cpu import finish_rows, share_and_mean
+from dloss.cpu.math import (
+    fma,
+    root_exp,
+    times,
+    where,
+)
+from dloss.cpu.numbers import difference, quotient
+from dloss.cpu.reductions import finish_rows, share_and_mean
+from dloss.cpu.stages import stage, unstage
+from dloss.cpu.sums import in_row, new_row_total, new_sum, report, row_sum
+from dloss.cpu.tracing import traced
+from dloss.cpu.values import Value
+from dloss.cpu.views import View, prefetch
+from dloss.ops.cross_entropy import Options
 from dloss.ops.softmax.rows_cpu import (
     add_exp,
     below,

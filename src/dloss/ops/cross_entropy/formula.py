@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from dloss.core.primitives import Array, Namespace, arange, cast, reduce, times, total, unreduce
 from dloss.ops.nll.formula import Rows, classes_back, classes_last, mean_or_zero, read_rows
-from dloss.ops.primitives import Array, Namespace, arange, cast, reduce, times, total, unreduce
 
 
 def log_softmax(xp: Namespace, x: Array) -> Array:

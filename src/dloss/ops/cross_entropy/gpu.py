@@ -7,6 +7,9 @@ and a label adds (1−ε)·w[label] at its own class. Long rows are not read if 
 import triton
 import triton.language as tl
 
+from dloss.core.labels import row_shape
+from dloss.core.operator import Arrays
+from dloss.gpu.labels import Labels, classes_of, is_label, masked_by, read_labels
 from dloss.gpu.math import is_half, nan_where, times
 from dloss.gpu.programs import Buffer, recorded
 from dloss.gpu.softmax import (
@@ -22,10 +25,7 @@ from dloss.gpu.softmax import (
 from dloss.gpu.sums import Outcome, outcome_of, report, shared, summing
 from dloss.gpu.tiles import Tiles
 from dloss.gpu.views import Span, Tile, Value, View, load, locate, pick, row_sum, store, store_sum
-from dloss.ops.base import Arrays
 from dloss.ops.cross_entropy import Options
-from dloss.ops.labels import row_shape
-from dloss.ops.labels_gpu import Labels, classes_of, is_label, masked_by, read_labels
 
 _TILE = 4096  # halved where more than the logits is read
 _SUMMARY = "values", "rests", "masses", "gaps"

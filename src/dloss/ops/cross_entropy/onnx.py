@@ -7,10 +7,10 @@ here depends on the number of axes after the classes.
 from collections.abc import Callable
 from typing import Any
 
-from dloss.ops import labels
+from dloss.core import labels
+from dloss.core.primitives import Array, Namespace, total
 from dloss.ops.cross_entropy import formula
 from dloss.ops.nll import onnx as nll
-from dloss.ops.primitives import Array, Namespace, total
 
 
 def log_softmax(xp: Namespace, x: Array) -> Array:

@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from dloss.ops import checks
-from dloss.ops.base import Arrays, Call, Operator, Result
+from dloss.core import checks
+from dloss.core.errors import BadType, BadValue
+from dloss.core.operator import Arrays, Call, Operator, Result
+from dloss.core.primitives import Array
 from dloss.ops.distillation import formula
-from dloss.ops.errors import BadType, BadValue
-from dloss.ops.heads import check_positive
-from dloss.ops.primitives import Array
 
 DIVERGENCES = ("forward_kl", "reverse_kl", "jensen_shannon")
 STATISTICS = 6  # saved for each row
@@ -60,7 +59,7 @@ def check_options(dtype: str, divergence: str, temperature: float, reduction: st
         dtype,
         checks.check_choice("reduction", reduction, checks.REDUCTIONS),
         checks.check_choice("divergence", divergence, DIVERGENCES),
-        check_positive("temperature", temperature),
+        checks.check_positive("temperature", temperature),
     )
 
 

@@ -8,10 +8,13 @@ by one ε, which Σ (q − p) measures: it adds ε²/2 to a KL, and ε²/8 to Je
 import math
 from dataclasses import dataclass
 
+from dloss.core.operator import Arrays
+from dloss.core.primitives import Array
 from dloss.cpu.cursors import Cursor, Tiles, filled, next_tile
 from dloss.cpu.grids import Rows
 from dloss.cpu.host import Host
 from dloss.cpu.kernel import kernel
+from dloss.cpu.labels import add_row
 from dloss.cpu.math import (
     any_lane,
     at_least,
@@ -23,17 +26,14 @@ from dloss.cpu.math import (
     times,
     where,
 )
+from dloss.cpu.numbers import quotient
+from dloss.cpu.reductions import finish_rows, share_and_mean
 from dloss.cpu.stages import stage, unstage
 from dloss.cpu.sums import Sum, in_row, new_row_total, new_sum, report, row_max, row_sum, two_sum
 from dloss.cpu.tracing import traced
 from dloss.cpu.values import Value, branch, constant
 from dloss.cpu.views import View, prefetch
-from dloss.ops.base import Arrays
 from dloss.ops.distillation import STATISTICS, Options, in_order
-from dloss.ops.labels_cpu import add_row
-from dloss.ops.numbers_cpu import quotient
-from dloss.ops.primitives import Array
-from dloss.ops.reductions_cpu import finish_rows, share_and_mean
 from dloss.ops.softmax.excess_cpu import excess
 
 # The sums give a KL within about 2e-7·(1 + both log-sums): good enough above this part of that.

@@ -9,8 +9,7 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from dloss.ops.cross_entropy.formula import log_softmax
-from dloss.ops.primitives import (
+from dloss.core.primitives import (
     Array,
     Namespace,
     constant,
@@ -20,6 +19,7 @@ from dloss.ops.primitives import (
     total,
     unreduce,
 )
+from dloss.ops.cross_entropy.formula import log_softmax
 from dloss.ops.softmax.formula import excess_series
 
 

@@ -8,13 +8,13 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from dloss.core.operator import Arrays
 from dloss.gpu.math import INF, clamp, log, log1p_ratio, nan_where, root_exp, times
 from dloss.gpu.programs import Buffer, recorded
 from dloss.gpu.softmax import below, load_logits
 from dloss.gpu.sums import Outcome, outcome_of, report, shared, summing
 from dloss.gpu.tiles import Classes, Tiles
 from dloss.gpu.views import ABSENT, Span, Tile, Value, View, further, load, locate, row_sum, store
-from dloss.ops.base import Arrays
 from dloss.ops.distillation import STATISTICS, Options, in_order
 from dloss.ops.softmax.excess_gpu import excess
 

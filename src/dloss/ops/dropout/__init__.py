@@ -4,10 +4,10 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from dloss.ops import checks
-from dloss.ops.base import Arrays, Call, Operator, Result
+from dloss.core import checks
+from dloss.core.operator import Arrays, Call, Operator, Result
+from dloss.core.primitives import Array, Namespace, is_fixed_at
 from dloss.ops.dropout import formula
-from dloss.ops.primitives import Array, Namespace, is_fixed_at
 
 MODES = ("upscale_in_train", "downscale_in_infer")
 

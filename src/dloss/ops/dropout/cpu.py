@@ -1,5 +1,6 @@
 """One kernel for both directions, which makes the mask in registers."""
 
+from dloss.core.operator import Arrays
 from dloss.cpu.arguments import positions_in
 from dloss.cpu.cursors import Cursor, Tiles
 from dloss.cpu.grids import Elements
@@ -9,7 +10,6 @@ from dloss.cpu.math import times, where
 from dloss.cpu.tracing import traced
 from dloss.cpu.values import I32, I64, Value, branch, iota
 from dloss.cpu.views import View
-from dloss.ops.base import Arrays
 from dloss.ops.dropout import Options
 from dloss.ops.dropout.formula import KEY_STEPS, MULTIPLIERS, ROUNDS, mask_shape
 

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from dloss.ops.primitives import Array, Namespace, arange, cast, times
+from dloss.core.primitives import Array, Namespace, arange, cast, times
 
 ROUNDS = 10
 MULTIPLIERS = 0xD2511F53, 0xCD9E8D57

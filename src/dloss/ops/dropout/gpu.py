@@ -8,11 +8,11 @@ import math
 import triton
 import triton.language as tl
 
+from dloss.core.operator import Arrays
 from dloss.gpu.math import times
 from dloss.gpu.programs import recorded
 from dloss.gpu.tiles import Strided, Tiles
 from dloss.gpu.views import ABSENT, Span, Tile, Value, View, load, locate, places, row_starts, store
-from dloss.ops.base import Arrays
 from dloss.ops.dropout import Options
 from dloss.ops.dropout.formula import ROUNDS, mask_shape
 

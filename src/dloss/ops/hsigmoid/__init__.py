@@ -4,12 +4,12 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from dloss.ops import checks
-from dloss.ops.base import Arrays, Call, Operator, Result
-from dloss.ops.errors import BadType, BadValue
+from dloss.core import checks
+from dloss.core.errors import BadType, BadValue
+from dloss.core.operator import Arrays, Call, Operator, Result
+from dloss.core.primitives import Array
 from dloss.ops.hsigmoid import formula
 from dloss.ops.hsigmoid.tree import Tree, complete_depth
-from dloss.ops.primitives import Array
 
 
 class Options(NamedTuple):

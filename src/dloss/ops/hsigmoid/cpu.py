@@ -13,12 +13,16 @@ from typing import Any
 
 import numpy as np
 
+from dloss.core.checks import dtype_of
+from dloss.core.operator import Arrays, SparseRows
+from dloss.core.primitives import Array
 from dloss.cpu.arguments import flat
 from dloss.cpu.cursors import Cursor, Task, filled, following, inside, vectors, vectors_between
 from dloss.cpu.grids import Items
 from dloss.cpu.host import Host
 from dloss.cpu.kernel import kernel
 from dloss.cpu.math import at_least, at_most, fma, log1p_ratio, root_exp, times, where
+from dloss.cpu.reductions import finish
 from dloss.cpu.sums import (
     BATCH,
     add_product,
@@ -32,11 +36,7 @@ from dloss.cpu.sums import (
 from dloss.cpu.tracing import loop, traced
 from dloss.cpu.values import Int, Value, constant
 from dloss.cpu.views import View, prefetch
-from dloss.ops.base import Arrays, SparseRows
-from dloss.ops.checks import dtype_of
 from dloss.ops.hsigmoid import Options
-from dloss.ops.primitives import Array
-from dloss.ops.reductions_cpu import finish
 
 # A gradient is cut into parts with at most 1/64 of its rows and of the steps, unless those are few.
 _PARTS, _FEW = 64, 1024

@@ -7,9 +7,9 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from dloss.ops import checks, labels
-from dloss.ops.base import SparseRows
-from dloss.ops.primitives import (
+from dloss.core import checks, labels
+from dloss.core.operator import SparseRows
+from dloss.core.primitives import (
     Array,
     Namespace,
     add_rows,

@@ -8,11 +8,11 @@ import torch
 import triton
 import triton.language as tl
 
+from dloss.core.operator import Arrays
 from dloss.gpu.math import clamp, log1p_ratio, nan_where, root_exp, times
 from dloss.gpu.programs import Buffer, recorded
 from dloss.gpu.sums import Outcome, outcome_of, report, shared, summing
 from dloss.gpu.views import Value, read, write
-from dloss.ops.base import Arrays
 from dloss.ops.hsigmoid import Options
 from dloss.ops.hsigmoid.nodes_gpu import Matrix, block_shape, cell, matrix, sum_by_node
 

@@ -12,9 +12,9 @@ import torch
 import triton
 import triton.language as tl
 
+from dloss.core.operator import Arrays, SparseRows
 from dloss.gpu.programs import Buffer, recorded
 from dloss.gpu.views import Value, read, write
-from dloss.ops.base import Arrays, SparseRows
 
 _CHUNK = 32
 _CARRIES = 16  # added at a time

@@ -1,7 +1,7 @@
 """The probabilities of all classes at once."""
 
+from dloss.core.primitives import Array, Namespace, arange, softplus
 from dloss.ops.hsigmoid.tree import Tree
-from dloss.ops.primitives import Array, Namespace, arange, softplus
 
 
 def log_prob(xp: Namespace, logits: Array, links: Array, tree: Tree, clip: float | None) -> Array:

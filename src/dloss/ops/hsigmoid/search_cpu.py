@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dloss.core.checks import work_dtype
+from dloss.core.primitives import Array
 from dloss.cpu.cursors import Task
 from dloss.cpu.grids import Items
 from dloss.cpu.host import Host
@@ -19,10 +21,8 @@ from dloss.cpu.sums import report, two_sum
 from dloss.cpu.tracing import loop, traced
 from dloss.cpu.values import Value
 from dloss.cpu.views import View
-from dloss.ops.checks import work_dtype
 from dloss.ops.hsigmoid.cpu import clipped, dot, plus_bias, softplus
 from dloss.ops.hsigmoid.tree import Tree
-from dloss.ops.primitives import Array
 
 _BLOCKS = 256  # of samples. Those of a block take turns with one stack.
 _children: weakref.WeakKeyDictionary[Tree, tuple[np.ndarray, int]] = weakref.WeakKeyDictionary()

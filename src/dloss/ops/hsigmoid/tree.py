@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from dloss.ops import checks
-from dloss.ops.errors import BadType, BadValue
+from dloss.core import checks
+from dloss.core.errors import BadType, BadValue
 
 _FORMAT = 1
 # A tree has an entry for every node number up to its largest.

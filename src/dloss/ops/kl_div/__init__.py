@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
-from dloss.ops import checks
-from dloss.ops.base import Arrays, Call, Operator, Result
-from dloss.ops.errors import BadValue
+from dloss.core import checks
+from dloss.core.errors import BadValue
+from dloss.core.operator import Arrays, Call, Operator, Result
+from dloss.core.primitives import Array
 from dloss.ops.kl_div import formula
-from dloss.ops.primitives import Array
 
 
 class Options(NamedTuple):

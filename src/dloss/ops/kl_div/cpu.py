@@ -2,21 +2,20 @@
 
 import math
 
+from dloss.core.operator import Arrays
+from dloss.core.primitives import Array, share
 from dloss.cpu.cursors import Cursor, Tiles, inside
 from dloss.cpu.grids import Elements
 from dloss.cpu.host import Host
 from dloss.cpu.kernel import kernel
 from dloss.cpu.math import any_lane, full_root_exp, is_normal_or_zero, log, normal_log, times, where
+from dloss.cpu.reductions import finish
 from dloss.cpu.sums import new_total, report
 from dloss.cpu.tracing import traced
 from dloss.cpu.values import Value, branch
 from dloss.cpu.views import View
-from dloss.ops.base import Arrays
 from dloss.ops.kl_div import Options
 from dloss.ops.kl_div.formula import divisor
-from dloss.ops.primitives import Array
-from dloss.ops.reductions import share
-from dloss.ops.reductions_cpu import finish
 
 
 def _by_target(value: Value, target: Value, log_target: bool) -> Value:

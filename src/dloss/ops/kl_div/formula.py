@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from dloss.ops.checks import broadcast_shape
-from dloss.ops.primitives import Array, Namespace, cast, constant, reduce, times, unreduce
+from dloss.core.checks import broadcast_shape
+from dloss.core.primitives import Array, Namespace, cast, constant, reduce, times, unreduce
 
 
 def divisor(x: Array, t: Array, reduction: str) -> int:

@@ -3,16 +3,16 @@
 import triton
 import triton.language as tl
 
+from dloss.core.checks import broadcast_shape
+from dloss.core.operator import Arrays
+from dloss.core.primitives import share
 from dloss.gpu.math import INF, clamp, is_half, log, quick_log, root_exp, times
 from dloss.gpu.programs import Buffer, recorded
 from dloss.gpu.sums import Outcome, outcome_of, report, summing
 from dloss.gpu.tiles import Tiles
 from dloss.gpu.views import Span, Value, View, load, locate, store, store_sum
-from dloss.ops.base import Arrays
-from dloss.ops.checks import broadcast_shape
 from dloss.ops.kl_div import Options
 from dloss.ops.kl_div.formula import divisor
-from dloss.ops.reductions import share
 
 _TILE = 2048
 

@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-from dloss.ops import checks, labels
-from dloss.ops.base import Arrays, Call, Operator, Result
+from dloss.core import checks, labels
+from dloss.core.operator import Arrays, Call, Operator, Result
+from dloss.core.primitives import Array
 from dloss.ops.nll import formula
-from dloss.ops.primitives import Array
 
 
 class Options(NamedTuple):

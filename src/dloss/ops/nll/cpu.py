@@ -2,20 +2,20 @@
 
 from typing import Any
 
+from dloss.core.operator import Arrays
+from dloss.core.primitives import Array
 from dloss.cpu.cursors import Tiles
 from dloss.cpu.grids import Rows
 from dloss.cpu.host import Host
 from dloss.cpu.kernel import kernel
+from dloss.cpu.labels import add_row, is_label, put_label, read_labels, scaled, with_label
 from dloss.cpu.math import times, where
+from dloss.cpu.reductions import finish_rows, share_and_mean
 from dloss.cpu.stages import unstage
 from dloss.cpu.sums import new_row_total, report
 from dloss.cpu.values import Value
 from dloss.cpu.views import View, pick
-from dloss.ops.base import Arrays
-from dloss.ops.labels_cpu import add_row, is_label, put_label, read_labels, scaled, with_label
 from dloss.ops.nll import Options
-from dloss.ops.primitives import Array
-from dloss.ops.reductions_cpu import finish_rows, share_and_mean
 
 _ROWS = Rows(per_class=("w", "dw"), staged=("dx",))
 

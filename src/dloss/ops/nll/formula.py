@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from dloss.ops import labels
-from dloss.ops.primitives import Array, Namespace, arange, cast, reduce, times, total, unreduce
+from dloss.core import labels
+from dloss.core.primitives import Array, Namespace, arange, cast, reduce, times, total, unreduce
 
 
 class Rows(NamedTuple):

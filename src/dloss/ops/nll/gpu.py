@@ -3,13 +3,13 @@
 import triton
 import triton.language as tl
 
+from dloss.core.operator import Arrays
+from dloss.gpu.labels import classes_of, is_label, read_labels
 from dloss.gpu.math import nan_where, times
 from dloss.gpu.programs import Buffer, recorded
 from dloss.gpu.sums import Outcome, outcome_of, report, shared, summing
 from dloss.gpu.tiles import Tiles
 from dloss.gpu.views import Span, Value, View, load, locate, pick, store, store_sum
-from dloss.ops.base import Arrays
-from dloss.ops.labels_gpu import classes_of, is_label, read_labels
 from dloss.ops.nll import Options
 
 _ROWS, _TILE = 512, 4096

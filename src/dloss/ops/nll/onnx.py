@@ -7,9 +7,9 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from dloss.ops import labels
+from dloss.core import labels
+from dloss.core.primitives import Array, Namespace, cast, reduce, times, total, unreduce
 from dloss.ops.nll import formula
-from dloss.ops.primitives import Array, Namespace, cast, reduce, times, total, unreduce
 
 
 class Picks(NamedTuple):

@@ -16,7 +16,7 @@ class, or is None for ones. On the CPU, a Host comes before the other arguments.
 
 from typing import NamedTuple
 
-from dloss.ops.primitives import Array
+from dloss.core.primitives import Array
 
 
 class Transform(NamedTuple):

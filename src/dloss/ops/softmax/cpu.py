@@ -2,17 +2,17 @@
 
 import math
 
+from dloss.core.primitives import Array
 from dloss.cpu.cursors import Cursor, Tiles, next_tile
 from dloss.cpu.grids import Rows
 from dloss.cpu.host import Host
 from dloss.cpu.kernel import kernel
+from dloss.cpu.labels import put_label, with_label
 from dloss.cpu.math import at_least, at_most, exp, fma, root_exp, times, where
 from dloss.cpu.sums import Sum, fold_lanes, in_row, new_sum, row_sum
 from dloss.cpu.tracing import traced
 from dloss.cpu.values import I32, I64, Value, constant, iota
 from dloss.cpu.views import View, pick, prefetch
-from dloss.ops.labels_cpu import put_label, with_label
-from dloss.ops.primitives import Array
 from dloss.ops.softmax import Slopes, Statistics, Transform
 from dloss.ops.softmax.excess_cpu import excess
 from dloss.ops.softmax.rows_cpu import add_exp, below, no_ties, root_of, row_top

@@ -2,8 +2,8 @@
 
 import math
 
+from dloss.core.primitives import Array, Namespace, arange
 from dloss.ops.cross_entropy.formula import log_softmax
-from dloss.ops.primitives import Array, Namespace, arange
 
 
 def log_sum_exp(xp: Namespace, y: Array) -> Array:

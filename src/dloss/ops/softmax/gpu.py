@@ -3,12 +3,12 @@
 import triton
 import triton.language as tl
 
+from dloss.gpu.labels import is_label, read_labels
 from dloss.gpu.math import INF, is_half, root_exp, times
 from dloss.gpu.programs import Buffer, recorded
 from dloss.gpu.softmax import LIFT, below, load_logits, root_of, summarise
 from dloss.gpu.tiles import Classes, Strided, Tiles
 from dloss.gpu.views import Span, Value, View, load, locate, pick, row_sum, store
-from dloss.ops.labels_gpu import is_label, read_labels
 from dloss.ops.softmax import Slopes, Statistics, Transform
 from dloss.ops.softmax.excess_gpu import excess
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from dloss.ops.checks import dtype_of
+from dloss.core.checks import dtype_of
 from dloss.testing.calls.subject import Subject
 from dloss.testing.report import UsageError
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from dloss.ops.primitives import Array
+from dloss.core.primitives import Array
 from dloss.testing.calls import trees
 from dloss.testing.frameworks.base import Framework
 from dloss.testing.report import Report

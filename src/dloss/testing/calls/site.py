@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dloss.ops.checks import dtype_of
+from dloss.core.checks import dtype_of
 from dloss.testing.calls.precision import PRECISIONS, coarsest, finite, norm, peak, rms
 from dloss.testing.calls.run import Raised, Run, Values
 from dloss.testing.calls.subject import Subject

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from dloss.ops.checks import FLOATS, NUMBERS, dtype_of
-from dloss.ops.primitives import Array
+from dloss.core.checks import FLOATS, NUMBERS, dtype_of
+from dloss.core.primitives import Array
 from dloss.testing.calls import trees
 from dloss.testing.calls.parameters import parameters_of
 from dloss.testing.calls.session import Session

@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 
-from dloss.ops.checks import dtype_of
+from dloss.core.checks import dtype_of
 from dloss.testing.calls import trees
 from dloss.testing.calls.run import Values
 from dloss.testing.calls.site import Site

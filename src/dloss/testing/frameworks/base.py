@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from dloss.ops.primitives import Array
+from dloss.core.primitives import Array
 from dloss.testing.report import UsageError
 
 Flat = Callable[..., list[Array]]  # from a function's arrays to its floating outputs

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 import dloss
-from dloss.ops.checks import FLOATS, dtype_of
+from dloss.core.checks import FLOATS, dtype_of
 from dloss.testing.frameworks.base import Flat, Framework, Pullback, laid_out
 from dloss.testing.report import UsageError
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from dloss.ops.checks import REDUCTIONS
-from dloss.ops.primitives import Array
+from dloss.core.checks import REDUCTIONS
+from dloss.core.primitives import Array
 from dloss.testing.calls.precision import PRECISIONS, norm
 from dloss.testing.calls.run import Raised, Run
 from dloss.testing.calls.session import Session

@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import dloss
-from dloss.ops import linear_cross_entropy, linear_distillation, linear_log_probs
-from dloss.ops.base import Call
+from dloss.core.operator import Call
+from dloss.heads import cross_entropy as linear_cross_entropy
+from dloss.heads import distillation as linear_distillation
+from dloss.heads import log_probs as linear_log_probs
 from dloss.testing.like import cases
 from dloss.testing.report import UsageError
 

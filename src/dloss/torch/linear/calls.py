@@ -5,10 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dloss.ops import checks, heads
-from dloss.ops.base import Call, Operator, replaced
-from dloss.ops.errors import BadType
-from dloss.ops.linear_cross_entropy import formula, of_logits
+from dloss.core import checks
+from dloss.core.errors import BadType
+from dloss.core.operator import Call, Operator, replaced
+from dloss.heads import linear as heads
+from dloss.heads.cross_entropy import formula, of_logits
 from dloss.torch import namespace as xp
 from dloss.torch import operands, routes
 from dloss.torch.bridge import run

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from dloss.ops.base import Arrays, Call
+from dloss.core.operator import Arrays, Call
 
 # Bytes for logits and copies. With the matmuls' own blocks, working memory stays under 256 MiB.
 BUDGET = 208 << 20

@@ -16,9 +16,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dloss.ops import checks
-from dloss.ops.base import Arrays, Call, Operator, Result
-from dloss.ops.primitives import reduce, unreduce
+from dloss.core import checks
+from dloss.core.operator import Arrays, Call, Operator, Result
+from dloss.core.primitives import reduce, unreduce
 from dloss.torch import namespace as xp
 from dloss.torch.bridge import register
 from dloss.torch.host import HOST
@@ -91,7 +91,7 @@ def _notes(call: Call) -> Notes:
 class Driver:
     objective: Callable[[Call, str], Objective]
 
-    def forward(self, call: Call, engine: str, tensors: bool) -> list[Any]:
+    def forward(self, framework: Any, call: Call, engine: str, tensors: bool) -> list[Any]:
         """The value; then what waits for backward, in a dict unless `tensors` are needed."""
         objective, ahead = self.objective(call, engine), _ahead(call.options, call.arrays)
         due = ahead if any(ahead) else [a is not None and a.requires_grad for a in call.arrays]
@@ -110,7 +110,13 @@ class Driver:
         return [reduced(objective, sweep.values(), call), *saved]
 
     def backward(
-        self, call: Call, engine: str, saved: Sequence[Any], g: Tensor, wanted: Sequence[bool]
+        self,
+        framework: Any,
+        call: Call,
+        engine: str,
+        saved: Sequence[Any],
+        g: Tensor,
+        wanted: Sequence[bool],
     ) -> list[Any]:
         arrays, options, ahead = call.arrays, call.options, _ahead(call.options, call.arrays)
         owned = not saved or isinstance(saved[0], dict)

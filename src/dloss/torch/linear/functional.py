@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.fx import Proxy
 
-from dloss.ops import linear_cross_entropy as _cross_entropy
-from dloss.ops import linear_distillation
-from dloss.ops import linear_log_probs as _log_probs
+from dloss.heads import cross_entropy as _cross_entropy
+from dloss.heads import distillation as linear_distillation
+from dloss.heads import log_probs as _log_probs
 from dloss.torch import sharded
 from dloss.torch.bridge import run
 from dloss.torch.linear import calls, objectives

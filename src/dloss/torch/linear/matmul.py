@@ -16,8 +16,8 @@ import threadpoolctl
 import torch
 from torch import Tensor
 
+from dloss.core.checks import check_choice
 from dloss.cpu import target
-from dloss.ops.checks import check_choice
 
 _BLOCK = 2**21  # elements of a temporary block: large enough for full speed, and held in cache
 _LARGE = 2**31  # multiplications in one product, below which two teams of threads cost too much

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dloss.ops import distillation, labels
-from dloss.ops.base import Call
+from dloss.core import labels
+from dloss.core.operator import Call
+from dloss.ops import distillation
 from dloss.ops.softmax import Transform
 from dloss.torch import engines
 from dloss.torch import namespace as xp

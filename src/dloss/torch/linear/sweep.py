@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dloss.core.operator import Call
 from dloss.cpu.arguments import name_of
-from dloss.ops.base import Call
 from dloss.torch.host import HOST
 from dloss.torch.linear import chunks, matmul
 from dloss.torch.linear.notes import Notes

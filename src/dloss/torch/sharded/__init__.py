@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-from dloss.ops.base import Arrays, Call
+from dloss.core.operator import Arrays, Call
 
 
 def any_distributed(arrays: Arrays) -> bool:

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import Replicate
 
-from dloss.backends import choice
-from dloss.ops import checks, labels
-from dloss.ops import linear_cross_entropy as _linear
-from dloss.ops.base import Call, replaced
-from dloss.ops.errors import BadValue
-from dloss.ops.primitives import reduce
+from dloss.core import checks, labels
+from dloss.core.backends import choice
+from dloss.core.errors import BadValue
+from dloss.core.operator import Call, replaced
+from dloss.core.primitives import reduce
+from dloss.heads import cross_entropy as _linear
 from dloss.torch import namespace as xp
 from dloss.torch import routes
 from dloss.torch.bridge import run
@@ -88,7 +88,7 @@ def _vocabulary(call: Call) -> int | None:
         return None
     if not found or routes.transformed():
         return None
-    return None if routes.engine_for(choice.name, call.arrays) == "formula" else max(found)
+    return None if routes.engine_for(choice.name, call) == "formula" else max(found)
 
 
 def loss(call: Call, whole: Whole) -> Tensor:

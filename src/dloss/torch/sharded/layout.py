@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from dloss.ops.base import Arrays
-from dloss.ops.errors import BadValue
+from dloss.core.errors import BadValue
+from dloss.core.operator import Arrays
 
 # Before 2.12, `to_local`'s backward pass cuts the graph, so higher derivatives would lack terms.
 _FIRST_ORDER_ONLY = torch.__version__ < "2.12"

@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from dloss.ops import linear_cross_entropy
-from dloss.ops.base import Arrays, Call, Operator, Result
+from dloss.core.operator import Arrays, Call, Operator, Result
+from dloss.heads import cross_entropy as linear_cross_entropy
 from dloss.ops.softmax import Transform
 from dloss.torch.bridge import register
 from dloss.torch.host import HOST
@@ -66,14 +66,20 @@ _ALL = slice(None)
 class _OfLogits:
     """The two passes over logits [N, width] that the caller holds."""
 
-    def forward(self, call: Call, engine: str, tensors: bool) -> list[Tensor]:
+    def forward(self, framework: Any, call: Call, engine: str, tensors: bool) -> list[Tensor]:
         objective = _objective(call, engine)
         rows = objective.measure(call.arrays[:1], _ALL)
         loss = driver.reduced(objective, objective.value(rows, _ALL), call)
         return [loss, torch.stack(rows[:3])]
 
     def backward(
-        self, call: Call, engine: str, saved: Sequence[Tensor], g: Tensor, wanted: Sequence[bool]
+        self,
+        framework: Any,
+        call: Call,
+        engine: str,
+        saved: Sequence[Tensor],
+        g: Tensor,
+        wanted: Sequence[bool],
     ) -> list[Any]:
         objective, dz = _objective(call, engine), HOST.empty_like(call.arrays[0])
         g = driver.upstream(objective, g, call.options.reduction)

@@ -5,9 +5,9 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from dloss.ops import checks
-from dloss.ops.errors import BadValue
-from dloss.ops.primitives import Array, Namespace, cast, is_fixed_at, total
+from dloss.core import checks
+from dloss.core.errors import BadValue
+from dloss.core.primitives import Array, Namespace, cast, is_fixed_at, total
 
 NAMES = ("input", "linear_weight", "linear_bias")
 
@@ -36,14 +36,9 @@ def check_matrix(name: str, weight: Array) -> None:
         raise BadValue(f"{name} has shape {tuple(weight.shape)}; expected [classes, features]")
 
 
-def check_positive(name: str, value: Any) -> float:
-    """Kernels multiply by it and by its inverse, in float32."""
-    return checks.check_number(name, value, 1e-30, 1e30)
-
-
 def check_transform(logit_scale: float, softcap: float | None) -> tuple[float, float | None]:
-    cap = None if softcap is None else check_positive("softcap", softcap)
-    return check_positive("logit_scale", logit_scale), cap
+    cap = None if softcap is None else checks.check_positive("softcap", softcap)
+    return checks.check_positive("logit_scale", logit_scale), cap
 
 
 def check_chunk(name: str, chunk: int | None) -> int | None:

@@ -113,3 +113,8 @@ def reduce(xp: Namespace, loss: Array, reduction: str, count: Array | int) -> Ar
 def unreduce(xp: Namespace, g: Array, reduction: str, count: Array | int) -> Array:
     """The upstream gradient of each term of `reduce`."""
     return g if reduction in ("none", "sum") else divide(xp, g, count)
+
+
+def share(reduction: str, count: float) -> float:
+    """`unreduce` of 1, for the kernels."""
+    return 1.0 if reduction in ("none", "sum") else 1 / count if count else 0.0

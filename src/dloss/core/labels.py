@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from dloss.ops import checks
-from dloss.ops.errors import BadValue
-from dloss.ops.primitives import Array, Namespace, as_index
+from dloss.core import checks
+from dloss.core.errors import BadValue
+from dloss.core.primitives import Array, Namespace, as_index
 
 
 def class_axis(x: Array) -> int:

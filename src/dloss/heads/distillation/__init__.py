@@ -2,10 +2,12 @@
 
 from typing import NamedTuple
 
-from dloss.ops import checks, distillation, heads
-from dloss.ops.base import Arrays, Call, Operator, Result
-from dloss.ops.linear_distillation import formula
-from dloss.ops.primitives import Array
+from dloss.core import checks
+from dloss.core.operator import Arrays, Call, Operator, Result
+from dloss.core.primitives import Array
+from dloss.heads import linear as heads
+from dloss.heads.distillation import formula
+from dloss.ops import distillation
 
 STUDENT = ("student_input", "student_weight", "student_bias")
 TEACHER = ("teacher_input", "teacher_weight", "teacher_bias")

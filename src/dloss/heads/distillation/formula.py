@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from dloss.ops import heads
+from dloss.core.primitives import Array, Namespace
+from dloss.heads import linear as heads
 from dloss.ops.distillation import formula as distillation
-from dloss.ops.primitives import Array, Namespace
 
 
 def _terms(xp: Namespace, arrays: Sequence[Array]) -> tuple[list[Array], list[Array], Array]:

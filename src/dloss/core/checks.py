@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dloss.ops.errors import BadIndex, BadType, BadValue
-from dloss.ops.primitives import Array, Namespace
+from dloss.core.errors import BadIndex, BadType, BadValue
+from dloss.core.primitives import Array, Namespace
 
 FLOATS = ("float32", "float64", "bfloat16", "float16")
 INDICES = ("int64", "int32", "int16", "int8", "uint8", "uint16", "uint32")
@@ -109,6 +109,11 @@ def check_number(name: str, value: Any, low: float, high: float) -> float:
     if not low <= value <= high:
         raise BadValue(f"{name} must be between {low} and {high}, got {value}")
     return float(value)
+
+
+def check_positive(name: str, value: Any) -> float:
+    """Kernels multiply by it and by its inverse, in float32."""
+    return check_number(name, value, 1e-30, 1e30)
 
 
 def raise_first(xp: Namespace, name: str, values: Array, bad: Array, allowed: str) -> None:

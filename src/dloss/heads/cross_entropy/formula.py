@@ -7,10 +7,11 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from dloss.ops import checks, heads, labels
+from dloss.core import checks, labels
+from dloss.core.primitives import Array, Namespace, as_index, is_fixed_at, reduce, unreduce
+from dloss.heads import linear as heads
 from dloss.ops.cross_entropy import formula as cross_entropy
 from dloss.ops.nll import formula as nll
-from dloss.ops.primitives import Array, Namespace, as_index, is_fixed_at, reduce, unreduce
 from dloss.ops.softmax.formula import log_sum_exp
 
 

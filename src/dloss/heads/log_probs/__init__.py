@@ -2,11 +2,12 @@
 
 from typing import NamedTuple
 
-from dloss.ops import checks, heads, labels
-from dloss.ops.base import Arrays, Call, Operator, Result
-from dloss.ops.errors import BadValue
-from dloss.ops.linear_log_probs import formula
-from dloss.ops.primitives import Array, Namespace
+from dloss.core import checks, labels
+from dloss.core.errors import BadValue
+from dloss.core.operator import Arrays, Call, Operator, Result
+from dloss.core.primitives import Array, Namespace
+from dloss.heads import linear as heads
+from dloss.heads.log_probs import formula
 
 MOST_CLASSES = 2**24  # The likeliest class travels as a float32.
 

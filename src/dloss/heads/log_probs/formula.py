@@ -6,11 +6,11 @@ The last is counted from 1, so that an ignored token gives four zeros.
 from collections.abc import Callable
 from typing import Any
 
-from dloss.ops import heads
+from dloss.core.primitives import Array, Namespace, cast, total
+from dloss.heads import linear as heads
+from dloss.heads.cross_entropy.formula import flatten
 from dloss.ops.cross_entropy.formula import log_softmax
-from dloss.ops.linear_cross_entropy.formula import flatten
 from dloss.ops.nll.formula import Rows, read_rows
-from dloss.ops.primitives import Array, Namespace, cast, total
 from dloss.ops.softmax.formula import log_sum_exp
 
 

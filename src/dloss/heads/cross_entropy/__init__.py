@@ -3,11 +3,13 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from dloss.ops import checks, cross_entropy, heads, labels
-from dloss.ops.base import Arrays, Call, Operator, Result, replaced
-from dloss.ops.errors import BadValue
-from dloss.ops.linear_cross_entropy import formula
-from dloss.ops.primitives import Array, Namespace, is_fixed_at
+from dloss.core import checks, labels
+from dloss.core.errors import BadValue
+from dloss.core.operator import Arrays, Call, Operator, Result, replaced
+from dloss.core.primitives import Array, Namespace, is_fixed_at
+from dloss.heads import linear as heads
+from dloss.heads.cross_entropy import formula
+from dloss.ops import cross_entropy
 
 
 class Options(NamedTuple):

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from dloss.core.primitives import Array
 from dloss.cpu.arguments import C_TYPES, Pending, Raw, name_of
 from dloss.cpu.cursors import Task
 from dloss.cpu.grids import Items
@@ -10,7 +11,6 @@ from dloss.cpu.kernel import kernel
 from dloss.cpu.sums import report
 from dloss.cpu.values import Value
 from dloss.cpu.views import View
-from dloss.ops.primitives import Array
 
 _ONCE = Items(lambda shape: 0)
 _WIDE = Raw(0, "float64", (0,), (1,))  # Among a kernel's arguments, it selects float64.

@@ -5,11 +5,11 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from dloss.core.labels import class_axis
 from dloss.gpu.math import nan_where
 from dloss.gpu.programs import Buffer
 from dloss.gpu.tiles import Classes
 from dloss.gpu.views import Tile, Value, View, pick, places
-from dloss.ops.labels import class_axis
 
 
 class Labels(NamedTuple):

@@ -1,16 +1,16 @@
 """What an operator is, to the front ends."""
 
 import functools
-import importlib
+import importlib.util
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from dloss.ops.checks import FLOATS, dtype_of, work_dtype
-from dloss.ops.primitives import Array, Namespace, as_flags, cast, unbroadcast
+from dloss.core.checks import FLOATS, dtype_of, work_dtype
+from dloss.core.primitives import Array, Namespace, as_flags, cast, unbroadcast
 
 Arrays = Sequence[Array]  # None stands for one that was left out
 
@@ -39,7 +39,7 @@ class SparseRows:
 
 @dataclass(frozen=True, eq=False)
 class Operator:
-    """An operator's folder has `formula.py`, and a module of kernels for each back end.
+    """An operator's folder has `formula.py`, and may have the kernels `cpu.py` and `gpu.py`.
 
     formula.forward(xp, *arrays, options) gives the value, and must be right under autodiff.
     formula.backward(xp, g, *arrays, options) gives a function for each array's gradient.
@@ -59,7 +59,13 @@ class Operator:
     check_indices: Callable[..., None] | None = None  # (xp, *arrays, options): IndexError if bad
     linear: bool = False  # in its first array, and its own transpose: so forward is backward too
     sparse: tuple[str, ...] = ()  # arrays whose gradients are SparseRows if `options.sparse`
-    driver: Any = None  # a front end's own two passes, where kernels alternate with its matmuls
+    driver: Any = None  # two passes in which kernels alternate with matmuls or collectives
+    engines: set[str] = field(init=False)
+
+    def __post_init__(self) -> None:
+        modules = {"cpu": f"{self.package}.cpu", "triton": f"{self.package}.gpu"}
+        found = {e for e, name in modules.items() if self.driver or importlib.util.find_spec(name)}
+        object.__setattr__(self, "engines", {"formula", *found})
 
     @functools.cached_property
     def cpu(self) -> ModuleType:
@@ -70,7 +76,7 @@ class Operator:
         return importlib.import_module(f"{self.package}.gpu")
 
     def is_sparse(self, index: int, options: Any) -> bool:
-        return self.arrays[index] in self.sparse and options.sparse
+        return bool(self.sparse) and self.arrays[index] in self.sparse and options.sparse
 
     def evaluate(self, xp: Namespace, arrays: Arrays, options: Any) -> Array:
         """The formula's value, computed in float32 or wider and rounded once."""

@@ -3,6 +3,8 @@
 import math
 from typing import Any
 
+from dloss.core.operator import Arrays
+from dloss.core.primitives import Array
 from dloss.cpu.arguments import Raw
 from dloss.cpu.cursors import Task
 from dloss.cpu.grids import Items
@@ -12,8 +14,6 @@ from dloss.cpu.math import where
 from dloss.cpu.sums import new_row_total, report, value_of
 from dloss.cpu.values import Value
 from dloss.cpu.views import View
-from dloss.ops.base import Arrays
-from dloss.ops.primitives import Array
 
 _NOWHERE = Raw(0, "float64", (0,), (1,))
 _COUNTED = -1.0

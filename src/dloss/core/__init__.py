@@ -1,0 +1,1 @@
+"""What every operator and front end shares: checks, primitives, and the two passes."""
