@@ -12,6 +12,7 @@ from dloss.numpy.functional import (
     kl_div,
     nll_loss,
 )
+from dloss.numpy.linear import linear_cross_entropy, linear_distillation_loss, linear_log_probs
 from dloss.ops.hsigmoid.tree import Tree
 
 __all__ = [
@@ -24,6 +25,9 @@ __all__ = [
     "dropout",
     "hsigmoid_loss",
     "kl_div",
+    "linear_cross_entropy",
+    "linear_distillation_loss",
+    "linear_log_probs",
     "nll_loss",
     "value_and_grad",
     "vjp",

@@ -8,7 +8,9 @@ import threadpoolctl
 import torch
 
 import dloss.torch as L
-from dloss.torch.linear import chunks, matmul, sweep
+from dloss.heads import chunks, sweep
+from dloss.heads import matmul as blocks
+from dloss.torch.linear import matmul
 from tests.lm import calls
 from tests.lm.calls import CLASSES, TARGET, WIDTH
 
@@ -19,13 +21,13 @@ CPU = torch.device("cpu")
 @pytest.fixture
 def products(monkeypatch):
     """The sizes m, k and n of each matmul."""
-    sizes, run = [], matmul.Matmul.__call__
+    sizes, run = [], blocks.Matmul.__call__
 
     def counted(self, a, b, *rest):
         sizes.append((*a.shape, b.shape[1]))
         run(self, a, b, *rest)
 
-    monkeypatch.setattr(matmul.Matmul, "__call__", counted)
+    monkeypatch.setattr(blocks.Matmul, "__call__", counted)
     return sizes
 
 
@@ -86,7 +88,7 @@ def test_the_gradient_made_in_forward_is_handed_over(monkeypatch):
 )
 def test_each_matmul_in_blocks(monkeypatch, library, dtype, tokens, width, classes):
     monkeypatch.setenv("DLOSS_MATMUL", library)
-    monkeypatch.setattr(matmul, "_BLOCK", 1)
+    monkeypatch.setattr(blocks, "_BLOCK", 1)
     arrays, target = (
         calls.head(dtype, 0, width, classes, (tokens,)),
         calls.labels(classes, (tokens,)),
@@ -104,12 +106,12 @@ def test_each_matmul_in_blocks(monkeypatch, library, dtype, tokens, width, class
 @pytest.mark.parametrize(
     ("processor", "features", "dtype", "chosen"),
     [
-        ("znver4", "+avx512bf16", F32, ("numpy", F32)),
-        ("znver4", "+avx512bf16", BF16, ("torch", BF16)),
-        ("znver3", "+avx2", BF16, ("numpy", F32)),
-        ("skylake-avx512", "+avx512f", F64, ("torch", F64)),
-        ("skylake-avx512", "+avx512f", BF16, ("torch", F32)),
-        ("sapphirerapids", "+avx512bf16", F16, ("torch", F32)),
+        ("znver4", "+avx512bf16", "float32", matmul.Blas("float32")),
+        ("znver4", "+avx512bf16", "bfloat16", matmul.Stock("bfloat16")),
+        ("znver3", "+avx2", "bfloat16", matmul.Blas("float32")),
+        ("skylake-avx512", "+avx512f", "float64", matmul.Stock("float64")),
+        ("skylake-avx512", "+avx512f", "bfloat16", matmul.Stock("float32")),
+        ("sapphirerapids", "+avx512bf16", "float16", matmul.Stock("float32")),
     ],
 )
 def test_the_processor_chooses_the_matmul(monkeypatch, processor, features, dtype, chosen):
@@ -117,18 +119,18 @@ def test_the_processor_chooses_the_matmul(monkeypatch, processor, features, dtyp
     monkeypatch.setattr(matmul.target, "processor", lambda: ("x86_64", processor, features))
     monkeypatch.setattr(torch.backends.mkl, "is_available", lambda: True)
     monkeypatch.setattr(matmul, "_blas", lambda: ["OpenBLAS"])
-    assert matmul.choose(dtype, CPU, 2**40) == chosen
-    assert matmul.choose(dtype, CPU, 1000).library == "torch"
+    assert matmul.best(dtype, CPU, 2**40) == chosen
+    assert type(matmul.best(dtype, CPU, 1000)) is matmul.Stock
     monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
-    assert matmul.choose(dtype, CPU, 2**40).library == "torch"
+    assert type(matmul.best(dtype, CPU, 2**40)) is matmul.Stock
 
 
 def test_a_matmul_can_be_pinned(monkeypatch):
     monkeypatch.setenv("DLOSS_MATMUL", "numpy")
-    assert matmul.choose(F32, CPU, 1000).library == "numpy"
+    assert type(matmul.best("float32", CPU, 1000)) is matmul.Blas
     monkeypatch.setenv("DLOSS_MATMUL", "mkl")
     with pytest.raises(ValueError, match="DLOSS_MATMUL must be one of"):
-        matmul.choose(F32, CPU, 1000)
+        matmul.best("float32", CPU, 1000)
 
 
 def test_two_threads_leave_the_blas_its_threads(monkeypatch):
@@ -137,7 +139,7 @@ def test_two_threads_leave_the_blas_its_threads(monkeypatch):
 
     def multiply(_):
         for _ in range(30):
-            matmul.Matmul("numpy", F32)(a, a, torch.empty_like(a))
+            matmul.Blas("float32")(a, a, torch.empty_like(a))
 
     with threadpoolctl.threadpool_limits(2, "blas"), ThreadPoolExecutor(2) as pool:
         before = threadpoolctl.threadpool_info()

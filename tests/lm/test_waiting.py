@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import dloss.torch as L
-from dloss.torch.linear import matmul, sweep
+from dloss.heads import matmul, sweep
 from tests.lm import calls
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
@@ -60,7 +60,7 @@ def test_micro_batches_hold_one_gradient_and_give_the_same_bits(held, tokens, ca
         return L.linear_cross_entropy(x[i], w.clone() if cast else w, target[i])
 
     def gradients(i, value):
-        return torch.autograd.grad(value, (x, w), g[i], retain_graph=True)
+        return [a.clone() for a in torch.autograd.grad(value, (x, w), g[i], retain_graph=True)]
 
     losses = [loss(i) for i in range(8)]
     assert 0 < held() <= 4 * (w.numel() + x[0].numel())

@@ -1,13 +1,13 @@
-"""A language model's head: logits = cap·tanh(scale·(x·Wᵀ + b) / cap), or without the cap."""
+"""The arguments of a linear head, whose logits are x·Wᵀ + b."""
 
 import math
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from dloss.core import checks
 from dloss.core.errors import BadValue
-from dloss.core.primitives import Array, Namespace, cast, is_fixed_at, total
+from dloss.core.primitives import Array, Namespace
 
 NAMES = ("input", "linear_weight", "linear_bias")
 
@@ -50,47 +50,6 @@ def matrix(xp: Namespace, a: Array) -> Array:
     return xp.reshape(a, (math.prod(a.shape[:-1]), a.shape[-1]))
 
 
-def project(xp: Namespace, x: Array, weight: Array, bias: Array | None) -> Array:
-    """x·Wᵀ + b, as [tokens, classes, ...]."""
-    x = matrix(xp, x)
-    z = cast(xp, x @ matrix(xp, weight).T, x.dtype)  # Autocast may have narrowed it.
-    z = xp.reshape(z, (x.shape[0], *weight.shape[:-1]))
-    return z if bias is None else z + bias
-
-
-def _tanh(xp: Namespace, u: Array) -> Array:
-    """Autodiff would take its slope as 1 − tanh², which loses the tails. So they come from exp."""
-    e = xp.exp(2 * xp.where(u > 0, -u, u))
-    size = 1 - 2 * e / (1 + e)
-    return xp.where(e > 0.1, xp.tanh(u), xp.where(u > 0, size, -size))
-
-
-def _scaled(xp: Namespace, z: Array, rate: Any) -> Array:
-    """Where the rate is an array, a masked class adds nothing to its gradient."""
-    if not hasattr(rate, "dtype"):
-        return z * rate
-    return xp.where(xp.isinf(z), z, xp.where(xp.isinf(z), 0.0, z) * rate)
-
-
-def transform(xp: Namespace, z: Array, scale: float, cap: float | None) -> Array:
-    if cap is None:
-        return z if is_fixed_at(scale, 1) else _scaled(xp, z, scale)
-    return cap * _tanh(xp, _scaled(xp, z, scale / cap))
-
-
-def through_transform(xp: Namespace, dy: Array, z: Array, scale: float, cap: float | None) -> Array:
-    """The gradient of `transform`'s input. Unlike 1 − tanh², this form keeps its tail."""
-    if cap is None:
-        return dy * scale
-    e = xp.exp(xp.where(z > 0, -z, z) * (2 * scale / cap))
-    return dy * (4 * scale) * e / (1 + e) ** 2
-
-
-def gradients(xp: Namespace, dz: Array, x: Array, weight: Array) -> tuple[Callable[[], Array], ...]:
-    """Those of `project`'s three arrays."""
-    flat = xp.reshape(dz, (dz.shape[0], math.prod(dz.shape[1:])))
-    return (
-        lambda: xp.reshape(flat @ matrix(xp, weight), x.shape),
-        lambda: xp.reshape(flat.T @ matrix(xp, x), weight.shape),
-        lambda: total(xp, dz, 0),
-    )
+def dtype_in(xp: Namespace, name: str) -> Any:
+    """NumPy and ONNX know some dtypes only by name."""
+    return getattr(xp, name, name)

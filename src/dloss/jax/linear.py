@@ -13,7 +13,9 @@ from dloss.core.backends import choice
 from dloss.core.primitives import divide
 from dloss.heads import cross_entropy as linear
 from dloss.heads import linear as heads
+from dloss.heads.chunks import most_tokens
 from dloss.heads.cross_entropy import Options, formula
+from dloss.heads.formula import features
 from dloss.jax import bridge
 from dloss.jax.absorbing import product
 from dloss.jax.numbers import Number, as_number, for_formula, split
@@ -21,24 +23,33 @@ from dloss.jax.passes import is_still
 from dloss.jax.sharding import mesh_of, with_shardings_inferred
 
 # Each chunk reads the weight and adds to its gradient, which a chunk of few tokens cannot repay.
-_LOGITS_A_CHUNK, _LEAST_TOKENS = 2**24, 256
+_LEAST_TOKENS = 256
+_BYTES = 12  # for each logit: XLA holds it, its gradient and a copy
 _NUMBERS = ("label_smoothing", "logit_scale", "softcap", "z_loss")
 
 Head = tuple[Any, ...]  # the weight, the bias, the class weights, and each of _NUMBERS or None
-Chunks = tuple[Any, ...]  # features, targets, and which tokens are no padding
+Chunks = tuple[Any, ...]  # features, targets, their weights, and which tokens are no padding
+
+
+def _completed(options: Options, numbers: Any, work: str) -> Options:
+    given = {name: a for name, a in zip(_NUMBERS, numbers, strict=True) if a is not None}
+    return for_formula(options, given, work)
 
 
 def _losses(options: Options, backend: str, head: Head, chunk: Chunks) -> jax.Array:
     """One for each token of a chunk."""
-    (weight, bias, w, *numbers), (x, target, live) = head, chunk
+    (weight, bias, w, *numbers), (x, target, a, live) = head, chunk
     work = checks.work_dtype(weight, bias, w, *chunk)
-    given = {name: a for name, a in zip(_NUMBERS, numbers, strict=True) if a is not None}
-    options = for_formula(options._replace(reduction="none"), given, work)
+    options = _completed(options, numbers, work)
     operands = x.astype(options.matmul), weight.astype(options.matmul).T
     z = jnp.matmul(*operands, preferred_element_type=work)
     with jax.numpy_rank_promotion("allow"):
-        z, run = z if bias is None else z + bias, functools.partial(bridge.run, backend=backend)
-        losses = linear.of_logits(jnp, run, z, target, w, options)
+        objective = formula.objective(jnp, (x, weight, bias, target, w), options, z.dtype)
+        objective.a = a  # So its gradients by the sum and by the divisor meet token by token.
+        call = objective.call([z if bias is None else z + bias], slice(None))
+        losses = objective.masked(objective.losses(bridge.run(call, backend=backend)))
+    if objective.valid is not None:  # An upstream gradient of 0 must mask a bad label's NaN.
+        losses = product(losses, objective.valid) + 0 * objective.valid
     return jnp.where(live, losses, 0.0)
 
 
@@ -86,7 +97,7 @@ def _total_jvp(options: Options, backend: str, arrays: Any, tangents: Any) -> An
 _total.defjvp(_total_jvp, symbolic_zeros=True)
 
 
-def _in_chunks(x: jax.Array, target: jax.Array, most: int) -> Chunks:
+def _in_chunks(most: int, x: jax.Array, *others: jax.Array) -> Chunks:
     count = max(1, -(-len(x) // most))
     size = -(-len(x) // count)
 
@@ -94,22 +105,25 @@ def _in_chunks(x: jax.Array, target: jax.Array, most: int) -> Chunks:
         padded = jnp.pad(a, [(0, count * size - len(a))] + [(0, 0)] * (a.ndim - 1))
         return padded.reshape(count, size, *a.shape[1:])
 
-    return split(x), split(target), split(jnp.ones(len(x), bool))
+    return tuple(map(split, (x, *others, jnp.ones(len(x), bool))))
 
 
 def _chunked(options: Options, backend: str, *arrays: Any) -> jax.Array:
     input, weight, bias, target, w, *numbers = arrays
-    x, target = formula.flatten(jnp, input, weight, target, options.ignore_index)
-    most = options.chunk or max(_LEAST_TOKENS, _LOGITS_A_CHUNK // len(weight))
-    given = options, backend, (weight, bias, w, *numbers), _in_chunks(x, target, most)
+    work = checks.work_dtype(*arrays[:5])
+    with jax.numpy_rank_promotion("allow"):
+        whole = formula.objective(jnp, arrays[:5], _completed(options, numbers, work), work)
+    x = features(whole, input)
+    target = target.reshape(len(x), *target.shape[input.ndim - 1 :])
+    cpu = jax.default_backend() == "cpu"
+    most = options.chunk or max(_LEAST_TOKENS, most_tokens(_BYTES * len(weight), x.shape[1], cpu))
+    given = options, backend, (weight, bias, w, *numbers), _in_chunks(most, x, target, whole.a)
     if options.reduction == "none":
         return _all_losses(*given).ravel()[: len(x)].reshape(input.shape[:-1]).astype(options.dtype)
     # Inside shard_map, an early gradient of a replicated weight would be summed over the devices.
     loss = _total(*given) if mesh_of(arrays) is None else _all_losses(*given).sum()
     if options.reduction == "mean":
-        wide = None if w is None else _widened(w)
-        count = formula.divisor(jnp, target, wide, len(weight), options.ignore_index)
-        loss = divide(jnp, loss, count, math.nan)
+        loss = divide(jnp, loss, whole.count(), math.nan)
     return loss.astype(options.dtype)
 
 

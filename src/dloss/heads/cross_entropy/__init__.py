@@ -1,15 +1,14 @@
-"""Cross entropy of a linear head. A front end drives its matmuls and `ops.softmax`'s kernels."""
+"""Cross entropy of a linear head."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 from dloss.core import checks, labels
 from dloss.core.errors import BadValue
-from dloss.core.operator import Arrays, Call, Operator, Result, replaced
-from dloss.core.primitives import Array, Namespace, is_fixed_at
+from dloss.core.operator import Arrays, Call, Operator, Result
+from dloss.core.primitives import Array, Namespace
 from dloss.heads import linear as heads
 from dloss.heads.cross_entropy import formula
-from dloss.ops import cross_entropy
+from dloss.heads.formula import formula_of
 
 
 class Options(NamedTuple):
@@ -38,26 +37,13 @@ def check_indices(
         labels.check_range(xp, target, weight.shape[0], options.ignore_index)
 
 
-def of_logits(
-    xp: Namespace, run: Callable[[Call], Array], z: Array, target: Array, w: Array, options: Options
-) -> Array:
-    """The loss of a head's output z, for a framework to differentiate. `run` is its bridge."""
-    y = heads.transform(xp, z, options.logit_scale, options.softcap)
-    call = cross_entropy.bind(y, target, w, options.ignore_index, options.reduction, 0.0)
-    smoothed = replaced(call.options, label_smoothing=options.label_smoothing)  # It may be traced.
-    loss = run(Call(call.op, call.arrays, smoothed))
-    if is_fixed_at(options.z_loss, 0):
-        return loss
-    return loss + formula.z_term(xp, y, target, w, options)
-
-
 OP = Operator(
     "linear_cross_entropy",
     __name__,
     (*heads.NAMES, "target", "weight"),
     Options,
     results,
-    formula,
+    formula_of(formula.objective, results),
     check_indices,
 )
 

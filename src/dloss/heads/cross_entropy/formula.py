@@ -1,36 +1,38 @@
-"""loss = cross_entropy(y, target) + z_loss·a·logsumexp(y)², for the head's logits y.
+"""With p = softmax(y) of the head's logits, class weights w and smoothing ε, a token's loss is
 
-a is the weight of the token's label: 0 if it is ignored, and 1 for probabilities.
+a·(z_loss·logsumexp(y)² − (1−ε)·log p[label]) − ε/C·Σ w·log p   for a label of weight a,
+z_loss·logsumexp(y)² − Σ w·u·log p, with u = (1−ε)·t + ε/C      for probabilities t.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 from dloss.core import checks, labels
-from dloss.core.primitives import Array, Namespace, as_index, is_fixed_at, reduce, unreduce
-from dloss.heads import linear as heads
-from dloss.ops.cross_entropy import formula as cross_entropy
-from dloss.ops.nll import formula as nll
-from dloss.ops.softmax.formula import log_sum_exp
+from dloss.core.operator import Arrays
+from dloss.core.primitives import (
+    Array,
+    Namespace,
+    add_rows,
+    arange,
+    cast,
+    divide,
+    is_fixed_at,
+    times,
+    total,
+)
+from dloss.heads.engines import Engine
+from dloss.heads.linear import matrix
+from dloss.heads.objective import Objective, Tokens
+from dloss.ops import softmax
+
+_LOG_PROB, _SQUARE, _SURPRISE = map(
+    softmax.Columns._fields.index, ("log_prob", "square", "surprise")
+)
 
 
 def is_soft(target: Array) -> bool:
-    return checks.dtype_of(target) in checks.FLOATS
-
-
-def flatten(
-    xp: Namespace, x: Array, weight: Array, target: Array, ignore_index: int
-) -> tuple[Array, Array]:
-    """The features and the targets with one axis of tokens, and zeros for ignored features."""
-    target = xp.reshape(target, (math.prod(x.shape[:-1]), *target.shape[x.ndim - 1 :]))
-    x = heads.matrix(xp, x)
-    if not is_soft(target):
-        kept = xp.reshape(
-            as_index(xp, target) != ignore_index, (x.shape[0], math.prod(weight.shape[1:-1]))
-        )
-        x = xp.where(xp.any(kept, axis=1, keepdims=True), x, 0.0)
-    return x, target
+    return checks.dtype_of(target) not in checks.INDICES
 
 
 def divisor(xp: Namespace, target: Array, w: Array, classes: int, ignore_index: int) -> Array | int:
@@ -41,65 +43,129 @@ def divisor(xp: Namespace, target: Array, w: Array, classes: int, ignore_index: 
     return xp.sum(kept if w is None else xp.where(kept, w[label], 0.0))
 
 
-def _squares(xp: Namespace, y: Array, options: Any) -> Array:
-    """−z_loss·logsumexp(y)² in every class, from which NLL picks, weighs and reduces."""
-    lse = log_sum_exp(xp, nll.classes_last(xp, y))
-    return xp.broadcast_to(nll.classes_back(xp, -options.z_loss * lse * lse), y.shape)
+class CrossEntropy(Objective):
+    """A head of [C, d1, ..., D] gives each token a row of logits for each place along d1, ..."""
+
+    op, by_token = softmax.OP, (0, 3)
+
+    def __init__(self, xp: Namespace, arrays: Arrays, options: Any, dtype: Any) -> None:
+        super().__init__(xp, arrays, options, dtype)
+        target, self.w = arrays[3], self.widened(arrays[4])
+        self.classes, *self.places = self.shape_of_logits(arrays)
+        self.tokens, self.rows = self.rows, self.rows * math.prod(self.places)
+        self.keep, floor = 1 - options.label_smoothing, options.label_smoothing / self.classes
+        smoothed, self.soft = not is_fixed_at(options.label_smoothing, 0), is_soft(target)
+        # The loss is Σ factor·column, where `weighed` has the factors that are multiplied by a.
+        self.weighed = {} if is_fixed_at(options.z_loss, 0) else {_SQUARE: options.z_loss}
+        if self.soft:
+            t = self.as_rows(self.widened(target))
+            self.u = self.keep * t + floor if smoothed else t
+            self.labels, weights = arange(xp, self.rows, t) * 0 - 1, times(xp, self.w, self.u)
+            self.a = xp.ones_like(cast(xp, self.labels, dtype))
+            self.plain = {_SURPRISE: self.a}
+        else:
+            self.labels, self.shared = self.read_labels(target, self.classes), (1,)
+            weights = self.w[None] if smoothed and self.w is not None else None
+            self.a = ones = cast(xp, self.kept, dtype)
+            if self.w is not None:
+                self.a = xp.where(self.kept, cast(xp, self.w[self.labels], dtype), 0.0)
+            self.weighed[_LOG_PROB] = -self.keep
+            self.plain = {_SURPRISE: floor * ones} if smoothed else {}
+        self.arrays, self.moving = (self.labels, weights, None), () if weights is None else (1,)
+        self.settings = softmax.Options(
+            self.work, options.logit_scale, options.softcap, False, bool(self.plain)
+        )
+
+    def shape_of_logits(self, arrays: Arrays) -> Sequence[int]:
+        """A token's."""
+        return arrays[1].shape[:-1]
+
+    def _factors(self) -> dict[int, Array]:
+        return {i: factor * self.a for i, factor in self.weighed.items()} | self.plain
+
+    def losses(self, values: Array) -> Array:
+        first, *others = [times(self.xp, f, values[:, i]) for i, f in self._factors().items()]
+        return sum(others, first)
+
+    def upstream(self, g: Array) -> Array:
+        factors, zeros = self._factors(), self.xp.zeros_like(g)
+        columns = range(len(softmax.Columns._fields))
+        return self.xp.stack([g * factors[i] if i in factors else zeros for i in columns], axis=1)
+
+    def count(self) -> Any:
+        return total(self.xp, self.a)
+
+    def reach(self) -> Any:
+        xp, most = self.xp, 1
+        if self.soft:
+            most = xp.max(xp.sum(xp.abs(self.arrays[1]), axis=1))
+        elif self.w is not None:
+            most = xp.max(xp.abs(self.w))
+        # A log-sum-exp stays below about 64 wherever z_loss is in use.
+        return self.options.logit_scale * (most + (1 + most) * 128 * self.options.z_loss)
+
+    def gradients(self, g: Array, values: Array, sums: dict[int, Array]) -> dict[int, Any]:
+        xp = self.xp
+        if self.soft:
+            return {
+                3: lambda: self.as_logits(times(xp, self.w, self.keep * sums[1])),
+                4: lambda: total(xp, times(xp, self.u, sums[1]), 0),
+            }
+
+        def dw() -> Array:
+            wide = cast(xp, values, self.dtype)
+            by_a = sum(times(xp, g * f, wide[:, i]) for i, f in self.weighed.items())
+            if self.options.reduction == "mean":  # It divides by the labels' weights too.
+                mean = divide(xp, total(xp, self.masked(self.losses(wide))), self.count())
+                by_a = by_a - times(xp, g, mean)
+            by_labels = add_rows(xp, self.classes, self.labels, self.masked(by_a))
+            return by_labels + sums[1][0] if sums else by_labels
+
+        return {4: dw}
+
+    def as_rows(self, z: Array) -> Array:
+        """From each token's logits, flat or not."""
+        if not self.places:
+            return matrix(self.xp, z)
+        z = self.xp.reshape(z, (z.shape[0], self.classes, math.prod(self.places)))
+        return matrix(self.xp, self.xp.moveaxis(z, 1, 2))
+
+    def as_logits(self, rows: Array, tokens: int | None = None) -> Array:
+        if not self.places:
+            return rows
+        tokens, places = self.tokens if tokens is None else tokens, math.prod(self.places)
+        z = self.xp.moveaxis(self.xp.reshape(rows, (tokens, places, self.classes)), 1, 2)
+        return self.xp.reshape(z, (tokens, self.classes * places))
 
 
-def z_term(xp: Namespace, y: Array, target: Array, w: Array, options: Any) -> Array:
-    squares = _squares(xp, y, options)
-    if is_soft(target):
-        return reduce(xp, -squares[:, 0], options.reduction, math.prod(squares[:, 0].shape))
-    # Cross entropy gives a bad label its NaN. Under autodiff, this term's would survive a mask.
-    bad = labels.classify(xp, target, y.shape[1], options.ignore_index)[2]
-    target = xp.where(bad, options.ignore_index, as_index(xp, target))
-    return nll.forward(xp, squares, target, w, options)
+class Spatial(CrossEntropy):
+    """With several rows for each token, which do not lie side by side in its logits."""
+
+    def kept_tokens(self) -> Array:
+        if self.kept is None:
+            return None
+        by_token = self.xp.reshape(self.kept, (self.tokens, math.prod(self.places)))
+        return self.xp.any(by_token, axis=1)
+
+    def can_skip_tokens(self) -> bool:
+        return False
+
+    def _rows_of(self, tokens: slice) -> slice:
+        return slice(tokens.start * math.prod(self.places), tokens.stop * math.prod(self.places))
+
+    def forward(self, engine: Engine, logits: Arrays, tokens: Tokens) -> list[Array]:
+        return super().forward(engine, [self.as_rows(logits[0])], self._rows_of(tokens))
+
+    def backward(
+        self, engine: Engine, logits: Arrays, tokens: Tokens, saved: Arrays, g: Array,
+        rooms: Sequence[Any],
+    ) -> list[Any]:  # fmt: skip
+        rooms = [None if room is None else True for room in rooms]
+        dz, *others = super().backward(
+            engine, [self.as_rows(logits[0])], self._rows_of(tokens), saved, g, rooms
+        )
+        return [None if dz is None else self.as_logits(dz, logits[0].shape[0]), *others]
 
 
-def forward(
-    xp: Namespace, x: Array, weight: Array, bias: Array, target: Array, w: Array, options: Any
-) -> Array:
-    features, t = flatten(xp, x, weight, target, options.ignore_index)
-    z = heads.project(xp, features, weight, bias)
-    y = heads.transform(xp, z, options.logit_scale, options.softcap)
-    loss = cross_entropy.forward(xp, y, t, w, options)
-    if not is_fixed_at(options.z_loss, 0):
-        loss = loss + z_term(xp, y, t, w, options)
-    return xp.reshape(loss, (*x.shape[:-1], *weight.shape[1:-1])) if loss.ndim else loss
-
-
-def _z_gradients(
-    xp: Namespace, g: Array, y: Array, target: Array, w: Array, options: Any
-) -> tuple[Array, Callable[[], Any]]:
-    """`z_term`'s, by the logits and by the class weights."""
-    last = nll.classes_last(xp, y)
-    p, lse = xp.exp(cross_entropy.log_softmax(xp, last)), log_sum_exp(xp, last)
-    slope = nll.classes_back(xp, 2 * options.z_loss * lse * p)
-    if is_soft(target):
-        g = unreduce(xp, g, options.reduction, math.prod(lse.shape))
-        return (g[:, None] if g.ndim else g) * slope, lambda: 0.0
-    picks: Any = nll.backward(xp, g, _squares(xp, y, options), target, w, options)
-    return -xp.sum(picks[0](), axis=1, keepdims=True) * slope, picks[2]
-
-
-def backward(
-    xp: Namespace, g: Array, x: Array, weight: Array, bias: Array, target: Array, w: Array,
-    options: Any,
-) -> tuple[Callable[[], Array], ...]:  # fmt: skip
-    features, t = flatten(xp, x, weight, target, options.ignore_index)
-    z = heads.project(xp, features, weight, bias)
-    y = heads.transform(xp, z, options.logit_scale, options.softcap)
-    if options.reduction == "none":
-        g = xp.reshape(g, (z.shape[0], *z.shape[2:]))
-    by_logits, dt, by_weights = cross_entropy.backward(xp, g, y, t, w, options)
-    dy, z_by_weights = by_logits(), lambda: 0.0
-    if not is_fixed_at(options.z_loss, 0):
-        z_by_logits, z_by_weights = _z_gradients(xp, g, y, t, w, options)
-        dy = dy + z_by_logits
-    dz = heads.through_transform(xp, dy, z, options.logit_scale, options.softcap)
-    return (
-        *heads.gradients(xp, dz, xp.reshape(features, x.shape), weight),
-        lambda: xp.reshape(dt(), target.shape),
-        lambda: by_weights() + z_by_weights(),
-    )
+def objective(xp: Namespace, arrays: Arrays, options: Any, dtype: Any) -> CrossEntropy:
+    return (CrossEntropy if arrays[1].ndim == 2 else Spatial)(xp, arrays, options, dtype)

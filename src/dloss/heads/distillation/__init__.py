@@ -7,6 +7,7 @@ from dloss.core.operator import Arrays, Call, Operator, Result
 from dloss.core.primitives import Array
 from dloss.heads import linear as heads
 from dloss.heads.distillation import formula
+from dloss.heads.formula import formula_of
 from dloss.ops import distillation
 
 STUDENT = ("student_input", "student_weight", "student_bias")
@@ -30,7 +31,12 @@ def results(arrays: Arrays, options: Options) -> list[Result]:
 
 
 OP = Operator(
-    "linear_distillation_loss", __name__, (*STUDENT, *TEACHER, "mask"), Options, results, formula
+    "linear_distillation_loss",
+    __name__,
+    (*STUDENT, *TEACHER, "mask"),
+    Options,
+    results,
+    formula_of(formula.Distillation, results),
 )
 
 

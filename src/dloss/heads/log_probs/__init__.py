@@ -7,6 +7,7 @@ from dloss.core.errors import BadValue
 from dloss.core.operator import Arrays, Call, Operator, Result
 from dloss.core.primitives import Array, Namespace
 from dloss.heads import linear as heads
+from dloss.heads.formula import formula_of
 from dloss.heads.log_probs import formula
 
 MOST_CLASSES = 2**24  # The likeliest class travels as a float32.
@@ -35,7 +36,13 @@ def check_indices(
 
 
 OP = Operator(
-    "linear_log_probs", __name__, (*heads.NAMES, "target"), Options, results, formula, check_indices
+    "linear_log_probs",
+    __name__,
+    (*heads.NAMES, "target"),
+    Options,
+    results,
+    formula_of(formula.LogProbs, results),
+    check_indices,
 )
 
 

@@ -1,46 +1,52 @@
-"""A softmax's statistics for each row, and the gradient of any function of them.
+"""What each row's softmax says of a label, and of all the classes. The linear losses build on it.
 
-The linear and the sharded losses are built from these two kernels. Both read logits z as
-y = cap·tanh(scale·z / cap), and take gap = top − y from the row's largest y.
-
-statistics(z, labels, w, rows, transform, lowest) fills the arrays of `Statistics` that are not
-None. No top is below `lowest`, so a shard whose classes are all masked can sum to nothing.
-
-slopes(z, labels, w, rows, dz, transform) takes `Slopes`, and writes to `dz`, which may be `z`:
-
-    dz = dy/dz · (exp(−gap)·(level + tilt·gap) − floor·w), but dy/dz · own at the label.
-
-A label outside the row matches nothing: it may lie in another shard. `w` holds a weight for each
-class, or is None for ones. On the CPU, a Host comes before the other arguments.
+It reads logits z [N, C] as y = cap·tanh(scale·z / cap). With p = softmax(y), its value holds the
+`Columns` of each row. A label outside the row matches nothing: it may lie in another shard. The
+weights w are [N, C] or [1, C], or None for ones. A row that the mask drops gives zeros.
 """
 
-from typing import NamedTuple
+import math
+from typing import Any, NamedTuple
 
-from dloss.core.primitives import Array
+from dloss.core.operator import Arrays, Operator, Result
+from dloss.ops.softmax import formula
+from dloss.ops.softmax.formula import Columns
 
 
-class Transform(NamedTuple):
-    scale: float
-    cap: float | None
-
-    def constants(self) -> tuple[float, float | None]:
-        """What z is multiplied by, for y or for tanh's exponential; and the cap."""
-        return self.scale if self.cap is None else 2 * self.scale / self.cap, self.cap
+class Options(NamedTuple):
+    dtype: str  # float32 or float64
+    logit_scale: float
+    softcap: float | None
+    entropy: bool = False  # Without it, the entropy and the argmax are left 0.
+    surprise: bool = False  # likewise
+    lowest: float = -math.inf  # the least top, so that a shard of masked classes sums to nothing
 
 
 class Statistics(NamedTuple):
-    top: Array
-    root: Array  # of Σ exp(−gap), without one largest term
-    picked: Array  # y at the label, or 0 if that lies outside the row
-    moment: Array  # Σ exp(−gap)·gap
-    spread: Array  # Σ w·gap
-    argmax: Array
+    """What the kernels save of each row, with gap = top − y."""
+
+    top: Any  # the largest y
+    root: Any  # of Σ exp(−gap), without one largest term
+    moment: Any  # Σ exp(−gap)·gap
+    mass: Any  # Σ w
+
+    def needed(self, options: Options) -> "Statistics":
+        moment = self.moment if options.entropy else None
+        return Statistics(self.top, self.root, moment, self.mass if options.surprise else None)
 
 
-class Slopes(NamedTuple):
-    kept: Array  # Where it is false, the row's gradient is 0.
-    top: Array
-    own: Array
-    level: Array
-    tilt: Array  # or None for 0
-    floor: Array  # likewise
+def results(arrays: Arrays, options: Options) -> list[Result]:
+    rows = arrays[0].shape[0]
+    statistics = [Result((rows,), options.dtype)] * len(Statistics._fields)
+    return [Result((rows, len(Columns._fields)), options.dtype), *statistics]
+
+
+def upstreams(g: Columns, options: Options) -> tuple[Any, ...]:
+    """Those of a gradient's columns that the backward kernels take."""
+    entropy = g.entropy if options.entropy else None
+    return g.log_prob, entropy, g.log_sum_exp, g.square, g.surprise if options.surprise else None
+
+
+OP = Operator(
+    "softmax_statistics", __name__, ("input", "target", "weight", "mask"), Options, results, formula
+)

@@ -3,13 +3,15 @@
 import triton
 import triton.language as tl
 
+from dloss.core.operator import Arrays
+from dloss.core.primitives import Array
 from dloss.gpu.labels import is_label, read_labels
 from dloss.gpu.math import INF, is_half, root_exp, times
 from dloss.gpu.programs import Buffer, recorded
-from dloss.gpu.softmax import LIFT, below, load_logits, root_of, summarise
+from dloss.gpu.softmax import LIFT, below, load_logits, log1p_rest, root_of, summarise
 from dloss.gpu.tiles import Classes, Strided, Tiles
-from dloss.gpu.views import Span, Value, View, load, locate, pick, row_sum, store
-from dloss.ops.softmax import Slopes, Statistics, Transform
+from dloss.gpu.views import Span, Value, View, load, locate, pick, row_sum, store, store_sum
+from dloss.ops.softmax import Columns, Options, Statistics, upstreams
 from dloss.ops.softmax.excess_gpu import excess
 
 _TILE = 4096
@@ -61,88 +63,139 @@ def _pieces(
 
 
 @triton.jit
+def _masked(mask: View, tile: Value, x: Value) -> Value:
+    if mask is not None:
+        x = tl.where(load(mask, tile) != 0.0, x, 0.0)
+    return x
+
+
+@triton.jit
 def _join(
-    span: Span, z: View, labels: View, tops: View, rests: View, moments: View, spreads: View,
-    masses: View, largest: View, columns: View, top: View, root: View, picked: View, moment: View,
-    spread: View, argmax: View, classes: Value, lowest: Value, rate: Value, cap: Value,
+    span: Span, z: View, labels: View, mask: View, tops: View, rests: View, moments: View,
+    spreads: View, masses: View, largest: View, columns: View, top: View, root: View, moment: View,
+    mass: View, log_prob: View, entropy: View, log_sum_exp: View, argmax: View, square: View,
+    surprise: View, classes: Value, lowest: Value, rate: Value, cap: Value,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Each row's statistics, from a tile whose columns are its pieces."""
+    """Each row's statistics and value, from a tile whose columns are its pieces."""
     tile = locate(span, ROWS, COLUMNS)
     own_tops, own_rests = load_logits(tops, tile, tile.rows), load(rests, tile)
     highest, rest = summarise(own_tops, own_rests, False)
     rest, highest = tl.where(highest < lowest, rest * 0.0, rest), tl.maximum(highest, lowest)
+    row_root, gaps = root_of(highest, rest), below(own_tops, highest)
     store(top, tile, highest)
-    store(root, tile, root_of(highest, rest))
+    store(root, tile, row_root)
+
     rows = read_labels(labels, None, tile, classes, -1)
-    store(picked, tile, _transform(pick(z, tile, rows.label, rows.valid), rate, cap)[0])
-    gaps = below(own_tops, highest)
+    picked = _transform(pick(z, tile, rows.label, rows.valid), rate, cap)[0]
+    log_whole = log1p_rest(None, row_root)
+    at_label = tl.where(rows.valid, -below(picked, highest) - log_whole, 0.0)
+    lse = _masked(mask, tile, highest + log_whole)
+    store(log_prob, tile, _masked(mask, tile, at_label))
+    store(log_sum_exp, tile, lse)
+    store(square, tile, lse * lse)
+
+    zeros = tl.zeros_like(highest)
+    row_entropy, likeliest, row_surprise = zeros, zeros, zeros
     if moment is not None:
         h, terms = root_exp(-gaps), load(moments, tile) + gaps * (1.0 + own_rests / LIFT)
-        store(moment, tile, row_sum(tile, times(h, terms) * h))
-    if spread is not None:
-        store(spread, tile, row_sum(tile, load(spreads, tile) + times(load(masses, tile), gaps)))
-    if argmax is not None:
+        row_moment = row_sum(tile, times(h, terms) * h)
+        store(moment, tile, row_moment)
+        row_entropy = log_whole + row_moment / (1.0 + row_root * row_root)
         best = load_logits(largest, tile, tile.rows)
         found = tile.columns & (best == tl.max(best, 1, keep_dims=True))
         first = tl.min(tl.where(found, load(columns, tile), INF), 1, keep_dims=True)
-        store(argmax, tile, tl.where(first < classes, first, 0.0))  # A row of NaN has none.
+        likeliest = tl.where(first < classes, first, 0.0) + 1.0  # A row of NaN has none.
+    if mass is not None:
+        own_masses = load(masses, tile)
+        row_mass = row_sum(tile, own_masses)
+        store(mass, tile, row_mass)
+        row_surprise = row_sum(tile, load(spreads, tile) + times(own_masses, gaps))
+        row_surprise += log1p_rest(row_mass, row_root)
+    store(entropy, tile, _masked(mask, tile, row_entropy))
+    store(argmax, tile, _masked(mask, tile, likeliest))
+    store(surprise, tile, _masked(mask, tile, row_surprise))
 
 
 @triton.jit
 def _slopes(
-    span: Span, z: View, labels: View, w: View, kept: View, top: View, own: View, level: View,
-    tilt: View, floor: View, dz: View, rate: Value, cap: Value, QUICK: tl.constexpr,
+    span: Span, z: View, labels: View, w: View, mask: View, g_log_prob: View, g_entropy: View,
+    g_lse: View, g_square: View, g_surprise: View, top: View, root: View, moment: View, mass: View,
+    dz: View, dw: View, rate: Value, cap: Value, QUICK: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     tile = locate(span, ROWS, COLUMNS)
     y, steepness = _transform(load(z, tile), rate, cap)
-    gap = below(y, load(top, tile))
-    h = root_exp(-gap, QUICK)
-    slope = load(level, tile) * h
-    if tilt is not None:
-        slope += load(tilt, tile) * times(gap, h)
-    slope *= h
-    if floor is not None:
-        slope -= times(load(w, tile), load(floor, tile))
+    highest, row_root, pull = load(top, tile), load(root, tile), load(g_log_prob, tile)
+    gap, inverse = below(y, highest), 1.0 / (1.0 + row_root * row_root)
+    lse = highest + log1p_rest(None, row_root)
+    by_p = load(g_lse, tile) + times(load(g_square, tile), 2.0 * lse)
+    if moment is not None:
+        tilt = load(g_entropy, tile) * inverse
+        by_p -= tilt * load(moment, tile)
+
+    # The log-probabilities add p·Σ q − q, which at the top would cancel.
     hot = is_label(read_labels(labels, None, tile, span.columns, -1), tile)
-    slope = steepness * tl.where(hot, load(own, tile), slope)
-    store(dz, tile, tl.where(load(kept, tile) != 0.0, slope, 0.0))
+    q, others, level = tl.where(hot, -pull, 0.0), tl.where(hot, by_p, by_p - pull), by_p - pull
+    by_weight = tl.zeros_like(y)
+    if mass is not None:
+        floor, row_mass = load(g_surprise, tile), load(mass, tile)
+        weights = tl.full((1, 1), 1.0, tl.float32) if w is None else load(w, tile)
+        q, others = q + times(weights, floor), others + floor * (row_mass - weights)
+        level += floor * row_mass
+        by_weight = times(floor, gap) + log1p_rest(floor, row_root)
+    h = root_exp(-gap, QUICK)
+    slope = level * inverse * h
+    if moment is not None:
+        slope += tilt * times(gap, h)
+    slope = tl.where(y == highest, (others - q * row_root * row_root) * inverse, slope * h - q)
+    store(dz, tile, _masked(mask, tile, steepness * slope))
+    store_sum(dw, tile, _masked(mask, tile, by_weight))
 
 
-def _constants(z: Buffer, transform: Transform) -> dict:
-    return dict(zip(("rate", "cap"), transform.constants(), strict=True), QUICK=is_half(z))
+def _constants(options: Options) -> dict:
+    scale, cap = options.logit_scale, options.softcap
+    return {"rate": scale if cap is None else 2 * scale / cap, "cap": cap}
+
+
+def _per_row(**arrays: Buffer | None) -> dict:
+    return {name: _CLASSES.per_row(a) for name, a in arrays.items()}
 
 
 @recorded
-def statistics(
-    z: Buffer, labels: Buffer, w: Buffer | None, rows: Statistics, transform: Transform,
-    lowest: float,
-) -> None:  # fmt: skip
-    wanted = {"tops": rows.top, "rests": rows.top, "moments": rows.moment}
-    wanted |= {"spreads": rows.spread, "masses": rows.spread}
-    wanted |= {"largest": rows.argmax, "columns": rows.argmax}
-    known = {name: _CLASSES.per_row(each) for name, each in rows._asdict().items()}
-    given = {"z": z, "w": _CLASSES.per_class(w), "tops": known["top"]}
-    tiles = Tiles(z.shape, given, _TILE, _CLASSES)
+def _forward(arrays: Arrays, value: Columns, saved: Statistics, options: Options) -> None:
+    z, labels, w, mask = arrays
+    wanted = {"tops": saved.top, "rests": saved.top, "spreads": saved.mass, "masses": saved.mass}
+    wanted |= dict.fromkeys(("moments", "largest", "columns"), saved.moment)
+    tiles = Tiles(z.shape, {"z": z, "w": w, **_per_row(tops=saved.top)}, _TILE, _CLASSES)
     pieces = {n: like and z.queue.empty((tiles.pieces, z.shape[0])) for n, like in wanted.items()}
     tiles.views |= {name: a and tiles.per_piece("tops", a) for name, a in pieces.items()}
-    constants = _constants(z, transform)
-    tiles.launch(_pieces, **constants)
+    tiles.launch(_pieces, QUICK=is_half(z), **_constants(options))
 
     given = {name: a and _CLASSES.of_pieces(a) for name, a in pieces.items()}
-    given |= known | {"z": Strided(z, z.strides), "labels": _CLASSES.per_row(labels)}
-    Tiles((z.shape[0], tiles.pieces), given, None, _CLASSES).launch(
-        _join, classes=z.shape[1], lowest=lowest, rate=constants["rate"], cap=constants["cap"]
-    )
+    given |= _per_row(labels=labels, mask=mask, **saved._asdict(), **value._asdict())
+    tiles = Tiles((z.shape[0], tiles.pieces), given | {"z": Strided(z, z.strides)}, None, _CLASSES)
+    tiles.launch(_join, classes=z.shape[1], lowest=options.lowest, **_constants(options))
 
 
 @recorded
-def slopes(
-    z: Buffer, labels: Buffer, w: Buffer | None, rows: Slopes, dz: Buffer,
-    transform: Transform,
-) -> None:  # fmt: skip
-    views = {name: _CLASSES.per_row(each) for name, each in rows._asdict().items()}
-    given = {"z": z, "labels": _CLASSES.per_row(labels), "w": _CLASSES.per_class(w), "dz": dz}
-    tiles = Tiles(z.shape, given | views, _TILE, _CLASSES)
-    tiles.launch(_slopes, **_constants(z, transform))
+def _backward(
+    g: Arrays, arrays: Arrays, saved: Statistics, gradients: Arrays, options: Options
+) -> None:
+    (z, labels, w, mask), names = arrays, ("log_prob", "entropy", "lse", "square", "surprise")
+    upstream = {f"g_{name}": column for name, column in zip(names, g, strict=True)}
+    given = {"z": z, "w": w, "dz": gradients[0], "dw": gradients[2]}
+    given |= _per_row(labels=labels, mask=mask, **upstream, **saved._asdict())
+    tiles = Tiles(z.shape, given, _TILE, _CLASSES, sums=("dw",))
+    tiles.launch(_slopes, QUICK=is_half(z), **_constants(options))
+
+
+def forward(arrays: Arrays, results: Arrays, options: Options) -> None:
+    value, *saved = results
+    _forward(arrays, Columns(*value.unbind(1)), Statistics(*saved).needed(options), options)
+
+
+def backward(g: Array, arrays: Arrays, saved: Arrays, gradients: Arrays, options: Options) -> None:
+    """The logits' gradient may overwrite them."""
+    g = upstreams(Columns(*g.unbind(1)), options)
+    _backward(g, arrays, Statistics(*saved).needed(options), gradients, options)

@@ -1,20 +1,28 @@
 """Complete a linear loss's call with what PyTorch knows: autocast, and which gradients are due."""
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from dloss.core import checks
+from dloss.core.backends import choice
 from dloss.core.errors import BadType
 from dloss.core.operator import Call, Operator, replaced
+from dloss.heads import driver
 from dloss.heads import linear as heads
-from dloss.heads.cross_entropy import formula, of_logits
-from dloss.torch import namespace as xp
-from dloss.torch import operands, routes
-from dloss.torch.bridge import run
-from dloss.torch.linear import chunks
-from dloss.torch.linear.driver import KEEP_LOGITS
+from dloss.heads.cross_entropy import formula
+from dloss.torch import bridge, operands, routes, schedules, sharded
+from dloss.torch.linear import matmul
+from dloss.torch.linear.curvature import Chunked
+
+
+def defined(op: Any) -> Operator:
+    """`op` with its passes, and in `torch.ops.dloss`."""
+    op = driver.driven(op, driver.Driver(op.formula.objective, matmul.choose), Chunked)
+    bridge.register(op)
+    return op
 
 
 def prepare(op: Operator, call: Call, settings: Any, dtype: torch.dtype | None) -> Call:
@@ -42,34 +50,35 @@ def trained(a: Tensor | None) -> bool:
     return a is not None and a.requires_grad and torch.is_grad_enabled()
 
 
-def with_ahead(call: Call, early: bool = True) -> Call:
-    """Have the forward pass make every gradient, if it can without the upstream gradient.
+def _is_fixed(size: int) -> bool:
+    """Comparing a symbolic size would narrow the shapes that its graph can take."""
+    if not torch.compiler.is_compiling():
+        return isinstance(size, int)
+    from torch.fx.experimental.symbolic_shapes import has_static_value
 
-    Without a reduction, it can only for features: each has a single token's upstream gradient.
-    With several values a token, nothing can be made `early`, but the logits may still be kept.
-    """
-    due = [i for i, a in enumerate(call.arrays) if trained(a)]
-    if chunks.keeps_logits(call, [trained(a) for a in call.arrays]):
-        return Call(call.op, call.arrays, replaced(call.options, ahead=KEEP_LOGITS))
-    if not early or (call.options.reduction == "none" and any(i % 3 for i in due)):
-        return call
-    return Call(call.op, call.arrays, replaced(call.options, ahead=sum(2**i for i in due)))
+    return has_static_value(size)
+
+
+def with_ahead(call: Call) -> Call:
+    fixed = _is_fixed(math.prod(call.arrays[0].shape[:-1]))
+    return call.op.driver.plan(call, [trained(a) for a in call.arrays], fixed)
 
 
 def can_sweep(call: Call) -> bool:
-    """Probabilities, and weights of more than two axes or with a gradient, need all the logits."""
+    """Whether a cross entropy can leave its classes sharded."""
     _, head, _, target, w = call.arrays
     return head.ndim == 2 and not formula.is_soft(target) and not trained(w)
 
 
-def cross_entropy(call: Call) -> Tensor:
-    if can_sweep(call):
-        return run(with_ahead(call))
-    (x, head, bias, target, w), options = call.arrays, call.options
-    features, t = formula.flatten(xp, x, head, target, options.ignore_index)
-    dtype = getattr(torch, options.matmul)
-    work = torch.promote_types(dtype, torch.float32)
-    z = heads.project(xp, features.to(dtype), head.to(dtype), bias).to(work)
-    loss = of_logits(xp, run, z, t, w, options)
-    shape, name, _ = call.op.results(call.arrays, options)[0]
-    return loss.reshape(shape).to(getattr(torch, name))
+def _in_blocks(call: Call) -> bool:
+    """Whether the formula should sweep. A stored graph gets it whole, in PyTorch's operations."""
+    if routes.engine_for(choice.name, call) != "formula" or sharded.any_distributed(call.arrays):
+        return False
+    if torch.compiler.is_compiling():
+        return not routes.exporting_to_pytorch()
+    return not (torch.jit.is_tracing() or schedules.has_tensors(call))
+
+
+def run(call: Call) -> Tensor:
+    call = with_ahead(call)
+    return bridge._run(call, driver.BLOCKS, strict=False) if _in_blocks(call) else bridge.run(call)

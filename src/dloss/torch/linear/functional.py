@@ -10,15 +10,13 @@ from dloss.heads import cross_entropy as _cross_entropy
 from dloss.heads import distillation as linear_distillation
 from dloss.heads import log_probs as _log_probs
 from dloss.torch import sharded
-from dloss.torch.bridge import run
-from dloss.torch.linear import calls, objectives
-from dloss.torch.linear.driver import driven
+from dloss.torch.linear import calls
 from dloss.torch.overrides import dispatch, overridden
 from dloss.torch.schedules import number
 
-_CROSS_ENTROPY = driven(_cross_entropy.OP, objectives.CrossEntropy.of)
-_LOG_PROBS = driven(_log_probs.OP, objectives.LogProbs)
-_DISTILLATION = driven(linear_distillation.OP, objectives.Distillation)
+_CROSS_ENTROPY = calls.defined(_cross_entropy.OP)
+_LOG_PROBS = calls.defined(_log_probs.OP)
+_DISTILLATION = calls.defined(linear_distillation.OP)
 
 
 class LogProbs(NamedTuple):
@@ -61,8 +59,8 @@ def linear_cross_entropy(
     )  # fmt: skip
     call = calls.prepare(_CROSS_ENTROPY, call, options, dtype)
     if sharded.any_distributed(call.arrays):
-        return sharded.run(call, calls.cross_entropy)
-    return calls.cross_entropy(call)
+        return sharded.run(call, calls.run)
+    return calls.run(call)
 
 
 def linear_log_probs(
@@ -87,7 +85,7 @@ def linear_log_probs(
         input, linear_weight, target, linear_bias, ignore_index,
         number(logit_scale), number(softcap),
     )  # fmt: skip
-    value = run(calls.with_ahead(calls.prepare(_LOG_PROBS, call, options, None), early=False))
+    value = calls.run(calls.prepare(_LOG_PROBS, call, options, None))
     log_prob, entropy, logsumexp = (value[..., i].clone() for i in range(3))
     return LogProbs(log_prob, entropy, logsumexp, value[..., 3].long() - 1)
 
@@ -118,4 +116,4 @@ def linear_distillation_loss(
         (teacher_input, teacher_weight, teacher_bias),
         mask, divergence, number(temperature), reduction,
     )  # fmt: skip
-    return run(calls.with_ahead(calls.prepare(_DISTILLATION, call, options, dtype)))
+    return calls.run(calls.prepare(_DISTILLATION, call, options, dtype))

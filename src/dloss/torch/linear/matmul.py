@@ -9,17 +9,19 @@ import functools
 import os
 import threading
 from types import SimpleNamespace
-from typing import NamedTuple
+from typing import Any, ClassVar
 
 import numpy as np
 import threadpoolctl
 import torch
 from torch import Tensor
 
-from dloss.core.checks import check_choice
+from dloss.core import checks
 from dloss.cpu import target
+from dloss.heads.chunks import Head
+from dloss.heads.matmul import Matmul
+from dloss.torch import namespace
 
-_BLOCK = 2**21  # elements of a temporary block: large enough for full speed, and held in cache
 _LARGE = 2**31  # multiplications in one product, below which two teams of threads cost too much
 
 # The BLAS has one thread count for the process, so two callers would restore each other's.
@@ -30,57 +32,52 @@ if hasattr(os, "register_at_fork"):
     )
 
 
-class Matmul(NamedTuple):
-    library: str  # "torch" or "numpy"
-    dtype: torch.dtype  # what it multiplies in
+class Stock(Matmul):
+    """PyTorch's."""
 
-    def __call__(self, a: Tensor, b: Tensor, out: Tensor, start: Tensor | None = None) -> None:
-        """out = start + a·b. `start` may be `out` itself, which may be wider than `a` and `b`."""
-        same = a.dtype == out.dtype == self.dtype
-        if same and (self.library == "torch" or start is None):
-            self._whole(a, b, out, start)
-        elif not out.is_cuda:
-            self._in_blocks(a, b, out, None if start is None else start.expand_as(out))
-        elif start is None:
-            torch.mm(a, b, out_dtype=out.dtype, out=out)
+    xp: ClassVar = namespace
+
+    def is_one_call(self, a: Tensor, out: Tensor, start: Tensor | None) -> bool:
+        return a.dtype == out.dtype and (checks.dtype_of(a) == self.dtype or not a.is_cpu)
+
+    def multiply(self, a: Tensor, b: Tensor, out: Tensor, start: Tensor | None = None) -> None:
+        wider: Any = {} if a.dtype == out.dtype else {"out_dtype": out.dtype}
+        if start is None:
+            torch.mm(a, b, out=out, **wider)
         else:
-            torch.addmm(start, a, b, out_dtype=out.dtype, out=out)
+            torch.addmm(start, a, b, out=out, **wider)
 
-    def _whole(self, a: Tensor, b: Tensor, out: Tensor, start: Tensor | None = None) -> None:
-        if self.library == "numpy" and a.numel() and b.numel():
-            with _turn, _blas().limit(limits=torch.get_num_threads()), np.errstate(all="ignore"):
-                np.matmul(_view(a), _view(b), out=_view(out))
-        elif start is None:
-            torch.mm(a, b, out=out)
-        else:
-            torch.addmm(start, a, b, out=out)
+    def add(self, a: Tensor, b: Tensor, out: Tensor) -> None:
+        torch.add(a, b, out=out)
 
-    def _in_blocks(self, a: Tensor, b: Tensor, out: Tensor, start: Tensor | None) -> None:
-        """Cut the longest axis. The summed one is cut only to widen it, and into a wide `out`."""
-        sizes = [*out.shape, a.shape[1]]
-        axis = max(range(3 if a.dtype != self.dtype == out.dtype else 2), key=sizes.__getitem__)
-        step = max(256, _BLOCK // max(1, *sizes[:axis], *sizes[axis + 1 :]))
-        room = out.new_empty(
-            [min(sizes[i], step if i == axis else sizes[i]) for i in (0, 1)], dtype=self.dtype
-        )
-        for first in range(0, sizes[axis], step):
-            m, n, k = (slice(first, first + step) if i == axis else slice(None) for i in range(3))
-            part = out[m, n]
-            block = room.view(-1)[: part.numel()].view(part.shape)
-            self._whole(a[m, k].to(self.dtype), b[k, n].to(self.dtype), block)
-            if start is None:
-                part.copy_(block)
-            else:
-                self._add(start[m, n], block, part)
-            start = out if axis == 2 else start
+    def operand(self, a: Tensor) -> Tensor:
+        return a if 1 in a.stride() and 0 not in a.stride() else a.contiguous()
 
-    def _add(self, a: Tensor, b: Tensor, out: Tensor) -> None:
-        if self.library == "numpy" and out.dtype == self.dtype and out.numel():
-            # PyTorch's threads would wake, and then spin beside those of the BLAS.
-            with np.errstate(all="ignore"):
-                np.add(_view(a), _view(b), out=_view(out))
-        else:
-            torch.add(a, b, out=out)
+
+class Widening(Stock):
+    """CUDA's, where it can write float32 from half precision."""
+
+    def is_one_call(self, a: Tensor, out: Tensor, start: Tensor | None) -> bool:
+        return True
+
+
+class Blas(Stock):
+    """NumPy's, on tensors."""
+
+    is_one_call = Matmul.is_one_call
+
+    def multiply(self, a: Tensor, b: Tensor, out: Tensor, start: Tensor | None = None) -> None:
+        if not (a.numel() and b.numel()):
+            return super().multiply(a, b, out)
+        with _turn, _blas().limit(limits=torch.get_num_threads()), np.errstate(all="ignore"):
+            np.matmul(_view(a), _view(b), out=_view(out))
+
+    def add(self, a: Tensor, b: Tensor, out: Tensor) -> None:
+        if out.dtype != b.dtype or not out.numel():
+            return super().add(a, b, out)
+        # PyTorch's threads would wake, and then spin beside those of the BLAS.
+        with np.errstate(all="ignore"):
+            np.add(_view(a), _view(b), out=_view(out))
 
 
 def _view(a: Tensor) -> np.ndarray:
@@ -100,26 +97,40 @@ def _blas() -> threadpoolctl.ThreadpoolController:
     return threadpoolctl.ThreadpoolController().select(user_api="blas")
 
 
-def _by_library(library: str, dtype: torch.dtype, widen: bool = False) -> Matmul:
-    """On the CPU, float16 is always widened: its product would be float16 too, and overflow."""
-    widen = widen or dtype == torch.float16 or library == "numpy"
-    return Matmul(library, torch.promote_types(dtype, torch.float32) if widen else dtype)
+def _by_library(library: str, dtype: str, widen: bool = False) -> Matmul:
+    """float16 is always widened: a product of slopes would be float16 too, and overflow."""
+    widen = widen or dtype == "float16" or library == "numpy"
+    kind = Blas if library == "numpy" else Stock
+    return kind(checks.promote(dtype, "float32") if widen else dtype)
 
 
-def _fastest(dtype: torch.dtype) -> Matmul:
-    if dtype == torch.bfloat16 and (target.has_bfloat16() or not target.is_x86()):
-        return Matmul("torch", dtype)
+def _fastest(dtype: str) -> Matmul:
+    if dtype == "bfloat16" and (target.has_bfloat16() or not target.is_x86()):
+        return Stock(dtype)
     zen = target.processor()[1].startswith("znver")
     library = "numpy" if zen and torch.backends.mkl.is_available() and len(_blas()) else "torch"
     return _by_library(library, dtype, widen=True)
 
 
-def choose(dtype: torch.dtype, device: torch.device, multiplications: int) -> Matmul:
+def _on_cuda(dtype: str, device: torch.device) -> Matmul:
+    """PyTorch refuses `out_dtype` in these two cases."""
+    if dtype == "float16":
+        refused = torch.backends.cuda.matmul.allow_fp16_accumulation
+    else:
+        refused = dtype == "bfloat16" and torch.cuda.get_device_capability(device) < (8, 0)
+    return _by_library("torch", dtype, widen=True) if refused else Widening(dtype)
+
+
+def best(dtype: str, device: torch.device, multiplications: int) -> Matmul:
     if device.type != "cpu":
-        return Matmul("torch", dtype)
+        return _on_cuda(dtype, device) if device.type == "cuda" else _by_library("torch", dtype)
     library = os.environ.get("DLOSS_MATMUL") or "auto"
-    if check_choice("DLOSS_MATMUL", library, ("auto", "torch", "numpy")) != "auto":
+    if checks.check_choice("DLOSS_MATMUL", library, ("auto", "torch", "numpy")) != "auto":
         return _by_library(library, dtype)
     if multiplications < _LARGE or torch.are_deterministic_algorithms_enabled():
         return _by_library("torch", dtype)
     return _fastest(dtype)
+
+
+def choose(head: Head) -> Matmul:
+    return best(head.dtype, head.x.device, head.tokens * head.weight.numel())

@@ -1,6 +1,5 @@
 """The two cross entropies on one process's classes. Processes exchange five numbers a token."""
 
-import dataclasses
 import functools
 import types
 import typing
@@ -11,14 +10,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from dloss.core import labels
+from dloss.core.engines import Framework
 from dloss.core.operator import Arrays, Call, Operator, Result
+from dloss.core.primitives import Namespace
 from dloss.heads import cross_entropy as linear_cross_entropy
-from dloss.ops.softmax import Transform
+from dloss.heads import driver
+from dloss.heads.cross_entropy.shards import Sharded
+from dloss.heads.engines import Kernels
 from dloss.torch.bridge import register
-from dloss.torch.host import HOST
-from dloss.torch.linear import driver
-from dloss.torch.linear.objectives import CrossEntropy
-from dloss.torch.linear.softmax import Rows, Softmax
+from dloss.torch.linear import matmul
 
 
 class Shard(NamedTuple):
@@ -45,11 +46,8 @@ def gather(group: str, own: Tensor) -> Tensor:
     return stacked
 
 
-def _objective(call: Call, engine: str) -> CrossEntropy:
-    (*_, target, w), o = call.arrays, call.options
-    transform, exchange = Transform(o.logit_scale, o.softcap), functools.partial(gather, o.group)
-    softmax = Softmax(engine, transform, o.classes, o.width, w, o.first, exchange)
-    return CrossEntropy(softmax, target, o)
+def _objective(xp: Namespace, arrays: Arrays, options: Any, dtype: Any) -> Sharded:
+    return Sharded(functools.partial(gather, options.group), xp, arrays, options, dtype)
 
 
 def _refuse(*_: Any) -> NoReturn:
@@ -66,25 +64,40 @@ _ALL = slice(None)
 class _OfLogits:
     """The two passes over logits [N, width] that the caller holds."""
 
-    def forward(self, framework: Any, call: Call, engine: str, tensors: bool) -> list[Tensor]:
-        objective = _objective(call, engine)
-        rows = objective.measure(call.arrays[:1], _ALL)
-        loss = driver.reduced(objective, objective.value(rows, _ALL), call)
-        return [loss, torch.stack(rows[:3])]
+    def _objective(self, xp: Namespace, call: Call, engine: str) -> Sharded:
+        z, target, w = call.arrays
+        if engine == "cpu":
+            _check_labels(xp, target, w, call.options)
+        return _objective(xp, (z, None, None, target, w), call.options, torch.float64)
+
+    def forward(self, framework: Framework, call: Call, engine: str, tensors: bool) -> list[Tensor]:
+        objective = self._objective(framework.xp, call, engine)
+        values, top, root, _, mass = objective.forward(
+            Kernels(framework, engine), call.arrays[:1], _ALL
+        )
+        return [
+            driver.finished_value(objective, values, call),
+            torch.stack([top, root, mass]).double(),
+        ]
 
     def backward(
-        self,
-        framework: Any,
-        call: Call,
-        engine: str,
-        saved: Sequence[Tensor],
-        g: Tensor,
+        self, framework: Framework, call: Call, engine: str, saved: Sequence[Tensor], g: Tensor,
         wanted: Sequence[bool],
-    ) -> list[Any]:
-        objective, dz = _objective(call, engine), HOST.empty_like(call.arrays[0])
-        g = driver.upstream(objective, g, call.options.reduction)
-        objective.slopes(call.arrays[:1], _ALL, Rows(*saved[0]), g, [dz])
-        return [dz, None, None]
+    ) -> list[Any]:  # fmt: skip
+        objective, kernels = self._objective(framework.xp, call, engine), Kernels(framework, engine)
+        top, root, mass = objective.widened(saved[0])
+        g, rooms = (
+            objective.widened(objective.upstream(objective.spread(g))),
+            [True, None, None, None],
+        )
+        return objective.backward(
+            kernels, call.arrays[:1], _ALL, (top, root, None, mass), g, rooms
+        )[:3]
+
+
+def _check_labels(xp: Namespace, *arguments: Any) -> None:
+    *_, target, _, options = arguments
+    labels.check_range(xp, target, options.classes, options.ignore_index)
 
 
 def _results(arrays: Arrays, options: Any) -> list[Result]:
@@ -102,14 +115,12 @@ CROSS_ENTROPY = Operator(
     _NO_FORMULA,
     driver=_OfLogits(),
 )
-register(CROSS_ENTROPY)
 LINEAR_CROSS_ENTROPY = driver.driven(
-    dataclasses.replace(
-        linear_cross_entropy.OP,
-        name="sharded_linear_cross_entropy",
-        options=Options,
-        formula=_NO_FORMULA,
-        check_indices=None,
-    ),
-    _objective,
+    linear_cross_entropy.OP,
+    driver.Driver(_objective, matmul.choose),
+    name="sharded_linear_cross_entropy",
+    options=Options,
+    formula=_NO_FORMULA,
+    check_indices=_check_labels,
 )
+register(CROSS_ENTROPY, LINEAR_CROSS_ENTROPY)

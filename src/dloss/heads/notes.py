@@ -6,9 +6,8 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import Tensor
-
-from dloss.torch.linear.chunks import Head
+from dloss.core.primitives import Array, device
+from dloss.heads.chunks import Head
 
 _waiting: weakref.WeakSet["Notes"] = weakref.WeakSet()
 _lock = threading.Lock()
@@ -17,17 +16,21 @@ _lock = threading.Lock()
 @dataclass(eq=False)
 class Notes:
     size: int = 0  # of a chunk. A later sweep must cut alike, to find the same logits.
-    known: list[Any] = field(default_factory=list)  # what was measured of each chunk
-    logits: list[Tensor] = field(default_factory=list)  # each head's, if they are kept
-    sums: dict[int, Tensor] = field(default_factory=dict)  # the gradients made ahead
+    known: list[Any] = field(
+        default_factory=list
+    )  # what was measured of each chunk, or block of one
+    logits: list[Array] = field(default_factory=list)  # each head's, if they are kept
+    sums: dict[int, Array] = field(default_factory=dict)  # the gradients made ahead
     claim: tuple[Hashable, int] = (None, 0)  # the weights that those two wait for, and their bytes
 
     def may_hold(self, trained: Sequence[Head], size: int) -> bool:
         """Claim `size` bytes, unless these weights' waiting calls would then hold more than one
         sum of their gradients. A pipeline runs many forward passes before the first backward."""
         # A weight that is cast or gathered for each call is known only by its shape.
-        owner = [id(h.weight) if h.weight.is_leaf else h.weight.shape for h in trained]
-        key = trained[0].weight.device, *owner
+        owner = [
+            id(h.weight) if getattr(h.weight, "is_leaf", True) else h.weight.shape for h in trained
+        ]
+        key = device(trained[0].weight), *owner
         with _lock:
             held = sum(other.claim[1] for other in _waiting if other.claim[0] == key)
             if held + size > sum(head.sum_bytes for head in trained):
@@ -36,7 +39,7 @@ class Notes:
             _waiting.add(self)
         return True
 
-    def take(self) -> tuple[list[Tensor], dict[int, Tensor]]:
+    def take(self) -> tuple[list[Array], dict[int, Array]]:
         taken = self.logits, self.sums
         self.logits, self.sums, self.claim = [], {}, (None, 0)
         return taken

@@ -1,0 +1,132 @@
+"""How many tokens a chunk holds. It follows from the shapes alone, so all processes cut alike."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from dloss.core import checks
+from dloss.core.operator import Arrays, Call
+from dloss.core.primitives import Array
+
+# Bytes for logits and copies. With the matmuls' own blocks, working memory stays under 256 MiB.
+BUDGET = 208 << 20
+# Each chunk rereads the weight and its gradient, which only this many tokens hide on a GPU.
+GPU_TOKENS, GPU_BUDGET = 4096, 1 << 30
+_ALIGN = 64  # Matmuls are fastest on multiples of this many rows, and on a GPU of columns too.
+_BLOCK = 2**18  # logits that a CPU's cache holds, with the formula's arrays of their size
+_BLOCKS = 32  # in a chunk, so that those arrays together take less memory than it does
+
+BYTES = {"float64": 8, "float32": 4, "bfloat16": 2, "float16": 2}
+
+
+def on_cpu(a: Array) -> bool:
+    return getattr(a, "is_cpu", True)
+
+
+def is_dense(a: Array) -> bool:
+    return a.is_contiguous() if hasattr(a, "is_contiguous") else a.flags.c_contiguous
+
+
+class Head(NamedTuple):
+    x: Array
+    weight: Array
+    bias: Array | None
+    dtype: str  # of its matmuls
+    width: int  # a token's logits; those of the widest shard, if it is one
+
+    @property
+    def tokens(self) -> int:
+        return math.prod(self.x.shape[:-1])
+
+    @property
+    def work(self) -> str:
+        """What its gradients are summed in."""
+        return "float64" if self.dtype == "float64" else "float32"
+
+    @property
+    def columns(self) -> int:
+        """The length of a token's logits in memory."""
+        count = math.prod(self.weight.shape[:-1])
+        return count if on_cpu(self.x) else _round_up(count)
+
+    @property
+    def sum_bytes(self) -> int:
+        return self.width * self.x.shape[-1] * BYTES[self.work]
+
+    @property
+    def needs_no_sum(self) -> bool:
+        """Whether one matmul can write the weight's gradient, rounded. float16 needs rescaling."""
+        return self.dtype == checks.dtype_of(self.weight) == "bfloat16"
+
+    def overhead(self, wanted: Sequence[bool]) -> int:
+        """The bytes of copies, and of sums that are wider than the gradients they become."""
+        own, stored, wide = checks.dtype_of(self.x), checks.dtype_of(self.weight), BYTES[self.work]
+        token = BYTES[own] * (not is_dense(self.x)) + wanted[0] * (wide - BYTES[own])
+        row = BYTES[self.dtype] * (stored != self.dtype) + wanted[1] * max(0, wide - BYTES[stored])
+        return (token * self.tokens + row * self.width) * self.x.shape[-1]
+
+
+def heads_of(arrays: Arrays, options: Any) -> list[Head]:
+    width = getattr(options, "widest", math.prod(arrays[1].shape[:-1]))
+    names = [name for name in ("matmul", "teacher_matmul") if hasattr(options, name)]
+    return [
+        Head(arrays[3 * i], arrays[3 * i + 1], arrays[3 * i + 2], getattr(options, name), width)
+        for i, name in enumerate(names)
+    ]
+
+
+def _round_up(count: int) -> int:
+    return -(-count // _ALIGN) * _ALIGN
+
+
+def row_bytes(heads: Sequence[Head]) -> int:
+    return sum([head.width * BYTES[head.dtype] for head in heads])
+
+
+def most_tokens(logits: int, features: int, cpu: bool, overhead: int = 0) -> int:
+    """For tokens with this many bytes of `logits`. If the `overhead` in bytes alone breaks the
+    budget, it gets chunks to match."""
+    # Each token also needs its features, and their gradient, in up to three forms.
+    each = logits + 12 * features + 256
+    most = max(1, max(BUDGET - overhead, overhead // 2 + overhead // 32) // each)
+    return most if cpu else max(most, min(GPU_TOKENS, GPU_BUDGET // max(1, logits)))
+
+
+def _most(heads: Sequence[Head], wanted: Sequence[bool]) -> int:
+    overhead = sum([head.overhead(wanted[3 * i :]) for i, head in enumerate(heads)])
+    features = sum([head.x.shape[-1] for head in heads])
+    return most_tokens(row_bytes(heads), features, on_cpu(heads[0].x), overhead)
+
+
+def size(call: Call, wanted: Sequence[bool], tokens: int) -> int:
+    """Equal chunks of `tokens`, within the budget."""
+    most = call.options.chunk or _most(heads_of(call.arrays, call.options), wanted)
+    if most < _ALIGN or call.options.chunk:
+        return most
+    chunks = max(1, -(-tokens // (most - most % _ALIGN)))
+    return max(1, _round_up(-(-tokens // chunks)))
+
+
+def block(head: Head, chunk: int) -> int:
+    """The tokens of a chunk that the formula takes at a time."""
+    cached = max(1, _BLOCK // max(1, head.width))
+    return cached if on_cpu(head.x) else max(cached, -(-chunk // _BLOCKS))
+
+
+def cuts(count: int, size: int) -> list[slice]:
+    """At least one, so that a sum over them is always written."""
+    return [slice(first, min(first + size, count)) for first in range(0, max(count, 1), size)]
+
+
+def keeps_logits(call: Call, wanted: Sequence[bool]) -> bool:
+    """Whether all the logits should wait for backward, in one chunk: they are smaller than the
+    weights' gradients that would wait in their place, and raise the peak no more."""
+    heads = heads_of(call.arrays, call.options)
+    trained, tokens = [h for i, h in enumerate(heads) if wanted[3 * i + 1]], heads[0].tokens
+    if not trained or tokens * row_bytes(heads) > sum([head.sum_bytes for head in trained]):
+        return False
+    if call.options.chunk:
+        return tokens <= call.options.chunk
+    if not on_cpu(heads[0].x) and all(head.needs_no_sum for head in trained):
+        return True
+    return tokens <= _most(heads, wanted)

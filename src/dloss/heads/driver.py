@@ -1,0 +1,183 @@
+"""The two passes of a linear loss, as `core.engines` calls them.
+
+A reduced loss's gradients are its upstream gradient times something that the forward pass can make
+while it has the logits. Making them there, `ahead`, takes three matmuls instead of four. They wait
+in float32, so a loss scale reaches them before they are rounded. Where all the logits are smaller
+than that, they wait instead. The first backward pass takes over what waits; any other sweeps again,
+as it does when each token has an upstream gradient of its own.
+"""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from dloss.core import checks
+from dloss.core.engines import Framework
+from dloss.core.operator import Arrays, Call, Operator, Result, replaced
+from dloss.core.primitives import Array, cast, device
+from dloss.heads import chunks
+from dloss.heads.formula import MakeObjective
+from dloss.heads.linear import dtype_in
+from dloss.heads.notes import Notes
+from dloss.heads.objective import Objective
+from dloss.heads.sweep import KERNELS, ChooseMatmul, Sweep
+
+KEEP_LOGITS = 1 << 15  # as `ahead`, in place of the bits of any arrays
+BLOCKS = "blocks"  # the engine that sweeps without kernels
+_BLOCK = 2**20  # elements that a CPU scales and rounds at a time, which needs a copy
+
+
+def _ahead(options: Any, arrays: Arrays) -> list[bool]:
+    return [bool(options.ahead >> i & 1) for i in range(len(arrays))]
+
+
+def _sum_dtype(arrays: Arrays, i: int) -> str:
+    return checks.work_dtype(*arrays[i - i % 3 :][:3])
+
+
+def _finished(framework: Framework, total: Array, g: Array, like: Array, owned: bool) -> Array:
+    """total·g, in the shape, the dtype and the layout of `like`."""
+    total = total if total.shape == like.shape else total.reshape(like.shape)
+    xp, g = framework.xp, None if g is None else cast(framework.xp, g, total.dtype)
+    if owned and total.dtype == like.dtype and chunks.is_dense(like):
+        return total if g is None else xp.multiply(total, g, out=total)
+    gradient = framework.empty_like(like)
+    if g is None:
+        gradient[...] = total
+        return gradient
+    g, rows = xp.broadcast_to(g, total.shape), len(total)
+    step = _BLOCK * rows // max(1, math.prod(total.shape)) if chunks.on_cpu(total) else rows
+    for cut in chunks.cuts(rows, max(1, step)):
+        xp.multiply(total[cut], g[cut], out=gradient[cut])
+    return gradient
+
+
+def _unit(objective: Objective, beside: Array) -> Array:
+    """Each row's upstream gradient, if the loss's is 1."""
+    return objective.spread(objective.xp.ones((), dtype=objective.dtype, device=device(beside)))
+
+
+def _may_wait(call: Call, notes: Notes, due: Sequence[bool]) -> bool:
+    """Whether there is room for what the forward pass would hold of a weight's size."""
+    heads = chunks.heads_of(call.arrays, call.options)
+    trained = [head for i, head in enumerate(heads) if due[3 * i + 1]]
+    size = sum(head.sum_bytes for head in trained)
+    if call.options.ahead == KEEP_LOGITS:
+        size = heads[0].tokens * chunks.row_bytes(heads)
+    return not (trained and call.options.ahead) or notes.may_hold(trained, size)
+
+
+def _notes(call: Call) -> Notes:
+    whole = call.options.ahead == KEEP_LOGITS
+    return Notes(max(1, math.prod(call.arrays[0].shape[:-1])) if whole else 0)
+
+
+def finished_value(objective: Objective, values: Array, call: Call) -> Array:
+    xp, (shape, dtype, _) = objective.xp, call.op.results(call.arrays, call.options)[0]
+    # A view would keep callers from changing the loss in place.
+    return xp.astype(xp.reshape(objective.value(values), shape), dtype_in(xp, dtype), copy=True)
+
+
+@dataclasses.dataclass(frozen=True)
+class Driver:
+    objective: MakeObjective
+    matmul: ChooseMatmul
+
+    def plan(self, call: Call, due: Sequence[bool], fixed: bool = True) -> Call:
+        """Have the forward pass make the `due` gradients, if it can without the upstream gradient.
+
+        Without a reduction, it can only for features, and only with one loss for each token. But
+        the logits may be kept, if their number is `fixed`.
+        """
+        op, arrays, options = call
+        if fixed and chunks.keeps_logits(call, due):
+            return Call(op, arrays, replaced(options, ahead=KEEP_LOGITS))
+        places = [i for i, is_due in enumerate(due) if is_due]
+        if options.reduction == "none":
+            one_each = len(op.results(arrays, options)[0].shape) < arrays[0].ndim
+            if not one_each or any(i % 3 for i in places):
+                return call
+        return Call(op, arrays, replaced(options, ahead=sum([2**i for i in places])))
+
+    def _objective(self, framework: Framework, call: Call, engine: str) -> Objective:
+        """A device with kernels has float64 too, for what there is one of for each token."""
+        xp, (op, arrays, options) = framework.xp, call
+        if op.check_indices and engine != "triton":
+            indices = [a for a in arrays if a is not None and checks.dtype_of(a) in checks.INDICES]
+            if engine == "cpu" or all(map(framework.can_read, indices)):
+                op.check_indices(xp, *arrays, options)
+        dtype = "float64" if engine in KERNELS else checks.work_dtype(*arrays)
+        return self.objective(xp, arrays, options, getattr(xp, dtype))
+
+    def forward(self, framework: Framework, call: Call, engine: str, tensors: bool) -> list[Any]:
+        """The value; then what waits for backward, in a dict unless `tensors` are needed."""
+        arrays, options, notes = call.arrays, call.options, _notes(call)
+        ahead = _ahead(options, arrays)
+        due = ahead if any(ahead) else [getattr(a, "requires_grad", False) for a in arrays]
+        with framework.for_formula():
+            objective = self._objective(framework, call, engine)
+            sweep = Sweep(framework, engine, self.matmul, call, objective, notes, due)
+            waits = tensors or _may_wait(call, notes, due)
+            if waits and any(ahead):
+                for i, total in sweep.run(_unit(objective, arrays[0]), ahead).items():
+                    dtype = getattr(framework.xp, _sum_dtype(arrays, i))
+                    notes.sums[i] = cast(framework.xp, total, dtype).reshape(arrays[i].shape)
+            else:
+                notes.logits = sweep.measure(keep=waits and options.ahead == KEEP_LOGITS)
+            value = finished_value(objective, sweep.values(), call)
+        return (
+            [value, *notes.logits, *notes.sums.values()] if tensors else [value, {"notes": notes}]
+        )
+
+    def backward(
+        self, framework: Framework, call: Call, engine: str, saved: Sequence[Any], g: Array,
+        wanted: Sequence[bool],
+    ) -> list[Any]:  # fmt: skip
+        arrays, options, ahead = call.arrays, call.options, _ahead(call.options, call.arrays)
+        owned = not saved or isinstance(saved[0], dict)
+        notes = saved[0]["notes"] if saved and owned else _notes(call)
+        logits, made = notes.take()
+        if not owned and options.ahead == KEEP_LOGITS:
+            logits = list(saved)
+        elif not owned:
+            made = dict(zip(itertools.compress(itertools.count(), ahead), saved, strict=True))
+        # A sweep that stands in for the forward pass's must round as that would have.
+        scaled = all(early for early, want in zip(ahead, wanted, strict=True) if want)
+        with framework.for_formula():
+            if any(want and i not in made for i, want in enumerate(wanted)):
+                objective, made = self._objective(framework, call, engine), {}
+                each = _unit(objective, g) if scaled else objective.spread(g)
+                sweep = Sweep(framework, engine, self.matmul, call, objective, notes, wanted)
+                made = sweep.run(each, wanted, logits, owned or not logits, final=not scaled)
+                owned = True
+            del logits
+            factor = g if scaled else None
+            if scaled and options.reduction == "none":  # Each gradient is by token.
+                kept = self._objective(framework, call, engine).masked(g.reshape(-1))
+                factor = kept.reshape(*g.shape, 1)
+            return [
+                _finished(framework, made.pop(i), factor, a, owned) if want else None
+                for i, (a, want) in enumerate(zip(arrays, wanted, strict=True))
+            ]
+
+
+def driven(op: Operator, driver: Driver, kind: type[Operator] = Operator, **changes: Any) -> Any:
+    """`op` with these passes, as a `kind` of operator."""
+
+    def results(arrays: Arrays, options: Any) -> list[Result]:
+        ahead = itertools.compress(enumerate(arrays), _ahead(options, arrays))
+        sums = (
+            [Result(tuple(a.shape), _sum_dtype(arrays, i)) for i, a in ahead]
+            if options.ahead
+            else []
+        )
+        heads = chunks.heads_of(arrays, options) if options.ahead == KEEP_LOGITS else []
+        logits = [Result((head.tokens, head.columns), head.dtype) for head in heads]
+        return [*op.results(arrays, options), *logits, *sums]
+
+    fields: Any = {f.name: getattr(op, f.name) for f in dataclasses.fields(op) if f.init}
+    complete = kind(**fields | {"results": results, "driver": driver} | changes)
+    complete.engines.add(BLOCKS)
+    return complete

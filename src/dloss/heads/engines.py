@@ -1,0 +1,49 @@
+"""How an objective runs its operator on some logits: by the kernels, or by the formula."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from dloss.core import engines
+from dloss.core.operator import Arrays, Call
+from dloss.core.primitives import Array, Namespace, unbroadcast
+
+
+class Kernels(NamedTuple):
+    framework: engines.Framework
+    name: str
+
+    def forward(self, call: Call) -> list[Array]:
+        """The value, then what `backward` needs."""
+        return engines.forward(self.framework, call, self.name)
+
+    def backward(self, call: Call, saved: Arrays, g: Array, rooms: Sequence[Any]) -> list[Any]:
+        """Each array's gradient. Its room is an array to fill, True for a new one, or None."""
+        op, arrays, options = call
+        gradients = [
+            self.framework.empty_like(a) if room is True else room
+            for a, room in zip(arrays, rooms, strict=True)
+        ]
+        if self.name == "triton":
+            op.gpu.backward(g, arrays, saved, gradients, options)
+        else:
+            op.cpu.backward(self.framework, g, arrays, saved, gradients, options)
+        return gradients
+
+
+class Formula(NamedTuple):
+    """The same for logits of float32 or wider. It always makes new arrays, as autodiff needs."""
+
+    xp: Namespace
+
+    def forward(self, call: Call) -> list[Array]:
+        return [call.op.formula.forward(self.xp, *call.arrays, call.options)]
+
+    def backward(self, call: Call, saved: Arrays, g: Array, rooms: Sequence[Any]) -> list[Any]:
+        makers = call.op.formula.backward(self.xp, g, *call.arrays, call.options)
+        return [
+            None if room is None else unbroadcast(self.xp, make(), a.shape)
+            for make, a, room in zip(makers, call.arrays, rooms, strict=False)
+        ]
+
+
+Engine = Kernels | Formula

@@ -1,0 +1,209 @@
+"""One pass over the tokens, a chunk at a time: logits, loss, and on request the gradients.
+
+A chunk's gradient overwrites its logits, and goes straight into the two other matmuls.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from dloss.core.engines import Framework
+from dloss.core.operator import Call, Result
+from dloss.core.primitives import Array, Namespace, cast, device
+from dloss.heads import chunks, engines
+from dloss.heads.linear import dtype_in, matrix
+from dloss.heads.matmul import Matmul
+from dloss.heads.notes import Notes
+from dloss.heads.objective import Objective, Tokens
+
+KERNELS = ("cpu", "triton")  # Any other engine runs the formula, a block of a chunk at a time.
+_LIFT = 2.0**14  # what the largest float16 slope is scaled to, a quarter of the largest float16
+
+ChooseMatmul = Callable[[chunks.Head], Matmul]
+
+
+def _empty(framework: Framework, shape: Sequence[int], dtype: str, beside: Array) -> Array:
+    return framework.new_results([Result(tuple(shape), dtype)], beside)[0]
+
+
+class _Products:
+    """A head's matmuls, and the gradients that are wanted of it."""
+
+    def __init__(
+        self, framework: Framework, matmul: Matmul, head: chunks.Head, wanted: Sequence[bool],
+        rounded: bool,
+    ) -> None:  # fmt: skip
+        """`rounded` lets the weight's gradient have the weight's dtype."""
+        self.framework, self.matmul, self.head = framework, matmul, head
+        xp, self.dtype = framework.xp, dtype_in(framework.xp, head.dtype)
+        self.x = matrix(xp, head.x)
+        self.weight = matmul.operand(cast(xp, matrix(xp, head.weight), self.dtype))
+        self.bias = None if head.bias is None else cast(xp, head.bias, self.dtype).reshape(1, -1)
+        self.wanted, self.started = any(wanted), False
+        dtypes = head.work, head.dtype if rounded and head.needs_no_sum else head.work, head.work
+        self.sums: list[Any] = [
+            _empty(framework, a.shape, dtype, head.x) if want and a is not None else None
+            for a, dtype, want in zip((self.x, self.weight, self.bias), dtypes, wanted, strict=True)
+        ]
+
+    def room(self, tokens: int) -> Array:
+        return _empty(self.framework, (tokens, self.head.columns), self.head.dtype, self.x)
+
+    def select(self, tokens: Tokens, kept: Array) -> None:
+        xp, x = self.framework.xp, self.x[tokens]
+        x = x if kept is None else xp.where(kept[tokens, None], x, 0.0)  # It may hold anything.
+        self.features = self.matmul.operand(cast(xp, x, self.dtype))
+
+    def within(self, room: Array) -> Array:
+        return room[: len(self.features), : len(self.weight)]
+
+    def project(self, logits: Array) -> None:
+        self.matmul(self.features, self.weight.T, logits, self.bias)
+
+    def collect(self, tokens: Tokens, slopes: Array) -> None:
+        dx, dw, db = self.sums
+        if dx is not None:
+            part = dx[tokens]
+            self.matmul(slopes, self.weight, part)
+            if not isinstance(tokens, slice):
+                dx[tokens] = part
+        if dw is not None:
+            self.matmul(slopes.T, self.features, dw, dw if self.started else None)
+        if db is not None:
+            ones = self.framework.xp.ones((1, len(slopes)), dtype=self.dtype, device=device(db))
+            self.matmul(ones, slopes, db, db if self.started else None)
+        self.started = True
+
+    def gradients(self) -> list[Any]:
+        pairs: Any = zip(self.sums, self.head[:3], strict=True)
+        return [None if total is None else total.reshape(a.shape) for total, a in pairs]
+
+
+def _lift(xp: Namespace, g: Array, reach: Any) -> Array:
+    """A power of two that moves the slopes to the top of float16's range, whatever `g` is."""
+    power = xp.floor(xp.log2(_LIFT / (xp.max(xp.where(xp.isfinite(g), xp.abs(g), 0.0)) * reach)))
+    return 2.0 ** xp.where(xp.abs(power) < 100, power, xp.where(power < 0, -100.0, 100.0))
+
+
+class Sweep:
+    """`notes` give the size of its chunks, or get one that leaves room for the `due` gradients."""
+
+    def __init__(
+        self, framework: Framework, engine: str, matmul: ChooseMatmul, call: Call,
+        objective: Objective, notes: Notes, due: Sequence[bool],
+    ) -> None:  # fmt: skip
+        self.framework, self.xp, self.matmul = framework, framework.xp, matmul
+        self.heads = chunks.heads_of(call.arrays, call.options)
+        self.objective, self.notes, self.by_formula = objective, notes, engine not in KERNELS
+        self.engine = (
+            engines.Formula(self.xp) if self.by_formula else engines.Kernels(framework, engine)
+        )
+        self.kept, self.chosen = objective.kept_tokens(), None
+        # Elsewhere, counting the ignored tokens would wait for the device.
+        if engine == "cpu" and objective.can_skip_tokens():
+            self.chosen = None if self.kept.all() else self.xp.nonzero(self.kept)[0]
+            self.kept = None
+        self.count = self.heads[0].tokens if self.chosen is None else len(self.chosen)
+        notes.size = notes.size or chunks.size(call, due, self.count)
+
+    def _products(self, wanted: Sequence[bool], rounded: bool) -> list[_Products]:
+        return [
+            _Products(self.framework, self.matmul(head), head, wanted[3 * i : 3 * i + 3], rounded)
+            for i, head in enumerate(self.heads)
+        ]
+
+    def _chunks(
+        self, heads: Sequence[_Products], rooms: Sequence[Array], made: bool
+    ) -> Iterator[tuple[Tokens, list[Array]]]:
+        """Each one's tokens and logits, unless those are `made` already."""
+        for cut in chunks.cuts(self.count, self.notes.size):
+            tokens, logits = cut if self.chosen is None else self.chosen[cut], []
+            for head, room in zip(heads, rooms, strict=True):
+                head.select(tokens, self.kept)
+                logits.append(head.within(room))
+                if not made:
+                    head.project(logits[-1])
+            yield tokens, logits
+
+    def _blocks(self, tokens: Tokens, logits: list[Array]) -> Iterator[tuple[Any, Tokens, Any]]:
+        """The parts of a chunk that the engine takes: their rows in it, tokens and logits."""
+        if not self.by_formula:
+            yield slice(None), tokens, logits
+            return
+        size = chunks.block(self.heads[0], min(self.notes.size, self.count))
+        for cut in chunks.cuts(len(logits[0]), size):
+            own = slice(tokens.start + cut.start, tokens.start + cut.stop)
+            yield cut, own, [self.objective.widened(z[cut]) for z in logits]
+
+    def _known(self, i: int, logits: list[Array], tokens: Tokens) -> list[Array]:
+        """A block's values and what else the first sweep saved of it."""
+        if i == len(self.notes.known):
+            self.notes.known.append(self.objective.forward(self.engine, logits, tokens))
+        return self.notes.known[i]
+
+    def values(self) -> Array:
+        """Each row's, once it has run."""
+        xp, values = self.xp, self.xp.concat([known[0] for known in self.notes.known])
+        if self.chosen is None:
+            return values
+        every = xp.zeros(
+            (self.heads[0].tokens, *values.shape[1:]), dtype=values.dtype, device=device(values)
+        )
+        every[self.chosen] = values
+        return every
+
+    def measure(self, keep: bool) -> list[Array]:
+        """Find the values alone. To `keep` the logits for `run`, they must be a single chunk."""
+        heads = self._products([False] * 3 * len(self.heads), False)
+        size = self.heads[0].tokens if keep else min(self.notes.size, self.count)
+        rooms = [head.room(size) for head in heads]
+        for chunk in self._chunks(heads, rooms, made=False):
+            for _, tokens, logits in self._blocks(*chunk):
+                self._known(len(self.notes.known), logits, tokens)
+        return rooms if keep else []
+
+    def run(
+        self, g: Array, wanted: Sequence[bool], kept: Sequence[Array] = (), owned: bool = True,
+        final: bool = False,
+    ) -> dict[int, Array]:  # fmt: skip
+        """The `wanted` gradients' sums, for the upstream `g` of each row's loss. It overwrites the
+        `kept` logits if they are `owned`. Only sums that are `final` may be rounded."""
+        xp, objective, lift = self.xp, self.objective, None
+        heads = self._products(wanted, final and self.count <= self.notes.size)
+        for head in heads:
+            if self.chosen is not None and head.sums[0] is not None:
+                head.sums[0][...] = 0
+        if objective.rows and any(h.wanted and h.head.dtype == "float16" for h in heads):
+            lift = _lift(xp, g, objective.reach())
+            g = g * lift
+        upstream, others = objective.widened(objective.upstream(g)), objective.rooms(wanted)
+        rooms = kept or [head.room(min(self.notes.size, self.count)) for head in heads]
+        parts: dict[int, list[Array]] = {i: [] for i, room in enumerate(others) if room}
+        blocks = 0
+        for chunk, logits in self._chunks(heads, rooms, made=bool(kept)):
+            slopes: list[Any] = [
+                (z if owned else head.within(head.room(len(z)))) if head.wanted else None
+                for head, z in zip(heads, logits, strict=True)
+            ]
+            for cut, tokens, block in self._blocks(chunk, logits):
+                saved, blocks = self._known(blocks, block, tokens)[1:], blocks + 1
+                out: list[Any] = [None if dz is None else dz[cut] for dz in slopes]
+                found = objective.backward(
+                    self.engine, block, tokens, saved, upstream, out + others
+                )
+                for room, dz in zip(out, found, strict=False):
+                    if room is not dz:
+                        room[...] = dz
+                for i, before in parts.items():
+                    part = found[len(heads) + i]
+                    before.append(before.pop() + part if before and i in objective.shared else part)
+            for head, dz in zip(heads, slopes, strict=True):
+                head.collect(chunk, dz)
+        sums = dict(enumerate(total for head in heads for total in head.gradients()))
+        if any(wanted[len(sums) :]):
+            whole = {i: xp.concat(some) for i, some in parts.items()}
+            makers = objective.gradients(g, self.values(), whole)
+            sums |= {i: make() for i, make in makers.items() if wanted[i]}
+        sums = {i: total for i, total in sums.items() if total is not None}
+        for total in sums.values() if lift is not None else ():
+            total /= cast(xp, lift, total.dtype)
+        return sums
