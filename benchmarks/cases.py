@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+import dloss
 import dloss.torch as L
 from benchmarks import HAS_PADDLE
 from benchmarks.steps import torch_step
@@ -69,6 +70,36 @@ def bce(*shape: int) -> dict[str, Step]:
         L.binary_cross_entropy_with_logits, F.binary_cross_entropy_with_logits, x, y
     )
     steps["JAX"] = jax_step(lambda x, y: optax.sigmoid_binary_cross_entropy(x, y).mean(), x, y)
+    return steps | {FLOOR: moving([x, y], [x, y])}
+
+
+def focal(*shape: int, gamma: float = 2) -> dict[str, Step]:
+    def theirs(x: Tensor, y: Tensor) -> Tensor:  # by torchvision's definition
+        p, entropy = x.sigmoid(), F.binary_cross_entropy_with_logits(x, y, reduction="none")
+        miss = 1 - (p * y + (1 - p) * (1 - y))
+        return ((0.25 * y + 0.75 * (1 - y)) * miss**gamma * entropy).mean()
+
+    x, y = (3 * torch.randn(shape)).requires_grad_(), torch.rand(shape).round()
+    steps = torch_steps(partial(L.sigmoid_focal_loss, gamma=gamma, reduction="mean"), theirs, x, y)
+    in_optax = partial(optax.sigmoid_focal_loss, alpha=0.25, gamma=gamma)
+    steps["JAX"] = jax_step(lambda x, y: in_optax(x, y).mean(), x, y)
+    return steps | {FLOOR: moving([x, y], [x, y])}
+
+
+def huber(xp: Any, x: Any, y: Any, *, delta: float = 1.0) -> Any:
+    gap = xp.abs(x - y)
+    return xp.where(gap < delta, 0.5 * gap**2, delta * (gap - 0.5 * delta))
+
+
+def poisson(xp: Any, x: Any, y: Any, *, scale: float = 1.0) -> Any:
+    return scale * (xp.exp(x) - y * x)
+
+
+def own(loss: Callable[..., Any], stock: Callable[..., Tensor], *shape: int) -> dict[str, Step]:
+    """A user's loss. PyTorch runs its own operator for it, and JAX the same source."""
+    x, y = torch.randn(shape, requires_grad=True), torch.poisson(torch.ones(shape))
+    steps = torch_steps(dloss.pointwise(loss), stock, x, y)
+    steps["JAX"] = jax_step(lambda x, y: loss(jnp, x, y).mean(), x, y)
     return steps | {FLOOR: moving([x, y], [x, y])}
 
 
@@ -169,6 +200,14 @@ CASES = [
     Case("KL 512×32000", partial(kl, 512, 32000), (3, 1.5)),
     Case("dropout 4096×4096", partial(dropout, 4096, 4096, p=0.1), (12, 8), comparable=False),
     Case("hsigmoid 8192×256, 100,000 classes", partial(hsigmoid, 8192, 256, 100_000), (5, 5)),
+    Case("focal loss 4096×4096", partial(focal, 4096, 4096), (2.5, 1.5)),
+    Case("focal loss 4096×4096, gamma 1.5", partial(focal, 4096, 4096, gamma=1.5), (2.5, 1.5)),
+    Case("a user's Huber 4096×4096", partial(own, huber, F.huber_loss, 4096, 4096), (2.5, 1.5)),
+    Case(
+        "a user's Poisson 4096×4096",
+        partial(own, poisson, F.poisson_nll_loss, 4096, 4096),
+        (2.5, 1.5),
+    ),
     Case("BCE 256×1000", partial(bce, 256, 1000), (2, 2)),
     Case("cross entropy 256×1000", partial(cross_entropy, 256, 1000), (2, 2)),
     Case("cross entropy 65536×10", partial(cross_entropy, 65536, 10), (1.5, 1.5)),

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import dloss.torch as L
-from dloss import Tree
+from dloss import Tree, pointwise
 
 HALF = torch.bfloat16
 P = 0.1
@@ -58,6 +58,12 @@ def bce(*shape: int) -> Work:
     x, y = _logits(*shape), torch.rand(shape, dtype=HALF).round_()
     functions = L.binary_cross_entropy_with_logits, F.binary_cross_entropy_with_logits
     return Work(*functions, (x, y), 5 * x.nbytes)
+
+
+def poisson(*shape: int) -> Work:
+    x, y = _logits(*shape), torch.rand(shape, dtype=HALF).mul_(4).floor_()
+    ours = pointwise(lambda xp, x, y: xp.exp(x) - y * x)
+    return Work(ours, F.poisson_nll_loss, (x, y), 5 * x.nbytes)
 
 
 def kl(*shape: int) -> Work:
@@ -123,6 +129,7 @@ CASES = [
     Case("cross entropy", cross_entropy, LARGE, TINY, bandwidth=0.9),
     Case("BCE", bce, LARGE, TINY, bandwidth=0.9),
     Case("KL", kl, LARGE, TINY, bandwidth=0.9),
+    Case("a user's Poisson", poisson, LARGE, TINY, bandwidth=0.9),
     Case("dropout", dropout, LARGE, (16, 128), bandwidth=0.9),
     Case("hsigmoid", hsigmoid, (8192, 256, 100_000), (4, 8, 5), over_eager=3),
     Case("cross entropy, long rows", cross_entropy, (2048, 262_144), (1, 128)),

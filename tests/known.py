@@ -36,6 +36,14 @@ KNOWN = {
         _BCE, dict(input=array([-2, 0.5, 3]), target=array([1, 0.3, 0]), pos_weight=array([3.0])),
         dict(input=[-2.6423912, 0.0959349, 0.9525741], target=[6.2538560, 0.4481540, -2.9028253]),
     ),
+    "focal at 0": (
+        "sigmoid_focal_loss", dict(inputs=array([0.0]), targets=array([1.0])),
+        dict(value=0.04332170, inputs=[-0.07457170]),
+    ),
+    "focal confident": (
+        "sigmoid_focal_loss", dict(inputs=array([20.0]), targets=array([1.0]), alpha=-1, gamma=0.5),
+        dict(value=9.357623e-14, inputs=[-1.4036434e-13]),
+    ),
     "CE confident": (
         "cross_entropy", dict(input=array([[20.0, 0, 0]]), target=array([0])),
         dict(value=4.1223072e-9, input=[[-4.1223072e-9, 2.0611536e-9, 2.0611536e-9]]),

@@ -111,6 +111,38 @@ add("integer targets", lambda r: dict(input=logits(r, 7, 3), target=r.integers(2
 add("scalar", lambda r: dict(input=array(0.0), target=array(0.3)))
 add("empty", lambda r: dict(input=logits(r, 0, 3), target=bits(r, 0, 3)))
 
+add = _adder("sigmoid_focal_loss")
+add(
+    "plain",
+    lambda r: dict(inputs=logits(r, 9, 133), targets=bits(r, 9, 133), reduction="mean"),
+    dtypes=DTYPES,
+    frozen=("targets",),
+)
+for gamma, alpha in (2, 0.9999), (0, 0.25), (0.1, -1), (1, 0.0), (3.5, 0.25):
+    add(
+        f"soft at gamma {gamma}",
+        lambda r, gamma=gamma, alpha=alpha: dict(
+            inputs=logits(r, 5, 37), targets=r.random((5, 37)), gamma=gamma, alpha=alpha
+        ),
+    )
+    add(
+        f"tails at gamma {gamma}",
+        lambda r, gamma=gamma, alpha=alpha: dict(
+            inputs=array([TAILS] * 2), targets=array([[0.0], [1.0]]) * np.ones(19), gamma=gamma,
+            alpha=alpha,
+        ),
+        gain=0.5,  # A subnormal slope counts as 0, even if g would lift it.
+    )  # fmt: skip
+    add(
+        f"infinite and NaN at gamma {gamma}",
+        lambda r, gamma=gamma: dict(
+            inputs=array([-inf, inf, -inf, inf, nan, 1]), targets=array([0, 1, 1, 0, 1, 1]),
+            gamma=gamma,
+        ),
+        dtypes=("float32",),
+    )  # fmt: skip
+add("empty", lambda r: dict(inputs=logits(r, 0, 3), targets=bits(r, 0, 3), reduction="mean"))
+
 for operator in "cross_entropy", "nll_loss":
     add = _adder(operator)
     add(

@@ -99,6 +99,27 @@ def binary_cross_entropy_with_logits(
     return value, gradients
 
 
+def sigmoid_focal_loss(inputs, targets, alpha=0.25, gamma=2, reduction="none"):
+    x, y, alpha, gamma = inputs, exact(targets), mp.mpf(alpha), mp.mpf(gamma)
+    p, q, up, down = sigmoid(x), sigmoid(-x), softplus(x), softplus(-x)
+    miss, entropy = y * q + (1 - y) * p, times(y, down) + times(1 - y, up)
+    a, da = (ONE, ZERO) if alpha < 0 else (alpha * y + (1 - alpha) * (1 - y), 2 * alpha - 1)
+    focus = miss**gamma
+    # The slope by `miss`. Where that is 0, the entropy vanishes as it does.
+    rate = times(gamma, focus, np.where(miss == 0, ONE, entropy / np.where(miss == 0, ONE, miss)))
+    value, share = _reduced(terms(times(a, focus, entropy)), reduction, np.size(focus))
+
+    def gradients(g):
+        dx = terms(
+            times(rate, p, q, 1 - y), -times(rate, p, q, y), focus * (1 - y) * p, -focus * y * q
+        )
+        dy = terms(times(rate, q), -times(rate, p), times(focus, down), -times(focus, up)).by(a)
+        dy += terms(times(da, focus, entropy))
+        return {"inputs": dx.by(a * g * share), "targets": dy.by(g * share)}
+
+    return value, gradients
+
+
 def _log_softmax(x):
     out = np.empty(x.shape, object)
     for row in np.ndindex(x.shape[:-1]):

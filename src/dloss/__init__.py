@@ -2,6 +2,7 @@
 
 from dloss.core.backends import backend
 from dloss.core.operator import SparseRows
+from dloss.custom import pointwise
 from dloss.numpy.bridge import value_and_grad, vjp
 from dloss.numpy.functional import (
     binary_cross_entropy_with_logits,
@@ -11,6 +12,7 @@ from dloss.numpy.functional import (
     hsigmoid_loss,
     kl_div,
     nll_loss,
+    sigmoid_focal_loss,
 )
 from dloss.ops.hsigmoid.tree import Tree
 
@@ -25,6 +27,8 @@ __all__ = [
     "hsigmoid_loss",
     "kl_div",
     "nll_loss",
+    "pointwise",
+    "sigmoid_focal_loss",
     "value_and_grad",
     "vjp",
 ]

@@ -11,6 +11,7 @@ import torch
 import dloss.torch as L
 from dloss import Tree
 from tests.gpu.compiling import compiled, fixed, labels, leaf
+from tests.losses import robust
 
 F16, F32 = torch.float16, torch.float32
 BIG = 32768, 131072  # more than 2^31 elements
@@ -28,6 +29,7 @@ STREAMING = {
     "probabilities": lambda: L.cross_entropy(leaf(64, 8192), leaf(64, 8192), reduction="sum"),
     "BCE": lambda: bce(leaf(*BIG), fixed(*BIG)),
     "KL": lambda: L.kl_div(leaf(*BIG), fixed(*BIG), reduction="batchmean"),
+    "focal": lambda: L.sigmoid_focal_loss(leaf(*BIG), fixed(*BIG), reduction="mean"),
     "dropout": lambda: L.dropout(leaf(*BIG), 0.1),
     "hsigmoid": lambda: L.hsigmoid_loss(
         leaf(8192, 256, dtype=F32), labels(8192), leaf(99_999, 256, dtype=F32), leaf(99_999)
@@ -43,6 +45,8 @@ CALLS = STREAMING | {
         leaf(3, 64, 512), leaf(3, 64, 512), leaf(64, 1), pos_weight=leaf(512), reduction="none",
         ignore_index=-100, normalize=True,
     ),
+    "focal with any power": lambda: L.sigmoid_focal_loss(leaf(64, 512), leaf(64, 512), gamma=1.5),
+    "a user's loss": lambda: robust(leaf(64, 512), leaf(512), fixed(64, 1), delta=2.0),
     "KL of logarithms": lambda: L.kl_div(leaf(1, 512), leaf(64, 512), log_target=True),
     "dropout along axes": lambda: L.dropout(leaf(9, 3, 37, dtype=F16), 1.0, axis=(0, 2)),
     "hsigmoid with a tree": lambda: L.hsigmoid_loss(
@@ -61,11 +65,12 @@ CALLS = STREAMING | {
     ),
 }  # fmt: skip
 KERNELS = {
+    "elementwise.triton_source.elementwise",
     "gpu.sums._add", "ops.dropout.gpu._drop", "ops.cross_entropy.gpu._dense_masses",
     "ops.hsigmoid.nodes_gpu._sum_chunks", "ops.hsigmoid.nodes_gpu._sum_carries",
     *(
         f"ops.{name}.gpu._{way}"
-        for name in ("bce", "cross_entropy", "nll", "kl_div", "hsigmoid")
+        for name in ("cross_entropy", "nll", "hsigmoid")
         for way in ("forward", "backward")
     ),
 }  # fmt: skip
@@ -95,7 +100,7 @@ def test_no_sum_depends_on_the_order_of_atomics(built):
 @pytest.mark.parametrize("name", STREAMING)
 def test_memory_moves_128_bits_at_a_time(built, name):
     passes = [kernel for kernel in built[name] if "sums" not in kernel.name]
-    backward = next(k for k in passes if k.name.endswith(("_backward", "_drop")))
+    backward = next((k for k in passes if k.name.endswith("_backward")), passes[-1])
     assert re.search(r"st\.global\.v4\.b32", backward.ptx)
     for kernel in [] if name == "NLL" else [passes[0], backward]:  # It reads one element a row.
         assert re.search(r"ld\.global\.v4\.b32", kernel.ptx), kernel.name

@@ -14,6 +14,7 @@ CASES = {
         "binary_cross_entropy_with_logits-scalar-float32",
         "cross_entropy-narrow_rows-float16",
         "nll_loss-class_weights_mean-float32",
+        "sigmoid_focal_loss-plain-bfloat16",
         "kl_div-batchmean-bfloat16",
         "hsigmoid_loss-a_crowded_root-float32",
         "dropout-plain-bfloat16",

@@ -1,7 +1,5 @@
 """The shared table of cases, with the kernels' own tiles and then with tiny ones."""
 
-import importlib
-
 import numpy as np
 import pytest
 
@@ -13,9 +11,9 @@ from tests.gpu.front import front
 def tiny_tiles(monkeypatch):
     """Spread even a small case over several programs, and several rounds of partial sums."""
     monkeypatch.setattr("dloss.gpu.programs._KNOWN", {})  # They were recorded with other tiles.
-    for name in "bce", "cross_entropy", "nll", "kl_div", "distillation", "dropout":
-        module = importlib.import_module(f"dloss.ops.{name}.gpu")
-        monkeypatch.setattr(module, "_TILE", 256 if name == "cross_entropy" else 64)
+    for name in "ops.nll", "ops.distillation", "ops.dropout", "elementwise":
+        monkeypatch.setattr(f"dloss.{name}.gpu._TILE", 64)
+    monkeypatch.setattr("dloss.ops.cross_entropy.gpu._TILE", 256)
     monkeypatch.setattr("dloss.ops.nll.gpu._ROWS", 32)
     monkeypatch.setattr("dloss.gpu.sums._PARTS", 4)
     for name, value in dict(_CHUNK=4, _CARRIES=2, _MOST_COLUMNS=16).items():

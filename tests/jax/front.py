@@ -7,6 +7,15 @@ import numpy as np
 import dloss.jax as J
 
 
+def focal(inputs, targets, alpha=0.25, gamma=2, reduction="none"):
+    """optax's signature has no reduction."""
+    if reduction == "none":
+        return J.sigmoid_focal_loss(inputs, targets, alpha=alpha, gamma=gamma)
+    wide = jnp.promote_types(inputs.dtype, jnp.float32)
+    each = focal(inputs.astype(wide), targets, alpha, gamma)
+    return getattr(each, reduction)().astype(inputs.dtype)
+
+
 def bound(operator, arguments, wrt):
     """The operator as a function of the arrays `wrt` and then the others, and all those arrays."""
     options = {
@@ -18,7 +27,9 @@ def bound(operator, arguments, wrt):
     names = [*wrt, *(k for k, a in arguments.items() if isinstance(a, np.ndarray) and k not in wrt)]
 
     def function(*arrays):
-        return getattr(J, operator)(**options, **dict(zip(names, arrays, strict=True)))
+        return {"sigmoid_focal_loss": focal}.get(operator, getattr(J, operator))(
+            **options, **dict(zip(names, arrays, strict=True))
+        )
 
     return function, [arguments[name] for name in names]
 

@@ -8,6 +8,7 @@ import torch
 
 import dloss
 import dloss.torch as L
+from tests.losses import robust
 from tests.onnx.front import session
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -29,6 +30,8 @@ class Everything(torch.nn.Module):
             L.nll_loss(x.double() if self.dynamo else x, y, self.weight),
             L.kl_div(x, t, reduction="batchmean"),
             L.binary_cross_entropy_with_logits(x, t, pos_weight=self.weight, reduction="none"),
+            L.sigmoid_focal_loss(x, t, gamma=1.5),
+            robust(finite, self.weight, t[:, :1], delta=2.0),
             self.huffman(finite / 9, y),
             self.complete(finite / 9, y),
             self.drop(x),

@@ -35,8 +35,14 @@ def differentiated(function, arguments, upstream, wrt):
     return to_numpy(value), [to_numpy(gradient) for gradient in gradients]
 
 
+def focal(inputs, targets, reduction="none", **numbers):
+    return dloss.paddle.sigmoid_focal_loss(inputs, targets, reduction=reduction, **numbers)
+
+
 def bridge(operator, arguments, upstream, wrt):
     """Every option of the table, also those that Paddle's signatures lack."""
+    if operator == "sigmoid_focal_loss":
+        return differentiated(focal, arguments, upstream, wrt)
     dense = {name: a for name, a in arguments.items() if name != "sparse"}
     call = _binder(getattr(dloss, operator))(**dense).call
 

@@ -9,7 +9,7 @@ import torch
 import dloss
 import dloss.paddle as P
 import dloss.torch as L
-from dloss.ops import bce
+from dloss.elementwise import formula
 from tests import table
 from tests.paddle.front import to_paddle
 
@@ -83,7 +83,7 @@ def test_backward_runs_again_under_retain_graph():
 
 
 def test_a_plain_backward_pass_takes_the_kernel(monkeypatch):
-    monkeypatch.delattr(bce.formula, "backward")
+    monkeypatch.delattr(formula, "backward")
     x = leaf(np.zeros(2))
     P.binary_cross_entropy_with_logits(x, to_paddle(np.array([0.0, 1]))).backward()
     assert x.grad.tolist() == [0.25, -0.25]

@@ -74,6 +74,14 @@ def broadcast_shape(first: Sequence[int], second: Sequence[int]) -> tuple[int, .
     return tuple(shape)
 
 
+def common_shape(arrays: Sequence[Array]) -> tuple[int, ...]:
+    """What arrays that are known to fit broadcast to. Any but the first may be None."""
+    shape = tuple(arrays[0].shape)
+    for a in arrays[1:]:
+        shape = shape if a is None else broadcast_shape(shape, a.shape) or ()
+    return shape
+
+
 def check_choice(name: str, value: str, choices: Sequence[str]) -> str:
     if value not in choices:
         raise BadValue(f"{name} must be one of {tuple(choices)}, got {value!r}")

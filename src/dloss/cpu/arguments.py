@@ -51,6 +51,10 @@ class Pending(NamedTuple):
     dtype: str
 
 
+class Compiled:
+    """A frozen dataclass of this kind is compiled into a kernel, as None, True and False are."""
+
+
 @functools.lru_cache(1024)
 def positions_in(shape: tuple[int, ...]) -> Raw:
     """An array with no memory behind it, whose offsets serve as row-major indices."""
@@ -77,6 +81,8 @@ def read(args: Sequence[Any]) -> tuple[list[Any], list[Any]]:
             word, kind = a.ctypes.data, (a.dtype, a.shape, strides)
         elif cls is Pending:
             word, kind = 0, float if a.dtype == "float64" else int
+        elif isinstance(a, Compiled):
+            word, kind = 0, a
         else:  # a tensor
             word, kind = a.data_ptr(), (a.dtype, a.shape, a.stride())
         words.append(word)

@@ -56,7 +56,11 @@ def _arguments(frame: Any, variant: Variant, task: Value) -> list[Any]:
             arguments.append(_read(frame, i) if slot == "int" else _read(frame, i, F64).to(work))
         else:
             arguments.append(slot)
-    return arguments
+    flat = iter(arguments)
+    return [
+        next(flat) if count is None else tuple(itertools.islice(flat, count))
+        for count in (None, *variant.groups)
+    ]
 
 
 def _view(

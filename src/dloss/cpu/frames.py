@@ -5,7 +5,7 @@ floats for each task. The header points at the geometry, which is the same from 
 counts of items and tasks, a tiled grid's pieces, span and shape, then each array's strides.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 ENTRY = "dloss_entry"  # the function that takes a frame
 NEXT_SHARE, SHARES, GEOMETRY, HEADER = range(4)
@@ -24,8 +24,9 @@ class ArraySlot(NamedTuple):
 class Variant(NamedTuple):
     """Everything that one compiled form of a kernel depends on."""
 
-    slots: tuple[ArraySlot | str | bool | None, ...]  # "int", "float", or a constant
+    slots: tuple[Any, ...]  # an ArraySlot, "int", "float", or a constant
     double: bool  # whether to compute in float64
     ndim: int  # of a tiled grid, else 0
     lanes: int
     across: bool
+    groups: tuple[int | None, ...]  # for each parameter that is a tuple, how many slots it takes

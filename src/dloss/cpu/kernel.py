@@ -33,19 +33,27 @@ class Kernel:
         grid: Elements | Rows | Items,
         integers: tuple[str, ...],
         sums: tuple[str, ...],
+        groups: tuple[str, ...],
     ) -> None:
         self.body, self.grid, self.integers, self.sums = body, grid, integers, sums
         self.names = list(inspect.signature(body).parameters)[1:]
+        self.groups, self.singles = groups, (None,) * len(self.names)
         self.sources = sources.digest(body.__module__)
         self.plan = functools.lru_cache(1024)(self._plan)
 
     def __call__(self, host: Host, *args: Any) -> Raw:
+        sizes: tuple[Any, ...] = self.singles
+        if self.groups:
+            sizes = tuple([len(a) if type(a) is tuple else None for a in args])
+            args = tuple([b for a in args for b in (a if type(a) is tuple else (a,))])
         words, kinds = read(args)
-        return host.launch(self.plan(*kinds), args, words)
+        return host.launch(self.plan(sizes, *kinds), args, words)
 
-    def _plan(self, *kinds: Any) -> Plan:
+    def _plan(self, groups: tuple[int | None, ...], *kinds: Any) -> Plan:
+        counts = [1 if count is None else count for count in groups]
+        names = [name for name, n in zip(self.names, counts, strict=True) for _ in range(n)]
         arrays = {
-            i: Layout(self.names[i], tuple(kind[1]), kind[2])
+            i: Layout(names[i], tuple(kind[1]), kind[2])
             for i, kind in enumerate(kinds)
             if isinstance(kind, tuple)
         }
@@ -71,11 +79,11 @@ class Kernel:
         for i, strides in zip(arrays, grid.strides, strict=True):
             dtype = name_of(kinds[i][0])
             last = strides[-1] if strides[-1] in (0, 1) else None
-            roles = self.names[i] in self.integers, i in summed, grid.stages.get(self.names[i], 0)
+            roles = names[i] in self.integers, i in summed, grid.stages.get(names[i], 0)
             slots[i] = ArraySlot(dtype, len(strides), last, *roles)
             geometry += [summed[i], *strides] if i in summed else strides
         double = any(slots[i].dtype == "float64" for i in arrays)
-        variant = Variant(tuple(slots), double, len(grid.shape), grid.lanes, grid.across)
+        variant = Variant(tuple(slots), double, len(grid.shape), grid.lanes, grid.across, groups)
         words = "".join({"int": "q", "float": "d"}.get(slot, "Q") for slot in slots)
         return Plan(
             cache.entry(self.body, self.sources, variant),
@@ -89,11 +97,14 @@ class Kernel:
 
 
 def kernel(
-    grid: Elements | Rows | Items, integers: tuple[str, ...] = (), sums: tuple[str, ...] = ()
+    grid: Elements | Rows | Items,
+    integers: tuple[str, ...] = (),
+    sums: tuple[str, ...] = (),
+    groups: tuple[str, ...] = (),
 ) -> Callable[[Callable[..., None]], Kernel]:
     """Make a kernel of a Numba function.
 
     Arrays are read as floats, but for those named in `integers`. Outputs named in `sums` add up
-    where they are broadcast.
+    where they are broadcast. Each argument named in `groups` is a tuple of any length.
     """
-    return lambda body: Kernel(body, grid, integers, sums)
+    return lambda body: Kernel(body, grid, integers, sums, groups)

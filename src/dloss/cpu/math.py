@@ -53,10 +53,6 @@ def at_most(x: Value, ceiling: Any) -> Value:
     return where(x > ceiling, ceiling, x)
 
 
-def sign_bit(x: Value) -> Value:
-    return x.view(_FORMAT[x.bits][0]) < 0
-
-
 @traced
 def fma(a: Any, b: Any, c: Any) -> Value:
     """a·b + c, fused where the host can."""
@@ -134,9 +130,9 @@ def log1p_ratio(e: Value) -> Value:
     return factor * _polynomial(twice_s * twice_s, scaled)
 
 
-def is_normal_or_zero(x: Value) -> Value:
-    """False for negative and subnormal numbers."""
-    return ~(x < 2.0 ** (1 - _FORMAT[x.bits][2])) | (x == 0.0)
+def is_normal(x: Value) -> Value:
+    """Whether it is positive, finite and not subnormal."""
+    return (x >= 2.0 ** (1 - _FORMAT[x.bits][2])) & (x < math.inf)
 
 
 def normal_log(x: Value, lowered: Value | None = None) -> Value:

@@ -17,6 +17,7 @@ from dloss.jax.linear import linear_cross_entropy
 from dloss.jax.optax_losses import (
     kl_divergence,
     sigmoid_binary_cross_entropy,
+    sigmoid_focal_loss,
     softmax_cross_entropy,
     softmax_cross_entropy_with_integer_labels,
 )
@@ -32,6 +33,7 @@ __all__ = [
     "linear_cross_entropy",
     "nll_loss",
     "sigmoid_binary_cross_entropy",
+    "sigmoid_focal_loss",
     "softmax_cross_entropy",
     "softmax_cross_entropy_with_integer_labels",
 ]

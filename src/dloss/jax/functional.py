@@ -7,12 +7,13 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from dloss.core import checks
+from dloss.elementwise import bce
+from dloss.elementwise import kl_div as _kl_div
 from dloss.jax.bridge import as_array, run
 from dloss.jax.numbers import Number, as_number
-from dloss.ops import bce, distillation, hsigmoid, nll
 from dloss.ops import cross_entropy as _cross_entropy
+from dloss.ops import distillation, hsigmoid, nll
 from dloss.ops import dropout as _dropout
-from dloss.ops import kl_div as _kl_div
 from dloss.ops.hsigmoid.tree import Tree, all_links
 
 

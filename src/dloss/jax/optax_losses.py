@@ -1,4 +1,4 @@
-"""Four of optax's losses, with its signatures and unreduced results."""
+"""Five of optax's losses, with its signatures and unreduced results."""
 
 import math
 from collections.abc import Callable
@@ -13,9 +13,12 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from dloss.core import checks
 from dloss.core.operator import Call
 from dloss.core.primitives import as_flags
+from dloss.elementwise import bce, focal, kl_div
 from dloss.jax.bridge import as_array, run
+from dloss.jax.numbers import Number
+from dloss.jax.pointwise import run_pointwise
 from dloss.jax.sharding import with_shardings_inferred
-from dloss.ops import bce, cross_entropy, kl_div
+from dloss.ops import cross_entropy
 
 Axes = int | tuple[int, ...] | None
 # optax has no ignore_index. This label of padding also marks the rows that `where` leaves out.
@@ -73,6 +76,18 @@ def sigmoid_binary_cross_entropy(logits: ArrayLike, labels: ArrayLike) -> jax.Ar
     dtype = checks.check_array("logits", x, checks.FLOATS)
     x, y = jnp.broadcast_arrays(x, as_array(labels, x))
     return run(_giving(dtype, bce.bind(x, y, None, "none", None, None, False)), by_row=True)
+
+
+def sigmoid_focal_loss(
+    logits: ArrayLike, labels: ArrayLike, *, alpha: Number | None = None, gamma: Number = 2.0
+) -> jax.Array:
+    """a·m^gamma times the binary cross entropy of logits x and targets y.
+
+    m = y·sigmoid(−x) + (1−y)·sigmoid(x), and a = alpha·y + (1−alpha)·(1−y), or 1 for None.
+    """
+    x, alpha = as_array(logits), -1.0 if alpha is None else alpha
+    dtype = checks.check_array("logits", x, checks.FLOATS)
+    return run_pointwise(focal.of(("logits", "labels"), x, labels, alpha, gamma, "none"), dtype)
 
 
 def softmax_cross_entropy(

@@ -2,7 +2,8 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, ParamSpec
 
 import numpy as np
@@ -16,12 +17,13 @@ from dloss.core.operator import Call
 P = ParamSpec("P")
 Floats = NDArray[np.floating]  # or, with no axes, a NumPy scalar, which has the same methods
 NUMPY = engines.Framework()
-_BINDERS: dict[Callable[..., Any], Callable[..., "Bound"]] = {}
+BINDERS: weakref.WeakKeyDictionary[Any, Callable[..., "Bound"]] = weakref.WeakKeyDictionary()
 
 
 class Bound(NamedTuple):
     call: Call
     into: np.ndarray | None = None  # where the value goes, if not to a new array
+    places: Mapping[str, int] | None = None  # of arguments among the arrays, if their names differ
 
 
 def as_array(name: str, value: Any, floats: Any = None) -> Any:
@@ -48,7 +50,7 @@ def operator(bind: Callable[P, Bound]) -> Callable[P, Floats]:
 
     public.__annotations__ = bind.__annotations__ | {"return": Floats}
     public.__signature__ = inspect.signature(bind).replace(return_annotation=Floats)  # type: ignore[attr-defined]
-    _BINDERS[public] = bind
+    BINDERS[public] = bind
     return public
 
 
@@ -79,21 +81,22 @@ def _backward(
 def _binder(function: Callable[..., Any]) -> Callable[..., Bound]:
     if isinstance(function, functools.partial):
         return functools.partial(_binder(function.func), *function.args, **function.keywords)
-    if function not in _BINDERS:
+    if function not in BINDERS:
         raise BadType(
             f"expected one of dloss's NumPy operators or a partial of one, got {function!r}"
         )
-    return _BINDERS[function]
+    return BINDERS[function]
 
 
-def _position(call: Call, bind: Callable[..., Bound], argnum: int) -> int:
+def _position(bound: Bound, function: Callable[..., Any], argnum: int) -> int:
     """Where among the call's arrays the operator's argument number `argnum` is."""
-    names = list(inspect.signature(bind).parameters)
+    names = list(inspect.signature(function).parameters)
     name = names[checks.check_integer("argnums", argnum, 0, len(names) - 1)]
-    array = dict(zip(call.op.arrays, call.arrays, strict=True)).get(name)
+    places = bound.places or {name: i for i, name in enumerate(bound.call.op.arrays)}
+    array = bound.call.arrays[places[name]] if name in places else None
     if array is None or checks.dtype_of(array) not in checks.FLOATS:
         raise BadType(f"argnums {argnum} is {name}, which has no gradient: it is no float array")
-    return call.op.arrays.index(name)
+    return places[name]
 
 
 def vjp(
@@ -109,7 +112,7 @@ def vjp(
     """
     bind = _binder(function)
     bound, several = bind(*args, **kwargs), np.ndim(argnums) > 0
-    positions = [_position(bound.call, bind, n) for n in np.atleast_1d(np.asarray(argnums, object))]
+    positions = [_position(bound, function, n) for n in np.atleast_1d(np.asarray(argnums, object))]
     wanted = [i in positions for i in range(len(bound.call.arrays))]
     engine = _engine(bound.call)
     value, saved = _forward(bound, engine)

@@ -8,11 +8,13 @@ from numpy.typing import ArrayLike
 
 from dloss.core import checks
 from dloss.core.errors import BadValue
+from dloss.elementwise import bce, focal
+from dloss.elementwise import kl_div as _kl_div
+from dloss.numpy import pointwise
 from dloss.numpy.bridge import Bound, as_array, operator
-from dloss.ops import bce, distillation, hsigmoid, nll
 from dloss.ops import cross_entropy as _cross_entropy
+from dloss.ops import distillation, hsigmoid, nll
 from dloss.ops import dropout as _dropout
-from dloss.ops import kl_div as _kl_div
 from dloss.ops.hsigmoid.tree import Tree, all_links
 
 
@@ -40,6 +42,21 @@ def binary_cross_entropy_with_logits(
     """
     x, y, w, p = _floats(input, target=target, weight=weight, pos_weight=pos_weight)
     return Bound(bce.bind(x, y, w, reduction, p, ignore_index, normalize))
+
+
+@operator
+def sigmoid_focal_loss(
+    inputs: ArrayLike,
+    targets: ArrayLike,
+    alpha: float = 0.25,
+    gamma: float = 2,
+    reduction: str = "none",
+) -> Bound:
+    """a·m^gamma times the binary cross entropy of logits x and targets y.
+
+    m = y·sigmoid(−x) + (1−y)·sigmoid(x), and a = alpha·y + (1−alpha)·(1−y), or 1 for alpha < 0.
+    """
+    return pointwise.bind(focal.of(("inputs", "targets"), inputs, targets, alpha, gamma, reduction))
 
 
 @operator

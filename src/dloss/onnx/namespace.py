@@ -26,7 +26,12 @@ def _unary(op: str, dtype: np.dtype | None = None) -> Callable[[Tensor], Tensor]
 
 finfo, astype = np.finfo, asarray
 abs, erf, exp, log, sign, tanh = map(_unary, ("Abs", "Erf", "Exp", "Log", "Sign", "Tanh"))
+floor, sqrt = _unary("Floor"), _unary("Sqrt")
 isinf, isnan = _unary("IsInf", BOOL), _unary("IsNaN", BOOL)
+
+
+def pow(x: Tensor, exponent: Tensor) -> Tensor:
+    return node("Pow", x, exponent)
 
 
 def where(condition: Tensor, a: Any, b: Any) -> Tensor:
@@ -93,6 +98,15 @@ def full_like(x: Tensor, fill: float) -> Tensor:
 
 
 zeros_like, ones_like = functools.partial(full_like, fill=0), functools.partial(full_like, fill=1)
+
+
+def broadcast_arrays(*arrays: Tensor) -> list[Tensor]:
+    def spread(x: Tensor, other: Tensor) -> Tensor:
+        return broadcast_to(x, [*[1] * (x.ndim - other.ndim), *other.shape])
+
+    return [
+        functools.reduce(spread, [a for a in arrays if a.ndim and a is not x], x) for x in arrays
+    ]
 
 
 def broadcast_to(x: Tensor, shape: Shape) -> Tensor:

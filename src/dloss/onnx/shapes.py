@@ -49,7 +49,7 @@ def _classes(x: Tensor, target: Tensor, w: Tensor, options: Any) -> Arrays:
 
 
 def _kl_div(x: Tensor, t: Tensor, options: Any) -> Arrays:
-    """Broadcast both, and say so: the formula compares their shapes to find its divisor."""
+    """Broadcast both, and say so: their shapes are compared to find the value's."""
     rank = max(x.ndim, t.ndim)
     x, t = (a[(None,) * (rank - a.ndim)] for a in (x, t))
     shape = _stretched(x.shape, t.shape)
@@ -117,6 +117,7 @@ RULES = {
     "hsigmoid_loss": Rule(_hsigmoid),
     "dropout": Rule(_dropout),
     # Only `torch.onnx.export` reaches these, and only their forward pass.
+    "pointwise": Rule(lambda *arguments: arguments[:-1]),  # ONNX checks the broadcasting itself.
     "distillation_loss": Rule(_distillation),
     "linear_cross_entropy": Rule(_head),
     "linear_log_probs": Rule(_head),

@@ -10,6 +10,7 @@ from dloss.paddle.functional import (
     hsigmoid_loss,
     kl_div,
     sigmoid_cross_entropy_with_logits,
+    sigmoid_focal_loss,
 )
 from dloss.paddle.layers import HSigmoidLoss
 from dloss.paddle.softmax import cross_entropy
@@ -22,4 +23,5 @@ __all__ = [
     "hsigmoid_loss",
     "kl_div",
     "sigmoid_cross_entropy_with_logits",
+    "sigmoid_focal_loss",
 ]

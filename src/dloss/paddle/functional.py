@@ -10,14 +10,17 @@ from paddle import Tensor
 from paddle.utils.decorator_utils import param_one_alias
 
 from dloss.core import checks
+from dloss.core.errors import BadValue
 from dloss.core.primitives import cast, divide
-from dloss.ops import bce, hsigmoid
+from dloss.elementwise import bce, focal
+from dloss.elementwise import kl_div as _kl_div
 from dloss.ops import dropout as _dropout
-from dloss.ops import kl_div as _kl_div
+from dloss.ops import hsigmoid
 from dloss.ops.hsigmoid.tree import Tree, all_links
 from dloss.paddle import namespace as xp
 from dloss.paddle.array import Array, as_array
 from dloss.paddle.bridge import run, untraced
+from dloss.paddle.pointwise import run_pointwise
 
 _IGNORED = -100
 _NO_LABEL = -(2**63)
@@ -78,6 +81,26 @@ def sigmoid_cross_entropy_with_logits(
     negative = run(bce.bind(logit, y, None, "none", zero, ignore_index, normalize), work)
     positive = run(bce.bind(logit, ones, v - 1 + y, "none", None, _IGNORED, normalize), work)
     return cast(xp, negative + positive, call.options.dtype).tensor
+
+
+@untraced
+def sigmoid_focal_loss(
+    logit: Tensor,
+    label: Tensor,
+    normalizer: Tensor | None = None,
+    alpha: float = 0.25,
+    gamma: float = 2.0,
+    reduction: str = "sum",
+    name: str | None = None,
+) -> Tensor:
+    """a·m^gamma times the binary cross entropy of logits x and labels y, over `normalizer`.
+
+    m = y·sigmoid(−x) + (1−y)·sigmoid(x), and a = alpha·y + (1−alpha)·(1−y), or 1 for alpha < 0.
+    """
+    if normalizer is not None and as_array("normalizer", normalizer).shape not in ((), (1,)):
+        raise BadValue(f"normalizer has shape {tuple(normalizer.shape)}; expected () or (1,)")
+    names = "logit", "label", "normalizer"
+    return run_pointwise(focal.of(names, logit, label, alpha, gamma, reduction, normalizer))
 
 
 @untraced

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import paddle
 
 from dloss.paddle.array import Array, tensor_like
@@ -19,7 +20,7 @@ def _lifted(function: Any) -> Callable[..., Array]:
 
 abs, any, log, sign = map(_lifted, (paddle.abs, paddle.any, paddle.log, paddle.sign))
 isinf, isnan, moveaxis = map(_lifted, (paddle.isinf, paddle.isnan, paddle.moveaxis))
-broadcast_to = _lifted(paddle.broadcast_to)
+broadcast_to, floor, sqrt = map(_lifted, (paddle.broadcast_to, paddle.floor, paddle.sqrt))
 zeros_like, ones_like = _lifted(paddle.zeros_like), _lifted(paddle.ones_like)
 reshape = Array.reshape
 
@@ -49,6 +50,15 @@ def log1p(x: Array) -> Array:
 
 def expm1(x: Array) -> Array:
     return _with_slopes_of(exp(x), paddle.expm1(x.tensor.detach()))
+
+
+def pow(x: Array, exponent: Array) -> Array:
+    return Array(paddle.pow(x.tensor, exponent.tensor))
+
+
+def broadcast_arrays(*arrays: Array) -> list[Array]:
+    shape = np.broadcast_shapes(*(a.shape for a in arrays))
+    return [a if a.shape == shape else broadcast_to(a, shape) for a in arrays]
 
 
 def where(condition: Array, a: Any, b: Any) -> Array:

@@ -27,6 +27,7 @@ from dloss.torch.functional import (
     hsigmoid_loss,
     kl_div,
     nll_loss,
+    sigmoid_focal_loss,
 )
 from dloss.torch.hsigmoid import HSigmoid
 from dloss.torch.linear.functional import (
@@ -68,4 +69,5 @@ __all__ = [
     "linear_distillation_loss",
     "linear_log_probs",
     "nll_loss",
+    "sigmoid_focal_loss",
 ]

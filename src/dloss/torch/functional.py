@@ -9,15 +9,17 @@ from torch.nn._reduction import legacy_get_string
 
 from dloss.core import checks
 from dloss.core.errors import BadType, BadValue
-from dloss.ops import bce, distillation, hsigmoid, nll
+from dloss.elementwise import bce, focal
+from dloss.elementwise import kl_div as _kl_div
 from dloss.ops import cross_entropy as _cross_entropy
+from dloss.ops import distillation, hsigmoid, nll
 from dloss.ops import dropout as _dropout
-from dloss.ops import kl_div as _kl_div
 from dloss.ops.hsigmoid.tree import Tree
 from dloss.torch import routes, sharded, stock
 from dloss.torch.bridge import bind_and_run_loss, register, run, run_loss
 from dloss.torch.keys import key_for
 from dloss.torch.overrides import dispatch, overridden
+from dloss.torch.pointwise import run_pointwise
 from dloss.torch.schedules import number, with_rate
 from dloss.torch.trees import links_on
 
@@ -55,6 +57,18 @@ def binary_cross_entropy_with_logits(
     return bind_and_run_loss(
         bce.bind, input, target, weight, reduction, pos_weight, ignore_index, normalize
     )
+
+
+def sigmoid_focal_loss(
+    inputs: Tensor, targets: Tensor, alpha: float = 0.25, gamma: float = 2, reduction: str = "none"
+) -> Tensor:
+    """a·m^gamma times the binary cross entropy of logits x and targets y.
+
+    m = y·sigmoid(−x) + (1−y)·sigmoid(x), and a = alpha·y + (1−alpha)·(1−y), or 1 for alpha < 0.
+    """
+    if overridden(inputs, targets):
+        return dispatch(sigmoid_focal_loss, locals())
+    return run_pointwise(focal.of(("inputs", "targets"), inputs, targets, alpha, gamma, reduction))
 
 
 @stock.scripted_as(F.cross_entropy)

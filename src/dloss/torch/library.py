@@ -98,7 +98,8 @@ def define(op: Operator, autograd: Callable[[Call, str], list[torch.Tensor]]) ->
     numbers = ", str names, Tensor[] numbers"
     for name, more in (op.name, ""), (f"{op.name}.scheduled", numbers):
         add(name, arguments + more, run_forward, lambda *a: engines.empty_results(parse(a)[0]))
-        _LIBRARY.impl(name, lambda *args: autograd(*parse(args)), "Autograd")
+        for key in "Autograd", "FuncTorchDynamicLayerFrontMode":
+            _LIBRARY.impl(name, lambda *args: autograd(*parse(args)), key)
     onnx.register(op)
     if not op.linear:
         schema = f"Tensor g, Tensor[] saved, bool[] wanted, {arguments}"

@@ -3,4 +3,11 @@
 import torch
 from array_api_compat.torch import *  # noqa: F403
 
+from dloss.core.checks import common_shape
+
 sign, moveaxis, broadcast_to = torch.sign, torch.movedim, torch.Tensor.expand
+
+
+def broadcast_arrays(*arrays: torch.Tensor) -> list[torch.Tensor]:
+    shape = common_shape(arrays)
+    return [a if a.shape == shape else a.expand(shape) for a in arrays]

@@ -29,7 +29,7 @@ def number(value: Any) -> Any:
         if readable or value.ndim or value.requires_grad or torch.jit.is_tracing():
             return value
         return checks.Traced(xp, value.float() if value.is_mps else value.double())
-    if isinstance(value, (float, int, torch.SymFloat, torch.SymInt)) and not _is_fixed(value):
+    if isinstance(value, (float, int, torch.SymFloat, torch.SymInt)) and not is_fixed(value):
         # Spare the defaults, which `dynamic=True` makes symbolic though they never change.
         if _all_symbolic() and (value == 0 or value == 1):
             return 0.0 if value == 0 else 1.0
@@ -44,7 +44,7 @@ def _all_symbolic() -> bool:
     return not torch._dynamo.config.assume_static_by_default
 
 
-def _is_fixed(value: Any) -> bool:
+def is_fixed(value: Any) -> bool:
     if not torch.compiler.is_dynamo_compiling():
         return isinstance(value, (float, int))
     from torch.fx.experimental.symbolic_shapes import has_static_value

@@ -13,6 +13,7 @@ from dloss.core.backends import choice
 from dloss.core.errors import BadValue
 from dloss.core.operator import Call, replaced
 from dloss.core.primitives import reduce
+from dloss.elementwise import formula as elementwise
 from dloss.heads import cross_entropy as _linear
 from dloss.torch import namespace as xp
 from dloss.torch import routes
@@ -22,7 +23,6 @@ from dloss.torch.sharded import operators
 from dloss.torch.sharded.layout import Layout, cuts
 
 Whole = Callable[[Call], Tensor]
-_ELEMENTWISE = "binary_cross_entropy_with_logits", "kl_div"
 _OF_SCORES = "cross_entropy", "nll_loss"
 # In the other operators, the arrays that begin with the input's axes of tokens.
 _BY_TOKEN = (
@@ -35,7 +35,9 @@ def _divisor(call: Call, own: Call) -> Tensor | int:
     """A mean's: an int for the whole call, or a tensor for this process's `own` tokens."""
     (op, (x, *_), options), arrays = call, dict(zip(call.op.arrays, own.arrays, strict=False))
     target, mask = arrays.get("target"), arrays.get("mask")
-    if op.name in _ELEMENTWISE and getattr(options, "ignore_index", None) is None:
+    if op.formula is elementwise and options.counts():
+        return elementwise.count(xp, [a if a is None else a.detach() for a in own.arrays], options)
+    if op.formula is elementwise:
         return x.shape[0] if options.reduction == "batchmean" else x.numel()
     if target is None:
         return math.prod(x.shape[:-1]) if mask is None else mask.count_nonzero()
@@ -66,13 +68,13 @@ def _joined(layout: Layout, call: Call, own: Call, loss_of: Whole) -> Tensor:
 
 def _free_axes(call: Call) -> Sequence[int]:
     """The input's axes along which the loss is a sum of independent parts."""
-    op, (x, other, *_), options = call
+    op, (x, *_), options = call
     if op.name in _OF_SCORES:
         return range(min(1, x.ndim - 1))
-    if op.name not in _ELEMENTWISE:
+    if op.formula is not elementwise:
         return range(x.ndim - 1)
-    grows = checks.broadcast_shape(x.shape, other.shape) != tuple(x.shape)
-    return () if grows or getattr(options, "normalize", False) else range(x.ndim)
+    grows = options.shape(call.arrays) != tuple(x.shape)
+    return () if grows or elementwise.normalizes(options) else range(x.ndim)
 
 
 def _vocabulary(call: Call) -> int | None:
@@ -98,7 +100,7 @@ def loss(call: Call, whole: Whole) -> Tensor:
     layout, own = Layout(arrays, _free_axes(call)), []
     for name, a in zip(op.arrays, arrays, strict=True):
         shift = 0 if name in _BY_TOKEN else None
-        if op.name in _ELEMENTWISE and a is not None:
+        if op.formula is elementwise and a is not None:
             shift = a.ndim - arrays[0].ndim
         own.append(layout.local(a, None, shift))
     options = replaced(options, sparse=False)  # A DTensor's gradient is dense.

@@ -1,15 +1,22 @@
 """Binary cross entropy with logits."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from dloss.core import checks
 from dloss.core.errors import BadValue
-from dloss.core.operator import Arrays, Call, Operator, Result
+from dloss.core.operator import Arrays, Call
 from dloss.core.primitives import Array
-from dloss.ops.bce import formula
+from dloss.elementwise import operators
+from dloss.elementwise.tracing import of_arrays
 
 _DIGITS = {"bfloat16": 8, "float16": 11}  # binary ones
 _LARGEST_FLOAT16 = 65504
+
+
+def loss(xp: Any, x: Any, y: Any, w: Any, p: Any, *, ignore_index: int | None) -> Any:
+    each = (y if p is None else p * y) * xp.softplus(-x) + (1 - y) * xp.softplus(x)
+    each = each if w is None else w * each
+    return each if ignore_index is None else (each, y != ignore_index)
 
 
 class Options(NamedTuple):
@@ -18,23 +25,18 @@ class Options(NamedTuple):
     ignore_index: int | None
     normalize: bool
 
+    def text(self, arrays: Arrays) -> str:
+        return of_arrays(loss, arrays, ignore_index=self.ignore_index)
 
-def results(arrays: Arrays, options: Options) -> list[Result]:
-    """The loss and, if elements can be ignored, a note of the divisor."""
-    x = arrays[0]
-    unreduced = options.reduction == "none"
-    loss = Result(x.shape, options.dtype, x) if unreduced else Result((), options.dtype)
-    return [loss] if options.ignore_index is None else [loss, Result((), "float64")]
+    def shape(self, arrays: Arrays) -> tuple[int, ...]:
+        return tuple(arrays[0].shape)
+
+    def counts(self) -> bool:
+        return self.ignore_index is not None
 
 
-OP = Operator(
-    "binary_cross_entropy_with_logits",
-    __name__,
-    ("input", "target", "weight", "pos_weight"),
-    Options,
-    results,
-    formula,
-)
+_NAMES = "input", "target", "weight", "pos_weight"
+OP = operators.define("binary_cross_entropy_with_logits", _NAMES, Options)
 
 
 def _as_stored(ignore_index: int, dtype: str) -> int:
@@ -72,8 +74,7 @@ def bind(
                     f"it must broadcast to the shape of input, {tuple(input.shape)}"
                 )
     checks.check_choice("reduction", reduction, checks.REDUCTIONS)
-    if normalize and reduction == "mean":
-        raise BadValue("normalize=True takes reduction 'none' or 'sum': 'mean' would divide twice")
+    operators.check_normalize(normalize, reduction)
     if ignore_index is not None:
         ignore_index = _as_stored(ignore_index, checks.dtype_of(target))
     options = Options(dtype, reduction, ignore_index, bool(normalize))

@@ -1,0 +1,82 @@
+"""`dloss.pointwise`: a user's own elementwise loss, for whichever framework owns its arrays."""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from dloss.core.errors import BadType
+from dloss.elementwise.calls import Loss, is_number
+from dloss.numpy import bridge
+from dloss.numpy import pointwise as of_numpy
+
+_POSITIONAL = inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD
+
+
+def _holds(arguments: Sequence[Any], framework: str, kind: str) -> bool:
+    module = sys.modules.get(framework)
+    return module is not None and any(isinstance(a, getattr(module, kind)) for a in arguments)
+
+
+def _run(loss: Loss) -> Any:
+    arguments = [*loss.arrays, *loss.keywords.values()]
+    if _holds(arguments, "torch", "Tensor"):
+        from dloss.torch import pointwise as of_torch
+
+        return of_torch.run_pointwise(loss)
+    if _holds(arguments, "jax", "Array"):
+        from dloss.jax import pointwise as of_jax
+
+        return of_jax.run_pointwise(loss)
+    if _holds(arguments, "paddle", "Tensor"):
+        from dloss.paddle import pointwise as of_paddle
+
+        return of_paddle.run_pointwise(loss)
+    return bridge.run(of_numpy.bind(loss))
+
+
+def pointwise(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Make fused kernels, with derived gradients, of a loss that is written for one element.
+
+    `function` takes a namespace `xp`, then arrays that broadcast, then numbers by keyword. It
+    returns the loss, or the loss and a condition for the elements to keep. The result takes NumPy,
+    PyTorch, JAX or Paddle arrays, and adds the keywords `reduction` and `normalize`.
+
+    >>> @dloss.pointwise
+    ... def poisson(xp, x, y, *, scale=1.0):
+    ...     return scale * (xp.exp(x) - y * x)
+    >>> loss = poisson(x, y, scale=2.0, reduction="sum")
+    """
+    own = inspect.signature(function)
+    names = [name for name, p in own.parameters.items() if p.kind in _POSITIONAL][1:]
+    if "reduction" in own.parameters or not own.parameters:
+        raise BadType("a pointwise function takes xp first, and leaves `reduction` to dloss")
+    defaults = {name: p.default for name, p in own.parameters.items() if is_number(p.default)}
+    added = {"reduction": "mean"} | ({} if "normalize" in own.parameters else {"normalize": False})
+
+    def describe(*arrays: Any, **keywords: Any) -> Loss:
+        how = [keywords.pop(name, default) for name, default in added.items()]
+        given = list(arrays)
+        for name in names[len(arrays) :]:
+            if name not in keywords or not hasattr(keywords[name], "shape"):
+                break
+            given.append(keywords.pop(name))
+        # A default too is a run-time number, so that giving another compiles nothing.
+        unset = {k: v for k, v in defaults.items() if k not in names[: len(given)]}
+        return Loss(function, names, given, unset | keywords, *how)
+
+    @functools.wraps(function)
+    def loss(*arrays: Any, **keywords: Any) -> Any:
+        return _run(describe(*arrays, **keywords))
+
+    loss.__signature__ = _signature(own, added)  # type: ignore[attr-defined]
+    bridge.BINDERS[loss] = lambda *args, **kwargs: of_numpy.bind(describe(*args, **kwargs))
+    return loss
+
+
+def _signature(own: inspect.Signature, added: dict[str, Any]) -> inspect.Signature:
+    keyword = inspect.Parameter.KEYWORD_ONLY
+    more = [inspect.Parameter(name, keyword, default=default) for name, default in added.items()]
+    parameters = sorted([*list(own.parameters.values())[1:], *more], key=lambda p: p.kind)
+    return inspect.Signature(parameters)

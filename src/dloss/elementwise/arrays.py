@@ -1,0 +1,49 @@
+"""Compute an expression with any framework's array functions."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from dloss.core.checks import dtype_of
+from dloss.core.operator import Arrays
+from dloss.core.primitives import Array, Namespace, device
+from dloss.elementwise import derivatives, lowering
+from dloss.elementwise.expressions import run
+
+# By the name of its namespace: a framework's way to `compute`, under which its autodiff takes
+# dloss's derivatives. Its own would be NaN beside a branch not taken, and miss those given by hand.
+DIFFERENTIABLE: dict[str, Callable[[str, Arrays], Array]] = {}
+
+_OPERATORS = {
+    "add": operator.add, "sub": operator.sub, "product": operator.mul, "div": operator.truediv,
+    "neg": operator.neg, "lt": operator.lt, "le": lambda a, b: b >= a, "eq": operator.eq,
+    "and": operator.and_, "or": operator.or_, "not": operator.invert,
+}  # fmt: skip
+
+
+def compute(xp: Namespace, text: str, arrays: Arrays) -> Array:
+    """An expression's one result, in the shape that the arrays broadcast to. They share a dtype."""
+    first, unread = arrays[0], {i: a for i, a in enumerate(arrays) if a is not None}
+
+    def mul(a: Array, b: Array) -> Array:
+        product = a * b
+        return xp.where(xp.isnan(product) & ~(xp.isnan(a) | xp.isnan(b)), 0.0, product)
+
+    table: dict[str, Any] = {
+        **_OPERATORS,
+        **{op: getattr(xp, op) for op in ("abs", "exp", "floor", "log", "log1p", "sqrt", "where")},
+        "array": unread.pop,
+        "constant": lambda number: xp.zeros((), dtype=first.dtype, device=device(first)) + number,
+        "mul": mul,
+        "power": xp.pow,
+        "maximum": lambda a, b: xp.where((a < b) | xp.isnan(b), b, a),
+        "minimum": lambda a, b: xp.where((a > b) | xp.isnan(b), b, a),
+    }
+    (value,) = run(lowering.for_arrays(derivatives.resolved(text), dtype_of(first)), table)
+    return xp.broadcast_arrays(value, *unread.values())[0]
+
+
+def apply(xp: Namespace, text: str, arrays: Arrays) -> Array:
+    """`compute`, with every derivative right."""
+    own = DIFFERENTIABLE.get(xp.__name__)
+    return compute(xp, text, arrays) if own is None else own(text, arrays)

@@ -1,0 +1,148 @@
+"""Derive an expression's slopes, forward from one array. Every rule is in this file.
+
+Going forward, a branch that `where` does not take is dropped with its slope. At a kink the result
+is the mean of the slopes from the left and from the right, so it is exact where kinks cancel, as
+those of max(x, 0) + log1p(exp(−|x|)) do. Every product has 0 × inf = 0.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from dloss.elementwise.expressions import FLAGS, Symbol, Table
+from dloss.elementwise.folding import Folding
+from dloss.elementwise.namespace import Namespace
+
+# From xp, the result u and the arguments, to the partial derivative by each argument.
+_PARTIALS: Table = {
+    "add": lambda xp, u, a, b: (1, 1),
+    "sub": lambda xp, u, a, b: (1, -1),
+    "neg": lambda xp, u, a: (-1,),
+    "mul": lambda xp, u, a, b: (b, a),
+    "div": lambda xp, u, a, b: (1 / b, -u / b),
+    "pow": lambda xp, u, a, b: (b * a ** (b - 1), u * xp.log(a)),
+    "sqrt": lambda xp, u, a: (0.5 / u,),
+    "exp": lambda xp, u, a: (u,),
+    "expm1": lambda xp, u, a: (xp.exp(a),),
+    "log": lambda xp, u, a: (1 / a,),
+    "log1p": lambda xp, u, a: (1 / (1 + a),),
+    "xlogy": lambda xp, u, a, b: (xp.log(b), a / xp.where((a == 0) & (b == 0), 1, b)),
+    "tanh": lambda xp, u, a: (4 * xp.sigmoid(2 * a) * xp.sigmoid(-(2 * a)),),
+    "softplus": lambda xp, u, a: (xp.sigmoid(a),),
+    "sigmoid": lambda xp, u, a: (u * xp.sigmoid(-a),),
+}
+_FLAT = ("floor", *FLAGS)
+
+
+def _sum(terms: Sequence[Any]) -> Any:
+    """None stands for a slope that is 0 everywhere."""
+    present = [term for term in terms if term is not None]
+    return sum(present[1:], present[0]) if present else None
+
+
+class _OneSided:
+    """Slopes in the direction `side`, 1 or −1, where a kink follows the branch that wins there.
+
+    If they are to be differentiated `again`, the values in them follow that branch too.
+    """
+
+    def __init__(self, tape: Folding, side: int, again: bool) -> None:
+        self.tape, self.xp, self.side, self.again = tape, Namespace(tape), side, again
+        self.values: dict[int, Symbol] = {}
+
+    def slope(self, root: Symbol, known: dict[int, Any]) -> Any:
+        """That of `root`, given those that are `known` of some steps."""
+        needed, slopes = {root.index}, dict(known)
+        for u in reversed(self.tape.symbols[: root.index + 1]):
+            if u.index in needed and u.index not in known and u.op not in _FLAT:
+                needed.update(a.index for a in (u.args[1:2] if u.op == "slope" else u.args))
+        for u in [self.tape.symbols[i] for i in sorted(needed - known.keys())]:
+            given = [slopes.get(a.index) for a in u.args]
+            if u.op == "slope":  # What does not pass through its second argument is still derived.
+                value, by, slope = u.args
+                rest = self.slope(value, known | {by.index: None})
+                slopes[u.index] = _sum([None if given[1] is None else slope * given[1], rest])
+            elif u.op not in _FLAT and any(d is not None for d in given):
+                slopes[u.index] = self._through(u, given)
+        return slopes.get(root.index)
+
+    def _through(self, u: Symbol, given: list[Any]) -> Symbol:
+        args = [self.values.get(a.index, a) for a in u.args]
+        self.values[u.index] = value = self.tape.apply(u.op, *args)
+        if u.op in _PARTIALS:
+            pairs = zip(_PARTIALS[u.op](self.xp, value, *args), given, strict=True)
+            return _sum([p * d for p, d in pairs if d is not None])
+        slopes = [self.tape.lift(0 if d is None else d) for d in given]
+        if u.op == "where":
+            return self.xp.where(args[0], *slopes[1:])
+        if u.op == "abs":
+            return self._kink(u, args[0], -args[0], slopes[0], -slopes[0])
+        return self._kink(u, *args, *slopes)
+
+    def _kink(self, u: Symbol, a: Symbol, b: Symbol, da: Symbol, db: Symbol) -> Symbol:
+        where, sign = self.xp.where, -1 if u.op == "minimum" else 1
+        lead = sign * self.side * (da - db)
+        low, high = (a, b) if sign < 0 else (b, a)
+
+        def chosen(first: Symbol, second: Symbol, tie: Symbol) -> Symbol:
+            tie = where(lead > 0, first, where(lead < 0, second, tie))
+            return where(low < high, first, where(high < low, second, where(a == b, tie, math.nan)))
+
+        if self.again:
+            self.values[u.index] = chosen(a, b, self.values[u.index])
+        return chosen(da, db, da)
+
+
+def _slope(tape: Folding, root: Symbol, array: int, again: bool) -> Any:
+    xp, seed = Namespace(tape), {tape.write("array", [array]).index: tape.lift(1)}
+    right, left = (_OneSided(tape, side, again).slope(root, seed) for side in (1, -1))
+    if right is left:
+        return right
+    return xp.where(xp.isinf(right) & (right == -left), 0, 0.5 * right + 0.5 * left)
+
+
+@functools.lru_cache(1024)
+def scaled(text: str, factor: int, by: tuple[int | None, ...], again: bool = False) -> str:
+    """The loss's slope by each of these arrays, or for None the loss itself, times the array
+    `factor`. Each is 0 where the loss is not kept."""
+    tape = Folding()
+    xp, (loss, *kept), results = Namespace(tape), tape.read(text), []
+    for i in by:
+        result = loss if i is None else _slope(tape, loss, i, again)
+        if result is not None:
+            result = tape.write("array", [factor]) * result
+        result = tape.lift(0 if result is None else result)
+        results.append(xp.where(kept[0], result, 0) if kept else result)
+    return tape.text(results)
+
+
+@functools.lru_cache(1024)
+def counted(text: str) -> str:
+    """The loss, or 0 where it is not kept; and if some may not be, 1 for each that is."""
+    tape = Folding()
+    loss, *kept = tape.read(text)
+    return tape.text([tape.apply("where", *kept, a, 0) for a in (loss, 1)] if kept else [loss])
+
+
+@functools.lru_cache(1024)
+def resolved(text: str) -> str:
+    """The expression that `part` or `gradient` stands for."""
+    whole, _, request = text.rpartition("|")
+    if not whole:
+        return text
+    kind, index, *upstream = request.split()
+    if kind == "gradient":
+        return scaled(resolved(whole), int(*upstream), (int(index),), again=True)
+    body, _, roots = counted(resolved(whole)).rpartition("return ")
+    return f"{body}return {roots.split()[int(index)]}"
+
+
+# These two only name an expression, so `torch.compile` need not follow the work of deriving it.
+def part(text: str, index: int) -> str:
+    """One of the results of `counted`."""
+    return f"{text}|part {index}"
+
+
+def gradient(text: str, index: int, upstream: int) -> str:
+    return f"{text}|gradient {index} {upstream}"

@@ -1,0 +1,38 @@
+"""Sigmoid focal loss."""
+
+from typing import Any
+
+from dloss.core import checks
+from dloss.elementwise.calls import Loss, is_number
+
+
+def loss(xp: Any, x: Any, y: Any, divisor: Any, *, alpha: Any, gamma: Any, squared: bool) -> Any:
+    p, q = xp.sigmoid(x), xp.sigmoid(-x)
+    miss = y * q + (1 - y) * p
+    entropy = y * xp.softplus(-x) + (1 - y) * xp.softplus(x)
+    if squared:
+        each = miss * miss * entropy
+    else:
+        # Where miss underflows, it and the entropy are both e^−|x|, and miss^(γ−1) would overflow.
+        lost = abs(miss) < xp.smallest_normal
+        focus = xp.where(lost, xp.exp(-gamma * abs(x)), xp.where(lost, 1, miss) ** gamma)
+        rate = gamma * xp.where(lost, 1, entropy / miss)
+        by_x = focus * (rate * ((1 - 2 * y) * p * q) + ((1 - y) * p - y * q))
+        each = xp.with_slope(focus * entropy, x, by_x)
+        each = xp.with_slope(each, y, focus * (rate * (q - p) - x))
+    each = (xp.where(alpha < 0, 1, alpha) * y + xp.where(alpha < 0, 1, 1 - alpha) * (1 - y)) * each
+    return each if divisor is None else each / divisor
+
+
+def of(
+    names: tuple[str, ...], x: Any, y: Any, alpha: Any, gamma: Any, reduction: str,
+    divisor: Any = None,
+) -> Loss:  # fmt: skip
+    """An `alpha` or a `gamma` that is an array has no range."""
+    if is_number(alpha) or not hasattr(alpha, "ndim"):
+        alpha = checks.check_number("alpha", alpha, -1e30, 1)
+    if is_number(gamma) or not hasattr(gamma, "ndim"):
+        gamma = checks.check_number("gamma", gamma, 0, 1e30)
+    checks.check_choice("reduction", reduction, checks.REDUCTIONS)
+    numbers = {"alpha": alpha, "gamma": gamma, "squared": is_number(gamma) and gamma == 2}
+    return Loss(loss, names, (x, y, divisor), numbers, reduction)

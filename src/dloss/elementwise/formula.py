@@ -1,0 +1,56 @@
+"""An elementwise loss and its gradients, in array operations."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+from dloss.core.checks import work_dtype
+from dloss.core.operator import Arrays
+from dloss.core.primitives import Array, Namespace, cast, divide, reduce, unreduce
+from dloss.elementwise.arrays import apply
+from dloss.elementwise.derivatives import gradient, part
+
+
+def normalizes(options: Any) -> bool:
+    return getattr(options, "normalize", False)
+
+
+def reduction_of(options: Any) -> str:
+    """The one that divides as this call does."""
+    return "mean" if normalizes(options) else options.reduction
+
+
+def _floats(xp: Namespace, arrays: Arrays) -> Arrays:
+    work = getattr(xp, work_dtype(*arrays), work_dtype(*arrays))
+    return [None if a is None else cast(xp, a, work) for a in arrays]
+
+
+def _count(xp: Namespace, text: str, arrays: Arrays, shape: Any, options: Any) -> Any:
+    if reduction_of(options) == "mean" and options.counts():
+        return xp.sum(apply(xp, part(text, 1), arrays) != 0)
+    return math.prod(shape[:1] if options.reduction == "batchmean" else shape)
+
+
+def count(xp: Namespace, arrays: Arrays, options: Any) -> Any:
+    """A mean's divisor."""
+    return _count(xp, options.text(arrays), _floats(xp, arrays), options.shape(arrays), options)
+
+
+def forward(xp: Namespace, *arguments: Any) -> Array:
+    arrays, options = _floats(xp, arguments[:-1]), arguments[-1]
+    text = options.text(arrays)
+    each = apply(xp, part(text, 0), arrays)
+    divisor = _count(xp, text, arrays, each.shape, options)
+    loss = reduce(xp, each, options.reduction, divisor)
+    return divide(xp, loss, divisor) if normalizes(options) else loss
+
+
+def backward(xp: Namespace, g: Array, *arguments: Any) -> list[Callable[[], Array]]:
+    arrays, options = _floats(xp, arguments[:-1]), arguments[-1]
+    text, last = options.text(arrays), len(arrays)
+    divisor = _count(xp, text, arrays, options.shape(arrays), options)
+    g = unreduce(xp, g, reduction_of(options), divisor)
+    return [
+        functools.partial(apply, xp, gradient(text, i, last), [*arrays, g]) for i in range(last)
+    ]

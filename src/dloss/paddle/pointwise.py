@@ -1,0 +1,47 @@
+"""Pointwise losses on Paddle's tensors, and the derivatives of their formulas."""
+
+from typing import Any
+
+import paddle
+
+from dloss.core.operator import Arrays
+from dloss.core.primitives import cast, unbroadcast
+from dloss.elementwise import calls
+from dloss.elementwise.arrays import DIFFERENTIABLE, compute
+from dloss.elementwise.derivatives import gradient
+from dloss.paddle import graph
+from dloss.paddle import namespace as xp
+from dloss.paddle.array import Array, as_array
+from dloss.paddle.bridge import run, untraced
+
+
+def _apply(text: str, arrays: Arrays) -> Array:
+    """An expression whose derivative is always the derived expression."""
+    with paddle.no_grad():
+        value = compute(xp, text, arrays)
+    wanted = [i for i, a in enumerate(arrays) if a is not None and not a.tensor.stop_gradient]
+    if not (wanted and paddle.is_grad_enabled()):
+        return value.detach()
+
+    def pullback(upstream: paddle.Tensor) -> list[paddle.Tensor]:
+        given = [*arrays, Array(upstream)]
+        with paddle.amp.auto_cast(False):
+            slopes = {i: _apply(gradient(text, i, len(arrays)), given) for i in wanted}
+            return [unbroadcast(xp, slopes[i], arrays[i].shape).tensor for i in wanted]
+
+    inputs = [arrays[i].tensor for i in wanted]
+    return Array(graph.attach(value.tensor.detach().contiguous(), inputs, pullback))
+
+
+DIFFERENTIABLE[xp.__name__] = _apply
+
+
+def _as_scalar(number: Any, dtype: str, beside: Array) -> Array:
+    if isinstance(number, paddle.Tensor):
+        return cast(xp, Array(number), dtype)
+    return Array(paddle._C_ops.full([], float(number), getattr(paddle, dtype), beside.device))
+
+
+@untraced
+def run_pointwise(loss: calls.Loss) -> paddle.Tensor:
+    return run(calls.bind(loss, as_array, _as_scalar).call).tensor

@@ -1,0 +1,36 @@
+"""Pointwise losses on tensors."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dloss.core.errors import BadType
+from dloss.elementwise import calls
+from dloss.torch import (
+    expressions,  # noqa: F401  It gives the formulas their derivatives.
+    schedules,
+)
+from dloss.torch.bridge import register, run_loss
+
+register(calls.OP)
+
+
+def _as_array(name: str, value: Any) -> Tensor:
+    if not isinstance(value, Tensor):
+        raise BadType(f"{name} must be a torch.Tensor, got {type(value).__name__}")
+    return value
+
+
+def _as_scalar(number: Any, dtype: str, beside: Tensor) -> Tensor:
+    work = getattr(torch, dtype)
+    if isinstance(number, Tensor):
+        return number.to(work)
+    if torch.compiler.is_compiling():  # Only as a factor does a float stay out of the graph.
+        return torch.ones((), dtype=work, device=beside.device) * number
+    return torch.full((), number, dtype=work, device=beside.device)
+
+
+def run_pointwise(loss: calls.Loss) -> Tensor:
+    is_fixed = schedules.is_fixed if torch.compiler.is_dynamo_compiling() else None
+    return run_loss(calls.bind(loss, _as_array, _as_scalar, is_fixed).call)
