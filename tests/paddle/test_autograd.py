@@ -103,6 +103,20 @@ def test_inputs_are_freed_by_backward_or_with_the_loss(backward):
     assert alive() is None
 
 
+def test_steps_leave_no_lists_behind():
+    """The target broadcasts, so its gradient is summed in NumPy and written back."""
+    x, t = leaf(X), leaf(T[0])
+
+    def lists_after(steps):
+        for _ in range(steps):
+            P.kl_div(x, t).backward()
+        gc.collect()
+        return sum(type(each) is list for each in gc.get_objects())
+
+    before = lists_after(3)
+    assert lists_after(200) - before < 20
+
+
 def test_an_input_changed_before_backward_raises():
     t = to_paddle(T)
     loss = P.kl_div(leaf(X), t)

@@ -49,6 +49,8 @@ def constant(xp: Namespace, x: Array) -> Array:
 
 def add_rows(xp: Namespace, count: int, rows: Array, values: Array) -> Array:
     """`count` rows of zeros, with each of `values` added to its row."""
+    if hasattr(xp, "add_rows"):
+        return xp.add_rows(count, rows, values)
     sums = xp.zeros((count, *values.shape[1:]), dtype=values.dtype, device=device(values))
     if xp is np:
         wide = sums.astype(np.longdouble)

@@ -131,7 +131,11 @@ def take_along_axis(x: Tensor, places: Tensor, axis: int) -> Tensor:
     return node("GatherElements", x, places, axis=axis)
 
 
-# The rest is beyond the array API, for the modules `ops/*/onnx.py`.
+# The rest is beyond the array API, for `core/primitives.py` and the modules `ops/*/onnx.py`.
+def add_rows(count: Tensor, rows: Tensor, values: Tensor) -> Tensor:
+    return sums.by_row((count, *values.shape[1:]), rows, values)
+
+
 def put_along_axis(x: Tensor, places: Tensor, values: Tensor, axis: int) -> Tensor:
     return node("ScatterElements", x, places, values, axis=axis)
 

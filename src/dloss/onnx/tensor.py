@@ -152,11 +152,6 @@ class Tensor:
         stop = 2**63 - 1 if part.stop is None else part.stop
         return node("Slice", self, vector([start]), vector([stop]), vector([axis]))
 
-    def index_add(self, axis: int, rows: Tensor, values: Tensor) -> Tensor:
-        from dloss.onnx.sums import by_row  # That module imports this one.
-
-        return self + by_row(self.shape, rows, values)
-
 
 class Size(Tensor):
     """The length of an axis. Where a formula asks whether there are any classes, there are."""

@@ -53,7 +53,7 @@ class _Paddle(engines.Framework):
         return paddle.amp.auto_cast(False)
 
     def write(self, array: Array, values: np.ndarray) -> None:
-        exact = Array(paddle.to_tensor(np.asarray(values, np.float64), place=_CPU))
+        exact = Array(graph.sharing(np.array(values, np.float64, order="C")))
         source = xp.astype(exact, array.dtype)
         ctypes.memmove(array.data_ptr(), source.data_ptr(), _bytes(array))
 

@@ -49,6 +49,14 @@ class _Hooks:
         self.last_pass = self.upstream is not None or bool(self.gradients)
 
 
+def sharing(array: np.ndarray) -> Tensor:
+    """A CPU tensor on the array's memory. Paddle's constructor leaks a list at each call."""
+    place = paddle.CPUPlace()
+    tensor = paddle._C_ops.empty([], paddle.float32, place)
+    tensor.get_tensor().set(array, place, True)
+    return tensor
+
+
 def _one(like: Tensor) -> Tensor:
     return tensor_like(1, like)
 
@@ -73,7 +81,7 @@ def attach(value: Tensor, inputs: Sequence[Tensor], pullback: Pullback) -> Tenso
         return value + paddle.add_n([_unused(tensor) for tensor in inputs]).astype(value.dtype)
     hooks, witness = _Hooks(pullback), np.ones((), np.float32)
     weakref.finalize(witness, hooks.on_release)
-    path = paddle.Tensor(value=witness, place=paddle.CPUPlace(), zero_copy=True)
+    path = sharing(witness)
     if not value.place.is_cpu_place():
         path = path.to(value.place)
     for index, tensor in enumerate(inputs):

@@ -9,25 +9,26 @@ import torch
 from dloss.core.backends import choice
 from dloss.core.operator import Arrays, Call, Operator, replaced
 from dloss.cpu.packing import unpacked
-from dloss.torch import engines, library, memory, operands, routes, schedules, sharded, shortcuts
+from dloss.torch import engines, library, memory, operands, private, routes, schedules, shortcuts
 
-_saving_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 _is_inference = torch.Tensor.is_inference
+# What is built on this module takes its own kind of tensor here: a call's value, or None.
+HANDLERS: list[Callable[[Call], torch.Tensor | None]] = []
 
 
 def _remember(ctx: Any, call: Call, backend: str, saved: Arrays) -> None:
     op, arrays, options = call
-    private, tensors = (saved, ()) if saved and type(saved[0]) is dict else ((), saved)
+    notes, tensors = (saved, ()) if saved and type(saved[0]) is dict else ((), saved)
     arrays = memory.kept(op, arrays)
-    ctx.how = op, options, backend, private, memory.facts(arrays)
+    ctx.how = op, options, backend, notes, memory.facts(arrays)
     ctx.save_for_backward(*arrays, *tensors)
 
 
 def _remembered(ctx: Any) -> tuple[Call, str, Arrays]:
-    (op, options, backend, private, facts), tensors = ctx.how, ctx.saved_tensors
+    (op, options, backend, notes, facts), tensors = ctx.how, ctx.saved_tensors
     arrays = tensors[: len(facts)]
     memory.check_unchanged(op.arrays, facts, arrays)
-    return Call(op, arrays, options), backend, private or tensors[len(facts) :]
+    return Call(op, arrays, options), backend, notes or tensors[len(facts) :]
 
 
 def _gradients(
@@ -100,8 +101,8 @@ class DlossRepeated(torch.autograd.Function):
 
 
 # `Function.apply` only adds work for `torch.func`, whose calls take another route.
-_apply = super(torch.autograd.Function, Dloss).apply
-_apply_repeated = super(torch.autograd.Function, DlossRepeated).apply
+_apply = private.bare_apply(Dloss)
+_apply_repeated = private.bare_apply(DlossRepeated)
 
 
 class DlossInPlace(torch.autograd.Function):
@@ -124,7 +125,7 @@ class DlossOp(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, how: tuple[Call, str], *arrays: Any) -> Any:
-        with torch._C._AutoDispatchBelowAutograd():
+        with private.below_autograd():
             value, *saved = library.forward(*how)
         call, backend = how
         ctx.ahead = None
@@ -180,7 +181,7 @@ def _repeat(kind: Any, args: Sequence[Any], call: Callable[[], Call], backend: s
     if not (shortcut.differentiable and torch.is_grad_enabled()):
         return shortcut.forward(tensors, addresses)[0]
     # A checkpoint may run again on another route, which gives its hooks what a shortcut hides.
-    if (shortcut.saved and _saving_hooks(False)) or any(map(_is_inference, tensors)):
+    if (shortcut.saved and private.saving_hooks(False)) or any(map(_is_inference, tensors)):
         return None
     return _apply_repeated((shortcut, addresses, backend), *tensors)
 
@@ -194,9 +195,10 @@ def _run(call: Call, backend: str, inplace: bool = False, strict: bool = True) -
             return value
     if not watched and operands.are_ready(arrays):
         route, engine = routes.DIRECT, routes.engine_for(backend, call)
-    elif sharded.any_distributed(arrays):
-        return sharded.run(call, run)
     else:
+        for handler in HANDLERS:
+            if (value := handler(call)) is not None:
+                return value
         call = operands.admit(call)
         engine = routes.engine_for(backend, call)
         route = routes.choose(call.arrays, engine)
@@ -215,7 +217,7 @@ def _run(call: Call, backend: str, inplace: bool = False, strict: bool = True) -
     if inplace:
         # Copying a tensor onto itself moves nothing, but raises wherever changing it is forbidden.
         return DlossInPlace.apply(arrays[0].copy_(arrays[0]), call, backend, engine)
-    if torch.is_grad_enabled() and torch._C._any_requires_grad(*call.arrays):
+    if torch.is_grad_enabled() and private.any_requires_grad(*call.arrays):
         return _apply((call, backend, engine), *call.arrays)
     return engines.forward(call, engine)[0]
 
@@ -227,7 +229,7 @@ def run(call: Call, inplace: bool = False) -> torch.Tensor:
     return _run(call, choice.name, inplace)
 
 
-_run_outside_graph = torch._disable_dynamo(_run)
+_run_outside_graph = private.outside_graph(_run)
 
 
 def _as_loss(call: Call) -> Call:

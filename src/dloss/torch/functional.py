@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn._reduction import legacy_get_string
 
 from dloss.core import checks
 from dloss.core.errors import BadType, BadValue
@@ -29,7 +28,7 @@ _FLOATS = tuple(getattr(torch, name) for name in checks.FLOATS)
 def _reduction(size_average: bool | None, reduce: bool | None, reduction: str) -> str:
     if size_average is None and reduce is None:
         return "mean" if reduction == "elementwise_mean" else reduction
-    return legacy_get_string(size_average, reduce)
+    return stock.legacy_reduction(size_average, reduce)
 
 
 @stock.scripted_as(stock.binary_cross_entropy_with_logits)

@@ -15,7 +15,7 @@ from dloss.core.engines import Framework
 from dloss.core.operator import Result
 from dloss.cpu.host import HUGE, ask_for_huge_pages
 from dloss.cpu.threads import openmp_team
-from dloss.torch import namespace, routes
+from dloss.torch import namespace, private, routes
 
 _DTYPES = {name: getattr(torch, name) for name in NUMBERS}
 DTYPE_NAMES.update({dtype: name for name, dtype in _DTYPES.items()})
@@ -24,7 +24,7 @@ _CPU = torch.device("cpu")
 
 class TorchHost(Framework):
     xp = namespace
-    team = openmp_team(torch._C.__file__)
+    team = private.library_file and openmp_team(private.library_file)
     threads: Any = staticmethod(torch.get_num_threads)
 
     def empty(self, shape: Sequence[int], dtype: str, like: Any = None) -> torch.Tensor:

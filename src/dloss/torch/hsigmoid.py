@@ -11,7 +11,7 @@ from dloss.core.backends import choice
 from dloss.core.errors import BadValue
 from dloss.ops.hsigmoid import check_layer, predict
 from dloss.ops.hsigmoid.tree import Tree
-from dloss.torch import functional, routes
+from dloss.torch import functional, private, routes
 from dloss.torch import namespace as xp
 from dloss.torch.topk import searched
 from dloss.torch.tree_module import TreeModule
@@ -79,7 +79,7 @@ class HSigmoid(TreeModule):
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
         # Stay whole in an FX graph, as PyTorch's modules do, unless the hooks are in it already.
-        if isinstance(input, fx.Proxy) and not (self._forward_hooks or self._forward_pre_hooks):
+        if isinstance(input, fx.Proxy) and not private.has_hooks(self):
             tracer: Any = input.tracer
             if path := tracer.path_of_module(self):
                 return tracer.create_proxy("call_module", path, (input, target), {})
@@ -137,7 +137,7 @@ def _loss(
     return loss if x is input or reduction != "none" else loss.reshape(target.shape)
 
 
-_loss_outside_graph = torch._disable_dynamo(_loss)  # A graph cannot hold a sparse gradient.
+_loss_outside_graph = private.outside_graph(_loss)  # A graph cannot hold a sparse gradient.
 
 
 def _all_classes(

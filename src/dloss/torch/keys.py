@@ -1,22 +1,11 @@
 """The two words that decide a dropout's mask."""
 
-import sys
-
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from dloss.ops.dropout import seed_words
-from dloss.torch import routes
-
-
-@routes.while_tracing
-def _may_recompute() -> bool:
-    """Whether the compiler has been asked to trade time for memory, even by drawing again."""
-    config = sys.modules["torch._functorch.config"]
-    marks = torch.fx.traceback.get_current_meta().get("custom", ())
-    regional = any("memory_budget" in str(mark) for mark in marks)
-    return config.activation_memory_budget < 1 or config.aggressive_recomputation or regional
+from dloss.torch import private
 
 
 def _draw(like: Tensor) -> Tensor:
@@ -25,7 +14,7 @@ def _draw(like: Tensor) -> Tensor:
 
 
 def key_for(like: Tensor, seed: int | None) -> Tensor:
-    if seed is None and torch.compiler.is_dynamo_compiling() and _may_recompute():
+    if seed is None and torch.compiler.is_dynamo_compiling() and private.may_recompute():
         # Only for a checkpoint's draws does the compiler bring back the generator's state.
         return checkpoint(_draw, like, use_reentrant=False)
     if seed is None:

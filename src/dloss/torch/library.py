@@ -8,7 +8,7 @@ import torch
 
 from dloss.core.checks import dtype_of
 from dloss.core.operator import Arrays, Call, Operator, replaced
-from dloss.torch import engines, flops, memory, onnx, routes, schedules
+from dloss.torch import engines, flops, memory, onnx, private, routes, schedules
 from dloss.torch.host import allocate
 
 _LIBRARY = torch.library.Library("dloss", "DEF")
@@ -91,7 +91,7 @@ def define(op: Operator, autograd: Callable[[Call, str], list[torch.Tensor]]) ->
         if name.endswith(".scheduled"):  # A CUDA graph would replay the numbers that it first saw.
             tags.append(torch.Tag.cudagraph_unsafe)
         _LIBRARY.define(f"{name}({schema}) -> Tensor[]", tags=tags)
-        _LIBRARY.impl(name, torch._disable_dynamo(run), "CompositeExplicitAutograd")
+        _LIBRARY.impl(name, private.outside_graph(run), "CompositeExplicitAutograd")
         torch.library.register_fake(f"dloss::{name}", fake, lib=_LIBRARY)
 
     # The options that `names` lists, with commas between, take their values from `numbers`.

@@ -8,9 +8,7 @@ import numpy as np
 import torch
 
 from dloss.core.operator import Call, Operator
-from dloss.torch.imports import once_imported
-
-_TABLE = "torch.onnx._internal.exporter._torchlib.ops"
+from dloss.torch import private
 
 
 def _body(op: Operator, kinds: Sequence[Any], options: Sequence[Any], opset: int) -> Any:
@@ -27,12 +25,10 @@ def _body(op: Operator, kinds: Sequence[Any], options: Sequence[Any], opset: int
 def _translate(op: Operator, *args: Any) -> list[Any]:
     import onnx_ir as ir
     from onnxscript import evaluator
-    from torch.onnx._internal.exporter._constants import TORCHLIB_OPSET
 
     values, options = args[: len(op.arrays)], args[len(op.arrays) : -1]
     kinds = [None if v is None else (v.dtype.numpy(), len(v.shape)) for v in values]
-    # The exporter builds every model at one opset, and converts it afterwards.
-    function = ir.serde.deserialize_function(_body(op, kinds, options, TORCHLIB_OPSET))
+    function = ir.serde.deserialize_function(_body(op, kinds, options, private.onnx_opset()))
     node = ir.node(function.name, [v for v in values if v is not None], domain=function.domain)
     recorder: Any = evaluator.default()
     recorder.functions[function.identifier()] = function
@@ -40,16 +36,9 @@ def _translate(op: Operator, *args: Any) -> list[Any]:
     return list(node.outputs)  # What the operator saves for backward has no use here.
 
 
-def _enter(op: Operator) -> None:
-    from torch.onnx._internal.exporter._torchlib._torchlib_registry import onnx_impl
-
-    target = getattr(torch.ops.dloss, op.name).default
-    onnx_impl(target, no_compile=True)(functools.partial(_translate, op))
-
-
 def register(op: Operator) -> None:
-    """The exporter copies its table before it runs the model, and importing it takes seconds."""
-    once_imported(_TABLE, functools.partial(_enter, op))
+    target = getattr(torch.ops.dloss, op.name).default
+    private.teach_onnx_exporter(target, functools.partial(_translate, op))
 
 
 def _option(value: Any) -> Any:

@@ -9,7 +9,9 @@ from torch import Tensor, nn
 from torch.fx import Proxy
 from torch.overrides import handle_torch_function, has_torch_function
 
-_SILENT = None, torch._C._disabled_torch_function_impl
+from dloss.torch import private
+
+_SILENT = None, nn.Parameter.__torch_function__
 
 
 def _listens(a: Any) -> bool:
@@ -48,6 +50,6 @@ def as_leaf(module: nn.Module, *args: Any) -> Any:
     """A node that calls the module, which so goes on following `eval()` and its attributes."""
     tracer = args[0].tracer
     path = tracer.path_of_module(module)
-    if module._forward_hooks or module._forward_pre_hooks:  # They are in the graph already.
+    if private.has_hooks(module):  # They are in the graph already.
         return tracer.create_proxy("get_attr", path, (), {}).forward(*args)
     return tracer.create_proxy("call_module", path, args, {})

@@ -2,13 +2,8 @@
 
 import importlib.util
 import sys
-from collections.abc import Callable
 
 import torch
-from torch._C import _functorch
-from torch._subclasses import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
 from dloss.core import engines
@@ -17,6 +12,15 @@ from dloss.core.errors import BadType, BadValue
 from dloss.core.operator import Arrays, Call, Operator
 from dloss.extras import require
 from dloss.torch import memory
+from dloss.torch.private import (
+    dispatch_modes,
+    is_fake,
+    is_virtual,
+    jit_is_tracing,
+    transformed,
+    untracked,
+    while_tracing,
+)
 
 DIRECT = "direct"  # plain tensors: a back end's forward and its hand-written backward
 TRACED = "traced"  # something is recording: the same, as operators in torch.ops.dloss
@@ -28,13 +32,8 @@ _HAS_TRITON = importlib.util.find_spec("triton") is not None
 _TRITON_BY_DEFAULT = _HAS_TRITON and torch.__version__ >= "2.10" and not torch.version.hip
 
 
-def transformed() -> bool:
-    """Whether forward mode or a `torch.func` transform is at work."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
-
-
 def recording() -> bool:
-    return bool(torch._C._len_torch_dispatch_stack() or torch._C._is_tracing())
+    return bool(dispatch_modes() or jit_is_tracing())
 
 
 def watched() -> bool:
@@ -42,17 +41,17 @@ def watched() -> bool:
     return is_compiling() or transformed() or recording()
 
 
-def while_tracing(question: Callable[[], bool]) -> Callable[[], bool]:
-    """`torch.compiler.assume_constant_result`, without its import of the whole compiler."""
-    question._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return question
+@while_tracing
+def exporting() -> bool:
+    """Older compilers would take `is_exporting()` for always true."""
+    return torch.compiler.is_exporting()
 
 
 @while_tracing
 def exporting_to_pytorch() -> bool:
-    """Not to ONNX. Older compilers would take `is_exporting()` for always true."""
+    """Not to ONNX."""
     onnx = sys.modules.get("torch.onnx")
-    return torch.compiler.is_exporting() and not (onnx and onnx.is_in_onnx_export())
+    return exporting() and not (onnx and onnx.is_in_onnx_export())
 
 
 def autocasts(kind: str) -> bool:
@@ -104,24 +103,16 @@ def has_values(a: torch.Tensor) -> bool:
     """Whether Python can look at the tensor's elements without waiting for a device."""
     if is_compiling() or recording():
         return False
-    while _functorch.is_gradtrackingtensor(a):
-        a = _functorch.get_unwrapped(a)
+    a = untracked(a)
     return a.is_cpu and plain([a])
-
-
-def is_fake(a: torch.Tensor) -> bool:
-    return isinstance(a, (FakeTensor, FunctionalTensor))
 
 
 def _is_wrapper(a: torch.Tensor) -> bool:
     """Whether the tensor is not simply its memory: batched, lazily negated, a DTensor and so on."""
     if is_fake(a):
         return False
-    keys = torch._C._dispatch_keys(a)
-    lazy = a.is_neg() or a._is_zerotensor() or keys.has(torch._C.DispatchKey.Python)
-    return (
-        lazy or _functorch.is_legacy_batchedtensor(a) or _functorch.is_functorch_wrapped_tensor(a)
-    )
+    dispatches = type(a).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    return dispatches or a.is_neg() or is_virtual(a)
 
 
 def engine_for(backend: str, call: Call) -> str:
@@ -153,7 +144,7 @@ def choose(arrays: Arrays, engine: str) -> str:
         return AUTODIFF if engine == "formula" or subclass else TRACED
     if any(a is not None and _is_wrapper(a) for a in arrays):
         return AUTODIFF
-    if torch._C._is_tracing() or any(is_fake(a) for a in arrays):
+    if jit_is_tracing() or any(is_fake(a) for a in arrays):
         return AUTODIFF if engine == "formula" else TRACED
     # A mode sees the formula's operations on either route, and this one saves what it does alone.
     return TRACED if recording() and engine != "formula" else DIRECT

@@ -15,7 +15,7 @@ from dloss.core.errors import BadValue
 from dloss.core.operator import Call, replaced
 from dloss.ops import dropout
 from dloss.torch import namespace as xp
-from dloss.torch import routes
+from dloss.torch import private, routes
 
 
 def number(value: Any) -> Any:
@@ -31,17 +31,12 @@ def number(value: Any) -> Any:
         return checks.Traced(xp, value.float() if value.is_mps else value.double())
     if isinstance(value, (float, int, torch.SymFloat, torch.SymInt)) and not _is_fixed(value):
         # Spare the defaults, which `dynamic=True` makes symbolic though they never change.
-        if _all_symbolic() and (value == 0 or value == 1):
+        if private.all_floats_symbolic() and (value == 0 or value == 1):
             return 0.0 if value == 0 else 1.0
         # The compiler keeps a float out of its graph only where it is a factor or a term.
         one: Any = torch.ones((), dtype=torch.float64, device="cpu")
         return checks.Traced(xp, one * value)
     return value
-
-
-@routes.while_tracing
-def _all_symbolic() -> bool:
-    return not torch._dynamo.config.assume_static_by_default
 
 
 def _is_fixed(value: Any) -> bool:

@@ -11,14 +11,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._dynamo.guards import _empty_strided_cpu  # type: ignore[attr-defined]
 from torch.nn import Parameter
 
 from dloss.core.operator import Arrays, Call, Result
 from dloss.cpu import programs
 from dloss.cpu.host import HUGE
 from dloss.cpu.packing import packed_size, unpacked
-from dloss.torch import memory
+from dloss.torch import memory, private
 from dloss.torch import namespace as xp
 from dloss.torch.host import HOST, allocate, on_huge_pages
 
@@ -78,7 +77,7 @@ def _stand_in(buffer: int, like: Tensor) -> Any:
 
 def _maker(like: Tensor) -> Callable[[], Tensor]:
     """It costs a third of `torch.empty`."""
-    make = partial(_empty_strided_cpu, tuple(like.shape), like.stride(), like.dtype)
+    make = partial(private.empty_strided_cpu, tuple(like.shape), like.stride(), like.dtype)
     return make if like.nbytes < HUGE else lambda: on_huge_pages(make())
 
 

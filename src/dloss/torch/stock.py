@@ -2,14 +2,15 @@
 
 # mypy: disable-error-code="valid-type, attr-defined, union-attr"
 
+import warnings
 from collections.abc import Callable
 from typing import Any, Optional, TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch._jit_internal import BroadcastingList1
-from torch.nn._reduction import legacy_get_string
+
+from dloss.torch.private import BroadcastingList1
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -22,6 +23,18 @@ def scripted_as(twin: Callable[..., Any]) -> Callable[[Function], Function]:
         return function
 
     return decorate
+
+
+def legacy_reduction(size_average: bool | None, reduce: bool | None) -> str:
+    """What PyTorch's two deprecated arguments mean. Each is true unless given."""
+    reduction = "mean"
+    if reduce is not None and not reduce:
+        reduction = "none"
+    elif size_average is not None and not size_average:
+        reduction = "sum"
+    message = f"size_average and reduce are deprecated; pass reduction='{reduction}'"
+    warnings.warn(message, stacklevel=2)
+    return reduction
 
 
 def binary_cross_entropy_with_logits(
@@ -46,7 +59,7 @@ def binary_cross_entropy_with_logits(
     each = F.binary_cross_entropy_with_logits(x, y, weight, None, None, "none", pos_weight)
     each = each.where(kept, 0.0).to(torch.promote_types(dtype, torch.float32))
     if size_average is not None or reduce is not None:
-        reduction = legacy_get_string(size_average, reduce)
+        reduction = legacy_reduction(size_average, reduce)
     loss = each if reduction == "none" else each.sum()
     if reduction == "mean":
         loss = loss / kept.sum()

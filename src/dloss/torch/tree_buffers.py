@@ -7,20 +7,15 @@ A layer knows the tree that it last stored by a name, which a compiler can guard
 import contextlib
 import hashlib
 import weakref
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch._C import _functorch
-from torch._subclasses import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.utils._python_dispatch import _disable_current_modes
 
 from dloss.core.errors import BadType, BadValue
 from dloss.ops.hsigmoid.tree import Tree, full_array
-from dloss.torch import routes
+from dloss.torch import private, routes
 from dloss.torch.trees import copy_on
 
 _SAMPLES = 128  # entries of a CPU buffer that each call compares, besides its version
@@ -118,7 +113,7 @@ def _mark(stored: Tensor) -> tuple[Any, ...]:
     step = stored.numel() // _SAMPLES + 1
     readable = _on_host(stored) and stored.dtype is torch.int64
     sample = stored.numpy()[::step].tobytes() if readable else None
-    return stored.data_ptr(), 0 if stored.is_inference() else stored._version, sample
+    return stored.data_ptr(), private.version(stored), sample
 
 
 def _trusted(stored: Tensor, tree: Tree) -> Tree:
@@ -151,45 +146,14 @@ def read(stored: Tensor, name: str, anew: bool = False) -> Tree:
 
 def check(stored: Tensor, exact: Tensor) -> None:
     """Fail on the buffer's device, with no wait, unless it holds this tree."""
-    torch._assert_async(_stands_for(stored, exact[: stored.shape[-1]]), CHANGED)
-
-
-@contextlib.contextmanager
-def unobserved() -> Iterator[None]:
-    """Hide the reading of a buffer from whatever traces or transforms the call."""
-    tracing = torch._C._get_tracing_state()
-    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
-    try:
-        with (
-            torch._C.DisableTorchFunction(),
-            _disable_current_modes(),
-            torch._C._DisableFuncTorch(),
-        ):
-            yield
-    finally:
-        torch._C._set_tracing_state(tracing)  # type: ignore[attr-defined]
-
-
-def _real(stored: Any) -> Tensor | None:
-    """The memory behind a traced or transformed buffer, with any axes of vmap first."""
-    if _functorch.is_functorch_wrapped_tensor(stored):
-        inner, axis = _real(_functorch.get_unwrapped(stored)), _functorch.maybe_get_bdim(stored)
-        return inner if inner is None or axis < 0 else inner.movedim(axis - stored.ndim - 1, 0)
-    if isinstance(stored, FunctionalTensor):
-        return _real(stored.from_functional())
-    if isinstance(stored, FakeTensor):
-        converter = stored.fake_mode.fake_tensor_converter
-        reals = list(converter.meta_converter.describer.lookup_tensor)
-        return next((_real(real) for real in reals if converter._get_memo(real) is stored), None)
-    stored = _local(stored)
-    return stored if type(stored) is Tensor else None
+    private.assert_on_device(_stands_for(stored, exact[: stored.shape[-1]]), CHANGED)
 
 
 def trees_behind(stored: Tensor, name: str, anew: bool = False) -> list[Tree]:
     """The tree in any kind of tensor, or under vmap one for each member of the batch."""
-    with unobserved():
-        real = _real(stored)
-        rows: Any = [] if real is None else real.reshape(-1, real.shape[-1])
+    with private.unobserved():
+        real = _local(private.behind(stored))
+        rows: Any = [] if type(real) is not Tensor else real.reshape(-1, real.shape[-1])
         return [read(row, name, anew) for row in rows] or [_named(name)]
 
 

@@ -2,19 +2,20 @@
 
 import contextlib
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from dloss.core.errors import BadType, BadValue
 from dloss.ops.hsigmoid.tree import Tree, full_array
+from dloss.torch import private
 from dloss.torch.tree_buffers import decode, mend, name_of, tree_in
 
 _KEY = "_extra_state"  # Stored state dicts have this key, and some loaders need it to be a buffer.
 
 
-class TreeModule(nn.Module):
+class TreeModule(private.Module):
     """The buffer is the truth. `_tree` is what it last held, for while it has no memory."""
 
     weight: nn.Parameter
@@ -51,14 +52,13 @@ class TreeModule(nn.Module):
         if was_meta and self._readable_tree() is None:  # A loader gave it uninitialised memory.
             self._hold(self._tree, self._extra_state.device)
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+    def around_conversion(self, convert: Callable[[], Any]) -> None:
         """`to_empty` and `type` would keep the buffer's size and lose its values."""
         before = self._extra_state
-        super()._apply(fn, recurse)
+        convert()
         if self._extra_state is not before:
             with contextlib.suppress(BadValue):
                 self._hold(tree_in(before, self._tree_name), self._extra_state.device)
-        return self
 
     def get_extra_state(self) -> Tensor:
         """The buffer itself, since some tools load by writing into a state dict."""
@@ -72,14 +72,16 @@ class TreeModule(nn.Module):
         if stored.is_meta or not self._readable_tree() or self._tree_name != name_of(tree):
             self._hold(tree, state.device if stored.is_meta else stored.device)
 
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        state, key, missing = args[0], args[1] + _KEY, args[4]
+    def around_loading(
+        self, load: Callable[[], Any], state: dict[str, Any], prefix: str, missing: list[str]
+    ) -> None:
+        key = prefix + _KEY
         stored = state.get(key)
         if stored is not None and not getattr(stored, "is_meta", False):
             self._remember(decode(stored, self._tree))  # It raises before a weight is overwritten.
             if not hasattr(stored, "full_tensor"):  # A DTensor can load only its like.
                 state[key] = torch.tensor(full_array(self._tree), device=stored.device)
-        super()._load_from_state_dict(*args, **kwargs)
+        load()
         if missing.count(key) > 1:  # as a buffer, and as extra state
             missing.remove(key)
         if self._extra_state.is_meta and not self.weight.is_meta:

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from dloss.core.errors import BadValue
 from dloss.ops.hsigmoid.tree import Tree
-from dloss.torch import routes
-from dloss.torch.tree_buffers import CHANGED, check, name_of, read, trees_behind, unobserved
-from dloss.torch.trees import TracedTree, copy_on, exporting, links_on
+from dloss.torch import private, routes
+from dloss.torch.tree_buffers import CHANGED, check, name_of, read, trees_behind
+from dloss.torch.trees import TracedTree, copy_on, links_on
 
 
 def _links_now(stored: Tensor, name: str, size: int, depth: int) -> Tensor:
@@ -31,32 +31,30 @@ def _fake(stored: Tensor, name: str, size: int, depth: int) -> Tensor:
 
 _LIBRARY = torch.library.Library("dloss", "FRAGMENT")
 _LIBRARY.define("tree_links(Tensor stored, str name, int size, int depth) -> Tensor")
-_LIBRARY.impl("tree_links", torch._disable_dynamo(_links_now), "CompositeExplicitAutograd")
+_LIBRARY.impl("tree_links", private.outside_graph(_links_now), "CompositeExplicitAutograd")
 torch.library.register_fake("dloss::tree_links", _fake, lib=_LIBRARY)
 torch.library.register_vmap("dloss::tree_links", _batched, lib=_LIBRARY)
 
 
+# The compiler runs these two once, on real tensors, and compiles again if `name` changes.
+@private.while_tracing
 def _sizes(stored: Tensor, name: str) -> tuple[int, int, int]:
     trees = trees_behind(stored, name)
     return trees[0].num_classes, trees[0].num_nodes, max(tree.depth for tree in trees)
 
 
+@private.while_tracing
 def _constant(stored: Tensor, name: str, device: torch.device) -> Tensor:
     tree = trees_behind(stored, name)[0]
-    with unobserved():
+    with private.unobserved():
         return copy_on(tree, device, True)
-
-
-# The compiler runs these once, on real tensors, and compiles again if `name` changes.
-_sizes._dynamo_marked_constant = True  # type: ignore[attr-defined]
-_constant._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def tree_for(stored: Tensor, name: str, like: Tensor) -> Tree:
     """The tree for a call on `like`. An exported step holds it, and checks the buffer."""
     if torch.compiler.is_dynamo_compiling():
         classes, nodes, depth = _sizes(stored, name)
-        if exporting():
+        if routes.exporting():
             exact = _constant(stored, name, stored.device).clone()  # It cannot inspect a constant.
             check(stored, exact)
             links = exact[2:]

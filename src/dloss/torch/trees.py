@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from dloss.ops.hsigmoid.tree import Tree, all_links, full_array
-from dloss.torch import routes
+from dloss.torch import private, routes
 
 _copies: weakref.WeakKeyDictionary[Tree, dict[object, Tensor]] = weakref.WeakKeyDictionary()
 
@@ -19,6 +19,7 @@ class TracedTree(Tree):
         self.num_classes, self.num_nodes, self.depth, self.links = classes, nodes, depth, links
 
 
+@private.while_tracing
 def copy_on(tree: Tree, device: torch.device, full: bool = False) -> Tensor:
     """The links, or the `full_array`. It is shared, so nothing may write to it."""
     copies = _copies.setdefault(tree, {})
@@ -29,23 +30,13 @@ def copy_on(tree: Tree, device: torch.device, full: bool = False) -> Tensor:
     return copies[device, full]
 
 
-def exporting() -> bool:
-    """Run while tracing, because older compilers take `is_exporting()` for always true."""
-    return torch.compiler.is_exporting()
-
-
-# What `torch.compiler.assume_constant_result` does, without its import of the whole compiler.
-copy_on._dynamo_marked_constant = True  # type: ignore[attr-defined]
-exporting._dynamo_marked_constant = True  # type: ignore[attr-defined]
-
-
 def links_on(tree: Tree, like: Tensor) -> Tensor:
     """The links on a tensor's device, where they are copied only once."""
     if isinstance(tree, TracedTree):
         return tree.links  # type: ignore[return-value]
     # Strict export would keep a NumPy array's shape and lose its values. `torch.compile` must
     # take the array as an input, since it would not notice that a constant had changed.
-    if torch.compiler.is_dynamo_compiling() and exporting():
+    if torch.compiler.is_dynamo_compiling() and routes.exporting():
         return copy_on(tree, like.device).clone()  # It cannot inspect the constant itself.
     if routes.is_concrete(like) and not torch.jit.is_tracing():
         return copy_on(tree, like.device)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from dloss.torch import linear_cross_entropy, routes
+from dloss.torch import linear_cross_entropy, private, routes
 from dloss.transformers.digest import digest
 
 
@@ -33,9 +33,9 @@ class Head:
     ) -> None:
         # An empty product has the dtype that autocast chooses, and PyTorch's own checks.
         self.dtype = F.linear(hidden, weight[:0], None if bias is None else bias[:0]).dtype
-        self.sharded = getattr(module, "_is_fsdp_managed_module", False)
+        self.sharded = private.is_managed_by_fsdp(module)
         # FSDP, or a hook that offloads, may free the parameters as soon as the head returns.
-        if self.sharded or module._forward_hooks:
+        if self.sharded or private.may_have_hooks_after(module):
             weight, bias = weight.clone(), None if bias is None else bias.clone()
         self.operands = hidden.clone(), weight, bias  # The model may go on to change `hidden`.
         self.shape = (*hidden.shape[:-1], len(weight))

@@ -5,10 +5,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils._pytree import tree_map_only
 
 from dloss.transformers.head import Head, Outcome
-from dloss.transformers.logits import defer
+from dloss.transformers.logits import defer, with_each
 
 _FLOATS = torch.float16, torch.bfloat16, torch.float32, torch.float64
 
@@ -32,7 +31,7 @@ class _HeadInput(torch.Tensor):
             operands = dict(zip(("weight", "bias"), args[1:], strict=False)) | kwargs
             weight, bias = operands["weight"], operands.get("bias")
             return defer(Head(self.module, self.plain, weight, bias, self.outcome))
-        args, kwargs = tree_map_only(cls, lambda a: a.plain, (args, kwargs))
+        args, kwargs = with_each(cls, lambda a: a.plain, (args, kwargs))
         result = func(*args, **kwargs)
         if self is not None and func is torch.Tensor.to:  # A head on another device moves it.
             return mark(result, self.outcome, self.module)

@@ -7,11 +7,10 @@ from typing import Any, TypeVar
 
 import torch
 from torch import nn
-from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch.compiler import is_dynamo_compiling
 from transformers import PreTrainedModel
 
-from dloss.torch import routes
+from dloss.torch import private, routes
 from dloss.transformers.head import Outcome
 from dloss.transformers.hidden import mark
 
@@ -37,15 +36,10 @@ def _say(name: str, reason: str) -> None:
     warnings.warn(message, NotFusedWarning, stacklevel=2)
 
 
-@torch.compiler.assume_constant_result
-def _in_one_graph() -> bool:
-    """Whether the compiler forbids the graph break that deferring needs. Runs while tracing."""
-    return InstructionTranslator.current_tx().one_graph
-
-
 def _may_defer() -> bool:
-    # A strict export is one graph, and older compilers take `is_exporting()` for always true.
-    return not (_in_one_graph() if is_dynamo_compiling() else torch.compiler.is_exporting())
+    # Deferring breaks the graph. A strict export is one graph, and older compilers take
+    # `is_exporting()` for always true.
+    return not (private.in_one_graph() if is_dynamo_compiling() else torch.compiler.is_exporting())
 
 
 @torch.compiler.assume_constant_result
@@ -82,7 +76,7 @@ class _Patch:
             if not self.had_own_loss:
                 del model._loss_function
         for module in model.modules():  # An adapter may have wrapped or copied the head.
-            hooks = module._forward_pre_hooks
+            hooks = private.hooks_before(module)
             for key in [key for key, hook in hooks.items() if hook is _before_head]:
                 del hooks[key]
 
@@ -102,8 +96,10 @@ class _Patch:
             self._warn("it has no language-model head")
         elif routes.transformed() or routes.recording():
             self._warn("it is being transformed or traced")
+        elif lacking := private.lacking_for_wrappers():
+            self._warn(f"this PyTorch lacks {', '.join(lacking)}")
         else:
-            if _before_head not in head._forward_pre_hooks.values():
+            if _before_head not in private.hooks_before(head).values():
                 head.register_forward_pre_hook(_before_head)
             _running.outcome = Outcome()
 

@@ -10,8 +10,9 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.fx.node import map_aggregate
 
+from dloss.torch import private
 from dloss.transformers.head import Head
 from dloss.transformers.recipe import Recipe
 
@@ -31,6 +32,11 @@ _GRAD: Any = Tensor.grad
 _WATCHERS = Tensor.retain_grad, Tensor.register_hook, torch.autograd.grad, torch.autograd.backward
 
 
+def with_each(kind: type, change: Callable[[Any], Any], arguments: Any) -> Any:
+    """A call's nested arguments, with those of one kind changed."""
+    return map_aggregate(arguments, lambda a: change(a) if isinstance(a, kind) else a)
+
+
 class Logits(Tensor):
     recipe: Recipe
     # False if autograd did not see every step: after `detach`, under `no_grad`, or inside an
@@ -40,22 +46,22 @@ class Logits(Tensor):
     @staticmethod
     def __new__(cls: type, recipe: Recipe, shape: Sequence[int]) -> "Logits":
         device = recipe.head.device
-        self: Any = Tensor._make_wrapper_subclass(cls, shape, dtype=recipe.dtype, device=device)
+        self: Any = private.new_wrapper(cls, shape, dtype=recipe.dtype, device=device)
         self.recipe = recipe
-        torch._C._set_throw_on_mutable_data_ptr(self)  # C code must not follow its null pointer.
+        private.forbid_data_pointer(self)  # C code must not follow its null pointer.
         return self
 
     @classmethod
     @torch.compiler.disable
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        with torch._C.DisableTorchFunctionSubclass():
+        with private.without_subclasses():
             if func is F.cross_entropy and (loss := _fused_loss(*args, **kwargs)) is not None:
                 return loss
             if func == _DATA.__set__:
                 raise RuntimeError("dloss cannot set the data of deferred logits; clone them first")
             if getattr(func, "__name__", None) in _READERS or func == _DATA.__get__:
-                args = tree_map_only(Logits, aten.alias, args)
+                args = with_each(Logits, aten.alias, args)
             # An older `backward(inputs=[logits])` asks nothing here, so its result is refused.
             elif func in _WATCHERS or (func == _GRAD.__get__ and args[0].retains_grad):
                 _watch(func, args, kwargs)
@@ -72,21 +78,16 @@ class Logits(Tensor):
                 raise RuntimeError(f"dloss cannot apply {op} to deferred logits; clone them first")
             if (result := _defer(op, *args, **kwargs)) is not None:
                 return result
-        args, kwargs = tree_map_only(Logits, lambda z: _elements(z, op), (args, kwargs))
+        args, kwargs = with_each(Logits, lambda z: _elements(z, op), (args, kwargs))
         return op(*args, **kwargs)
 
 
-def _may_share_data(tensor: Tensor, source: Tensor) -> bool:
-    """`tensor.data = source` takes the source's memory, and asks its class nothing but this."""
+def _refuse_as_data(source: Tensor) -> None:
     if isinstance(source, Logits):
         raise RuntimeError("dloss cannot make deferred logits a tensor's data; clone them first")
-    with torch._C.DisableTorchFunction():
-        return aten._has_compatible_shallow_copy_type.default.decompose(tensor, source)
 
 
-# Only calls that involve a `__torch_dispatch__` carry this key, so plain tensors never come here.
-_LIBRARY = torch.library.Library("aten", "IMPL")
-_LIBRARY.impl("_has_compatible_shallow_copy_type", _may_share_data, "PythonTLSSnapshot")
+private.before_taking_data(_refuse_as_data)
 
 
 def _elements(logits: Logits, op: Any) -> Tensor:
@@ -116,9 +117,9 @@ def _watch(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> None:
     """Somebody wants the gradient of the logits, which the fused loss never forms."""
     if func in (torch.autograd.grad, torch.autograd.backward):
         args = args[1:], kwargs.get("inputs")
-    for logits in tree_leaves(args):
-        if not isinstance(logits, Logits):
-            continue
+    watched: list[Logits] = []
+    with_each(Logits, watched.append, args)
+    for logits in watched:
         head = logits.recipe.head
         if head.sharded and func is Tensor.register_hook:
             continue  # FSDP only wants to know when the backward pass gets here.

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from dloss.torch import private
 from dloss.transformers.head import Head
 
 aten = torch.ops.aten
@@ -35,7 +36,7 @@ class Recipe:
         return replace(self, steps=(*self.steps, lambda z: op(z, *args, **kwargs)), **changes)
 
     def _changes(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if op is aten._to_copy.default:
+        if op is private.cast_op:
             dtype, device = kwargs.get("dtype") or self.dtype, kwargs.get("device")
             cast = dtype != self.dtype and dtype.is_floating_point and dtype.itemsize > 1
             formatted = kwargs.get("memory_format") not in (None, torch.preserve_format)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 
 from dloss.core.operator import Arrays, Call
+from dloss.torch import bridge
 
 
 def any_distributed(arrays: Arrays) -> bool:
@@ -16,6 +17,13 @@ def run(call: Call, whole: Callable[[Call], torch.Tensor]) -> torch.Tensor:
     from dloss.torch.sharded import dtensors
 
     return dtensors.loss(call, whole)
+
+
+def _take(call: Call) -> torch.Tensor | None:
+    return run(call, bridge.run) if any_distributed(call.arrays) else None
+
+
+bridge.HANDLERS.append(_take)
 
 
 def dropout(call: Call, seeded: bool) -> torch.Tensor:

@@ -15,7 +15,7 @@ from dloss.core.operator import Call, replaced
 from dloss.core.primitives import reduce
 from dloss.heads import cross_entropy as _linear
 from dloss.torch import namespace as xp
-from dloss.torch import routes
+from dloss.torch import private, routes
 from dloss.torch.bridge import run
 from dloss.torch.linear import calls
 from dloss.torch.sharded import operators
@@ -105,7 +105,7 @@ def loss(call: Call, whole: Whole) -> Tensor:
     return _joined(layout, call, Call(op, tuple(own), options), whole)
 
 
-@torch._disable_dynamo
+@private.outside_graph
 def _by_class(call: Call, whole: Whole, vocabulary: int) -> Tensor:
     layout = Layout(call.arrays, _free_axes(call), vocabulary)
     x, *heads, target, w = call.arrays
@@ -158,7 +158,7 @@ def _check_alike(shard: operators.Shard, held: int, target: Tensor) -> None:
         ),
     ):
         if not fine.is_cpu:
-            torch._assert_async(fine, message)
+            private.assert_on_device(fine, message)
         elif not fine:
             raise BadValue(message)
 

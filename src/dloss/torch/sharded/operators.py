@@ -14,6 +14,7 @@ from torch import Tensor
 from dloss.core.operator import Arrays, Call, Operator, Result
 from dloss.heads import cross_entropy as linear_cross_entropy
 from dloss.ops.softmax import Transform
+from dloss.torch import private
 from dloss.torch.bridge import register
 from dloss.torch.host import HOST
 from dloss.torch.linear import driver
@@ -39,7 +40,7 @@ Options: Any = NamedTuple("Options", list(_FIELDS.items()))  # type: ignore[misc
 
 def gather(group: str, own: Tensor) -> Tensor:
     """Every process's tensor, stacked in the order of their ranks."""
-    members = dist.distributed_c10d._resolve_process_group(group)  # type: ignore[arg-type]
+    members = private.process_group(group)
     stacked = own.new_empty((members.size(), *own.shape))
     dist.all_gather(list(stacked), own.contiguous(), members)
     return stacked

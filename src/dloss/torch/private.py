@@ -1,0 +1,361 @@
+"""Everything that dloss needs of PyTorch and that PyTorch does not promise to keep.
+
+Each name is looked up by its path. Where a release lacks it, a slower public twin or a cautious
+answer takes its place, or else the call that needs it raises. Importing never fails.
+"""
+
+import contextlib
+import functools
+import importlib
+import importlib.util
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+
+from dloss.torch.imports import once_imported
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class Missing:
+    """In place of a function or class that this release lacks. Any use of it raises."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __bool__(self) -> bool:
+        return False
+
+    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise RuntimeError(
+            f"this call needs {self.name}, which PyTorch {torch.__version__} lacks; "
+            "use a newer dloss or an older PyTorch"
+        )
+
+    __instancecheck__ = __call__
+
+
+def _find(path: str) -> Any:
+    """What `path` names, or a `Missing`. A colon ends the name of the module to import."""
+    module, _, names = path.partition(":")
+    try:
+        return functools.reduce(getattr, names.split("."), importlib.import_module(module))
+    except (ImportError, AttributeError):
+        return Missing(f"{module}.{names}")
+
+
+def _need(path: str) -> Any:
+    found = _find(path)
+    return found() if isinstance(found, Missing) else found
+
+
+def _part(owner: Any, names: str) -> Any:
+    try:
+        return functools.reduce(getattr, names.split("."), owner)
+    except AttributeError:
+        return Missing(f"{type(owner).__name__}.{names}")()
+
+
+def _raises(action: Callable[..., Any], *args: Any) -> bool:
+    try:
+        action(*args)
+    except RuntimeError:
+        return True
+    return False
+
+
+# The compiler. Importing it takes seconds, and its public decorators do that at once.
+
+_COMPILER = "torch._dynamo"
+
+
+def while_tracing(question: Function) -> Function:
+    """Have the compiler run a function as it traces, and take its result for a constant."""
+    if importlib.util.find_spec(_COMPILER) is None:
+        return torch.compiler.assume_constant_result(question)
+    once_imported(_COMPILER, lambda: torch.compiler.assume_constant_result(question))
+    return question
+
+
+outside_graph = _find("torch:_disable_dynamo") or torch.compiler.disable
+
+
+@while_tracing
+def all_floats_symbolic() -> bool:
+    """Whether the compiler was given `dynamic=True`."""
+    return _find("torch._dynamo:config.assume_static_by_default") is False
+
+
+@while_tracing
+def may_recompute() -> bool:
+    """Whether the compiler may have been asked to trade time for memory."""
+    budget = _find("torch._functorch.config:activation_memory_budget")
+    aggressive = _find("torch._functorch.config:aggressive_recomputation")
+    marks = torch.fx.traceback.get_current_meta().get("custom", ())
+    regional = any("memory_budget" in str(mark) for mark in marks)
+    return budget != 1 or aggressive is not False or regional
+
+
+@while_tracing
+def in_one_graph() -> bool:
+    """Whether the compiler may forbid a graph break."""
+    tracer = _find("torch._dynamo.symbolic_convert:InstructionTranslator.current_tx")
+    return not tracer or getattr(tracer(), "one_graph", True)
+
+
+# What is watching a call.
+
+_PROBE = torch.empty(0, device="cpu")
+
+
+class _OldStyle(torch.autograd.Function):
+    """`torch.func` refuses a function that has no `setup_context`."""
+
+    @staticmethod
+    def forward(ctx: Any) -> None:
+        return None
+
+
+@while_tracing
+def _probe_transforms() -> bool:
+    """Only forward mode can make a dual tensor."""
+    return _raises(_OldStyle.apply) or not _raises(forward_ad.make_dual, _PROBE, _PROBE)
+
+
+_in_torch_func = _find("torch:_C._are_functorch_transforms_active")
+_knows_level = not isinstance(_find("torch.autograd.forward_ad:_current_level"), Missing)
+
+
+def _ask_transforms() -> bool:
+    """Whether forward mode or a `torch.func` transform is at work."""
+    return _in_torch_func() or forward_ad._current_level >= 0
+
+
+transformed = _ask_transforms if _in_torch_func and _knows_level else _probe_transforms
+dispatch_modes = _find("torch:_C._len_torch_dispatch_stack") or (lambda: 1)
+jit_is_tracing = _find("torch:_C._is_tracing") or torch.jit.is_tracing
+saving_hooks = _find("torch:_C._autograd._top_saved_tensors_default_hooks") or (lambda _: True)
+
+_tracing_state = _find("torch:_C._get_tracing_state")
+_set_tracing_state = _find("torch:_C._set_tracing_state")
+_without_modes = _find("torch.utils._python_dispatch:_disable_current_modes")
+_without_torch_func = _find("torch:_C._DisableFuncTorch")
+without_torch_function = _find("torch:_C.DisableTorchFunction")
+without_subclasses = _find("torch:_C.DisableTorchFunctionSubclass")
+below_autograd = _find("torch:_C._AutoDispatchBelowAutograd")
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """Hide what runs inside from whatever traces or transforms the call."""
+    with contextlib.ExitStack() as stack:
+        if jit_is_tracing():
+            stack.callback(_set_tracing_state, _tracing_state())
+            _set_tracing_state(None)
+        stack.enter_context(without_torch_function())
+        if dispatch_modes():
+            stack.enter_context(_without_modes())
+        if transformed():
+            stack.enter_context(_without_torch_func())
+        yield
+
+
+# Tensors that are not simply their memory.
+
+
+def _has_no_address(a: Tensor) -> bool:
+    return _raises(lambda: a.untyped_storage().data_ptr())
+
+
+_PLAIN = Tensor, nn.Parameter
+_Fake = _find("torch._subclasses:FakeTensor")
+_Functional = _find("torch._subclasses.functional_tensor:FunctionalTensor")
+_is_transformed = _find("torch:_C._functorch.is_functorch_wrapped_tensor") or (
+    lambda a: torch.func.debug_unwrap(a) is not a
+)
+_is_batched_gradient = _find("torch:_C._functorch.is_legacy_batchedtensor") or _has_no_address
+_is_zeros = _find("torch:Tensor._is_zerotensor") or _has_no_address
+_is_tracked = _find("torch:_C._functorch.is_gradtrackingtensor") or (lambda _: False)
+_unwrapped = _find("torch:_C._functorch.get_unwrapped") or functools.partial(
+    torch.func.debug_unwrap, recurse=False
+)
+_mapped_axis = _find("torch:_C._functorch.maybe_get_bdim")
+
+
+def is_fake(a: Tensor) -> bool:
+    """Whether it is a tracer's stand-in."""
+    return type(a) not in _PLAIN and a is not None and isinstance(a, (_Fake, _Functional))
+
+
+def is_virtual(a: Tensor) -> bool:
+    """Whether autograd or `torch.func` made it, with no memory of its own."""
+    return bool(_is_transformed(a) or _is_batched_gradient(a) or _is_zeros(a))
+
+
+def untracked(a: Tensor) -> Tensor:
+    """Without the wrappers of `torch.func.grad`."""
+    while _is_tracked(a):
+        a = _unwrapped(a)
+    return a
+
+
+def behind(a: Any) -> Tensor | None:
+    """The tensor that a traced or transformed one stands for, with any axes of vmap first."""
+    if _is_transformed(a):
+        inner, axis = behind(_unwrapped(a)), _mapped_axis(a)
+        return inner if inner is None or axis < 0 else inner.movedim(axis - a.ndim - 1, 0)
+    if not is_fake(a):
+        return a
+    if isinstance(a, _Functional):
+        return behind(_part(a, "from_functional")())
+    reals = list(_part(a, "fake_mode.fake_tensor_converter.meta_converter.describer.lookup_tensor"))
+    fake_of = _part(a, "fake_mode.fake_tensor_converter._get_memo")
+    return next((behind(real) for real in reals if fake_of(real) is a), None)
+
+
+def version(a: Tensor) -> object:
+    """It differs after any change in place."""
+    return 0 if a.is_inference() else getattr(a, "_version", object())
+
+
+# Cheaper ways to do public things.
+
+empty_strided_cpu = _find("torch._C._dynamo.guards:_empty_strided_cpu") or (
+    lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+)
+any_requires_grad = _find("torch:_C._any_requires_grad") or (
+    lambda *arrays: any(a is not None and a.requires_grad for a in arrays)
+)
+library_file = _find("torch:_C.__file__") or None
+
+
+def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply`, without the work that only `torch.func` needs."""
+    base = _find("torch:_C._FunctionBase")
+    apply = vars(base).get("apply") if base else None
+    return apply.__get__(None, function) if apply else function.apply
+
+
+_assert_async = _find("torch:_assert_async")
+
+
+def _assert_now(condition: Tensor, message: str) -> None:
+    if torch.compiler.is_compiling():  # A graph cannot wait for the answer.
+        _assert_async(condition, message)
+    elif not condition:
+        raise RuntimeError(message)
+
+
+assert_on_device = _assert_async or _assert_now
+
+
+# Modules.
+
+
+def _hooks(module: nn.Module) -> tuple[Any, Any]:
+    return getattr(module, "_forward_pre_hooks", None), getattr(module, "_forward_hooks", None)
+
+
+def hooks_before(module: nn.Module) -> dict[int, Any]:
+    hooks = _hooks(module)[0]
+    return Missing("the table of a module's forward pre-hooks")() if hooks is None else hooks
+
+
+def may_have_hooks_after(module: nn.Module) -> bool:
+    return _hooks(module)[1] != {}
+
+
+def has_hooks(module: nn.Module) -> bool:
+    hooks = _hooks(module)
+    return Missing("the tables of a module's forward hooks")() if None in hooks else any(hooks)
+
+
+def is_managed_by_fsdp(module: nn.Module) -> bool:
+    """Without the mark, FSDP's hooks pass for a user's, which unfuses the loss or raises."""
+    return getattr(module, "_is_fsdp_managed_module", False)
+
+
+class Module(nn.Module):
+    """A module that can act around the conversion of its tensors, and around their loading.
+
+    A release that skipped these two would leave a subclass with what PyTorch alone does.
+    """
+
+    def around_conversion(self, convert: Callable[[], Any]) -> None:
+        convert()
+
+    def around_loading(
+        self, load: Callable[[], Any], state: dict[str, Any], prefix: str, missing: list[str]
+    ) -> None:
+        load()
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        self.around_conversion(functools.partial(super()._apply, *args, **kwargs))
+        return self
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        load = functools.partial(super()._load_from_state_dict, *args, **kwargs)
+        self.around_loading(load, args[0], args[1], args[4])
+
+
+# A tensor subclass without memory.
+
+new_wrapper = _find("torch:Tensor._make_wrapper_subclass")
+forbid_data_pointer = _find("torch:_C._set_throw_on_mutable_data_ptr")
+cast_op = _find("torch:ops.aten._to_copy.default")
+_may_share_data = _find("torch:ops.aten._has_compatible_shallow_copy_type.default")
+_subclass_key = _find("torch:_C.DispatchKey.PythonTLSSnapshot")
+_ATEN = torch.library.Library("aten", "IMPL")
+
+
+def lacking_for_wrappers() -> list[str]:
+    needed = new_wrapper, forbid_data_pointer, cast_op, _may_share_data, _subclass_key
+    found = *needed, without_torch_function, without_subclasses
+    return [each.name for each in found if isinstance(each, Missing)]
+
+
+def before_taking_data(check: Callable[[Tensor], None]) -> None:
+    """`tensor.data = source` takes the source's memory, and tells its class nothing. Have it call
+    `check(source)` first, if either of the two has a `__torch_dispatch__`."""
+
+    def checked(tensor: Tensor, source: Tensor) -> bool:
+        check(source)
+        with without_torch_function():
+            return _may_share_data.decompose(tensor, source)
+
+    if not lacking_for_wrappers():
+        _ATEN.impl(_may_share_data, checked, _subclass_key.name)
+
+
+# TorchScript, ONNX and process groups.
+
+# TorchScript knows this annotation by its name, as an int or a list of them.
+BroadcastingList1: Any = _find("torch._jit_internal:BroadcastingList1") or list
+
+
+def teach_onnx_exporter(target: Any, translate: Callable[..., Any]) -> None:
+    """The exporter copies its table before it runs the model, and importing it takes seconds.
+
+    If there is no such table, the exporter raises and names the operator that it cannot translate.
+    """
+
+    def enter() -> None:
+        if register := _find(
+            "torch.onnx._internal.exporter._torchlib._torchlib_registry:onnx_impl"
+        ):
+            with contextlib.suppress(TypeError):  # It must not fail the import that it is part of.
+                register(target, no_compile=True)(translate)
+
+    once_imported("torch.onnx._internal.exporter._torchlib.ops", enter)
+
+
+def onnx_opset() -> int:
+    """The exporter builds every model at this opset, and converts it afterwards."""
+    return _need("torch.onnx._internal.exporter._constants:TORCHLIB_OPSET")
+
+
+def process_group(name: str) -> Any:
+    return _need("torch.distributed.distributed_c10d:_resolve_process_group")(name)

@@ -1,0 +1,62 @@
+"""Imports point one way and make no circle, counting those inside functions."""
+
+import ast
+import graphlib
+
+import pytest
+
+from tests.processes import ROOT
+
+SOURCE = ROOT / "src"
+# A package imports only from its own level and from those before it.
+LEVELS = [
+    {"core", "cpu", "gpu", "extras"},
+    {"ops", "elementwise", "heads"},
+]
+FRAMEWORKS = {"torch", "jax", "paddle", "onnx", "onnx_ir", "transformers"}
+
+
+def module_name(path):
+    return ".".join(path.relative_to(SOURCE).with_suffix("").parts).removesuffix(".__init__")
+
+
+MODULES = {module_name(path): path for path in sorted(SOURCE.rglob("*.py"))}
+
+
+def imported(tree):
+    """`from package import module` needs only the module, and not what its package holds."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, "imports are absolute"
+            names = (f"{node.module}.{alias.name}" for alias in node.names)
+            yield from (name if name in MODULES else node.module for name in names)
+
+
+IMPORTS = {name: set(imported(ast.parse(path.read_bytes()))) for name, path in MODULES.items()}
+
+
+def level(module):
+    """Every other package is a front end."""
+    package = [*module.split("."), None][1]
+    return next((i for i, names in enumerate(LEVELS) if package in names), len(LEVELS))
+
+
+def test_no_circle():
+    assert "dloss.torch.sharded.dtensors" in IMPORTS["dloss.torch.sharded"]  # a lazy one
+    try:
+        graphlib.TopologicalSorter(IMPORTS).prepare()
+    except graphlib.CycleError as error:
+        pytest.fail(" imports ".join(reversed(error.args[1])))
+
+
+def test_imports_point_from_front_ends_to_operators_to_the_core():
+    pairs = [(name, other) for name in MODULES for other in IMPORTS[name] if other in MODULES]
+    assert any(level(name) > level(other) for name, other in pairs)
+    assert not [(name, other) for name, other in pairs if level(name) < level(other)]
+
+
+def test_heads_import_no_framework():
+    heads = [IMPORTS[name] for name in MODULES if name.startswith("dloss.heads")]
+    assert heads and not FRAMEWORKS & {name.split(".")[0] for name in set().union(*heads)}
