@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch.fx.node import map_aggregate
 
 from dloss.torch import private
 from dloss.transformers.head import Head
@@ -32,9 +31,16 @@ _GRAD: Any = Tensor.grad
 _WATCHERS = Tensor.retain_grad, Tensor.register_hook, torch.autograd.grad, torch.autograd.backward
 
 
-def with_each(kind: type, change: Callable[[Any], Any], arguments: Any) -> Any:
+def with_each(kind: type, change: Callable[[Any], Any], given: Any) -> Any:
     """A call's nested arguments, with those of one kind changed."""
-    return map_aggregate(arguments, lambda a: change(a) if isinstance(a, kind) else a)
+    if isinstance(given, kind):
+        return change(given)
+    if isinstance(given, dict):
+        return {name: with_each(kind, change, a) for name, a in given.items()}
+    if not isinstance(given, (list, tuple)):
+        return given
+    items = [with_each(kind, change, a) for a in given]
+    return items if isinstance(given, list) else tuple(items)
 
 
 class Logits(Tensor):
