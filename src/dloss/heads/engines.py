@@ -1,4 +1,4 @@
-"""How an objective runs its operator on some logits: by the kernels, or by the formula."""
+"""How an objective runs its operator on some logits: on an engine, or where autodiff follows."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -8,7 +8,9 @@ from dloss.core.operator import Arrays, Call
 from dloss.core.primitives import Array, Namespace, unbroadcast
 
 
-class Kernels(NamedTuple):
+class Passes(NamedTuple):
+    """Those of `core.engines`, but the kernels may write a gradient over its array."""
+
     framework: engines.Framework
     name: str
 
@@ -17,8 +19,11 @@ class Kernels(NamedTuple):
         return engines.forward(self.framework, call, self.name)
 
     def backward(self, call: Call, saved: Arrays, g: Array, rooms: Sequence[Any]) -> list[Any]:
-        """Each array's gradient. Its room is an array to fill, True for a new one, or None."""
+        """Each array's gradient. Its room is an array that may be filled, True, or None for none."""
         op, arrays, options = call
+        if self.name == "formula":
+            wanted = [room is not None for room in rooms]
+            return engines.backward(self.framework, call, self.name, saved, g, wanted)
         gradients = [
             self.framework.empty_like(a) if room is True else room
             for a, room in zip(arrays, rooms, strict=True)
@@ -31,7 +36,7 @@ class Kernels(NamedTuple):
 
 
 class Formula(NamedTuple):
-    """The same for logits of float32 or wider. It always makes new arrays, as autodiff needs."""
+    """The same in any framework, for logits of float32 or wider."""
 
     xp: Namespace
 
@@ -46,4 +51,4 @@ class Formula(NamedTuple):
         ]
 
 
-Engine = Kernels | Formula
+Engine = Passes | Formula

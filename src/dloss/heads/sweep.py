@@ -94,9 +94,7 @@ class Sweep:
         self.framework, self.xp, self.matmul = framework, framework.xp, matmul
         self.heads = chunks.heads_of(call.arrays, call.options)
         self.objective, self.notes, self.by_formula = objective, notes, engine not in KERNELS
-        self.engine = (
-            engines.Formula(self.xp) if self.by_formula else engines.Kernels(framework, engine)
-        )
+        self.engine = engines.Passes(framework, "formula" if self.by_formula else engine)
         self.kept, self.chosen = objective.kept_tokens(), None
         # Elsewhere, counting the ignored tokens would wait for the device.
         if engine == "cpu" and objective.can_skip_tokens():
@@ -132,7 +130,7 @@ class Sweep:
         size = chunks.block(self.heads[0], min(self.notes.size, self.count))
         for cut in chunks.cuts(len(logits[0]), size):
             own = slice(tokens.start + cut.start, tokens.start + cut.stop)
-            yield cut, own, [self.objective.widened(z[cut]) for z in logits]
+            yield cut, own, [z[cut] for z in logits]
 
     def _known(self, i: int, logits: list[Array], tokens: Tokens) -> list[Array]:
         """A block's values and what else the first sweep saved of it."""

@@ -28,7 +28,7 @@ _BYTES = 12  # for each logit: XLA holds it, its gradient and a copy
 _NUMBERS = ("label_smoothing", "logit_scale", "softcap", "z_loss")
 
 Head = tuple[Any, ...]  # the weight, the bias, the class weights, and each of _NUMBERS or None
-Chunks = tuple[Any, ...]  # features, targets, their weights, and which tokens are no padding
+Chunks = tuple[Any, ...]  # features, targets, and which tokens are no padding
 
 
 def _completed(options: Options, numbers: Any, work: str) -> Options:
@@ -38,14 +38,13 @@ def _completed(options: Options, numbers: Any, work: str) -> Options:
 
 def _losses(options: Options, backend: str, head: Head, chunk: Chunks) -> jax.Array:
     """One for each token of a chunk."""
-    (weight, bias, w, *numbers), (x, target, a, live) = head, chunk
+    (weight, bias, w, *numbers), (x, target, live) = head, chunk
     work = checks.work_dtype(weight, bias, w, *chunk)
     options = _completed(options, numbers, work)
     operands = x.astype(options.matmul), weight.astype(options.matmul).T
     z = jnp.matmul(*operands, preferred_element_type=work)
     with jax.numpy_rank_promotion("allow"):
         objective = formula.objective(jnp, (x, weight, bias, target, w), options, z.dtype)
-        objective.a = a  # So its gradients by the sum and by the divisor meet token by token.
         call = objective.call([z if bias is None else z + bias], slice(None))
         losses = objective.masked(objective.losses(bridge.run(call, backend=backend)))
     if objective.valid is not None:  # An upstream gradient of 0 must mask a bad label's NaN.
@@ -97,7 +96,7 @@ def _total_jvp(options: Options, backend: str, arrays: Any, tangents: Any) -> An
 _total.defjvp(_total_jvp, symbolic_zeros=True)
 
 
-def _in_chunks(most: int, x: jax.Array, *others: jax.Array) -> Chunks:
+def _in_chunks(x: jax.Array, target: jax.Array, most: int) -> Chunks:
     count = max(1, -(-len(x) // most))
     size = -(-len(x) // count)
 
@@ -105,7 +104,7 @@ def _in_chunks(most: int, x: jax.Array, *others: jax.Array) -> Chunks:
         padded = jnp.pad(a, [(0, count * size - len(a))] + [(0, 0)] * (a.ndim - 1))
         return padded.reshape(count, size, *a.shape[1:])
 
-    return tuple(map(split, (x, *others, jnp.ones(len(x), bool))))
+    return split(x), split(target), split(jnp.ones(len(x), bool))
 
 
 def _chunked(options: Options, backend: str, *arrays: Any) -> jax.Array:
@@ -117,7 +116,7 @@ def _chunked(options: Options, backend: str, *arrays: Any) -> jax.Array:
     target = target.reshape(len(x), *target.shape[input.ndim - 1 :])
     cpu = jax.default_backend() == "cpu"
     most = options.chunk or max(_LEAST_TOKENS, most_tokens(_BYTES * len(weight), x.shape[1], cpu))
-    given = options, backend, (weight, bias, w, *numbers), _in_chunks(most, x, target, whole.a)
+    given = options, backend, (weight, bias, w, *numbers), _in_chunks(x, target, most)
     if options.reduction == "none":
         return _all_losses(*given).ravel()[: len(x)].reshape(input.shape[:-1]).astype(options.dtype)
     # Inside shard_map, an early gradient of a replicated weight would be summed over the devices.

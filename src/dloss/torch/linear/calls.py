@@ -75,7 +75,7 @@ def _in_blocks(call: Call) -> bool:
     if routes.engine_for(choice.name, call) != "formula" or sharded.any_distributed(call.arrays):
         return False
     if torch.compiler.is_compiling():
-        return not routes.exporting_to_pytorch()
+        return not routes.exporting()
     return not (torch.jit.is_tracing() or schedules.has_tensors(call))
 
 

@@ -17,7 +17,8 @@ from dloss.core.primitives import Namespace
 from dloss.heads import cross_entropy as linear_cross_entropy
 from dloss.heads import driver
 from dloss.heads.cross_entropy.shards import Sharded
-from dloss.heads.engines import Kernels
+from dloss.heads.engines import Passes
+from dloss.torch import private
 from dloss.torch.bridge import register
 from dloss.torch.linear import matmul
 
@@ -40,7 +41,7 @@ Options: Any = NamedTuple("Options", list(_FIELDS.items()))  # type: ignore[misc
 
 def gather(group: str, own: Tensor) -> Tensor:
     """Every process's tensor, stacked in the order of their ranks."""
-    members = dist.distributed_c10d._resolve_process_group(group)  # type: ignore[arg-type]
+    members = private.process_group(group)
     stacked = own.new_empty((members.size(), *own.shape))
     dist.all_gather(list(stacked), own.contiguous(), members)
     return stacked
@@ -73,7 +74,7 @@ class _OfLogits:
     def forward(self, framework: Framework, call: Call, engine: str, tensors: bool) -> list[Tensor]:
         objective = self._objective(framework.xp, call, engine)
         values, top, root, _, mass = objective.forward(
-            Kernels(framework, engine), call.arrays[:1], _ALL
+            Passes(framework, engine), call.arrays[:1], _ALL
         )
         return [
             driver.finished_value(objective, values, call),
@@ -84,15 +85,15 @@ class _OfLogits:
         self, framework: Framework, call: Call, engine: str, saved: Sequence[Tensor], g: Tensor,
         wanted: Sequence[bool],
     ) -> list[Any]:  # fmt: skip
-        objective, kernels = self._objective(framework.xp, call, engine), Kernels(framework, engine)
+        objective, passes = self._objective(framework.xp, call, engine), Passes(framework, engine)
         top, root, mass = objective.widened(saved[0])
         g, rooms = (
             objective.widened(objective.upstream(objective.spread(g))),
             [True, None, None, None],
         )
-        return objective.backward(
-            kernels, call.arrays[:1], _ALL, (top, root, None, mass), g, rooms
-        )[:3]
+        return objective.backward(passes, call.arrays[:1], _ALL, (top, root, None, mass), g, rooms)[
+            :3
+        ]
 
 
 def _check_labels(xp: Namespace, *arguments: Any) -> None:
