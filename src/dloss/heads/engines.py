@@ -19,7 +19,7 @@ class Passes(NamedTuple):
         return engines.forward(self.framework, call, self.name)
 
     def backward(self, call: Call, saved: Arrays, g: Array, rooms: Sequence[Any]) -> list[Any]:
-        """Each array's gradient. Its room is an array that may be filled, True, or None for none."""
+        """Each array's gradient. Its room is an array that it may fill, True, or None for none."""
         op, arrays, options = call
         if self.name == "formula":
             wanted = [room is not None for room in rooms]

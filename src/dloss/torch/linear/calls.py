@@ -13,7 +13,7 @@ from dloss.core.operator import Call, Operator, replaced
 from dloss.heads import driver
 from dloss.heads import linear as heads
 from dloss.heads.cross_entropy import formula
-from dloss.torch import bridge, operands, routes, schedules, sharded
+from dloss.torch import bridge, operands, routes, schedules
 from dloss.torch.linear import matmul
 from dloss.torch.linear.curvature import Chunked
 
@@ -72,7 +72,7 @@ def can_sweep(call: Call) -> bool:
 
 def _in_blocks(call: Call) -> bool:
     """Whether the formula should sweep. A stored graph gets it whole, in PyTorch's operations."""
-    if routes.engine_for(choice.name, call) != "formula" or sharded.any_distributed(call.arrays):
+    if routes.engine_for(choice.name, call) != "formula":
         return False
     if torch.compiler.is_compiling():
         return not routes.exporting()

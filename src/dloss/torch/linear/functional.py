@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.fx import Proxy
 
+from dloss.core.operator import Call
 from dloss.heads import cross_entropy as _cross_entropy
 from dloss.heads import distillation as linear_distillation
 from dloss.heads import log_probs as _log_probs
@@ -26,6 +27,10 @@ class LogProbs(NamedTuple):
     entropy: Tensor
     logsumexp: Tensor
     argmax: Tensor
+
+
+def _run(call: Call) -> Tensor:
+    return sharded.run(call, calls.run) if sharded.any_distributed(call.arrays) else calls.run(call)
 
 
 def linear_cross_entropy(
@@ -57,10 +62,7 @@ def linear_cross_entropy(
         input, linear_weight, target, linear_bias, weight, reduction, ignore_index,
         number(label_smoothing), number(logit_scale), number(softcap), number(z_loss),
     )  # fmt: skip
-    call = calls.prepare(_CROSS_ENTROPY, call, options, dtype)
-    if sharded.any_distributed(call.arrays):
-        return sharded.run(call, calls.run)
-    return calls.run(call)
+    return _run(calls.prepare(_CROSS_ENTROPY, call, options, dtype))
 
 
 def linear_log_probs(
@@ -85,7 +87,7 @@ def linear_log_probs(
         input, linear_weight, target, linear_bias, ignore_index,
         number(logit_scale), number(softcap),
     )  # fmt: skip
-    value = calls.run(calls.prepare(_LOG_PROBS, call, options, None))
+    value = _run(calls.prepare(_LOG_PROBS, call, options, None))
     log_prob, entropy, logsumexp = (value[..., i].clone() for i in range(3))
     return LogProbs(log_prob, entropy, logsumexp, value[..., 3].long() - 1)
 
@@ -116,4 +118,4 @@ def linear_distillation_loss(
         (teacher_input, teacher_weight, teacher_bias),
         mask, divergence, number(temperature), reduction,
     )  # fmt: skip
-    return calls.run(calls.prepare(_DISTILLATION, call, options, dtype))
+    return _run(calls.prepare(_DISTILLATION, call, options, dtype))
