@@ -72,7 +72,7 @@ def _linear_steps(*args: Tensor) -> dict[str, Step]:
         "torch eager": _unfused,
         "torch.compile": torch.compile(_unfused, fullgraph=True, dynamic=False),
     }
-    for size in CHUNKS:
+    for size in CHUNKS if hasattr(F, "linear_cross_entropy") else ():  # It came with 2.13.
         options = torch.nn.LinearCrossEntropyOptions(batch_chunk_size=size, chunking_method=None)
         functions[f"torch chunked, {size}"] = partial(F.linear_cross_entropy, options=options)
     return {name: _step(function, *args) for name, function in functions.items()}

@@ -148,6 +148,7 @@ def test_two_threads_leave_the_blas_its_threads(monkeypatch):
             assert threadpoolctl.threadpool_info() == before
 
 
+@pytest.mark.skipif(not hasattr(torch.nn, "LinearCrossEntropyOptions"), reason="PyTorch 2.13's")
 def test_pytorchs_options_set_the_chunk(products):
     x, w, _ = calls.head(F32)
     L.linear_cross_entropy(

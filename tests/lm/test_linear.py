@@ -211,6 +211,7 @@ def test_dtype_keeps_the_loss_unrounded():
     torch.testing.assert_close(loss, true, rtol=1e-4, atol=0)
 
 
+@pytest.mark.skipif(not hasattr(F, "linear_cross_entropy"), reason="PyTorch 2.13's")
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 @pytest.mark.parametrize(
     ("tokens", "extra", "soft"),

@@ -13,8 +13,8 @@ BUDGET = 208 << 20
 # Each chunk rereads the weight and its gradient, which only this many tokens hide on a GPU.
 GPU_TOKENS, GPU_BUDGET = 4096, 1 << 30
 _ALIGN = 64  # Matmuls are fastest on multiples of this many rows, and on a GPU of columns too.
-_BLOCK = 2**18  # logits that a CPU's cache holds, with the formula's arrays of their size
-_BLOCKS = 32  # in a chunk, so that those arrays together take less memory than it does
+_BLOCK = 2**19  # logits that a CPU's cache holds, with the formula's arrays of their size
+_BLOCKS = 16  # in a chunk, so that those arrays together take less memory than it does
 
 BYTES = {"float64": 8, "float32": 4, "bfloat16": 2, "float16": 2}
 

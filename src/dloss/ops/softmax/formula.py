@@ -3,8 +3,6 @@
 So a confident row keeps its small results. With E the mean under p, the gradients by y are
 
     log_prob: hot − p;  log_sum_exp: p;  entropy: p·(gap − E gap);  surprise: p·Σ w − w.
-
-A device without kernels trains on this, so it makes few passes over the logits.
 """
 
 import math
@@ -61,8 +59,6 @@ def _through_transform(xp: Namespace, dy: Array, z: Array, scale: float, cap: An
 
 def _put(xp: Namespace, x: Array, place: Array, value: Array) -> Array:
     """`x`, with each row's `value` at its `place`."""
-    if hasattr(x, "scatter"):  # A quarter of the time that comparing and selecting take.
-        return x.scatter(1, place, value)
     return xp.where(arange(xp, x.shape[1], x) == place, value, x)
 
 

@@ -1,0 +1,209 @@
+"""The linear losses on devices that are not here: without kernels, and on CUDA."""
+
+import collections
+import contextlib
+import math
+import weakref
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import dloss
+import dloss.torch as L
+from dloss.heads import chunks
+from dloss.torch import routes
+from dloss.torch.linear import matmul
+from tests.lm import calls
+from tests.lm.calls import CALLS, each_function, every_call
+
+BF16, F16, F32, F64 = torch.bfloat16, torch.float16, torch.float32, torch.float64
+TOKENS, WIDTH, CLASSES = 16384, 64, 65536
+
+
+class Watch(TorchDispatchMode):
+    """Notes the operations that do work and the peak of their results' memory."""
+
+    def __init__(self, refuses=lambda func, args, results: False):
+        super().__init__()
+        self.refuses, self.launched = refuses, collections.Counter()
+        self.live, self.peak = weakref.WeakKeyDictionary(), 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        found = func(*args, **kwargs or {})
+        results = [a for a in tree_leaves(found) if isinstance(a, torch.Tensor)]
+        assert func.namespace != "dloss" and not self.refuses(func, args, results), func
+        if not (func.is_view or "empty" in func.__name__):
+            self.launched[func.overloadpacket.__name__] += 1
+        self.live.update({a.untyped_storage(): a.untyped_storage().nbytes() for a in results})
+        self.peak = max(self.peak, sum(self.live.values()))
+        return found
+
+
+@pytest.fixture(autouse=True)
+def _no_opaque_operator(monkeypatch):
+    """A mode would otherwise see one operator in place of the sweep."""
+    monkeypatch.setattr(routes, "recording", lambda: False)
+
+
+def makes_float64(func, args, results):
+    return any(a.dtype == F64 for a in results)
+
+
+@every_call
+@pytest.mark.parametrize("dtype", [F32, F16], ids=str)
+def test_no_float64_and_no_value_is_read(name, dtype):
+    call, make = CALLS[name]
+    leaves = [a.to("meta").requires_grad_() for a in make(dtype)]
+    with Watch(makes_float64) as watch:
+        value = call(L, *leaves)
+        gradients = torch.autograd.grad(value, leaves, torch.empty_like(value))
+    assert [(a.shape, a.dtype) for a in gradients] == [(a.shape, dtype) for a in leaves]
+    assert watch.launched["mm"] >= 3  # A chunk has 8 of the 21 tokens.
+
+
+@pytest.mark.parametrize("name", ["everything", "each_token", "log_probs", "forward_kl"])
+@pytest.mark.parametrize("dtype", [F32, BF16, F16], ids=str)
+def test_blocks_of_a_chunk(monkeypatch, name, dtype):
+    monkeypatch.setattr(chunks, "_BLOCK", 3 * calls.CLASSES)
+    with dloss.backend("formula"):
+        calls.check(name, dtype)
+
+
+def large(function, x, w, size=None):
+    target, options = x.new_zeros(len(x), dtype=torch.int64), size and calls.chunks(size)
+    if function == "cross entropy":
+        return L.linear_cross_entropy(x, w, target, options=options)
+    if function == "everything":
+        return L.linear_cross_entropy(
+            x, w, target, linear_bias=w[:, 0], weight=w[:, 1].detach(), label_smoothing=0.1,
+            softcap=30.0, z_loss=1e-4, options=options,
+        )  # fmt: skip
+    if function == "log-probabilities":
+        return L.linear_log_probs(x, w, target, options=options).entropy.sum()
+    return L.linear_distillation_loss(
+        x, w, x.detach(), w.detach(), mask=target == 0, options=options
+    )
+
+
+def meta_head(dtype, tokens=TOKENS):
+    return [
+        torch.empty(n, WIDTH, dtype=dtype, device="meta", requires_grad=True)
+        for n in (tokens, CLASSES)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("function", "dtype"),
+    [("cross entropy", BF16), ("cross entropy", F64), ("log-probabilities", F32)],
+    ids=str,
+)
+def test_the_logits_never_exist(function, dtype):
+    with Watch() as watch:
+        large(function, *meta_head(dtype, TOKENS // 2)).backward()
+    assert chunks.GPU_BUDGET / 4 < watch.peak < 1.5 * chunks.GPU_BUDGET
+    assert watch.peak < 0.75 * TOKENS // 2 * CLASSES * dtype.itemsize
+
+
+def test_nor_for_a_second_derivative():
+    def peak(tokens):
+        leaves = meta_head(F32, tokens)
+        with Watch(makes_float64) as watch:
+            first = torch.autograd.grad(large("cross entropy", *leaves), leaves, create_graph=True)
+            torch.autograd.grad(sum(a.square().sum() for a in first), leaves)
+        return watch.peak
+
+    assert peak(2048) < 2 * 2048 * CLASSES * 4  # PyTorch's loss holds several times the logits.
+
+
+@each_function
+def test_a_third_derivative_through_the_chunks(name):
+    call, make = CALLS[name]
+
+    def third(module):
+        leaves = [a.requires_grad_() for a in make(F64)]
+        value = call(module, *leaves)
+        found = torch.autograd.grad(value, leaves, calls.upstream(value), create_graph=True)
+        for _ in range(2):
+            size = sum((a * calls.upstream(a)).sum() for a in found)
+            found = torch.autograd.grad(size, leaves, create_graph=True)
+        return [a.detach() for a in found]
+
+    for got, true in zip(third(L), third(calls.REFERENCE), strict=True):
+        assert calls.error(got, true) < 1e-11
+
+
+def test_a_compiled_graph_sweeps_too():
+    call, make = CALLS["everything"]
+    graphs = []
+    torch.compiler.reset()
+    compiled = torch.compile(
+        lambda *a: call(L, *a), fullgraph=True, backend=lambda g, _: graphs.append(g) or g
+    )
+    with dloss.backend("formula"):
+        calls.check("everything", F32, wrap=lambda _: lambda _, *arrays: compiled(*arrays))
+    assert "dloss.linear_cross_entropy" in graphs[0].code
+
+
+def as_on_cuda(monkeypatch, capability=(9, 0), fp16_accumulation=False):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", fp16_accumulation)
+    best = matmul.best
+    monkeypatch.setattr(matmul, "best", lambda dtype, _, n: best(dtype, torch.device("cuda"), n))
+
+
+@pytest.mark.parametrize(
+    "function", ["cross entropy", "everything", "log-probabilities", "distillation"]
+)
+@pytest.mark.parametrize("dtype", [BF16, F16], ids=str)
+def test_a_chunk_launches_few_small_kernels_on_cuda(monkeypatch, function, dtype):
+    pytest.importorskip("triton")
+    from dloss.gpu import programs
+
+    as_on_cuda(monkeypatch)
+    monkeypatch.setattr(programs, "on_device", contextlib.nullcontext)
+    monkeypatch.setattr(programs.Queue, "launch", lambda *_, **__: None)
+
+    def launches(count):
+        with dloss.backend("triton"), Watch() as watch:
+            large(function, *meta_head(dtype), TOKENS // count).backward()
+        return watch.launched
+
+    each = launches(3) - launches(2)  # Three leave a fourth chunk of one token.
+    assert each.pop("mm", 0) + each.pop("addmm", 0) >= 2 * 3
+    assert each.total() / 2 < 10, each
+
+
+@pytest.mark.parametrize(
+    ("dtype", "setting"),
+    [(BF16, dict(capability=(7, 5))), (F16, dict(fp16_accumulation=True))],
+    ids=["bfloat16 on a T4", "float16 that accumulates in float16"],
+)
+@pytest.mark.parametrize("name", ["everything", "log_probs"])
+def test_where_a_matmul_cannot_widen(monkeypatch, name, dtype, setting):
+    def widens(func, args, results):
+        return "mm" in func.__name__ and results[0].dtype != args[1].dtype
+
+    def on_meta():
+        call, make = CALLS[name]
+        with Watch(widens):
+            call(L, *(a.to("meta").requires_grad_() for a in make(dtype))).sum().backward()
+
+    with monkeypatch.context() as usual, pytest.raises(AssertionError, match="mm.dtype"):
+        as_on_cuda(usual)
+        on_meta()
+    as_on_cuda(monkeypatch, **setting)
+    on_meta()
+    calls.check(name, dtype)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "formula"])
+def test_certain_probabilities_keep_a_confident_tokens_gradient(backend):
+    x, w = torch.tensor([[20.0], [60.0]], requires_grad=True), torch.eye(3, 1)
+    with dloss.backend(backend):
+        loss = L.linear_cross_entropy(x, w, torch.eye(3)[[0, 0]], reduction="none")
+    true = torch.tensor([2 * math.exp(-20), 2 * math.exp(-60)])
+    (dx,) = torch.autograd.grad(loss, x, torch.tensor([0.3, -7.0]))
+    found = loss, dx[:, 0]
+    torch.testing.assert_close(found, (true, true * torch.tensor([-0.3, 7])), rtol=1e-5, atol=0)
