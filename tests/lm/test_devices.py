@@ -4,6 +4,7 @@ import collections
 import contextlib
 import math
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -148,7 +149,8 @@ def test_a_compiled_graph_sweeps_too():
 
 def as_on_cuda(monkeypatch, capability=(9, 0), fp16_accumulation=False):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", fp16_accumulation)
+    flags = SimpleNamespace(allow_fp16_accumulation=fp16_accumulation)
+    monkeypatch.setattr(torch.backends.cuda, "matmul", flags)
     best = matmul.best
     monkeypatch.setattr(matmul, "best", lambda dtype, _, n: best(dtype, torch.device("cuda"), n))
 
@@ -170,7 +172,7 @@ def test_a_chunk_launches_few_small_kernels_on_cuda(monkeypatch, function, dtype
             large(function, *meta_head(dtype), TOKENS // count).backward()
         return watch.launched
 
-    each = launches(3) - launches(2)  # Three leave a fourth chunk of one token.
+    each = launches(4) - launches(2)
     assert each.pop("mm", 0) + each.pop("addmm", 0) >= 2 * 3
     assert each.total() / 2 < 10, each
 
@@ -190,7 +192,7 @@ def test_where_a_matmul_cannot_widen(monkeypatch, name, dtype, setting):
         with Watch(widens):
             call(L, *(a.to("meta").requires_grad_() for a in make(dtype))).sum().backward()
 
-    with monkeypatch.context() as usual, pytest.raises(AssertionError, match="mm.dtype"):
+    with monkeypatch.context() as usual, pytest.raises(AssertionError, match="dtype_out"):
         as_on_cuda(usual)
         on_meta()
     as_on_cuda(monkeypatch, **setting)
