@@ -101,10 +101,25 @@ def meta_head(dtype, tokens=TOKENS):
     ids=str,
 )
 def test_the_logits_never_exist(function, dtype):
+    tokens = 2 * chunks.GPU_BUDGET // (CLASSES * dtype.itemsize)
     with Watch() as watch:
-        large(function, *meta_head(dtype, TOKENS // 2)).backward()
+        large(function, *meta_head(dtype, tokens)).backward()
     assert chunks.GPU_BUDGET / 4 < watch.peak < 1.5 * chunks.GPU_BUDGET
-    assert watch.peak < 0.75 * TOKENS // 2 * CLASSES * dtype.itemsize
+
+
+@pytest.mark.parametrize("dtype", [BF16, F16], ids=str)
+def test_few_tokens_never_hold_a_float32_gradient(dtype):
+    x = torch.empty(4, 4096, dtype=dtype, device="meta")
+    w = torch.empty(CLASSES, 4096, dtype=dtype, device="meta", requires_grad=True)
+    with Watch() as watch:
+        large("cross entropy", x, w).backward()
+    assert 2 * w.nbytes <= watch.peak < 2.25 * w.nbytes  # with the weight itself
+
+
+@calls.each_with_few_tokens
+def test_few_tokens_in_float16(function):
+    with dloss.backend("formula"):
+        calls.check_few_tokens(function, F16)
 
 
 def test_nor_for_a_second_derivative():

@@ -53,10 +53,11 @@ class Head(NamedTuple):
     def sum_bytes(self) -> int:
         return self.width * self.x.shape[-1] * BYTES[self.work]
 
-    @property
-    def needs_no_sum(self) -> bool:
-        """Whether one matmul can write the weight's gradient, rounded. float16 needs rescaling."""
-        return self.dtype == checks.dtype_of(self.weight) == "bfloat16"
+    def needs_no_sum(self, in_pieces: bool = False) -> bool:
+        """Whether one chunk can write the weight's gradient, rounded. float16 must be rescaled
+        first, which takes a matmul `in_pieces`."""
+        halves = ("bfloat16", "float16") if in_pieces else ("bfloat16",)
+        return self.dtype == checks.dtype_of(self.weight) and self.dtype in halves
 
     def overhead(self, wanted: Sequence[bool]) -> int:
         """The bytes of copies, and of sums that are wider than the gradients they become."""
@@ -127,6 +128,6 @@ def keeps_logits(call: Call, wanted: Sequence[bool]) -> bool:
         return False
     if call.options.chunk:
         return tokens <= call.options.chunk
-    if not on_cpu(heads[0].x) and all(head.needs_no_sum for head in trained):
+    if not on_cpu(heads[0].x) and all(head.needs_no_sum() for head in trained):
         return True
     return tokens <= _most(heads, wanted)

@@ -17,6 +17,7 @@ from dloss.heads.objective import Objective, Tokens
 
 KERNELS = ("cpu", "triton")  # Any other engine runs the formula, a block of a chunk at a time.
 _LIFT = 2.0**14  # what the largest float16 slope is scaled to, a quarter of the largest float16
+_PIECES = 16  # of a gradient that is rescaled before it is rounded
 
 ChooseMatmul = Callable[[chunks.Head], Matmul]
 
@@ -32,14 +33,14 @@ class _Products:
         self, framework: Framework, matmul: Matmul, head: chunks.Head, wanted: Sequence[bool],
         rounded: bool,
     ) -> None:  # fmt: skip
-        """`rounded` lets the weight's gradient have the weight's dtype."""
+        """A `rounded` gradient of the weight has its dtype."""
         self.framework, self.matmul, self.head = framework, matmul, head
         xp, self.dtype = framework.xp, dtype_in(framework.xp, head.dtype)
         self.x = matrix(xp, head.x)
         self.weight = matmul.operand(cast(xp, matrix(xp, head.weight), self.dtype))
         self.bias = None if head.bias is None else cast(xp, head.bias, self.dtype).reshape(1, -1)
-        self.wanted, self.started = any(wanted), False
-        dtypes = head.work, head.dtype if rounded and head.needs_no_sum else head.work, head.work
+        self.wanted, self.rounded, self.started = any(wanted), rounded, False
+        dtypes = head.work, head.dtype if rounded else head.work, head.work
         self.sums: list[Any] = [
             _empty(framework, a.shape, dtype, head.x) if want and a is not None else None
             for a, dtype, want in zip((self.x, self.weight, self.bias), dtypes, wanted, strict=True)
@@ -59,21 +60,30 @@ class _Products:
     def project(self, logits: Array) -> None:
         self.matmul(self.features, self.weight.T, logits, self.bias)
 
-    def collect(self, tokens: Tokens, slopes: Array) -> None:
+    def collect(self, tokens: Tokens, slopes: Array, lift: Array) -> None:
         dx, dw, db = self.sums
         if dx is not None:
             part = dx[tokens]
             self.matmul(slopes, self.weight, part)
             if not isinstance(tokens, slice):
                 dx[tokens] = part
-        if dw is not None:
+        if dw is not None and lift is not None and self.rounded:
+            for cut in chunks.cuts(len(dw), -(-len(dw) // _PIECES)):
+                piece = _empty(self.framework, dw[cut].shape, self.head.work, dw)
+                self.matmul(slopes[:, cut].T, self.features, piece)
+                piece /= lift
+                dw[cut] = piece
+        elif dw is not None:
             self.matmul(slopes.T, self.features, dw, dw if self.started else None)
         if db is not None:
             ones = self.framework.xp.ones((1, len(slopes)), dtype=self.dtype, device=device(db))
             self.matmul(ones, slopes, db, db if self.started else None)
         self.started = True
 
-    def gradients(self) -> list[Any]:
+    def gradients(self, lift: Array) -> list[Any]:
+        for i, total in enumerate(self.sums):
+            if total is not None and lift is not None and not (i == 1 and self.rounded):
+                total /= lift
         pairs: Any = zip(self.sums, self.head[:3], strict=True)
         return [None if total is None else total.reshape(a.shape) for total, a in pairs]
 
@@ -103,9 +113,15 @@ class Sweep:
         self.count = self.heads[0].tokens if self.chosen is None else len(self.chosen)
         notes.size = notes.size or chunks.size(call, due, self.count)
 
-    def _products(self, wanted: Sequence[bool], rounded: bool) -> list[_Products]:
+    def _products(self, wanted: Sequence[bool], final: bool) -> list[_Products]:
         return [
-            _Products(self.framework, self.matmul(head), head, wanted[3 * i : 3 * i + 3], rounded)
+            _Products(
+                self.framework,
+                self.matmul(head),
+                head,
+                wanted[3 * i : 3 * i + 3],
+                final and head.needs_no_sum(in_pieces=self.by_formula),
+            )
             for i, head in enumerate(self.heads)
         ]
 
@@ -195,13 +211,12 @@ class Sweep:
                     part = found[len(heads) + i]
                     before.append(before.pop() + part if before and i in objective.shared else part)
             for head, dz in zip(heads, slopes, strict=True):
-                head.collect(chunk, dz)
-        sums = dict(enumerate(total for head in heads for total in head.gradients()))
+                head.collect(chunk, dz, lift)
+        sums = dict(enumerate(total for head in heads for total in head.gradients(lift)))
         if any(wanted[len(sums) :]):
             whole = {i: xp.concat(some) for i, some in parts.items()}
             makers = objective.gradients(g, self.values(), whole)
-            sums |= {i: make() for i, make in makers.items() if wanted[i]}
-        sums = {i: total for i, total in sums.items() if total is not None}
-        for total in sums.values() if lift is not None else ():
-            total /= cast(xp, lift, total.dtype)
-        return sums
+            for i, make in makers.items():
+                if wanted[i]:
+                    sums[i] = make() if lift is None else make() / lift
+        return {i: total for i, total in sums.items() if total is not None}
