@@ -17,7 +17,7 @@ from dloss.heads.objective import Objective, Tokens
 
 KERNELS = ("cpu", "triton")  # Any other engine runs the formula, a block of a chunk at a time.
 _LIFT = 2.0**14  # what the largest float16 slope is scaled to, a quarter of the largest float16
-_PIECES = 16  # of a gradient that is rescaled before it is rounded
+_PIECES = 32  # of a gradient that is rescaled before it is rounded
 
 ChooseMatmul = Callable[[chunks.Head], Matmul]
 
@@ -68,7 +68,7 @@ class _Products:
             if not isinstance(tokens, slice):
                 dx[tokens] = part
         if dw is not None and lift is not None and self.rounded:
-            for cut in chunks.cuts(len(dw), -(-len(dw) // _PIECES)):
+            for cut in chunks.cuts(len(dw), len(dw) // _PIECES + 1):
                 piece = _empty(self.framework, dw[cut].shape, self.head.work, dw)
                 self.matmul(slopes[:, cut].T, self.features, piece)
                 piece /= lift
