@@ -1,8 +1,10 @@
 """What `dloss.pointwise` promises in every framework."""
 
 import functools
+import gc
 import math
 import pickle
+import weakref
 
 import numpy as np
 import pytest
@@ -106,6 +108,20 @@ def test_a_new_number_compiles_nothing():
     for rate in 0, 1, 2, 0.999999, np.float32(0.25), np.array(0.75):
         close(loss(X, rate=rate, reduction="sum"), (1 - rate) * X.sum())
     assert len(cache._loaded) == before
+
+
+def test_a_call_keeps_no_array_alive():
+    x = X.copy()
+    alive = weakref.ref(x)
+    poisson(x, Y)  # Compiling may leave garbage.
+    gc.collect()
+    gc.disable()
+    try:
+        poisson(x, Y)
+        del x
+        assert alive() is None
+    finally:
+        gc.enable()
 
 
 def test_it_pickles_by_name():

@@ -22,7 +22,7 @@ _PARTIALS: Table = {
     "mul": lambda xp, u, a, b: (b, a),
     "div": lambda xp, u, a, b: (1 / b, -u / b),
     "pow": lambda xp, u, a, b: (b * a ** (b - 1), u * xp.log(a)),
-    "sqrt": lambda xp, u, a: (0.5 / u,),
+    "sqrt": lambda xp, u, a: (0.5 / xp.with_slope(abs(u), u, 1),),  # It may be −0.
     "exp": lambda xp, u, a: (u,),
     "expm1": lambda xp, u, a: (xp.exp(a),),
     "log": lambda xp, u, a: (1 / a,),
@@ -53,11 +53,11 @@ class _OneSided:
 
     def slope(self, root: Symbol, known: dict[int, Any]) -> Any:
         """That of `root`, given those that are `known` of some steps."""
-        needed, slopes = {root.index}, dict(known)
-        for u in reversed(self.tape.symbols[: root.index + 1]):
+        needed, slopes, steps = {root.index}, dict(known), list(self.tape.lines.values())
+        for u in reversed(steps[: root.index + 1]):
             if u.index in needed and u.index not in known and u.op not in _FLAT:
                 needed.update(a.index for a in (u.args[1:2] if u.op == "slope" else u.args))
-        for u in [self.tape.symbols[i] for i in sorted(needed - known.keys())]:
+        for u in [steps[i] for i in sorted(needed - known.keys())]:
             given = [slopes.get(a.index) for a in u.args]
             if u.op == "slope":  # What does not pass through its second argument is still derived.
                 value, by, slope = u.args
@@ -95,7 +95,7 @@ class _OneSided:
 
 
 def _slope(tape: Folding, root: Symbol, array: int, again: bool) -> Any:
-    xp, seed = Namespace(tape), {tape.write("array", [array]).index: tape.lift(1)}
+    xp, seed = Namespace(tape), {tape.leaf("array", array).index: tape.lift(1)}
     right, left = (_OneSided(tape, side, again).slope(root, seed) for side in (1, -1))
     if right is left:
         return right
@@ -111,7 +111,7 @@ def scaled(text: str, factor: int, by: tuple[int | None, ...], again: bool = Fal
     for i in by:
         result = loss if i is None else _slope(tape, loss, i, again)
         if result is not None:
-            result = tape.write("array", [factor]) * result
+            result = tape.leaf("array", factor) * result
         result = tape.lift(0 if result is None else result)
         results.append(xp.where(kept[0], result, 0) if kept else result)
     return tape.text(results)

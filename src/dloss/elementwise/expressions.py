@@ -15,7 +15,8 @@ from dloss.core.errors import BadType, BadValue
 
 Table = Mapping[str, Callable[..., Any]]  # what each operation does
 
-FLAGS = ("lt", "le", "eq", "and", "or", "not")  # the operations that give a truth value
+_OF_FLAGS = ("and", "or", "not")
+FLAGS = ("lt", "le", "eq", *_OF_FLAGS)  # the operations that give a truth value
 _LEAVES: Table = {"array": int, "constant": float}
 
 
@@ -27,23 +28,24 @@ class Tape:
     """The steps so far. An equal step is written once."""
 
     def __init__(self) -> None:
-        self.lines: dict[str, int] = {}
-        self.symbols: list[Symbol] = []
+        self.lines: dict[str, Symbol] = {}
 
-    def write(self, op: str, words: Sequence[Any], args: Sequence[Symbol] = ()) -> Symbol:
-        line = " ".join([op, *[str(word) for word in words]])
+    def leaf(self, op: str, number: float) -> Symbol:
+        return self.write(f"{op} {number!r}", op, (), number if op == "constant" else None)
+
+    def write(self, line: str, op: str, args: Sequence[Symbol], constant: Any = None) -> Symbol:
         if line not in self.lines:
-            self.lines[line] = len(self.symbols)
-            self.symbols.append(Symbol(self, len(self.symbols), op, args, words))
-        return self.symbols[self.lines[line]]
+            self.lines[line] = Symbol(self, len(self.lines), op, args, constant)
+        return self.lines[line]
 
     def apply(self, op: str, *args: Any) -> Symbol:
         """Truth values and numbers turn into each other as the operation needs."""
-        flags = len(args) if op in ("and", "or", "not") else 1 if op == "where" else 0
-        return self.step(op, [self.lift(a, i < flags) for i, a in enumerate(args)])
+        if op == "where":
+            return self.step(op, [self.lift(args[0], True), self.lift(args[1]), self.lift(args[2])])
+        return self.step(op, [self.lift(a, op in _OF_FLAGS) for a in args])
 
     def step(self, op: str, args: list[Symbol]) -> Symbol:
-        return self.write(op, [a.index for a in args], args)
+        return self.write(" ".join([op, *[a.name for a in args]]), op, args)
 
     def lift(self, a: Any, flag: bool = False) -> Symbol:
         if not isinstance(a, Symbol):
@@ -59,10 +61,10 @@ class Tape:
             raise Unsupported(
                 f"A {type(a).__name__} is no number; pass an array as an argument of the loss."
             )
-        return self.write("constant", [float(a)])
+        return self.leaf("constant", float(a))
 
     def text(self, roots: Sequence[Symbol]) -> str:
-        return ";".join([*self.lines, " ".join(["return", *[str(a.index) for a in roots]])])
+        return ";".join([*self.lines, " ".join(["return", *[a.name for a in roots]])])
 
 
 def _operator(op: str, reflected: bool = False) -> Callable[[Any, Any], Any]:
@@ -85,10 +87,10 @@ class Symbol:
     __array_ufunc__ = None  # So a NumPy number on the left leaves the operator to this class.
 
     def __init__(
-        self, tape: Tape, index: int, op: str, args: Sequence[Symbol], words: Sequence[Any]
+        self, tape: Tape, index: int, op: str, args: Sequence[Symbol], constant: Any
     ) -> None:
         self.tape, self.index, self.op, self.args = tape, index, op, args
-        self.constant: Any = words[0] if op == "constant" else None
+        self.name, self.constant = str(index), constant
 
     __add__, __radd__ = _operator("add"), _operator("add", True)
     __sub__, __rsub__ = _operator("sub"), _operator("sub", True)

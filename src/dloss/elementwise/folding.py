@@ -47,7 +47,7 @@ class Folding(Tape):
 
     def copies(self, ops: Iterable[str]) -> dict[str, Any]:
         """A table that writes these operations here as they are."""
-        leaves = {"array": lambda i: self.write("array", [i]), "constant": self.lift}
+        leaves = {"array": partial(self.leaf, "array"), "constant": self.lift}
         return {op: partial(self.apply, op) for op in ops} | leaves
 
     def read(self, text: str) -> list[Symbol]:

@@ -83,7 +83,7 @@ class Recording(Tape):
     def array(self, value: Any) -> Any:
         """An absent one keeps its place."""
         self.operands.append(value)
-        return None if value is None else self.write("array", [len(self.operands) - 1])
+        return None if value is None else self.leaf("array", len(self.operands) - 1)
 
     def adopt(self, a: Any) -> Symbol:
         if self.is_fixed and isinstance(a, (int, float)) and not self.is_fixed(a):
@@ -95,7 +95,7 @@ class Recording(Tape):
         return a.symbol
 
     def step(self, op: str, args: list[Symbol]) -> Symbol:
-        if len(self.symbols) > MOST_STEPS:
+        if len(self.lines) > MOST_STEPS:
             raise BadValue(f"a pointwise loss may have up to {MOST_STEPS} steps; this has more")
         return super().step(op, args)
 
@@ -113,7 +113,9 @@ def trace(tape: Recording, function: Callable[..., Any], *args: Any, **kwargs: A
     loss, *kept = result if isinstance(result, tuple) and len(result) == 2 else (result,)
     if not isinstance(loss, (Symbol, Number, numbers.Real)):
         raise Unsupported(f"a pointwise function must return loss or (loss, kept), got {result!r}")
-    return Trace(tape.text([tape.lift(loss), *[tape.lift(a, True) for a in kept]]), bool(kept))
+    text = tape.text([tape.lift(loss), *[tape.lift(a, True) for a in kept]])
+    tape.lines.clear()  # They point back at the tape, which would keep its arrays alive.
+    return Trace(text, bool(kept))
 
 
 def of_arrays(function: Callable[..., Any], arrays: Sequence[Any], **constants: Any) -> str:

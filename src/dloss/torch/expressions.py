@@ -10,14 +10,15 @@ from torch.autograd import forward_ad
 from dloss.elementwise.arrays import DIFFERENTIABLE, compute
 from dloss.elementwise.derivatives import gradient
 from dloss.torch import namespace as xp
+from dloss.torch import private
 
 
 class DlossExpression(torch.autograd.Function):
     @staticmethod
     def forward(text: str, *arrays: Any) -> Tensor:
         value = compute(xp, text, arrays)
-        given = any(value is a for a in arrays)
-        return value.clone() if given or value._base is not None else value
+        is_view = 0 in value.stride() or any(value is a for a in arrays)
+        return value.clone() if is_view else value
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
@@ -38,7 +39,7 @@ class DlossExpression(torch.autograd.Function):
     def jvp(ctx: Any, *tangents: Any) -> Any:
         # PyTorch turns forward mode off here, so a forward derivative of this one would be 0.
         arrays = [a if a is None else forward_ad.unpack_dual(a).primal for a in ctx.saved_tensors]
-        with forward_ad._set_fwd_grad_enabled(True):
+        with private.forward_mode_enabled(True):
             terms = [
                 _times(ctx.text, arrays, i, t) for i, t in enumerate(tangents[1:]) if t is not None
             ]
@@ -73,6 +74,6 @@ def _run(text: str, arrays: Sequence[Any]) -> Tensor:
 # A stored graph keeps this operator, and so the derivatives. The compiler sees through it.
 _LIBRARY = torch.library.Library("dloss", "FRAGMENT")
 _LIBRARY.define("expression(str text, Tensor?[] arrays) -> Tensor")
-for _key in "CompositeImplicitAutograd", "FuncTorchDynamicLayerFrontMode":
+for _key in "CompositeImplicitAutograd", *private.BEFORE_TRANSFORMS:
     _LIBRARY.impl("expression", _run, _key)
 DIFFERENTIABLE[xp.__name__] = _apply

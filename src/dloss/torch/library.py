@@ -98,7 +98,7 @@ def define(op: Operator, autograd: Callable[[Call, str], list[torch.Tensor]]) ->
     numbers = ", str names, Tensor[] numbers"
     for name, more in (op.name, ""), (f"{op.name}.scheduled", numbers):
         add(name, arguments + more, run_forward, lambda *a: engines.empty_results(parse(a)[0]))
-        for key in "Autograd", "FuncTorchDynamicLayerFrontMode":
+        for key in "Autograd", *private.BEFORE_TRANSFORMS:
             _LIBRARY.impl(name, lambda *args: autograd(*parse(args)), key)
     onnx.register(op)
     if not op.linear:

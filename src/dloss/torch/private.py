@@ -146,6 +146,10 @@ _without_torch_func = _find("torch:_C._DisableFuncTorch")
 without_torch_function = _find("torch:_C.DisableTorchFunction")
 without_subclasses = _find("torch:_C.DisableTorchFunctionSubclass")
 below_autograd = _find("torch:_C._AutoDispatchBelowAutograd")
+forward_mode_enabled = _find("torch.autograd.forward_ad:_set_fwd_grad_enabled")
+# Only from this dispatch key can an operator's kernel call an autograd.Function under `torch.func`.
+_outermost = _find("torch:_C.DispatchKey.FuncTorchDynamicLayerFrontMode")
+BEFORE_TRANSFORMS = [_outermost.name] if _outermost else []
 
 
 @contextlib.contextmanager
