@@ -18,7 +18,7 @@ from dloss.cpu.math import any_lane, fma, where
 from dloss.cpu.reductions import finish
 from dloss.cpu.sums import Total, new_total, report
 from dloss.cpu.tracing import traced
-from dloss.cpu.values import F64, Value, branch, constant, intrinsic
+from dloss.cpu.values import F64, Value, branch, constant, emit, intrinsic
 from dloss.elementwise import derivatives, lowering
 from dloss.elementwise.expressions import Table, run
 from dloss.elementwise.formula import normalizes
@@ -86,17 +86,15 @@ class _Pass(Compiled):
 
 def _results(text: str, arrays: list[Any], work: Any, lanes: int) -> tuple[Value, ...]:
     """`arrays` holds a function that loads each. One that is not needed is never fetched."""
-    leaves: Table = {
-        "array": functools.cache(lambda i: arrays[i]()),
-        "constant": lambda number: constant(number, work),
-    }
     quick, careful = lowering.for_kernels(text, "float64" if work == F64 else "float32")
-    found = tuple(a.spread(lanes) for a in run(quick, {**_TABLE, **leaves}))
+    table = {**_TABLE, "array": lambda i: arrays[i](), "constant": lambda k: constant(k, work)}
+    found = tuple(a.spread(lanes) for a in run(quick, table))
     if quick == careful:
         return found
 
     def again() -> tuple[Value, ...]:  # Lane by lane, so that neighbours cannot change a result.
-        pairs = zip(found, run(careful, {**_TABLE, **leaves}), strict=True)
+        emit().fence("acquire", "singlethread")  # Else the usual path would save all its steps.
+        pairs = zip(found, run(careful, table), strict=True)
         return tuple(where(a != a, b, a) for a, b in pairs)
 
     failed = functools.reduce(operator.or_, [a != a for a in found])

@@ -84,11 +84,13 @@ class _Plain:
 
 
 class _Tail(NamedTuple):
-    """near + far·root². Factors are multiplied in before the root is, so a product of e^x
-    underflows only if its true value does."""
+    """near·a + far·b·root². Factors are multiplied in before the root is, so a product of e^x
+    underflows only if its true value does. Sums of tails share the work on `a`, `b` and the root."""
 
     near: Any  # None for 0
+    a: Symbol
     far: Symbol
+    b: Symbol
     root: Symbol
 
 
@@ -102,45 +104,75 @@ class _WithTails(_Plain):
         own["slope"] = table["slope"]
         return {op: functools.partial(of_wholes, f) for op, f in table.items()} | own
 
-    def whole(self, a: Any) -> Symbol:
-        if not isinstance(a, _Tail):
-            return a
-        tail = self.mul(self.mul(a.far, a.root), a.root)
-        return tail if a.near is None else tail + a.near
+    def whole(self, t: Any) -> Symbol:
+        if not isinstance(t, _Tail):
+            return t
+        tail = self.mul(self.mul(self.mul(t.far, t.b), t.root), t.root)
+        return tail if t.near is None else tail + self.mul(t.near, t.a)
 
-    def scale(self, a: Any, b: Any) -> Any:
-        a, b = (b, a) if isinstance(a, _Tail) else (a, b)
-        if a is b or not isinstance(b, _Tail):
-            return self.mul(self.whole(a), self.whole(b))
-        factor, (near, far, root) = self.whole(a), b
-        return _Tail(None if near is None else self.mul(factor, near), self.mul(factor, far), root)
+    def scale(self, factor: Any, t: Any) -> Any:
+        factor, t = (t, factor) if isinstance(factor, _Tail) else (factor, t)
+        if factor is t or not isinstance(t, _Tail):
+            return self.mul(self.whole(factor), self.whole(t))
+        factor = self.whole(factor)
+        if t.a is t.b and not _is_step(t.near):
+            return t._replace(a=self.mul(factor, t.a), b=self.mul(factor, t.b))
+        return t._replace(near=self._times(factor, t.near), far=self._times(factor, t.far))
 
-    def neg(self, a: Any) -> Any:
-        return self.scale(a, self.tape.lift(-1))
+    def _times(self, factor: Symbol, part: Any) -> Any:
+        """A step drops the factor's NaN on one side, where the tail's other part has it."""
+        if not _is_step(part):
+            return None if part is None else self.mul(factor, part)
+        low, *sides = part.args
+        return self.xp.where(low, *[k if k.constant == 0 else self.mul(factor, k) for k in sides])
 
-    def sub(self, a: Any, b: Any) -> Any:
-        return self.add(a, self.neg(b))
+    def neg(self, t: Any) -> Any:
+        return self.scale(self.tape.lift(-1), t)
 
-    def add(self, a: Any, b: Any) -> Any:
-        if not (isinstance(a, _Tail) and isinstance(b, _Tail) and a.root is b.root):
-            return self.whole(a) + self.whole(b)
-        near = b.near if a.near is None else a.near if b.near is None else a.near + b.near
-        return _Tail(near, a.far + b.far, a.root)
+    def sub(self, s: Any, t: Any) -> Any:
+        return self.add(s, self.neg(t))
+
+    def add(self, s: Any, t: Any) -> Any:
+        if not (isinstance(s, _Tail) and isinstance(t, _Tail) and s.root is t.root):
+            return self.whole(s) + self.whole(t)
+        if s.a is not t.a or s.b is not t.b:
+            one = self.tape.lift(1)
+            s, t = (
+                _Tail(self._times(u.a, u.near), one, self._times(u.b, u.far), one, u.root)
+                for u in (s, t)
+            )
+        return s._replace(near=self._plus(s.near, t.near), far=self._plus(s.far, t.far))
+
+    def _plus(self, p: Any, q: Any) -> Any:
+        if _is_step(p) and _is_step(q) and p.args[0] is q.args[0]:
+            return self.xp.where(p.args[0], p.args[1] + q.args[1], p.args[2] + q.args[2])
+        return q if p is None else p if q is None else p + q
 
     def exp(self, x: Symbol) -> _Tail:
         if not (x.op == "neg" and x.args[0].op == "abs"):
             x = self.xp.minimum(x, 2 * self.info.maxexp * math.log(2))
-        return _Tail(None, self.tape.lift(1), self.tape.apply("root_exp", x))
+        one = self.tape.lift(1)
+        return _Tail(None, one, one, one, self.tape.apply("root_exp", x))
 
     def softplus(self, x: Symbol) -> _Tail:
         e = self.exp(-abs(x))
-        return _Tail(self.xp.maximum(x, 0), self.tape.apply("log1p_ratio", self.whole(e)), e.root)
+        ratio = self.tape.apply("log1p_ratio", self.whole(e))
+        return e._replace(near=self.xp.where(_is_low(x), 0, 1), a=abs(x), b=ratio)
 
     def sigmoid(self, x: Symbol) -> _Tail:
-        e = self.exp(-abs(x))
+        e, low = self.exp(-abs(x)), _is_low(x)
         share = self.tape.apply("reciprocal", 1 + self.whole(e))
-        low = ~(x.args[0] < 0) if x.op == "neg" else x < 0  # Then s(x) and s(−x) share their steps.
-        return _Tail(self.xp.where(low, 0, share), self.xp.where(low, share, 0), e.root)
+        return _Tail(self.xp.where(low, 0, 1), share, self.xp.where(low, 1, 0), share, e.root)
+
+
+def _is_low(x: Symbol) -> Symbol:
+    """x < 0, or either at 0, so that a function of x and one of −x share the comparison."""
+    return ~(x.args[0] < 0) if x.op == "neg" else x < 0
+
+
+def _is_step(part: Any) -> bool:
+    """Whether it is 0 on one side of a condition."""
+    return part is not None and part.op == "where" and any(k.constant == 0 for k in part.args[1:])
 
 
 def _lowered(text: str, rules: _Plain) -> str:
