@@ -13,6 +13,7 @@ settings.load_profile("seeded")
 EXHAUSTIVE = [
     "cpu/test_code.py::*",
     "cpu/test_stages.py::test_staged_rows*",
+    "elementwise/test_accuracy.py::test_more_random*",
     "gpu/test_benchmark.py::test_every_case*",
     "gpu/test_compile.py::*sm_80*",
     "gpu/test_emulated.py::*",

@@ -19,12 +19,16 @@ def _holds(arguments: Sequence[Any], framework: str, kind: str) -> bool:
     return module is not None and any(isinstance(a, getattr(module, kind)) for a in arguments)
 
 
-def _run(loss: Loss) -> Any:
-    arguments = [*loss.arrays, *loss.keywords.values()]
-    if _holds(arguments, "torch", "Tensor"):
+def _run(public: Any, describe: Callable[..., Loss], arrays: Any, keywords: Any) -> Any:
+    arguments = [*arrays, *keywords.values()]
+    if _holds(arguments, "torch", "Tensor") or _holds(arguments, "torch.fx", "Proxy"):
+        from dloss.torch import overrides
         from dloss.torch import pointwise as of_torch
 
-        return of_torch.run_pointwise(loss)
+        if overrides.overridden(*arguments):
+            return overrides.hand_over(public, arrays, keywords)
+        return of_torch.run_pointwise(describe(*arrays, **keywords))
+    loss = describe(*arrays, **keywords)
     if _holds(arguments, "jax", "Array"):
         from dloss.jax import pointwise as of_jax
 
@@ -68,7 +72,7 @@ def pointwise(function: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(function)
     def loss(*arrays: Any, **keywords: Any) -> Any:
-        return _run(describe(*arrays, **keywords))
+        return _run(loss, describe, arrays, keywords)
 
     loss.__signature__ = _signature(own, added)  # type: ignore[attr-defined]
     bridge.BINDERS[loss] = lambda *args, **kwargs: of_numpy.bind(describe(*args, **kwargs))

@@ -96,6 +96,15 @@ def test_an_exported_program_keeps_the_derivatives(backend):
     close(func.grad(model)(x.detach()), DERIVATIVES[0])
 
 
+def test_tracers_that_keep_the_call_whole():
+    traced = torch.fx.symbolic_trace(lambda x: awkward(2 * x, reduction="none"))
+    close(traced(torch.tensor(POINTS) / 2), [math.log(2)] * 2)
+    paddle = pytest.importorskip("paddle")
+    x = paddle.to_tensor(POINTS, stop_gradient=False)
+    paddle.jit.to_static(lambda x: awkward(x + 0, reduction="sum"))(x).backward()
+    close(x.grad.numpy(), DERIVATIVES[0])
+
+
 def test_compiled_transforms():
     slopes = torch.compile(func.vmap(func.grad(awkward)), fullgraph=True, backend="aot_eager")
     close(slopes(torch.tensor(POINTS)), DERIVATIVES[0])

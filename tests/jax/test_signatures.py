@@ -177,3 +177,14 @@ def test_bad_calls_raise(call, error, words):
 
 def test_the_example_learns_digits():
     assert jax_digits.train(epochs=8) > 0.9
+
+
+@pytest.mark.parametrize("numbers", [{}, {"alpha": 0.3, "gamma": 0.5}])
+def test_focal_loss_is_that_of_optax(numbers):
+    x, y = jnp.linspace(-3, 3, 6).reshape(2, 3), jnp.array([0, 0.25, 1])
+    ours, theirs = (
+        jax.vjp(lambda x, module=module: module.sigmoid_focal_loss(x, y, **numbers), x)
+        for module in (J, optax)
+    )
+    np.testing.assert_allclose(ours[0], theirs[0], rtol=1e-5)
+    np.testing.assert_allclose(ours[1](x + 5), theirs[1](x + 5), rtol=1e-4)

@@ -18,6 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import dloss
 import dloss.torch as L
 from tests.lm import calls
+from tests.losses import robust
 from tests.torch.test_operands import LOSSES
 
 F32 = torch.float32
@@ -172,6 +173,8 @@ OF_ONE_ARRAY = {
     ),
     "masked": lambda x: L.distillation_loss(x, MARKS.double(), mask=MASK),
     "broadcast": lambda x: L.kl_div(x, MARKS.abs().expand(2, 5, 5), reduction="batchmean"),
+    "focal": lambda x: L.sigmoid_focal_loss(x, (MARKS > 0).double(), reduction="mean"),
+    "pointwise": lambda x: robust(x, MARKS.double(), delta=2.0),
     "seeded": partial(L.dropout, seed=1),
 }  # fmt: skip
 

@@ -284,3 +284,15 @@ X, LABEL = paddle.zeros([2, 3]), paddle.to_tensor([0, 1])
 def test_bad_calls_raise(call, error, words):
     with pytest.raises(error, match=words):
         call()
+
+
+@pytest.mark.parametrize("reduction", ["sum", "mean", "none"])
+def test_focal_loss_is_that_of_paddle(reduction):
+    x = paddle.to_tensor([[-2.0, 0.5, 3.0]], stop_gradient=False)
+    y, count = paddle.to_tensor([[1.0, 0.0, 1.0]]), paddle.to_tensor([7.0])
+    ours, theirs = (
+        module.sigmoid_focal_loss(x, y, count, 0.4, 1.5, reduction)
+        for module in (dloss.paddle, paddle.nn.functional)
+    )
+    np.testing.assert_allclose(ours, theirs, rtol=1e-4, strict=True)
+    np.testing.assert_allclose(*(paddle.grad(a, x)[0] for a in (ours, theirs)), rtol=1e-4)

@@ -85,7 +85,7 @@ class _Plain:
 
 class _Tail(NamedTuple):
     """near·a + far·b·root². Factors are multiplied in before the root is, so a product of e^x
-    underflows only if its true value does. Sums of tails share the work on `a`, `b` and the root."""
+    underflows only if its true value does. A sum of tails multiplies by the rest just once."""
 
     near: Any  # None for 0
     a: Symbol

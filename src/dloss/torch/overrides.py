@@ -1,7 +1,7 @@
 """Let `torch.fx` and tensor subclasses see a call whole, as they see PyTorch's own."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.fx import Proxy
 from torch.overrides import handle_torch_function, has_torch_function
 
+from dloss.core.errors import BadType
 from dloss.torch import private
 
 _SILENT = None, nn.Parameter.__torch_function__
@@ -33,11 +34,16 @@ def dispatch(function: Callable[..., Any], given: dict[str, Any]) -> Any:
             args.append(given[name])
         elif given[name] is not parameter.default:
             kwargs[name] = given[name]
+    return hand_over(function, args, kwargs)
+
+
+def hand_over(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     listeners = [a for a in (*args, *kwargs.values()) if _listens(a)]
     if any(isinstance(a, torch.masked.MaskedTensor) for a in listeners):
         # It has too few operations for the formulas.
-        function = getattr(function, "__prepare_scriptable__", lambda: function)()
-        return function(*args, **kwargs)
+        if not hasattr(function, "__prepare_scriptable__"):
+            raise BadType(f"{function.__name__} takes no MaskedTensor")
+        return function.__prepare_scriptable__()(*args, **kwargs)
     return handle_torch_function(function, listeners, *args, **kwargs)
 
 
