@@ -14,6 +14,7 @@ from dloss.numpy.functional import (
     nll_loss,
     sigmoid_focal_loss,
 )
+from dloss.numpy.linear import linear_cross_entropy, linear_distillation_loss, linear_log_probs
 from dloss.ops.hsigmoid.tree import Tree
 
 __all__ = [
@@ -26,6 +27,9 @@ __all__ = [
     "dropout",
     "hsigmoid_loss",
     "kl_div",
+    "linear_cross_entropy",
+    "linear_distillation_loss",
+    "linear_log_probs",
     "nll_loss",
     "pointwise",
     "sigmoid_focal_loss",

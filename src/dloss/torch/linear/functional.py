@@ -6,19 +6,18 @@ import torch
 from torch import Tensor
 from torch.fx import Proxy
 
+from dloss.core.operator import Call
 from dloss.heads import cross_entropy as _cross_entropy
 from dloss.heads import distillation as linear_distillation
 from dloss.heads import log_probs as _log_probs
 from dloss.torch import sharded
-from dloss.torch.bridge import run
-from dloss.torch.linear import calls, objectives
-from dloss.torch.linear.driver import driven
+from dloss.torch.linear import calls
 from dloss.torch.overrides import dispatch, overridden
 from dloss.torch.schedules import number
 
-_CROSS_ENTROPY = driven(_cross_entropy.OP, objectives.CrossEntropy.of)
-_LOG_PROBS = driven(_log_probs.OP, objectives.LogProbs)
-_DISTILLATION = driven(linear_distillation.OP, objectives.Distillation)
+_CROSS_ENTROPY = calls.defined(_cross_entropy.OP)
+_LOG_PROBS = calls.defined(_log_probs.OP)
+_DISTILLATION = calls.defined(linear_distillation.OP)
 
 
 class LogProbs(NamedTuple):
@@ -28,6 +27,10 @@ class LogProbs(NamedTuple):
     entropy: Tensor
     logsumexp: Tensor
     argmax: Tensor
+
+
+def _run(call: Call) -> Tensor:
+    return sharded.run(call, calls.run) if sharded.any_distributed(call.arrays) else calls.run(call)
 
 
 def linear_cross_entropy(
@@ -59,10 +62,7 @@ def linear_cross_entropy(
         input, linear_weight, target, linear_bias, weight, reduction, ignore_index,
         number(label_smoothing), number(logit_scale), number(softcap), number(z_loss),
     )  # fmt: skip
-    call = calls.prepare(_CROSS_ENTROPY, call, options, dtype)
-    if sharded.any_distributed(call.arrays):
-        return sharded.run(call, calls.cross_entropy)
-    return calls.cross_entropy(call)
+    return _run(calls.prepare(_CROSS_ENTROPY, call, options, dtype))
 
 
 def linear_log_probs(
@@ -87,7 +87,7 @@ def linear_log_probs(
         input, linear_weight, target, linear_bias, ignore_index,
         number(logit_scale), number(softcap),
     )  # fmt: skip
-    value = run(calls.with_ahead(calls.prepare(_LOG_PROBS, call, options, None), early=False))
+    value = _run(calls.prepare(_LOG_PROBS, call, options, None))
     log_prob, entropy, logsumexp = (value[..., i].clone() for i in range(3))
     return LogProbs(log_prob, entropy, logsumexp, value[..., 3].long() - 1)
 
@@ -118,4 +118,4 @@ def linear_distillation_loss(
         (teacher_input, teacher_weight, teacher_bias),
         mask, divergence, number(temperature), reduction,
     )  # fmt: skip
-    return run(calls.with_ahead(calls.prepare(_DISTILLATION, call, options, dtype)))
+    return _run(calls.prepare(_DISTILLATION, call, options, dtype))
