@@ -30,6 +30,11 @@ def test_half_precision(name, dtype):
     calls.check(name, dtype, device=DEVICE)
 
 
+@calls.each_other_form
+def test_the_other_forms(form):
+    calls.check_other_form(form, F32, DEVICE)
+
+
 @calls.each_with_few_tokens
 @pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
 def test_logits_that_wait_for_backward(function, dtype):

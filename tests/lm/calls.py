@@ -189,6 +189,44 @@ def check_few_tokens(function, dtype, wrap=lambda call: call, device="cpu"):
     assert_close(results(wrap(call), L, arrays), expected(call, arrays), dtype)
 
 
+def other_form(soft, places, reduction):
+    """Probabilities or several rows for each token, with class weights that have a gradient."""
+    t = randn(3, 11, 37, *places)
+    labels = torch.where(t[:, 0] > 0.7, -100, t.argmax(1))
+
+    def call(m, x, w, b, weight, t=labels):
+        options = dict(weight=weight, reduction=reduction, label_smoothing=0.1)
+        if m is REFERENCE:
+            z = F.linear(x, w.flatten(0, -2), b.flatten()).view(11, *b.shape)
+            if not soft:  # PyTorch has no gradient for the weights of labels.
+                kept = (t >= 0).double()
+                t = F.one_hot(t.clamp(min=0), 37).movedim(-1, 1).double()
+                count = ((t.movedim(1, -1) @ weight) * kept).sum()
+            else:
+                kept, count = 1, z[:, 0].numel()
+            u = (0.9 * t + 0.1 / 37) * (3 * (z / 3).tanh()).log_softmax(1)
+            losses = -(u.movedim(1, -1) @ weight) * kept
+            return losses if reduction == "none" else losses.sum() / count
+        t = t.to(x.device)
+        return m.linear_cross_entropy(
+            x, w, t, linear_bias=b, softcap=3.0, options=CHUNKS, **options
+        )
+
+    arrays = randn(0, 11, 4), randn(1, 37, *places, 4), randn(2, 37, *places), randn(4, 37).abs()
+    return call, [*arrays, t.softmax(1)][: 4 + soft]
+
+
+each_other_form = pytest.mark.parametrize(
+    "form", [(True, (), "mean"), (False, (), "mean"), (True, (2,), "none"), (False, (2, 3), "mean")]
+)
+
+
+def check_other_form(form, dtype, device="cpu", wrap=lambda call: call):
+    call, arrays = other_form(*form)
+    arrays = [a.to(device, dtype) for a in arrays]
+    assert_close(results(wrap(call), L, arrays), expected(call, arrays), dtype)
+
+
 def check(name, dtype, wanted=None, wrap=lambda call: call, device="cpu"):
     call, make = CALLS[name]
     arrays = [a.to(device) for a in make(dtype)]

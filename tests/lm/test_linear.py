@@ -250,6 +250,12 @@ def test_class_weights_and_probabilities_have_gradients(backend, soft):
     assert torch.autograd.gradcheck(loss, (x, w, b, weight, t), atol=1e-8, rtol=1e-6)
 
 
+@calls.each_other_form
+@pytest.mark.parametrize("dtype", [F32, torch.float16], ids=str)
+def test_the_other_forms_in_chunks(backend, form, dtype):
+    calls.check_other_form(form, dtype)
+
+
 X, W, B = head(F32)
 
 

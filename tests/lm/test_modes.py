@@ -25,6 +25,27 @@ def test_one_graph(name):
     calls.check(name, F32, wrap=compiling(backend="aot_eager"))
 
 
+@calls.each_other_form
+def test_one_graph_for_the_other_forms(form):
+    calls.check_other_form(form, F32, wrap=compiling(backend="aot_eager"))
+
+
+@calls.each_other_form
+def test_the_other_forms_in_onnx(form):
+    runtime = pytest.importorskip("onnxruntime")
+    call, arrays = calls.other_form(*form)
+
+    class Loss(torch.nn.Module):
+        def forward(self, *arrays):
+            return call(L, *arrays)
+
+    given = tuple(a.float() for a in arrays)
+    model = torch.onnx.export(Loss().eval(), given, dynamo=True, verbose=False).model_proto
+    feeds = {i.name: a.numpy() for i, a in zip(model.graph.input, given, strict=True)}
+    (got,) = runtime.InferenceSession(model.SerializeToString()).run(None, feeds)
+    calls.assert_close([torch.tensor(got)], [call(calls.REFERENCE, *arrays)], F32)
+
+
 def test_one_graph_for_features_alone():
     calls.check("each_token", F32, [0], compiling(backend="aot_eager"))
 
