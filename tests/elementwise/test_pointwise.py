@@ -51,6 +51,7 @@ KINKS = {
     "kinks in kinks": (lambda xp, x, y: xp.maximum(x, 0) - xp.maximum(abs(x) - x, 0) / 2, 1),
     "a cusp": (lambda xp, x, y: xp.sqrt(abs(x)), 0),
     "0 × inf": (lambda xp, x, y: xp.sqrt(x * x) + y * x, 0.25),
+    "by a negation": (lambda xp, x, y: xp.with_slope(y + -x, -x, 3), -3),
     "by hand": (lambda xp, x, y: xp.with_slope(xp.floor(2 * x) + 5 * x, 2 * x, y), 5.5),
 }
 
@@ -138,6 +139,7 @@ WRONG = {
     "not elementwise": lambda xp, x: x[0],
     "no other library's": lambda xp, x: torch.exp(x),
     "as an argument": lambda xp, x: x * Y,
+    "from `by`": lambda xp, x: xp.with_slope(x - 1, 1 - x, 2),
     "xp.log": lambda xp, x, *, k=2.0: x * math.log(k),
 }
 

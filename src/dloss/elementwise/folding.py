@@ -51,4 +51,10 @@ class Folding(Tape):
         return {op: partial(self.apply, op) for op in ops} | leaves
 
     def read(self, text: str) -> list[Symbol]:
-        return run(text, self.copies(step[0] for step in steps(text) if step))
+        """Without folding, which could lead a value around the step that it has a slope by."""
+
+        def copy(op: str, *args: Symbol) -> Symbol:
+            return Tape.step(self, op, list(args))
+
+        table = {step[0]: partial(copy, step[0]) for step in steps(text) if step}
+        return run(text, table | self.copies(()))

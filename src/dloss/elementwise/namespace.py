@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from dloss.elementwise.expressions import Symbol, Tape
+from dloss.elementwise.expressions import Symbol, Tape, Unsupported
 
 
 def _primitive(op: str) -> Callable[..., Symbol]:
@@ -19,6 +19,14 @@ def _binary(op: str, reflected: bool = False) -> Callable[..., Symbol]:
         return self._tape.apply(op, b, a) if reflected else self._tape.apply(op, a, b)
 
     return binary
+
+
+def _leads_to(source: Symbol, result: Symbol) -> bool:
+    reached = [source.index]
+    for step in list(source.tape.lines.values())[source.index + 1 : result.index + 1]:
+        if any(a.index in reached for a in step.args):
+            reached.append(step.index)
+    return result.index in reached
 
 
 class Namespace:
@@ -43,7 +51,10 @@ class Namespace:
 
     def with_slope(self, value: Any, by: Any, slope: Any, /) -> Symbol:
         """`value`, with `slope` as its derivative by `by`. The other derivatives are derived."""
-        return self._tape.apply("slope", value, by, slope)
+        result = self._tape.apply("slope", value, by, slope)
+        if result.args[1].args and not _leads_to(result.args[1], result.args[0]):
+            raise Unsupported("In with_slope(value, by, slope), compute `value` from `by`.")
+        return result
 
     def where(self, condition: Any, a: Any, b: Any, /) -> Symbol:
         if isinstance(condition, bool):
