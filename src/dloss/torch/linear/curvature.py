@@ -13,7 +13,7 @@ from dloss.core.primitives import Namespace, unreduce
 from dloss.heads import chunks
 from dloss.torch import routes
 
-_ARRAYS = 32  # about how many of the logits' size autograd keeps of each head's formula
+_ARRAYS = 12  # of the logits' size, that differentiating a head's backward pass holds at once
 
 
 def _size(arrays: Arrays, options: Any) -> int:
