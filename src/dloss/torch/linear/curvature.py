@@ -14,12 +14,16 @@ from dloss.heads import chunks
 from dloss.torch import routes
 
 _ARRAYS = 12  # of the logits' size, that differentiating a head's backward pass holds at once
+# glibc gives arrays of this many bytes back to the system. Smaller ones stay in its heap, which the
+# graph's own small blocks keep from being reused.
+_MAPPED = 32 << 20
 
 
 def _size(arrays: Arrays, options: Any) -> int:
     heads = chunks.heads_of(arrays, options)
-    logits = _ARRAYS * sum(head.width * chunks.BYTES[head.work] for head in heads)
-    return options.chunk or chunks.most_tokens(logits, arrays[0].shape[-1], arrays[0].is_cpu)
+    row = heads[0].width * chunks.BYTES[heads[0].work]
+    most = chunks.most_tokens(_ARRAYS * len(heads) * row, arrays[0].shape[-1], arrays[0].is_cpu)
+    return options.chunk or max(most, _MAPPED // max(1, row) + 1)
 
 
 class Chunked(Operator):
