@@ -3,37 +3,15 @@
 An engine is "cpu", "triton" or "formula". Nothing here records a graph for autodiff.
 """
 
+import math
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
 from typing import Any
 
-import numpy as np
-
+from dloss.core.blocks import Blocks
 from dloss.core.checks import FLOATS, dtype_of
-from dloss.core.operator import Arrays, Call, Operator, Result, SparseRows
-from dloss.core.primitives import Array, Namespace
-from dloss.cpu.host import Host
-
-
-class Framework(Host):
-    """What a pass needs of the arrays' owner. This one is NumPy, and the others subclass it."""
-
-    xp: Namespace = np
-
-    def new_results(self, results: Sequence[Result], beside: Array) -> list[Array]:
-        """Arrays to fill, on the device of `beside`."""
-        return [self.empty(*result) for result in results]
-
-    def empty_like(self, like: Array) -> Array:
-        return self.empty(like.shape, like.dtype, like)
-
-    def can_read(self, array: Array) -> bool:
-        """Whether Python can look at its elements without waiting for a device."""
-        return True
-
-    def for_formula(self) -> AbstractContextManager:
-        """Under which `xp` does just what it is told, and warns of no infinity."""
-        return np.errstate(all="ignore")
+from dloss.core.framework import Framework
+from dloss.core.operator import Arrays, Call, Operator, SparseRows, replaced
+from dloss.core.primitives import Array
 
 
 def choose(op: Operator, backend: str, best: str) -> str:
@@ -45,15 +23,59 @@ def choose(op: Operator, backend: str, best: str) -> str:
     return backend
 
 
-def evaluate(framework: Framework, call: Call) -> Array:
-    """The formula's value. Where a bad index cannot raise, it gives NaN."""
+def _check_indices(framework: Framework, call: Call) -> None:
+    """Where a bad index cannot raise, the formula gives NaN."""
     op, arrays, options = call
     if op.check_indices:
         indices = [a for a in arrays if a is not None and dtype_of(a) not in FLOATS]
         if all(framework.can_read(a) for a in indices):
             op.check_indices(framework.xp, *arrays, options)
+
+
+def evaluate(framework: Framework, call: Call) -> Array:
+    """The formula's value, all at once and in operations that autodiff can follow."""
+    _check_indices(framework, call)
     with framework.for_formula():
-        return op.evaluate(framework.xp, arrays, options)
+        return call.op.evaluate(framework.xp, call.arrays, call.options)
+
+
+def _pieces(framework: Framework, call: Call) -> str | None:
+    """Whether the formula runs "lean" or in plain "blocks", and not all at once."""
+    op, arrays, options = call
+    if any(a is not None and 0 in a.shape for a in arrays):
+        return None
+    if framework.runs_lean and op.lean and not any(hasattr(each, "dtype") for each in options):
+        return "lean"
+    least = framework.block_sizes(arrays[0])[0]
+    small = math.prod(op.results(arrays, replaced(options, reduction="none"))[0].shape) <= least
+    small = small and math.prod(arrays[0].shape) <= least
+    return None if small or not hasattr(op.formula, "split") else "blocks"
+
+
+def _formula_forward(framework: Framework, call: Call, into: Array) -> list[Any]:
+    if pieces := _pieces(framework, call):
+        _check_indices(framework, call)
+        with framework.for_formula():
+            if pieces == "lean":
+                return call.op.lean.forward(framework, call, into)
+            return Blocks(framework, call).forward()
+    value = evaluate(framework, call)
+    if into is None:
+        return [framework.owned(value)]
+    into[...] = value
+    return [into]
+
+
+def _formula_backward(
+    framework: Framework, call: Call, saved: Arrays | None, g: Array, wanted: Sequence[bool]
+) -> list[Any]:
+    pieces = None if saved is None else _pieces(framework, call)
+    with framework.for_formula():
+        if pieces == "lean":
+            return call.op.lean.backward(framework, call, saved, g, wanted)
+        if pieces == "blocks":
+            return Blocks(framework, call).backward((), g, wanted)
+        return call.op.differentiate(framework.xp, g, call.arrays, call.options, wanted)
 
 
 def forward(
@@ -65,10 +87,7 @@ def forward(
     """
     op, arrays, options = call
     if engine == "formula":
-        value = evaluate(framework, call)
-        if into is not None:
-            into[...] = value
-        return [value if into is None else into]
+        return _formula_forward(framework, call, into)
     if op.driver:
         return op.driver.forward(framework, call, engine, tensors)
     results = [into]
@@ -82,13 +101,15 @@ def forward(
 
 
 def backward(
-    framework: Framework, call: Call, engine: str, saved: Arrays, g: Array, wanted: Sequence[bool]
+    framework: Framework, call: Call, engine: str, saved: Any, g: Array, wanted: Sequence[bool]
 ) -> list[Any]:
-    """Each array's gradient, or None if it is not `wanted`."""
+    """Each array's gradient, or None if it is not `wanted`.
+
+    With None for what was `saved`, the formula runs all at once, as autodiff can follow it.
+    """
     op, arrays, options = call
     if engine == "formula":
-        with framework.for_formula():
-            return op.differentiate(framework.xp, g, arrays, options, wanted)
+        return _formula_backward(framework, call, saved, g, wanted)
     if op.driver:
         return op.driver.backward(framework, call, engine, saved, g, wanted)
     gradients: list[Any] = [None] * len(arrays)

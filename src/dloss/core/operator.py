@@ -2,7 +2,7 @@
 
 import functools
 import importlib.util
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -21,6 +21,18 @@ class Result(NamedTuple):
     shape: tuple[int, ...]
     dtype: str
     like: Array | None = None  # an input of the same shape, whose layout it follows
+
+
+class Split(NamedTuple):
+    """How a loss falls into independent rows, for a formula to run on some at a time.
+
+    The arrays' other axes broadcast to the shape of the unreduced loss.
+    """
+
+    whole: Mapping[int, Collection[int]] = {}  # by an array's position, the axes within one row
+    # A mean's divisor, if not the number of rows: a number, or (xp, *arrays, options) for a block.
+    count: int | Callable[..., Array] | None = None
+    counted: Collection[int] = ()  # the positions of arrays that the divisor is a function of
 
 
 @dataclass
@@ -43,6 +55,9 @@ class Operator:
 
     formula.forward(xp, *arrays, options) gives the value, and must be right under autodiff.
     formula.backward(xp, g, *arrays, options) gives a function for each array's gradient.
+    formula.split(arrays, options), if there is one, gives a `Split`.
+    lean.forward(framework, call, into) and lean.backward(framework, call, saved, g, wanted), if
+    there is a `lean.py`, are the formula's passes with less work for PyTorch's eager operations.
     cpu.forward(host, arrays, results, options) fills `results`. An operator with indices returns
     the `host.number` that is nonzero if one may be bad.
     cpu.backward(host, g, arrays, saved, gradients, options) fills the gradients that are not None.
@@ -75,19 +90,28 @@ class Operator:
     def gpu(self) -> ModuleType:
         return importlib.import_module(f"{self.package}.gpu")
 
+    @functools.cached_property
+    def lean(self) -> Any:
+        name = f"{self.package}.lean"
+        return (
+            None
+            if self.driver or not importlib.util.find_spec(name)
+            else importlib.import_module(name)
+        )
+
     def is_sparse(self, index: int, options: Any) -> bool:
         return bool(self.sparse) and self.arrays[index] in self.sparse and options.sparse
 
     def evaluate(self, xp: Namespace, arrays: Arrays, options: Any) -> Array:
         """The formula's value, computed in float32 or wider and rounded once."""
-        value = self.formula.forward(xp, *_widened(xp, arrays), options)
+        value = self.formula.forward(xp, *widened(xp, arrays), options)
         return cast(xp, value, getattr(xp, options.dtype, arrays[0].dtype))
 
     def differentiate(
         self, xp: Namespace, g: Array, arrays: Arrays, options: Any, wanted: Sequence[bool]
     ) -> list[Any]:
         """The formula's gradients, each with its input's shape and dtype, or None."""
-        makers = self.formula.backward(xp, *_widened(xp, (g, *arrays)), options)
+        makers = self.formula.backward(xp, *widened(xp, (g, *arrays)), options)
         gradients: list[Any] = [None] * len(arrays)
         for i, array in enumerate(arrays):
             if wanted[i]:
@@ -113,7 +137,8 @@ def replaced(options: Any, **changes: Any) -> Any:
     return type(options)(*[changes.get(name, value) for name, value in fields])
 
 
-def _widened(xp: Namespace, arrays: Arrays) -> list[Array | None]:
+def widened(xp: Namespace, arrays: Arrays) -> list[Array | None]:
+    """As a formula takes them: floats in the dtype to work in, and booleans as 0 or 1."""
     work = getattr(xp, work_dtype(*arrays))
     arrays = [as_flags(xp, a) if a is not None and dtype_of(a) == "bool" else a for a in arrays]
     return [cast(xp, a, work) if a is not None and dtype_of(a) in FLOATS else a for a in arrays]

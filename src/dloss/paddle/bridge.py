@@ -13,7 +13,7 @@ import paddle
 from paddle.jit.marker import force_dynamic
 from paddle.jit.sot import psdb
 
-from dloss.core import engines
+from dloss.core import engines, framework
 from dloss.core.backends import choice
 from dloss.core.checks import FLOATS
 from dloss.core.operator import Arrays, Call, Result
@@ -27,7 +27,7 @@ P = ParamSpec("P")
 _CPU = paddle.CPUPlace()
 
 
-class _Paddle(engines.Framework):
+class _Paddle(framework.Framework):
     xp = xp
     team = openmp_team(paddle.base.libpaddle.__file__)
 
@@ -37,14 +37,21 @@ class _Paddle(engines.Framework):
         return max(1, int(count)) if count.isdecimal() else 1
 
     def empty(self, shape: Sequence[int], dtype: str, like: Any = None) -> Array:
-        array = Array(paddle._C_ops.empty(list(shape), getattr(paddle, dtype), _CPU))
-        if (size := _bytes(array)) >= HUGE:
-            ask_for_huge_pages(array.data_ptr(), size)
-        return array
+        return _empty(shape, dtype, _CPU)
 
     def new_results(self, results: Sequence[Result], beside: Array) -> list[Any]:
         """Only kernels read what is saved, and NumPy's arrays cost less."""
-        return [self.empty(*results[0]), *(np.empty(r.shape, r.dtype) for r in results[1:])]
+        value = _empty(*results[0][:2], beside.device)
+        return [value, *(np.empty(r.shape, r.dtype) for r in results[1:])]
+
+    def empty_like(self, like: Array) -> Array:
+        return _empty(like.shape, like.dtype, like.device)
+
+    def put(self, array: Array, index: Any, values: Array) -> None:
+        array.tensor[index] = xp.astype(values, array.dtype).tensor
+
+    def block_sizes(self, beside: Array) -> tuple[int, int]:
+        return framework.CPU_BLOCKS if beside.device.is_cpu_place() else framework.DEVICE_BLOCKS
 
     def can_read(self, array: Array) -> bool:
         return array.device.is_cpu_place()
@@ -56,6 +63,13 @@ class _Paddle(engines.Framework):
         exact = Array(graph.sharing(np.array(values, np.float64, order="C")))
         source = xp.astype(exact, array.dtype)
         ctypes.memmove(array.data_ptr(), source.data_ptr(), _bytes(array))
+
+
+def _empty(shape: Sequence[int], dtype: str, place: Any) -> Array:
+    array = Array(paddle._C_ops.empty(list(shape), getattr(paddle, dtype), place))
+    if (size := _bytes(array)) >= HUGE and place.is_cpu_place():
+        ask_for_huge_pages(array.data_ptr(), size)
+    return array
 
 
 def _bytes(array: Array) -> int:
@@ -99,8 +113,9 @@ def _run(call: Call, engine: str) -> Array:
         g = Array(upstream)
         if op.linear:
             return [_run(Call(op, (g, *arrays[1:]), options), engine).tensor]
-        chosen = "formula" if paddle.is_grad_enabled() else engine  # A kernel has no derivative.
-        gradients = engines.backward(_PADDLE, Call(op, arrays, options), chosen, saved, g, wanted)
+        # Neither a kernel nor a block has a derivative.
+        how = ("formula", None) if paddle.is_grad_enabled() else (engine, saved)
+        gradients = engines.backward(_PADDLE, Call(op, arrays, options), *how, g, wanted)
         return [gradient.tensor for gradient in gradients if gradient is not None]
 
     return Array(graph.attach(value.tensor, inputs, pullback))

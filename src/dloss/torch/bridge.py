@@ -50,8 +50,8 @@ def _gradients(
     if route == routes.TRACED and saved and not isinstance(saved[0], torch.Tensor):
         call, saved = _without_ahead(call), ()  # A graph holds only tensors.
     if torch.is_grad_enabled() or route == routes.AUTODIFF or saved is None:
-        engine = "formula"  # This pass is itself being differentiated, transformed or traced.
-    elif route == routes.TRACED and engine != "formula":
+        engine, saved = "formula", None  # This pass is being differentiated, transformed or traced.
+    elif route == routes.TRACED:
         return library.backward(call, backend, saved, g, wanted)
     call = call if engine == "formula" else schedules.settled(call)
     return engines.backward(call, engine, saved, g, wanted)

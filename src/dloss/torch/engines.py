@@ -21,9 +21,7 @@ def empty_results(call: Call) -> list[torch.Tensor]:
 
 
 def forward(call: Call, engine: str, inplace: bool = False, tensors: bool = False) -> list[Any]:
-    results = engines.forward(HOST, call, engine, call.arrays[0] if inplace else None, tensors)
-    # The formula may give a view, which callers could not change in place.
-    return [results[0].clone()] if engine == "formula" and not inplace else results
+    return engines.forward(HOST, call, engine, call.arrays[0] if inplace else None, tensors)
 
 
 def backward(

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from dloss.core import framework
 from dloss.core.checks import DTYPE_NAMES, NUMBERS
-from dloss.core.engines import Framework
 from dloss.core.operator import Result
 from dloss.cpu.host import HUGE, ask_for_huge_pages
 from dloss.cpu.threads import openmp_team
@@ -22,8 +22,9 @@ DTYPE_NAMES.update({dtype: name for name, dtype in _DTYPES.items()})
 _CPU = torch.device("cpu")
 
 
-class TorchHost(Framework):
+class TorchHost(framework.Framework):
     xp = namespace
+    runs_lean = True
     team = private.library_file and openmp_team(private.library_file)
     threads: Any = staticmethod(torch.get_num_threads)
 
@@ -35,6 +36,12 @@ class TorchHost(Framework):
 
     def empty_like(self, like: torch.Tensor) -> torch.Tensor:
         return on_huge_pages(torch.empty_like(like))
+
+    def owned(self, value: torch.Tensor) -> torch.Tensor:
+        return value.clone()
+
+    def block_sizes(self, beside: torch.Tensor) -> tuple[int, int]:
+        return framework.CPU_BLOCKS if beside.is_cpu else framework.DEVICE_BLOCKS
 
     def can_read(self, array: torch.Tensor) -> bool:
         return routes.has_values(array)

@@ -6,6 +6,7 @@ from typing import Any
 
 from dloss.core.primitives import Array, Namespace, arange, cast, reduce, times, total, unreduce
 from dloss.ops.nll.formula import Rows, classes_back, classes_last, mean_or_zero, read_rows
+from dloss.ops.nll.formula import split as split
 
 
 def log_softmax(xp: Namespace, x: Array) -> Array:

@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from dloss.core.operator import Arrays, Split
 from dloss.core.primitives import (
     Array,
     Namespace,
@@ -38,7 +39,7 @@ def _sum(xp: Namespace, x: Array) -> Array:
     return total(xp, x, -1, keepdims=True)
 
 
-def _exact_difference(xp: Namespace, a: Array, b: Array) -> tuple[Array, Array]:
+def exact_difference(xp: Namespace, a: Array, b: Array) -> tuple[Array, Array]:
     """a − b, and the rounding error of that difference."""
     high = a - b
     from_b = a - high
@@ -65,8 +66,8 @@ def _pair(xp: Namespace, teacher: Array, student: Array, temperature: float) -> 
     p, q = xp.exp(log_p), xp.exp(log_q)
     rough = xp.where((log_p == -math.inf) & (log_q == -math.inf), 0.0, log_q - log_p)
 
-    high, low = _exact_difference(xp, student, teacher)
-    top_high, top_low = _exact_difference(xp, s_top, t_top)
+    high, low = exact_difference(xp, student, teacher)
+    top_high, top_low = exact_difference(xp, s_top, t_top)
     offset = xp.max(log_q, axis=-1, keepdims=True) - xp.max(log_p, axis=-1, keepdims=True)
     fine = ((high - top_high) + (low - top_low)) / temperature + offset
     usable = xp.abs(fine) < 1
@@ -121,6 +122,15 @@ def _divergence(xp: Namespace, pair: Pair, divergence: str) -> Array:
         both = _kl(xp, _to_middle(xp, pair)) + _kl(xp, _to_middle(xp, pair.swapped()))
         return both[..., 0] / 2
     return _kl(xp, pair if divergence == "forward_kl" else pair.swapped())[..., 0]
+
+
+def _count(xp: Namespace, student: Array, teacher: Array, mask: Array, options: Any) -> Array:
+    return xp.count_nonzero(mask)
+
+
+def split(arrays: Arrays, options: Any) -> Split:
+    classes = [arrays[0].ndim - 1]
+    return Split({0: classes, 1: classes}, None if arrays[2] is None else _count)
 
 
 def forward(xp: Namespace, student: Array, teacher: Array, mask: Array, options: Any) -> Array:

@@ -47,7 +47,7 @@ def philox(xp: Namespace, counters: Array, key: Array) -> Array:
     return xp.stack([c0, c1, c2, c3], axis=-1)
 
 
-def _scaled(xp: Namespace, x: Array, scale: Any) -> Array:
+def scaled(xp: Namespace, x: Array, scale: Any) -> Array:
     if hasattr(scale, "dtype"):
         return times(xp, scale, x)
     return x * scale if scale else xp.where(xp.isinf(x), 0.0, x) * 0.0
@@ -55,7 +55,7 @@ def _scaled(xp: Namespace, x: Array, scale: Any) -> Array:
 
 def forward(xp: Namespace, x: Array, key: Array, options: Any) -> Array:
     if key is None:
-        return _scaled(xp, x, options.scale)
+        return scaled(xp, x, options.scale)
     shape = mask_shape(x, options.shared)
     size = math.prod(shape)
     words = xp.reshape(philox(xp, arange(xp, (size + 3) // 4, x), key), (-1,))[:size]

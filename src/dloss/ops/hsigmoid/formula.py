@@ -45,7 +45,7 @@ def climb(xp: Namespace, label: Array, links: Array, classes: int, depth: int) -
     return xp.stack(steps, axis=-1)
 
 
-def _paths(
+def paths_of(
     xp: Namespace, target: Array, nodes: int, links: Array, table: Array, code: Array, options: Any
 ) -> Paths:
     if table is None:
@@ -72,9 +72,29 @@ def check_indices(
         labels.check_range(xp, target, options.classes, options.ignore_index)
     else:
         nodes = weight.shape[0]
-        bad = _paths(xp, target, nodes, links, table, code, options).bad
+        bad = paths_of(xp, target, nodes, links, table, code, options).bad
         allowed = f"weight has rows 0 to {nodes - 1}, and a negative node ends a path"
         checks.raise_first(xp, "path_table", table, bad, allowed)
+
+
+def signed(xp: Namespace, z: Array, paths: Paths) -> Array:
+    """u, which is NaN at a bad step."""
+    return xp.where(paths.bit, -z, z) * xp.where(paths.bad, math.nan, xp.ones_like(z))
+
+
+def loss(xp: Namespace, u: Array, paths: Paths, options: Any) -> Array:
+    if (clip := options.clip) is not None:
+        u = xp.where(u > clip, clip, xp.where(u < -clip, -clip, u))
+    each = total(xp, xp.where(paths.live, softplus(xp, u), 0.0), -1)
+    return reduce(xp, each, options.reduction, paths.rows_kept)
+
+
+def slopes(xp: Namespace, g: Array, u: Array, paths: Paths, options: Any) -> Array:
+    """The gradient of z."""
+    moving = paths.live if options.clip is None else paths.live & ~(xp.abs(u) > options.clip)
+    g = unreduce(xp, g, options.reduction, paths.rows_kept)[..., None]
+    dz = xp.where(moving, g, 0.0) * sigmoid(xp, u) * (1 - 2 * cast(xp, paths.bit, u.dtype))
+    return xp.where(paths.bad & (g == 0), 0.0, dz)  # A mask on the losses hides a bad label.
 
 
 def _signed_logits(
@@ -86,31 +106,24 @@ def _signed_logits(
     z = total(xp, times(xp, x, rows), -1)
     if bias is not None:
         z = z + xp.where(paths.live, bias[paths.node], 0.0)
-    return xp.where(paths.bit, -z, z) * xp.where(paths.bad, math.nan, xp.ones_like(z)), x, rows
+    return signed(xp, z, paths), x, rows
 
 
 def forward(
     xp: Namespace, x: Array, target: Array, weight: Array, bias: Array, links: Array,
     table: Array, code: Array, options: Any,
 ) -> Array:  # fmt: skip
-    paths = _paths(xp, target, weight.shape[0], links, table, code, options)
-    u, clip = _signed_logits(xp, x, weight, bias, paths)[0], options.clip
-    if clip is not None:
-        u = xp.where(u > clip, clip, xp.where(u < -clip, -clip, u))
-    loss = total(xp, xp.where(paths.live, softplus(xp, u), 0.0), -1)
-    return reduce(xp, loss, options.reduction, paths.rows_kept)
+    paths = paths_of(xp, target, weight.shape[0], links, table, code, options)
+    return loss(xp, _signed_logits(xp, x, weight, bias, paths)[0], paths, options)
 
 
 def backward(
     xp: Namespace, g: Array, x: Array, target: Array, weight: Array, bias: Array, links: Array,
     table: Array, code: Array, options: Any,
 ) -> tuple[Callable[[], Array] | None, ...]:  # fmt: skip
-    paths = _paths(xp, target, weight.shape[0], links, table, code, options)
+    paths = paths_of(xp, target, weight.shape[0], links, table, code, options)
     u, x, rows = _signed_logits(xp, x, weight, bias, paths)
-    moving = paths.live if options.clip is None else paths.live & ~(xp.abs(u) > options.clip)
-    g = unreduce(xp, g, options.reduction, paths.rows_kept)[..., None]
-    dz = xp.where(moving, g, 0.0) * sigmoid(xp, u) * (1 - 2 * cast(xp, paths.bit, u.dtype))
-    dz = xp.where(paths.bad & (g == 0), 0.0, dz)  # A mask on the losses hides a bad label.
+    dz = slopes(xp, g, u, paths, options)
 
     def by_node(steps: Array) -> "Array | SparseRows":
         shape = (weight.shape[0], *steps.shape[2:])

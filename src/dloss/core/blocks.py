@@ -1,0 +1,183 @@
+"""Run a loss some rows at a time, so that what it computes on the way stays small.
+
+The cuts depend only on shapes, so nothing here waits for a device.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+from dloss.core.checks import broadcast_shape, work_dtype
+from dloss.core.framework import Framework
+from dloss.core.operator import Arrays, Call, Split, replaced, widened
+from dloss.core.primitives import Array, cast, divide, reduce, total
+
+Box = tuple[slice, ...]
+_ALL = slice(None)
+_FOR_A_ROW = 8  # elements, for a pass that computes only some numbers for each row
+_LEAST_BLOCKS = 16  # so that a few float32 blocks weigh less than one input in half precision
+
+
+def cut(framework: Framework, shape: Sequence[int], width: int, beside: Array) -> list[Box]:
+    """Boxes that cover `shape` in row-major order. Each entry stands for `width` elements."""
+    least, most = framework.block_sizes(beside)
+    size = min(max(math.prod(shape) * width // _LEAST_BLOCKS, least), most)
+    room, cuts = max(1, size // width), []
+    for length in reversed(shape):
+        step = -(-length // -(-length // room))  # Equal steps leave no sliver.
+        cuts.append([slice(i, min(i + step, length)) for i in range(0, length, step)])
+        room = max(1, room // length)
+    return list(itertools.product(*reversed(cuts)))
+
+
+def index(box: Box, array: Array, whole: Collection[int] = ()) -> tuple[Any, ...]:
+    """The array's part of a box. Its axes that are not kept `whole` broadcast to the rows'."""
+    cuts = list(box)
+    backwards = [_ALL if axis in whole else cuts.pop() for axis in reversed(range(array.ndim))]
+    pairs = zip(reversed(backwards), array.shape, strict=True)
+    return *(_ALL if length == 1 else each for each, length in pairs), ...
+
+
+class _Sum:
+    """It adds in pairs, so that its error does not grow with the number of blocks."""
+
+    def __init__(self) -> None:
+        self.partial: list[Array] = []
+        self.count = 0
+
+    def add(self, term: Array) -> None:
+        self.count += 1
+        for _ in range((self.count & -self.count).bit_length() - 1):
+            term = self.partial.pop() + term
+        self.partial.append(term)
+
+    def value(self) -> Array:
+        return sum(reversed(self.partial[:-1]), self.partial[-1])
+
+
+class Blocks:
+    """The two passes of a loss whose formula declares its `split`.
+
+    Each block is an unreduced call in float32 or wider. The formula runs it, unless the operator
+    gives a function that takes fewer passes over memory.
+    """
+
+    def __init__(self, framework: Framework, call: Call, reads_rows: bool = True) -> None:
+        """A pass that does not read whole rows takes more of them at once."""
+        self.framework, self.call, self.xp = framework, call, framework.xp
+        op, arrays, options = call
+        self.split: Split = op.formula.split(arrays, options)
+        self.whole = [self.split.whole.get(i, ()) for i in range(len(arrays))]
+        self.shape: Any = ()
+        for array, whole in zip(arrays, self.whole, strict=True):
+            if array is not None:
+                free = [n for axis, n in enumerate(array.shape) if axis not in whole]
+                self.shape = broadcast_shape(self.shape, free)
+        width = math.prod(arrays[0].shape[axis] for axis in self.whole[0])
+        self.large_boxes = cut(framework, self.shape, min(width, _FOR_A_ROW), arrays[0])
+        self.boxes = (
+            cut(framework, self.shape, width, arrays[0]) if reads_rows else self.large_boxes
+        )
+        self.work = work_dtype(*arrays)
+        self.options = replaced(options, reduction="none", dtype=self.work, normalize=False)
+        self.normalizes = getattr(options, "normalize", False)
+        self.divides = self.normalizes or options.reduction not in ("none", "sum")
+
+    def _parts(self, box: Box, arrays: Arrays) -> list[Array]:
+        pairs = zip(arrays, self.whole, strict=True)
+        return [None if a is None else a[index(box, a, whole)] for a, whole in pairs]
+
+    def _divisor(self) -> Any:
+        count = self.split.count
+        if not callable(count):
+            return math.prod(self.shape) if count is None else count
+        counts = _Sum()
+        for box in self.large_boxes:
+            counts.add(count(self.xp, *self._parts(box, self.call.arrays), self.options))
+        return counts.value()
+
+    def forward(self, lean: Callable[..., Any] | None = None, notes: int = 0) -> list[Array]:
+        """The value, and what is saved: some `notes` on each row, along a last axis.
+
+        lean(*arrays, options) gives a block's losses and its notes.
+        """
+        (op, arrays, options), xp, framework = self.call, self.xp, self.framework
+        reduced, sums = options.reduction != "none", _Sum()
+        divisor = self._divisor() if self.divides else 1
+        value = None if reduced else framework.new_value(self.call)
+        saved = [framework.new(arrays[0], (*self.shape, notes), self.work)] if notes else []
+        for box in self.boxes:
+            parts = self._parts(box, arrays)
+            if lean is None:
+                losses = op.evaluate(xp, parts, self.options)
+            else:
+                losses, noted = lean(*parts, self.options)
+            if notes:
+                framework.put(saved[0], (*box, ...), noted)
+            if reduced:
+                sums.add(total(xp, losses))
+            else:
+                losses = divide(xp, losses, divisor) if self.normalizes else losses
+                framework.put(value, (*box, ...), losses)
+        if reduced:
+            value = reduce(xp, sums.value(), options.reduction, divisor)
+            value = divide(xp, value, divisor) if self.normalizes else value
+            value = cast(xp, value, getattr(xp, options.dtype, arrays[0].dtype))
+        return [value, *saved]
+
+    def backward(
+        self,
+        saved: Arrays,
+        g: Array,
+        wanted: Sequence[bool],
+        lean: Callable[..., None] | None = None,
+        filled: Collection[int] = (),
+    ) -> list[Any]:
+        """Each array's gradient, or None.
+
+        lean(g, *arrays, notes, gradients, options) fills a block's gradients, for the arrays whose
+        positions are `filled`.
+        """
+        (op, arrays, options), xp = self.call, self.xp
+        counted = [self.divides and i in self.split.counted for i in range(len(arrays))]
+        at_once = [want and each for want, each in zip(wanted, counted, strict=True)]
+        gradients = [None] * len(arrays)
+        if any(at_once):  # The divisor's own gradient ties the rows together.
+            gradients = op.differentiate(xp, g, arrays, options, at_once)
+        due = [i for i, want in enumerate(wanted) if want and not at_once[i]]
+        for i in due:
+            gradients[i] = self.framework.empty_like(arrays[i])
+        rooms = [a if i in due and i in filled else None for i, a in enumerate(gradients)]
+        derived = [i in due and i not in filled for i in range(len(arrays))]
+        divisor = self._divisor() if self.divides else None
+        sums: dict[tuple[int, str], tuple[Any, _Sum]] = {}
+        whole_g = None if g.ndim else self._upstream(g, divisor)
+        for box in self.boxes:
+            parts = self._parts(box, arrays)
+            each = self._upstream(g[index(box, g)], divisor) if g.ndim else whole_g
+            if lean is not None and any(room is not None for room in rooms):
+                notes = saved[0][*box, ...] if saved else None
+                lean(each, *parts, notes, self._parts(box, rooms), self.options)
+            if any(derived):
+                found = op.differentiate(xp, each, widened(xp, parts), self.options, derived)
+                for i in itertools.compress(itertools.count(), derived):
+                    at = index(box, arrays[i], self.whole[i])
+                    if self._is_repeated(i):
+                        sums.setdefault((i, str(at)), (at, _Sum()))[1].add(found[i])
+                    else:
+                        self.framework.put(gradients[i], at, found[i])
+        for (i, _), (at, terms) in sums.items():
+            self.framework.put(gradients[i], at, terms.value())
+        return gradients
+
+    def _upstream(self, g: Array, divisor: Any) -> Array:
+        """Of each row. A 0 stays 0, to hide a bad label that has made the divisor NaN."""
+        xp = self.xp
+        g = cast(xp, g, getattr(xp, self.work))
+        return g if divisor is None else xp.where(g == 0, 0.0, divide(xp, g, divisor))
+
+    def _is_repeated(self, i: int) -> bool:
+        shape = self.call.arrays[i].shape
+        own = math.prod(n for axis, n in enumerate(shape) if axis not in self.whole[i])
+        return own < math.prod(self.shape)
