@@ -140,9 +140,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
     torch.set_num_threads(THREADS)
-    print(
-        f"Forward plus backward on {THREADS} threads: dloss, PyTorch, and the first over the second."
-    )
+    print(f"Forward plus backward on {THREADS} threads: dloss, PyTorch, and their ratio.")
     print(f"{'':45}{f'ms (target {MOST_TIME}×)':>23}{f'MiB (target {MOST_MEMORY}×)':>23}")
     for name, make in CASES.items():
         if args.words and not any(word in name for word in args.words):

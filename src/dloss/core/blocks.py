@@ -3,10 +3,13 @@
 The cuts depend only on shapes, so nothing here waits for a device.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
+
+import numpy as np
 
 from dloss.core.checks import broadcast_shape, work_dtype
 from dloss.core.framework import Framework
@@ -19,9 +22,17 @@ _FOR_A_ROW = 8  # elements, for a pass that computes only some numbers for each 
 _LEAST_BLOCKS = 16  # so that a few float32 blocks weigh less than one input in half precision
 
 
+@functools.cache
+def _keep_freed_memory() -> None:
+    """glibc would return each block's memory to the system, and fault it in again for the next.
+    It keeps twice the largest allocation that it has seen freed, up to 32 MiB."""
+    np.empty(2**24, np.uint8)
+
+
 def cut(framework: Framework, shape: Sequence[int], width: int, beside: Array) -> list[Box]:
     """Boxes that cover `shape` in row-major order. Each entry stands for `width` elements."""
     least, most = framework.block_sizes(beside)
+    _keep_freed_memory()
     size = min(max(math.prod(shape) * width // _LEAST_BLOCKS, least), most)
     room, cuts = max(1, size // width), []
     for length in reversed(shape):
@@ -63,8 +74,9 @@ class Blocks:
     gives a function that takes fewer passes over memory.
     """
 
-    def __init__(self, framework: Framework, call: Call, reads_rows: bool = True) -> None:
-        """A pass that does not read whole rows takes more of them at once."""
+    def __init__(self, framework: Framework, call: Call, load: int = 1) -> None:
+        """`load` scales the elements that count for a row: 0 if it is not read whole, and more
+        than 1 if many arrays of its size must stay in the cache."""
         self.framework, self.call, self.xp = framework, call, framework.xp
         op, arrays, options = call
         self.split: Split = op.formula.split(arrays, options)
@@ -75,10 +87,8 @@ class Blocks:
                 free = [n for axis, n in enumerate(array.shape) if axis not in whole]
                 self.shape = broadcast_shape(self.shape, free)
         width = math.prod(arrays[0].shape[axis] for axis in self.whole[0])
+        self.boxes = cut(framework, self.shape, load * width or _FOR_A_ROW, arrays[0])
         self.large_boxes = cut(framework, self.shape, min(width, _FOR_A_ROW), arrays[0])
-        self.boxes = (
-            cut(framework, self.shape, width, arrays[0]) if reads_rows else self.large_boxes
-        )
         self.work = work_dtype(*arrays)
         self.options = replaced(options, reduction="none", dtype=self.work, normalize=False)
         self.normalizes = getattr(options, "normalize", False)
@@ -98,15 +108,15 @@ class Blocks:
         return counts.value()
 
     def forward(self, lean: Callable[..., Any] | None = None, notes: int = 0) -> list[Array]:
-        """The value, and what is saved: some `notes` on each row, along a last axis.
+        """The value, and what is saved: some `notes` on each row, along a first axis.
 
-        lean(*arrays, options) gives a block's losses and its notes.
+        lean(*arrays, options) gives a block's losses and its notes, stacked.
         """
         (op, arrays, options), xp, framework = self.call, self.xp, self.framework
         reduced, sums = options.reduction != "none", _Sum()
         divisor = self._divisor() if self.divides else 1
         value = None if reduced else framework.new_value(self.call)
-        saved = [framework.new(arrays[0], (*self.shape, notes), self.work)] if notes else []
+        saved = [framework.new(arrays[0], (notes, *self.shape), self.work)] if notes else []
         for box in self.boxes:
             parts = self._parts(box, arrays)
             if lean is None:
@@ -114,7 +124,7 @@ class Blocks:
             else:
                 losses, noted = lean(*parts, self.options)
             if notes:
-                framework.put(saved[0], (*box, ...), noted)
+                framework.put(saved[0], (_ALL, *box, ...), noted)
             if reduced:
                 sums.add(total(xp, losses))
             else:
@@ -157,7 +167,7 @@ class Blocks:
             parts = self._parts(box, arrays)
             each = self._upstream(g[index(box, g)], divisor) if g.ndim else whole_g
             if lean is not None and any(room is not None for room in rooms):
-                notes = saved[0][*box, ...] if saved else None
+                notes = saved[0][:, *box, ...] if saved else None
                 lean(each, *parts, notes, self._parts(box, rooms), self.options)
             if any(derived):
                 found = op.differentiate(xp, each, widened(xp, parts), self.options, derived)
@@ -172,10 +182,8 @@ class Blocks:
         return gradients
 
     def _upstream(self, g: Array, divisor: Any) -> Array:
-        """Of each row. A 0 stays 0, to hide a bad label that has made the divisor NaN."""
-        xp = self.xp
-        g = cast(xp, g, getattr(xp, self.work))
-        return g if divisor is None else xp.where(g == 0, 0.0, divide(xp, g, divisor))
+        g = cast(self.xp, g, getattr(self.xp, self.work))
+        return g if divisor is None else divide(self.xp, g, divisor)
 
     def _is_repeated(self, i: int) -> bool:
         shape = self.call.arrays[i].shape

@@ -12,7 +12,7 @@ from dloss.cpu.host import Host
 
 # The fewest and the most elements of a block. A processor's stay in its cache, yet outweigh the
 # calls that work on them. A device's must hide its launches.
-CPU_BLOCKS, DEVICE_BLOCKS = (2**17, 2**18), (2**22, 2**25)
+CPU_BLOCKS, DEVICE_BLOCKS = (2**18, 2**19), (2**22, 2**25)
 
 
 class Framework(Host):

@@ -39,6 +39,11 @@ def check_labels(input: Array, target: Array) -> Array:
     return target
 
 
+def _kept_and_bad(label: Array, classes: int, ignore_index: int) -> tuple[Array, Array]:
+    kept = label != ignore_index
+    return kept, kept & ((label < 0) | (label >= classes))
+
+
 def classify(
     xp: Namespace, label: Array, classes: int, ignore_index: int, g: Array = None
 ) -> tuple[Array, ...]:
@@ -47,8 +52,7 @@ def classify(
     A backward pass gives its upstream `g`. Where that is 0, a label out of range is ignored.
     """
     label = as_index(xp, label)
-    kept = label != ignore_index
-    bad = kept & ((label < 0) | (label >= classes))
+    kept, bad = _kept_and_bad(label, classes, ignore_index)
     label = xp.where(kept & ~bad, label, 0)
     if g is None:
         return label, kept, bad
@@ -58,7 +62,8 @@ def classify(
 
 def check_range(xp: Namespace, label: Array, classes: int, ignore_index: int) -> None:
     allowed = f"allowed are 0 to {classes - 1}, and ignore_index {ignore_index}"
-    checks.raise_first(xp, "target", label, classify(xp, label, classes, ignore_index)[2], allowed)
+    bad = _kept_and_bad(as_index(xp, label), classes, ignore_index)[1]
+    checks.raise_first(xp, "target", label, bad, allowed)
 
 
 def check_indices(xp: Namespace, x: Array, target: Array, weight: Array, options: Any) -> None:

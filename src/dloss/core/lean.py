@@ -5,6 +5,7 @@ without them: they let a NaN arise, turn it into 0, and bring an input's own NaN
 """
 
 import math
+from typing import Any
 
 from dloss.core.primitives import Array
 
@@ -23,12 +24,17 @@ def times(a: Array, b: Array) -> Array:
     return without_nan_(a * b).add_(nan_of(a)).add_(nan_of(b))
 
 
-def below_top(x: Array, top: Array) -> Array:
-    """x − top in the dtype of `top`. It is 0 at an infinite top, and all along a top of NaN."""
-    return without_nan_(x - top if x.dtype == top.dtype else x.to(top.dtype).sub_(top))
+def below_top(x: Array, work: Any, top: Array = None) -> tuple[Array, Array]:
+    """x − top in the dtype `work`, and each row's top unless that is given.
+
+    It is 0 at an infinite top, and all along a top of NaN.
+    """
+    wide = x.to(work)
+    top = wide.amax(-1, keepdim=True) if top is None else top
+    return without_nan_(wide - top if wide is x else wide.sub_(top)), top
 
 
-def sum_or_nan(e: Array, top: Array) -> Array:
-    """Each row's Σ exp(x − top). A row with a NaN, or with a tie at infinity, has no softmax."""
-    total = e.sum(-1, keepdim=True)
-    return total.add_((top - top).where(total >= 2, nan_of(top)))
+def or_nan_(beyond_one: Array, top: Array) -> Array:
+    """Spoil Σ exp(x − top) − 1 in a row with no softmax: one with a NaN, or a tie at infinity."""
+    tie = without_nan_(beyond_one.clamp(max=1).mul_(top))  # infinite only there
+    return beyond_one.add_(tie.mul_(0)).add_(nan_of(top))

@@ -1,6 +1,5 @@
 """Decide how a call runs, from its tensors and from what PyTorch is doing to them."""
 
-import importlib.util
 import sys
 
 import torch
@@ -11,7 +10,7 @@ from dloss.core.checks import work_dtype
 from dloss.core.errors import BadType, BadValue
 from dloss.core.operator import Arrays, Call, Operator
 from dloss.extras import require
-from dloss.torch import memory
+from dloss.torch import accelerators, memory
 from dloss.torch.private import (
     dispatch_modes,
     is_fake,
@@ -27,9 +26,6 @@ TRACED = "traced"  # something is recording: the same, as operators in torch.ops
 AUTODIFF = "autodiff"  # the formula in PyTorch operations, which every transform understands
 
 _PLAIN = torch.Tensor, torch.nn.Parameter
-_HAS_TRITON = importlib.util.find_spec("triton") is not None
-# Before 2.10, PyTorch brings a Triton that is too old. The kernels' accuracy rests on NVIDIA's.
-_TRITON_BY_DEFAULT = _HAS_TRITON and torch.__version__ >= "2.10" and not torch.version.hip
 
 
 def recording() -> bool:
@@ -121,9 +117,10 @@ def engine_for(backend: str, call: Call) -> str:
     if backend == "auto" and device.type == "cpu":
         return engines.choose(call.op, backend, "cpu")
     if backend == "auto":
-        kernels = device.type == "cuda" and _TRITON_BY_DEFAULT and work_dtype(*arrays) == "float32"
+        fits = device.type == "cuda" and work_dtype(*arrays) == "float32"  # ROCm's is "cuda" too.
+        kernels = fits and "triton" in call.op.engines and accelerators.runs_triton(device.index)
         return engines.choose(call.op, backend, "triton" if kernels else "formula")
-    if backend == "triton" and not _HAS_TRITON:
+    if backend == "triton" and not accelerators.HAS_TRITON:
         require("gpu", "triton")
     if backend == "triton" and work_dtype(*arrays) == "float64":
         raise RuntimeError("backend 'triton' cannot run float64; use 'auto' or 'formula'")

@@ -1,7 +1,8 @@
 """Cross entropy in about ten passes over each block, with no one-hot and no argmax.
 
 The formula's q = w·u is split into its part at the label and a part `spread` over all classes.
-Each row notes its top, and the `rest` of Σ exp(x − top) beyond the top's own 1.
+Each row notes its top, its total Σ exp(x − top), and the `rest` of that sum: without the label's
+term if nothing is spread, and else without the top's.
 """
 
 from collections.abc import Sequence
@@ -12,10 +13,10 @@ from torch import Tensor
 
 from dloss.core.blocks import Blocks
 from dloss.core.framework import Framework
-from dloss.core.lean import below_top, sum_or_nan, times
+from dloss.core.lean import below_top, or_nan_, times
 from dloss.core.operator import Arrays, Call
 from dloss.core.primitives import Array
-from dloss.ops.nll.lean import classes_last, of_kept, read_labels, upstream, weighted
+from dloss.ops.nll.lean import Labels, classes_last
 
 
 def _spread(x: Tensor, target: Tensor, w: Array, options: Any) -> Array:
@@ -33,24 +34,29 @@ def _spread(x: Tensor, target: Tensor, w: Array, options: Any) -> Array:
 
 
 def _losses(x: Tensor, target: Tensor, w: Array, options: Any) -> tuple[Tensor, Tensor]:
-    x, hard = classes_last(x), target.ndim < x.ndim
-    top = x.amax(-1, keepdim=True).to(getattr(torch, options.dtype))
-    z, spread = below_top(x, top), _spread(x, target, w, options)
+    x, hard, share = classes_last(x), target.ndim < x.ndim, 1 - options.label_smoothing
+    (z, top), spread = below_top(x, getattr(torch, options.dtype)), _spread(x, target, w, options)
     if hard:
-        label, kept, bad = read_labels(target, x.shape[-1], options)
-        own = z.gather(-1, label)
-    if spread is not None:
+        labels = Labels(target, x.shape[-1], options)
+        own = labels.get(z)
+    if spread is None:
+        rest = labels.put(z.exp_(), torch.zeros_like(own)).sum(-1, keepdim=True)
+        beyond_one = or_nan_(rest + own.expm1(), top)
+        loss = labels.weighted(beyond_one.log1p().sub_(own), w)
+    else:
         moment = (z * spread).nansum(-1, keepdim=True)
-    total = sum_or_nan(z.exp_(), top)
-    # Below 2, the sum holds one 1. Its terms' fractions leave that out, so a tiny rest survives.
-    rest = torch.where(total < 2, z.frac_().sum(-1, keepdim=True), total - 1)
-    log_sum = rest.log1p()
-    loss = 0 if spread is None else times(spread.sum(-1, keepdim=True), log_sum) - moment
-    if hard:
-        share = 1 - options.label_smoothing
-        at_label = weighted((log_sum - own) * share, w, label, kept) if share else 0
-        loss = of_kept(loss + at_label, kept, bad)
-    return loss[..., 0], torch.cat([top, rest], -1)  # type: ignore[index]
+        beyond_one = or_nan_(z.exp_().sum(-1, keepdim=True) - 1, top)
+        # If the sum holds a single 1, its terms' fractions leave that out, and keep a tiny rest.
+        rest = torch.where(beyond_one < 1, z.frac_().sum(-1, keepdim=True), beyond_one)
+        log_sum = rest.log1p()
+        loss = times(spread.sum(-1, keepdim=True), log_sum) - moment
+        if hard and share:
+            loss += labels.weighted((log_sum - own) * share, w)
+    notes = torch.stack([top, beyond_one + 1, rest])
+    if not hard:
+        return loss[..., 0], notes[..., 0]
+    notes[1:].masked_fill_(labels.ignored | labels.outside, 1.0)  # Any NaN must not reach g = 0.
+    return labels.finished(loss), notes[..., 0]
 
 
 def _scaled_exp(z: Tensor, factor: Tensor, out: Tensor | None = None) -> Tensor:
@@ -63,8 +69,8 @@ def _fill(
     g: Tensor, x: Tensor, target: Tensor, w: Array, notes: Tensor, gradients: Arrays, options: Any
 ) -> None:
     x, hard, share = classes_last(x), target.ndim < x.ndim, 1 - options.label_smoothing
-    (top, rest), (dx, dt, _) = notes.split(1, -1), gradients
-    z, spread = below_top(x, top), _spread(x, target, w, options)
+    (top, total, rest), (dx, dt, _) = notes.unsqueeze(-1).unbind(), gradients
+    z, spread = below_top(x, top.dtype, top)[0], _spread(x, target, w, options)
     if dt is not None:
         gaps = rest.log1p() - z
         gaps = gaps if w is None else times(gaps, w.to(z.dtype))
@@ -73,29 +79,30 @@ def _fill(
         return
     dx = classes_last(dx)
     room = dx if dx.dtype == z.dtype else None
-    mass = 0 if spread is None else spread.sum(-1, keepdim=True)
     if not hard:
-        # Σq·p − q = (Σq·e^z − q − q·rest) / (1 + rest), in which a one-hot's 1 cancels exactly.
-        factor = g[..., None] / (1 + rest)
-        slopes, q = _scaled_exp(z, factor * mass, room), torch.mul(spread, factor, out=z)
+        # Σq·p − q = (Σq·e^z − q − q·rest) / total, in which a one-hot's 1 cancels exactly.
+        factor = g[..., None] / total
+        slopes = _scaled_exp(z, factor * spread.sum(-1, keepdim=True), room)
+        q = spread * factor
         slopes.sub_(q).addcmul_(q, rest, value=-1)
     else:
-        label, kept, bad = read_labels(target, x.shape[-1], options)
-        g, log_p = upstream(g, kept, bad), z.gather(-1, label) - rest.log1p()
-        kept = kept & ~(bad & (g == 0))
-        at_label = weighted(g * share, w, label, kept)
-        own = (at_label * log_p.expm1()).where(kept, 0.0)
-        slopes = _scaled_exp(z, ((at_label + g * mass) / (1 + rest)).where(kept, 0.0), room)
-        if spread is not None:
-            own += (g * (mass * log_p.exp() - spread[label])).where(kept, 0.0)
+        labels = Labels(target, x.shape[-1], options)
+        g, at_label = labels.upstream(g, w)
+        if spread is None:
+            factor = at_label / total
+            slopes = labels.put(_scaled_exp(z, factor, room), -factor * rest)
+        else:
+            at_label = at_label * share
+            mass = (at_label + times(g, spread.sum())).masked_fill_(labels.ignored, 0.0)
+            slopes = _scaled_exp(z, mass / total, room)
+            labels.put(slopes, labels.get(slopes) - at_label)
             slopes.addcmul_(g, spread.nan_to_num(0.0, 0.0, 0.0), value=-1)
-        slopes.scatter_(-1, label, own)
     if room is None:
         dx.copy_(slopes)
 
 
 def forward(framework: Framework, call: Call, into: None) -> list[Tensor]:
-    return Blocks(framework, call).forward(_losses, notes=2)
+    return Blocks(framework, call).forward(_losses, notes=3)
 
 
 def backward(

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from dloss.core.blocks import Blocks
 from dloss.core.framework import Framework
-from dloss.core.lean import below_top, nan_of, sum_or_nan, without_nan_
+from dloss.core.lean import below_top, nan_of, or_nan_, without_nan_
 from dloss.core.operator import Arrays, Call
 from dloss.core.primitives import Array
 from dloss.ops.distillation import in_order
@@ -31,15 +31,25 @@ def _lost(a: Tensor, b: Tensor, tops: Sequence[Tensor], rough: Tensor) -> Tensor
     return high.sub_(top_high).sub_(rough).add_(low.sub_(top_low)).nan_to_num_(0.0, 0.0, 0.0)
 
 
-def _unscaled(a: Tensor, b: Tensor, tops: Sequence[Tensor], temperature: float) -> list[Tensor]:
-    """p and q before they are divided by their sums, and T·δ before its offset."""
-    p, q = below_top(a, tops[0]), below_top(b, tops[1])
-    delta = without_nan_(q - p)
-    if max(a.itemsize, b.itemsize) > 2:  # Half precision has too few digits to lose any.
-        delta += _lost(a.to(p.dtype), b.to(p.dtype), tops, delta)
-    if temperature != 1:
-        p, q, delta = (each.mul_(1 / temperature) for each in (p, q, delta))
-    return [p.exp_(), q.exp_(), delta]
+def _is_half(a: Tensor, b: Tensor) -> bool:
+    """Half precision has too few digits for a difference in float32 to lose any."""
+    return max(a.itemsize, b.itemsize) == 2
+
+
+def _unscaled(
+    a: Tensor, b: Tensor, tops: Arrays, options: Any, with_delta: bool = True
+) -> tuple[Array, ...]:
+    """p and q before they are divided by their sums, δ before its offset, and the two tops."""
+    work, delta = getattr(torch, options.dtype), None
+    (p, top_a), (q, top_b) = below_top(a, work, tops[0]), below_top(b, work, tops[1])
+    if with_delta:
+        delta = without_nan_(q - p)
+        if not _is_half(a, b):
+            delta += _lost(a.to(work), b.to(work), (top_a, top_b), delta)
+    for each in p, q, delta:
+        if each is not None and options.temperature != 1:
+            each *= 1 / options.temperature
+    return p.exp_(), q.exp_(), delta, top_a, top_b
 
 
 def _difference(p: Tensor, q: Tensor, delta: Tensor) -> Tensor:
@@ -67,9 +77,10 @@ def _to_middle(delta: Tensor) -> tuple[Tensor, Tensor]:
 
 def _losses(student: Tensor, teacher: Tensor, mask: Array, options: Any) -> tuple[Tensor, Tensor]:
     a, b = in_order((student, teacher), options)
-    tops = [x.amax(-1, keepdim=True).to(getattr(torch, options.dtype)) for x in (a, b)]
-    p, q, delta = _unscaled(a, b, tops, options.temperature)
-    sums = sum_or_nan(p, tops[0]), sum_or_nan(q, tops[1])
+    p, q, delta, *tops = _unscaled(a, b, (None, None), options)
+    sums = [
+        or_nan_(e.sum(-1, keepdim=True) - 1, top) + 1 for e, top in zip((p, q), tops, strict=True)
+    ]
     p, q, delta = p.div_(sums[0]), q.div_(sums[1]), delta.sub_((sums[1] / sums[0]).log_())
     offset = _difference(p, q, delta).sum(-1, keepdim=True).log1p_()
     delta -= offset
@@ -80,8 +91,11 @@ def _losses(student: Tensor, teacher: Tensor, mask: Array, options: Any) -> tupl
     else:
         loss = _kl(p, q, delta)
         kls = loss, loss
-    notes = torch.cat([*tops, *sums, offset, *kls], -1)
-    return loss[..., 0] if mask is None else loss[..., 0].where(mask != 0, 0.0), notes
+    notes = torch.stack([*tops, *sums, offset, *kls])[..., 0]
+    if mask is None:
+        return loss[..., 0], notes
+    notes[2:].masked_fill_(mask == 0, 1.0)  # Any NaN must not reach g = 0.
+    return loss[..., 0].masked_fill_(mask == 0, 0.0), notes
 
 
 def _by_first(p: Tensor, delta: Tensor, kl: Tensor, g: Tensor) -> Tensor:
@@ -95,17 +109,19 @@ def _fill(
     options: Any,
 ) -> None:  # fmt: skip
     (a, b), (da, db) = in_order((student, teacher), options), in_order(gradients, options)
-    g = g[..., None] / options.temperature + nan_of(notes[..., -1:])
-    if mask is not None:
-        kept = (mask != 0)[..., None]
-        g, notes = (
-            g.where(kept, 0.0),
-            torch.cat([notes[..., :2], notes[..., 2:].where(kept, 1.0)], -1),
-        )
-    top_a, top_b, sum_a, sum_b, offset, kl_a, kl_b = notes.split(1, -1)
-    p, q, delta = _unscaled(a, b, (top_a, top_b), options.temperature)
-    p, q, delta = p.div_(sum_a), q.div_(sum_b), delta.sub_((sum_b / sum_a).log_()).sub_(offset)
-    if options.divergence == "jensen_shannon":
+    top_a, top_b, sum_a, sum_b, offset, kl_a, kl_b = notes.unsqueeze(-1).unbind()
+    g = g if mask is None else g.where(mask != 0, 0.0)
+    g = g[..., None] / options.temperature + nan_of(kl_a)
+    jensen = options.divergence == "jensen_shannon"
+    # In half precision, a plain q − p is as good as its rounding allows.
+    plain = da is None and not jensen and _is_half(a, b)
+    p, q, delta, *_ = _unscaled(a, b, (top_a, top_b), options, with_delta=not plain)
+    p, q = p.div_(sum_a), q.div_(sum_b)
+    if plain:
+        db.copy_(q.sub_(p).mul_(g))
+        return
+    delta.sub_((sum_b / sum_a).log_()).sub_(offset)
+    if jensen:
         for gradient, own, log, kl in zip(
             (da, db), (p, q), _to_middle(delta), (kl_a, kl_b), strict=True
         ):
@@ -119,10 +135,10 @@ def _fill(
 
 
 def forward(framework: Framework, call: Call, into: None) -> list[Tensor]:
-    return Blocks(framework, call).forward(_losses, _NOTES)
+    return Blocks(framework, call, load=2).forward(_losses, _NOTES)
 
 
 def backward(
     framework: Framework, call: Call, saved: Arrays, g: Tensor, wanted: Sequence[bool]
 ) -> list[Any]:
-    return Blocks(framework, call).backward(saved, g, wanted, _fill, filled=[0, 1])
+    return Blocks(framework, call, load=2).backward(saved, g, wanted, _fill, filled=[0, 1])

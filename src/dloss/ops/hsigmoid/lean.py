@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from dloss.core.blocks import cut
-from dloss.core.checks import work_dtype
+from dloss.core.checks import dtype_of, work_dtype
 from dloss.core.framework import Framework
 from dloss.core.lean import nan_of, without_nan_
 from dloss.core.operator import Arrays, Call, SparseRows
@@ -40,35 +40,33 @@ def forward(framework: Framework, call: Call, into: None) -> list[Tensor]:
     return [cast(xp, formula.loss(xp, u, paths, options), getattr(torch, options.dtype)), u]
 
 
-class _ByNode:
-    """Sums for the rows of a weight or bias. They are kept for every node, or for only the paths'
-    own if the gradient is sparse, or if a copy of it all in float32 would be larger."""
+def _by_node(
+    framework: Framework, paths: formula.Paths, dz: Tensor, x: Tensor, like: Tensor, sparse: bool
+) -> Any:
+    """Σ dz·x for each node, as the gradient of `like`.
 
-    def __init__(self, paths: formula.Paths, weight: Tensor, dz: Tensor, sparse: bool) -> None:
-        self.sparse, self.work = sparse, work_dtype(dz)
-        self.nodes: Any = None
-        if sparse:
-            self.nodes = paths.node[paths.live].unique()
-        elif weight.dtype != dz.dtype and paths.node.numel() < len(weight):
-            self.nodes = paths.node.reshape(-1).sort().values
-        self.places = (
-            paths.node
-            if self.nodes is None
-            else torch.searchsorted(self.nodes, paths.node.contiguous())
-        )
-
-    def zeros(self, framework: Framework, like: Tensor) -> Tensor:
-        """With one more row for steps that lead to none of the nodes."""
-        count = len(like) if self.nodes is None else len(self.nodes) + 1
-        return framework.new(like, (count, *like.shape[1:]), self.work).zero_()
-
-    def gradient(self, framework: Framework, sums: Tensor, like: Tensor) -> Any:
-        sums = sums.to(like.dtype)
-        if self.nodes is None:
-            return sums
-        if self.sparse:
-            return SparseRows(tuple(like.shape), self.nodes, sums[:-1])
-        return framework.empty_like(like).zero_().index_add_(0, self.nodes, sums[:-1])
+    Steps are taken in the order of their nodes. So only one sum is open between two blocks, and no
+    float32 copy of a half-precision gradient is needed.
+    """
+    nodes, steps = paths.node.reshape(-1).sort(stable=True)
+    if sparse:
+        live = paths.live.reshape(-1)[steps]
+        steps, (distinct, nodes) = steps[live], nodes[live].unique_consecutive(return_inverse=True)
+    count, width = len(distinct if sparse else like), x.shape[1]
+    gradient = framework.new(like, (count, width), dtype_of(like)).zero_()
+    samples, dz = steps // dz.shape[1], dz.reshape(-1, 1)[steps]
+    node, so_far = nodes[:1], dz.new_zeros(width)
+    for block in cut(framework, nodes.shape, width, x) if len(nodes) else ():
+        own, terms = nodes[block], x.index_select(0, samples[block]).to(dz.dtype)
+        terms = without_nan_(terms.mul_(dz[block])).add_(nan_of(dz[block]))
+        firsts = torch.searchsorted(own, own)
+        sums = torch.zeros_like(terms).index_add_(0, firsts, terms)
+        sums[0] += so_far.where(own[:1] == node, 0.0)
+        sums = sums.index_select(0, firsts)
+        gradient.index_put_((own,), sums.to(like.dtype))  # A node's steps all write the same.
+        node, so_far = own[-1:], sums[-1].clone()
+    values = gradient.view(count, *like.shape[1:])
+    return SparseRows(tuple(like.shape), distinct, values) if sparse else values
 
 
 def backward(
@@ -78,25 +76,13 @@ def backward(
     paths, blocks, work = _begin(framework, call)
     dz = formula.slopes(framework.xp, g.to(work), saved[0], paths, options)
     # An operand's NaN has reached dz already, so any other comes from 0 × inf or a dead step.
-    nans = nan_of(dz)[..., None]
     gradients: list[Any] = [None] * len(call.arrays)
     if wanted[0]:
         gradients[0] = dx = framework.empty_like(x)
         for block in blocks:
             terms = _rows(weight, paths.node[block], work).mul_(dz[block][..., None])
-            dx[block] = terms.nansum(1).add_(nans[block].sum(1))
-    by_node = _ByNode(paths, weight, dz, options.sparse)
-    if wanted[2]:
-        sums = by_node.zeros(framework, weight)
-        for block in blocks:
-            terms = without_nan_(dz[block][..., None] * x[block].to(work)[:, None]).add_(
-                nans[block]
-            )
-            sums.index_add_(0, by_node.places[block].reshape(-1), terms.flatten(0, 1))
-        gradients[2] = by_node.gradient(framework, sums, weight)
-    if wanted[3]:
-        sums = by_node.zeros(framework, bias).index_add_(
-            0, by_node.places.reshape(-1), dz.reshape(-1)
-        )
-        gradients[3] = by_node.gradient(framework, sums, bias)
+            dx[block] = terms.nansum(1).add_(nan_of(dz[block]).sum(1, keepdim=True))
+    for i, features, like in (2, x, weight), (3, dz.new_ones(len(x), 1), bias):
+        if wanted[i]:
+            gradients[i] = _by_node(framework, paths, dz, features, like, options.sparse)
     return gradients

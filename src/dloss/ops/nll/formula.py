@@ -6,7 +6,17 @@ from typing import Any, NamedTuple
 
 from dloss.core import labels
 from dloss.core.operator import Arrays, Split
-from dloss.core.primitives import Array, Namespace, arange, cast, reduce, times, total, unreduce
+from dloss.core.primitives import (
+    Array,
+    Namespace,
+    arange,
+    as_index,
+    cast,
+    reduce,
+    times,
+    total,
+    unreduce,
+)
 
 
 class Rows(NamedTuple):
@@ -26,28 +36,25 @@ def classes_back(xp: Namespace, x: Array) -> Array:
     return xp.moveaxis(x, -1, labels.class_axis(x))
 
 
-def _weigh(
-    xp: Namespace, classes: int, dtype: Any, target: Array, w: Array, ignore_index: int, g: Array
-) -> tuple[Array, ...]:
-    """The labels, and all of `Rows` but `hot`."""
-    g = None if g is None else g[..., None]
-    label, kept, bad = labels.classify(xp, target[..., None], classes, ignore_index, g)
-    a = valid = xp.where(bad, math.nan, cast(xp, kept, dtype))
-    if w is not None and classes:
-        a = xp.where(kept, valid * cast(xp, w, dtype)[label], 0.0)
-    return label, kept, valid, total(xp, a)
-
-
 def read_rows(
     xp: Namespace, x: Array, target: Array, w: Array, ignore_index: int, g: Array = None
 ) -> Rows:
-    label, kept, valid, count = _weigh(xp, x.shape[-1], x.dtype, target, w, ignore_index, g)
-    return Rows((arange(xp, x.shape[-1], x) == label) & kept, kept, valid, count)
+    classes, g = x.shape[-1], None if g is None else g[..., None]
+    label, kept, bad = labels.classify(xp, target[..., None], classes, ignore_index, g)
+    valid = xp.where(bad, math.nan, cast(xp, kept, x.dtype))
+    a = (
+        valid
+        if w is None or not classes
+        else xp.where(kept, valid * cast(xp, w, x.dtype)[label], 0.0)
+    )
+    return Rows((arange(xp, classes, x) == label) & kept, kept, valid, total(xp, a))
 
 
 def _count(xp: Namespace, x: Array, target: Array, w: Array, options: Any) -> Array:
-    classes, dtype = x.shape[labels.class_axis(x)], getattr(xp, options.dtype)
-    return _weigh(xp, classes, dtype, target, w, options.ignore_index, None)[-1]
+    if w is None:
+        return xp.sum(as_index(xp, target) != options.ignore_index)
+    label, kept, _ = labels.classify(xp, target, w.shape[0], options.ignore_index)
+    return total(xp, xp.where(kept, cast(xp, w, getattr(xp, options.dtype))[label], 0.0))
 
 
 def split(arrays: Arrays, options: Any) -> Split:
