@@ -56,6 +56,16 @@ def kl(*shape: int, dtype: torch.dtype) -> Work:
     return _stock("kl_div", x.requires_grad_(), t, reduction="batchmean")
 
 
+@dloss.pointwise
+def _poisson(xp: Any, x: Any, y: Any) -> Any:
+    return xp.exp(x) - y * x
+
+
+def poisson(*shape: int, dtype: torch.dtype) -> Work:
+    args = _logits(shape, dtype), torch.randint(5, shape).to(dtype)
+    return Work(_poisson, F.poisson_nll_loss, args)
+
+
 def dropout(*shape: int, dtype: torch.dtype) -> Work:
     work = _stock("dropout", _logits(shape, dtype), p=0.1)
     return work._replace(upstream=torch.randn(shape, dtype=dtype))
@@ -102,6 +112,7 @@ CASES: dict[str, Callable[..., Work]] = {
     "hsigmoid 8192×256, 100,000 classes": partial(hsigmoid, 8192, 256, 100_000),
     "BCE 4096×4096": partial(bce, 4096, 4096),
     "kl_div 512×32000": partial(kl, 512, 32000),
+    "a user's Poisson loss 4096×4096": partial(poisson, 4096, 4096),
     "dropout 4096×4096": partial(dropout, 4096, 4096),
 }
 

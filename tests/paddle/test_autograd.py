@@ -9,6 +9,7 @@ import torch
 import dloss
 import dloss.paddle as P
 import dloss.torch as L
+from dloss.core import framework
 from dloss.elementwise import formula
 from tests import table
 from tests.paddle.front import to_paddle
@@ -190,3 +191,20 @@ def test_a_static_graph_is_refused():
         x = paddle.static.data("x", [4, 5])
         with pytest.raises(RuntimeError, match="dynamic mode"):
             P.kl_div(x, x)
+
+
+@pytest.mark.parametrize("name", ["BCE", "cross entropy", "KL"])
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_the_formula_in_blocks_agrees_with_the_kernels(name, dtype, monkeypatch):
+    monkeypatch.setattr(framework, "CPU_BLOCKS", (7, 7))
+    function, _, *arrays = FUNCTIONS[name]
+
+    def results(backend):
+        leaves = [leaf(a.astype(dtype)) for a in arrays]
+        with dloss.backend(backend):
+            value = function(*leaves)
+        return [a.numpy() for a in (value, *paddle.grad(value * -3, leaves))]
+
+    for got, wanted in zip(results("formula"), results("cpu"), strict=True):
+        tolerance = max(1e-5, 2 * np.finfo(dtype).eps)
+        np.testing.assert_allclose(got, wanted, tolerance, tolerance * 1e-2, strict=True)

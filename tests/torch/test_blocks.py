@@ -1,6 +1,8 @@
 """A device without kernels: the formula in blocks is right, small, and waits for nothing."""
 
+import math
 import weakref
+from functools import partial
 
 import pytest
 import torch
@@ -10,9 +12,10 @@ from torch.utils._pytree import tree_leaves
 
 import dloss
 import dloss.torch as L
-from dloss.core import framework
+from dloss.core import engines, framework
 from dloss.torch import routes
 from tests import contract, known, table
+from tests.elementwise.test_accuracy import drawn
 from tests.lm import close_logits
 from tests.torch import calls
 from tests.torch.front import front
@@ -148,3 +151,57 @@ def test_memory_at_a_language_models_size(name, dtype):
         args, theirs = (x, labels, weight), hsigmoid_by_torch
     args = args or (x, other)
     assert x.nbytes <= peak(getattr(L, name), *args) <= 1.25 * peak(theirs, *args)
+
+
+SPECIAL = torch.tensor([0, 1, -0.5, 3, math.inf, -math.inf, math.nan], dtype=torch.float64)
+
+
+def assert_like_the_whole_formula(function, inputs, monkeypatch):
+    """With its NaNs and infinities in the same places."""
+
+    def results():
+        leaves = [a.clone().requires_grad_() for a in inputs]
+        value = function(*leaves)
+        return value, *torch.autograd.grad(value, leaves, calls.upstream(value))
+
+    got = results()
+    monkeypatch.setattr(engines, "_pieces", lambda *_: None)
+    assert all(a.isfinite().any() for a in got)
+    torch.testing.assert_close(got, results(), rtol=1e-9, atol=1e-12, equal_nan=True)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_random_expressions_at_special_values(seed, monkeypatch):
+    loss, inputs = dloss.pointwise(drawn(seed)), torch.cartesian_prod(*[SPECIAL] * 3).unbind(1)
+    assert_like_the_whole_formula(lambda *a: loss(*a, reduction="none"), inputs, monkeypatch)
+
+
+@pytest.mark.parametrize("smoothing", [0, 0.25, 1])
+@pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.parametrize("hard", [False, True])
+def test_cross_entropy_at_special_values(smoothing, weighted, hard, monkeypatch):
+    x = torch.cartesian_prod(*[SPECIAL] * 3).repeat(3, 1)
+    labels = torch.tensor([0, 1, -100]).repeat_interleave(len(x) // 3)
+    target = labels if hard else F.one_hot(labels % 3).double()
+    weight = SPECIAL[[3, 0, 1]] if weighted else None
+    loss = partial(L.cross_entropy, reduction="none", label_smoothing=smoothing)
+    assert_like_the_whole_formula(lambda x: loss(x, target, weight), [x], monkeypatch)
+
+
+@close_logits.every_divergence
+def test_distillation_at_special_values(divergence, monkeypatch):
+    logits = torch.cartesian_prod(*[SPECIAL[1:]] * 4).split(2, 1)
+    mask = torch.arange(len(logits[0])) % 7
+    loss = partial(L.distillation_loss, divergence=divergence, mask=mask, reduction="none")
+    assert_like_the_whole_formula(loss, logits, monkeypatch)
+
+
+@pytest.mark.parametrize("special", SPECIAL[4:].tolist())
+@pytest.mark.parametrize("where", range(3))
+def test_hsigmoid_at_special_values(special, where, monkeypatch):
+    inputs = [a.detach() for a in CALLS["hsigmoid"].inputs(9)]
+    inputs[0][:2, 0] = inputs[1][2, 0] = 0
+    inputs[where].view(len(inputs[where]), -1)[2:4, 0] = special
+    loss = partial(L.hsigmoid_loss, reduction="none")
+    labels = torch.tensor([0, 2, -100, 0, 1, 2, 3, 4, 0])
+    assert_like_the_whole_formula(lambda x, w, b: loss(x, labels, w, b), inputs, monkeypatch)

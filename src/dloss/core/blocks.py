@@ -14,7 +14,7 @@ import numpy as np
 from dloss.core.checks import broadcast_shape, work_dtype
 from dloss.core.framework import Framework
 from dloss.core.operator import Arrays, Call, Split, replaced, widened
-from dloss.core.primitives import Array, cast, divide, reduce, total
+from dloss.core.primitives import Array, cast, divide, reduce, total, unbroadcast
 
 Box = tuple[slice, ...]
 _ALL = slice(None)
@@ -48,6 +48,10 @@ def index(box: Box, array: Array, whole: Collection[int] = ()) -> tuple[Any, ...
     backwards = [_ALL if axis in whole else cuts.pop() for axis in reversed(range(array.ndim))]
     pairs = zip(reversed(backwards), array.shape, strict=True)
     return *(_ALL if length == 1 else each for each, length in pairs), ...
+
+
+def _present(arrays: Arrays) -> dict[int, Array]:
+    return {i: a for i, a in enumerate(arrays) if a is not None}
 
 
 class _Sum:
@@ -141,13 +145,14 @@ class Blocks:
         saved: Arrays,
         g: Array,
         wanted: Sequence[bool],
-        lean: Callable[..., None] | None = None,
-        filled: Collection[int] = (),
+        lean: Callable[..., Any] | None = None,
+        covered: Collection[int] = (),
     ) -> list[Any]:
         """Each array's gradient, or None.
 
-        lean(g, *arrays, notes, gradients, options) fills a block's gradients, for the arrays whose
-        positions are `filled`.
+        lean(g, *arrays, notes, rooms, options) gives a block's gradients, for the arrays whose
+        positions are `covered`. It returns them or fills their `rooms`, which are None for those
+        that are not wanted.
         """
         (op, arrays, options), xp = self.call, self.xp
         counted = [self.divides and i in self.split.counted for i in range(len(arrays))]
@@ -158,25 +163,29 @@ class Blocks:
         due = [i for i, want in enumerate(wanted) if want and not at_once[i]]
         for i in due:
             gradients[i] = self.framework.empty_like(arrays[i])
-        rooms = [a if i in due and i in filled else None for i, a in enumerate(gradients)]
-        derived = [i in due and i not in filled for i in range(len(arrays))]
+        rooms = [a if i in due and i in covered else None for i, a in enumerate(gradients)]
+        derived = [i in due and i not in covered for i in range(len(arrays))]
         divisor = self._divisor() if self.divides else None
         sums: dict[tuple[int, str], tuple[Any, _Sum]] = {}
         whole_g = None if g.ndim else self._upstream(g, divisor)
         for box in self.boxes:
             parts = self._parts(box, arrays)
             each = self._upstream(g[index(box, g)], divisor) if g.ndim else whole_g
+            found: dict[int, Array] = {}
             if lean is not None and any(room is not None for room in rooms):
                 notes = saved[0][:, *box, ...] if saved else None
-                lean(each, *parts, notes, self._parts(box, rooms), self.options)
+                given = lean(each, *parts, notes, self._parts(box, rooms), self.options)
+                found |= _present(given or ())
             if any(derived):
-                found = op.differentiate(xp, each, widened(xp, parts), self.options, derived)
-                for i in itertools.compress(itertools.count(), derived):
-                    at = index(box, arrays[i], self.whole[i])
-                    if self._is_repeated(i):
-                        sums.setdefault((i, str(at)), (at, _Sum()))[1].add(found[i])
-                    else:
-                        self.framework.put(gradients[i], at, found[i])
+                wide = widened(xp, parts)
+                found |= _present(op.differentiate(xp, each, wide, self.options, derived))
+            for i, gradient in found.items():
+                at = index(box, arrays[i], self.whole[i])
+                gradient = unbroadcast(xp, gradient, parts[i].shape)
+                if self._is_repeated(i):
+                    sums.setdefault((i, str(at)), (at, _Sum()))[1].add(gradient)
+                else:
+                    self.framework.put(gradients[i], at, gradient)
         for (i, _), (at, terms) in sums.items():
             self.framework.put(gradients[i], at, terms.value())
         return gradients

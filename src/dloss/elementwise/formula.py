@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from dloss.core.checks import work_dtype
-from dloss.core.operator import Arrays
+from dloss.core.operator import Arrays, Split
 from dloss.core.primitives import Array, Namespace, cast, divide, reduce, unreduce
 from dloss.elementwise.arrays import apply
 from dloss.elementwise.derivatives import gradient, part
@@ -35,6 +35,13 @@ def _count(xp: Namespace, text: str, arrays: Arrays, shape: Any, options: Any) -
 def count(xp: Namespace, arrays: Arrays, options: Any) -> Any:
     """A mean's divisor."""
     return _count(xp, options.text(arrays), _floats(xp, arrays), options.shape(arrays), options)
+
+
+def split(arrays: Arrays, options: Any) -> Split:
+    if reduction_of(options) == "mean" and options.counts():
+        return Split(count=lambda xp, *block: count(xp, block[:-1], options))
+    shape = options.shape(arrays)
+    return Split(count=math.prod(shape[:1]) if options.reduction == "batchmean" else None)
 
 
 def forward(xp: Namespace, *arguments: Any) -> Array:

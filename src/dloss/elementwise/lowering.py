@@ -23,7 +23,7 @@ BASIC = (
 QUICK = {"mul": "product", "log": "quick_log", "power": "quick_power"}
 
 
-class _Plain:
+class Plain:
     """The operations that are not basic, in terms of those that are."""
 
     def __init__(self, dtype: str) -> None:
@@ -92,7 +92,7 @@ class _Tail(NamedTuple):
     root: Symbol
 
 
-class _WithTails(_Plain):
+class _WithTails(Plain):
     def table(self) -> dict[str, Any]:
         def of_wholes(function: Any, *args: Any) -> Any:
             return function(*map(self.whole, args))
@@ -143,19 +143,19 @@ class _WithTails(_Plain):
         return _Tail(self.xp.where(low, 0, share), self.xp.where(low, share, 0), e.root)
 
 
-def _lowered(text: str, rules: _Plain) -> str:
+def lowered(text: str, rules: Plain) -> str:
     return rules.tape.text([rules.whole(a) for a in run(text, rules.table())])
 
 
 @functools.lru_cache(1024)
 def for_arrays(text: str, dtype: str) -> str:
-    return _lowered(text, _Plain(dtype))
+    return lowered(text, Plain(dtype))
 
 
 @functools.lru_cache(1024)
 def for_kernels(text: str, dtype: str) -> tuple[str, str]:
     """A quick form, and the careful one that a kernel runs where that gives NaN."""
-    careful = _lowered(text, _WithTails(dtype))
+    careful = lowered(text, _WithTails(dtype))
     lines, decisive = careful.split(";"), set()
     for i, step in reversed(list(enumerate(steps(careful)))):
         if step is None or step[0] in ("array", "constant"):

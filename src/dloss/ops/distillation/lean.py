@@ -141,4 +141,4 @@ def forward(framework: Framework, call: Call, into: None) -> list[Tensor]:
 def backward(
     framework: Framework, call: Call, saved: Arrays, g: Tensor, wanted: Sequence[bool]
 ) -> list[Any]:
-    return Blocks(framework, call, load=2).backward(saved, g, wanted, _fill, filled=[0, 1])
+    return Blocks(framework, call, load=2).backward(saved, g, wanted, _fill, covered=[0, 1])

@@ -82,4 +82,4 @@ def backward(
     framework: Framework, call: Call, saved: Arrays, g: Tensor, wanted: Sequence[bool]
 ) -> list[Any]:
     blocks = Blocks(framework, call, load=0)
-    return blocks.backward(saved, g, wanted, _fill, filled=[0])
+    return blocks.backward(saved, g, wanted, _fill, covered=[0])

@@ -1,0 +1,141 @@
+"""An elementwise loss in as few of PyTorch's eager operations as its contract allows.
+
+A product with 0 × inf = 0 is a plain one whose NaN becomes 0. That also loses an operand's own NaN,
+so the step *owes* it. Debts pass through arithmetic, and are paid together before a comparison or
+at the end.
+"""
+
+import functools
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from dloss.core.blocks import Blocks
+from dloss.core.framework import Framework
+from dloss.core.lean import nan_of, without_nan_
+from dloss.core.operator import Arrays, Call
+from dloss.elementwise import derivatives, lowering
+from dloss.elementwise.expressions import FLAGS, Symbol, run
+from dloss.elementwise.folding import is_finite
+
+_NATIVE = "sigmoid", "expm1", "log1p", "tanh"
+# These are NaN just where an operand is.
+_FAITHFUL = (
+    "neg",
+    "abs",
+    "floor",
+    "exp",
+    "expm1",
+    "tanh",
+    "softplus",
+    "sigmoid",
+    "maximum",
+    "minimum",
+)
+_SWALLOWING = "where", "pow", *FLAGS  # A NaN operand may give a number.
+
+
+class _Step(NamedTuple):
+    value: Symbol
+    sources: frozenset[int]  # the steps where a NaN means that this one's true value is NaN
+    owed: frozenset[int]  # those of them whose NaN `value` may lack
+
+
+class _Owing(lowering.Plain):
+    def table(self) -> dict[str, Any]:
+        plain = super().table() | {op: functools.partial(self.tape.apply, op) for op in _NATIVE}
+        table = {op: functools.partial(self.follow, op, f) for op, f in plain.items()}
+        leaves = "array", "constant", "smallest_normal"
+        return table | {
+            **{op: lambda *words, op=op: self.source(plain[op](*words)) for op in leaves},
+            "mul": self.times,
+            "xlogy": lambda a, b: self.times(a, table["log"](b)),
+            "slope": plain["slope"],
+        }
+
+    def source(self, value: Symbol, owed: frozenset[int] = frozenset()) -> _Step:
+        return _Step(value, owed if is_finite(value) else owed | {value.index}, owed)
+
+    def follow(self, op: str, function: Any, *args: _Step) -> _Step:
+        if op in _SWALLOWING:
+            return self.source(function(*map(self.whole, args)))
+        value = function(*[a.value for a in args])
+        owed = frozenset().union(*[a.owed for a in args])
+        if op in _FAITHFUL or (op in ("add", "sub") and any(is_finite(a.value) for a in args)):
+            return _Step(value, frozenset().union(*[a.sources for a in args]), owed)
+        return self.source(value, owed)
+
+    def times(self, a: _Step, b: _Step) -> _Step:
+        value, sources = self.mul(a.value, b.value), a.sources | b.sources
+        return _Step(value, sources, sources if value.op == "mul" else a.owed | b.owed)
+
+    def whole(self, a: _Step) -> Symbol:
+        """The value, with its debts paid."""
+        owed = [self.tape.symbols[i] for i in sorted(a.owed)]
+        return self.tape.step("spoil", [a.value, *owed]) if owed else a.value
+
+
+@functools.lru_cache(1024)
+def _lowered(text: str, dtype: str) -> str:
+    return lowering.lowered(derivatives.resolved(text), _Owing(dtype))
+
+
+def _spoil(value: Tensor, *sources: Tensor) -> Tensor:
+    return value + nan_of(functools.reduce(torch.maximum, sources))
+
+
+_SAME_NAME = "abs", "add", "div", "eq", "exp", "floor", "le", "log", "lt", "maximum", "minimum"
+_TABLE: dict[str, Any] = {
+    **{op: getattr(torch, op) for op in (*_SAME_NAME, "neg", "sqrt", "sub", "where", *_NATIVE)},
+    "and": operator.and_,
+    "or": operator.or_,
+    "not": operator.invert,
+    "product": torch.mul,
+    "power": torch.pow,
+    "mul": lambda a, b: without_nan_(a * b),
+    "spoil": _spoil,
+}
+
+
+def _compute(text: str, arrays: Arrays, shape: Sequence[int], dtype: str) -> Tensor:
+    """It converts only the arrays that it reads."""
+    work = getattr(torch, dtype)
+
+    def array(i: int) -> Tensor:
+        a = arrays[i]  # A boolean is true for any byte but 0.
+        return (a.view(torch.uint8) != 0 if a.dtype == torch.bool else a).to(work)
+
+    leaves = {"array": array, "constant": lambda k: arrays[0].new_full((), k, dtype=work)}
+    return run(_lowered(text, dtype), _TABLE | leaves)[0].expand(shape)
+
+
+def _losses(*arguments: Any) -> tuple[Tensor, None]:
+    *arrays, options = arguments
+    text = derivatives.part(options.text(arrays), 0)
+    return _compute(text, arrays, options.shape(arrays), options.dtype), None
+
+
+def _slopes(g: Tensor, *arguments: Any) -> list[Tensor | None]:
+    *arrays, _, rooms, options = arguments
+    text, shape = options.text(arrays), options.shape(arrays)
+    return [
+        None
+        if room is None
+        else _compute(
+            derivatives.gradient(text, i, len(arrays)), [*arrays, g], shape, options.dtype
+        )
+        for i, room in enumerate(rooms)
+    ]
+
+
+def forward(framework: Framework, call: Call, into: None) -> list[Tensor]:
+    return Blocks(framework, call, load=2).forward(_losses)
+
+
+def backward(
+    framework: Framework, call: Call, saved: Arrays, g: Tensor, wanted: Sequence[bool]
+) -> list[Any]:
+    return Blocks(framework, call, load=2).backward(saved, g, wanted, _slopes, range(len(wanted)))
