@@ -116,6 +116,28 @@ def test_close_logits(divergence, classes):
     close_logits.check(divergence, classes)
 
 
+@close_logits.every_divergence
+@pytest.mark.parametrize("dtype", [HALF, torch.float16], ids=str)
+def test_close_logits_in_half_precision(divergence, dtype):
+    """Some of the student's logits are one step off, and only it learns."""
+    teacher = torch.linspace(0, 400, 4000).cos().mul(6).view(4, -1).to(dtype)
+    student = teacher.clone()
+    student[:, ::50] = torch.nextafter(teacher, teacher + 1)[:, ::50]
+
+    def results(student, teacher):
+        loss = partial(L.distillation_loss, divergence=divergence, reduction="none")
+        with torch.autocast("cpu", dtype):
+            value = loss(student.requires_grad_(), teacher)
+        return value.double(), torch.autograd.grad(value.sum() * -999, student)[0].double()
+
+    (got, slopes), (true, wanted) = (
+        results(student, teacher),
+        results(student.detach().double(), teacher.double()),
+    )
+    torch.testing.assert_close(got, true, rtol=1e-5, atol=0)
+    assert (slopes - wanted).norm() < torch.finfo(dtype).eps * wanted.norm()
+
+
 def distillation_by_torch(student, teacher):
     return F.kl_div(student.log_softmax(1), teacher.log_softmax(1), None, None, "sum", True)
 

@@ -103,7 +103,7 @@ class Blocks:
         return [None if a is None else a[index(box, a, whole)] for a, whole in pairs]
 
     def _divisor(self) -> Any:
-        count = self.split.count
+        count = self.split.divisor
         if not callable(count):
             return math.prod(self.shape) if count is None else count
         counts = _Sum()

@@ -46,10 +46,11 @@ def _pieces(framework: Framework, call: Call) -> str | None:
         return None
     if framework.runs_lean and op.lean and not any(hasattr(each, "dtype") for each in options):
         return "lean"
-    least = framework.block_sizes(arrays[0])[0]
-    small = math.prod(op.results(arrays, replaced(options, reduction="none"))[0].shape) <= least
-    small = small and math.prod(arrays[0].shape) <= least
-    return None if small or not hasattr(op.formula, "split") else "blocks"
+    if not hasattr(op.formula, "split"):
+        return None
+    rows = op.results(arrays, replaced(options, reduction="none"))[0].shape
+    size = max(math.prod(rows), math.prod(arrays[0].shape))
+    return "blocks" if size > framework.block_sizes(arrays[0])[0] else None
 
 
 def _formula_forward(framework: Framework, call: Call, into: Array) -> list[Any]:

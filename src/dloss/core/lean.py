@@ -5,7 +5,6 @@ without them: they let a NaN arise, turn it into 0, and bring an input's own NaN
 """
 
 import math
-from typing import Any
 
 from dloss.core.primitives import Array
 
@@ -22,16 +21,6 @@ def nan_of(x: Array) -> Array:
 def times(a: Array, b: Array) -> Array:
     """a·b with 0 × inf = 0. NaN still propagates."""
     return without_nan_(a * b).add_(nan_of(a)).add_(nan_of(b))
-
-
-def below_top(x: Array, work: Any, top: Array = None) -> tuple[Array, Array]:
-    """x − top in the dtype `work`, and each row's top unless that is given.
-
-    It is 0 at an infinite top, and all along a top of NaN.
-    """
-    wide = x.to(work)
-    top = wide.amax(-1, keepdim=True) if top is None else top
-    return without_nan_(wide - top if wide is x else wide.sub_(top)), top
 
 
 def or_nan_(beyond_one: Array, top: Array) -> Array:

@@ -39,9 +39,9 @@ def count(xp: Namespace, arrays: Arrays, options: Any) -> Any:
 
 def split(arrays: Arrays, options: Any) -> Split:
     if reduction_of(options) == "mean" and options.counts():
-        return Split(count=lambda xp, *block: count(xp, block[:-1], options))
+        return Split(divisor=lambda xp, *block: count(xp, block[:-1], options))
     shape = options.shape(arrays)
-    return Split(count=math.prod(shape[:1]) if options.reduction == "batchmean" else None)
+    return Split(divisor=math.prod(shape[:1]) if options.reduction == "batchmean" else None)
 
 
 def forward(xp: Namespace, *arguments: Any) -> Array:

@@ -114,8 +114,8 @@ def _run(call: Call, engine: str) -> Array:
         if op.linear:
             return [_run(Call(op, (g, *arrays[1:]), options), engine).tensor]
         # Neither a kernel nor a block has a derivative.
-        how = ("formula", None) if paddle.is_grad_enabled() else (engine, saved)
-        gradients = engines.backward(_PADDLE, Call(op, arrays, options), *how, g, wanted)
+        chosen, kept = ("formula", None) if paddle.is_grad_enabled() else (engine, saved)
+        gradients = engines.backward(_PADDLE, Call(op, arrays, options), chosen, kept, g, wanted)
         return [gradient.tensor for gradient in gradients if gradient is not None]
 
     return Array(graph.attach(value.tensor, inputs, pullback))

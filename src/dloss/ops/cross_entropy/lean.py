@@ -13,10 +13,20 @@ from torch import Tensor
 
 from dloss.core.blocks import Blocks
 from dloss.core.framework import Framework
-from dloss.core.lean import below_top, or_nan_, times
+from dloss.core.lean import or_nan_, times, without_nan_
 from dloss.core.operator import Arrays, Call
 from dloss.core.primitives import Array
 from dloss.ops.nll.lean import Labels, classes_last
+
+
+def _below_top(x: Tensor, work: Any, top: Array = None) -> tuple[Tensor, Tensor]:
+    """x − top in the dtype `work`, and each row's top unless that is given.
+
+    It is 0 at an infinite top, and all along a top of NaN.
+    """
+    wide = x.to(work)
+    top = wide.amax(-1, keepdim=True) if top is None else top
+    return without_nan_(wide - top if wide is x else wide.sub_(top)), top
 
 
 def _spread(x: Tensor, target: Tensor, w: Array, options: Any) -> Array:
@@ -35,7 +45,7 @@ def _spread(x: Tensor, target: Tensor, w: Array, options: Any) -> Array:
 
 def _losses(x: Tensor, target: Tensor, w: Array, options: Any) -> tuple[Tensor, Tensor]:
     x, hard, share = classes_last(x), target.ndim < x.ndim, 1 - options.label_smoothing
-    (z, top), spread = below_top(x, getattr(torch, options.dtype)), _spread(x, target, w, options)
+    (z, top), spread = _below_top(x, getattr(torch, options.dtype)), _spread(x, target, w, options)
     if hard:
         labels = Labels(target, x.shape[-1], options)
         own = labels.get(z)
@@ -70,7 +80,7 @@ def _fill(
 ) -> None:
     x, hard, share = classes_last(x), target.ndim < x.ndim, 1 - options.label_smoothing
     (top, total, rest), (dx, dt, _) = notes.unsqueeze(-1).unbind(), gradients
-    z, spread = below_top(x, top.dtype, top)[0], _spread(x, target, w, options)
+    z, spread = _below_top(x, top.dtype, top)[0], _spread(x, target, w, options)
     if dt is not None:
         gaps = rest.log1p() - z
         gaps = gaps if w is None else times(gaps, w.to(z.dtype))

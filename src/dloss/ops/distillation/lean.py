@@ -4,6 +4,7 @@ As there, δ = log(q / p) comes from the logits' own difference, less the offset
 to 1. Then q − p = (p + q)·tanh(δ/2), which cancels nowhere.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,61 +13,60 @@ from torch import Tensor
 
 from dloss.core.blocks import Blocks
 from dloss.core.framework import Framework
-from dloss.core.lean import below_top, nan_of, or_nan_, without_nan_
+from dloss.core.lean import nan_of, or_nan_, without_nan_
 from dloss.core.operator import Arrays, Call
 from dloss.core.primitives import Array
 from dloss.ops.distillation import in_order
 from dloss.ops.distillation.formula import exact_difference
 from dloss.ops.softmax.formula import excess_series
 
-_NOTES = 7  # for p and for q, the top and the sum; the offset of δ; the KL of each
+_NOTES = 7  # the tops of p and q, their sums, their KLs, and the offset of δ
 
 
-def _lost(a: Tensor, b: Tensor, tops: Sequence[Tensor], rough: Tensor) -> Tensor:
+def _is_half(a: Tensor, b: Tensor) -> bool:
+    """Then float32 has so many digits to spare that δ needs no correction."""
+    return max(a.itemsize, b.itemsize) == 2
+
+
+def _lost(a: Tensor, b: Tensor, tops: Tensor, rough: Tensor) -> Tensor:
     """What rounding took from (b − its top) − (a − its top)."""
-    high = b - a
-    from_a = b - high
-    low = torch.sub(b, high + from_a).add_(from_a.sub_(a))
+    high, low = exact_difference(torch, b.to(tops.dtype), a.to(tops.dtype))
     top_high, top_low = exact_difference(torch, tops[1], tops[0])
     return high.sub_(top_high).sub_(rough).add_(low.sub_(top_low)).nan_to_num_(0.0, 0.0, 0.0)
 
 
-def _is_half(a: Tensor, b: Tensor) -> bool:
-    """Half precision has too few digits for a difference in float32 to lose any."""
-    return max(a.itemsize, b.itemsize) == 2
-
-
 def _unscaled(
-    a: Tensor, b: Tensor, tops: Arrays, options: Any, with_delta: bool = True
-) -> tuple[Array, ...]:
-    """p and q before they are divided by their sums, δ before its offset, and the two tops."""
-    work, delta = getattr(torch, options.dtype), None
-    (p, top_a), (q, top_b) = below_top(a, work, tops[0]), below_top(b, work, tops[1])
+    a: Tensor, b: Tensor, options: Any, tops: Array = None, with_delta: bool = True
+) -> tuple[Tensor, Tensor, Array]:
+    """p and q stacked, before they are divided by their sums; their tops; δ before its offset."""
+    z, delta = a.new_empty((2, *a.shape), dtype=getattr(torch, options.dtype)), None
+    z[0], z[1] = a, b
+    tops = z.amax(-1, keepdim=True) if tops is None else tops
+    without_nan_(z.sub_(tops))
     if with_delta:
-        delta = without_nan_(q - p)
+        delta = without_nan_(z[1] - z[0])
         if not _is_half(a, b):
-            delta += _lost(a.to(work), b.to(work), (top_a, top_b), delta)
-    for each in p, q, delta:
+            delta += _lost(a, b, tops, delta)
+    for each in z, delta:
         if each is not None and options.temperature != 1:
             each *= 1 / options.temperature
-    return p.exp_(), q.exp_(), delta, top_a, top_b
+    return z.exp_(), tops, delta
 
 
 def _difference(p: Tensor, q: Tensor, delta: Tensor) -> Tensor:
     return delta.mul(0.5).tanh_().mul_(p + q)
 
 
-def _kl(p: Tensor, q: Tensor, delta: Tensor) -> Tensor:
-    """Σ p·(e^δ − 1 − δ), by its series where |δ| < 1. It uses up `delta`."""
+def _kl(p: Tensor, q: Tensor, delta: Tensor, series: Arrays) -> Tensor:
+    """Σ p·(e^δ − 1 − δ), by its `series` where |δ| < 1. It uses up `delta`."""
     small = delta.clamp(-1, 1)
     far = small.trunc().abs_()
     direct = without_nan_(delta.mul_(p)).add_(p).sub_(q).mul_(far).sum(-1, keepdim=True)
     small.frac_()
-    first, second, *others = excess_series(torch.finfo(p.dtype).bits)
-    series = torch.add(p.new_full((), second), small, alpha=first, out=far)
-    for coefficient in others:
-        torch.addcmul(p.new_full((), coefficient), series, small, out=series)
-    return series.mul_(small).mul_(small).mul_(p).sum(-1, keepdim=True) - direct
+    near = series[0]
+    for coefficient in series[1:]:
+        near = torch.addcmul(coefficient, near, small, out=far)
+    return near.mul_(small).mul_(small).mul_(p).sum(-1, keepdim=True) - direct
 
 
 def _to_middle(delta: Tensor) -> tuple[Tensor, Tensor]:
@@ -75,23 +75,27 @@ def _to_middle(delta: Tensor) -> tuple[Tensor, Tensor]:
     return delta.clamp(min=0).sub_(short), delta.clamp(max=0).add_(short).neg_()
 
 
-def _losses(student: Tensor, teacher: Tensor, mask: Array, options: Any) -> tuple[Tensor, Tensor]:
+def _losses(
+    series: Arrays, student: Tensor, teacher: Tensor, mask: Array, options: Any
+) -> tuple[Tensor, Tensor]:
     a, b = in_order((student, teacher), options)
-    p, q, delta, *tops = _unscaled(a, b, (None, None), options)
-    sums = [
-        or_nan_(e.sum(-1, keepdim=True) - 1, top) + 1 for e, top in zip((p, q), tops, strict=True)
-    ]
-    p, q, delta = p.div_(sums[0]), q.div_(sums[1]), delta.sub_((sums[1] / sums[0]).log_())
-    offset = _difference(p, q, delta).sum(-1, keepdim=True).log1p_()
-    delta -= offset
+    both, tops, delta = _unscaled(a, b, options)
+    sums = or_nan_(both.sum(-1, keepdim=True) - 1, tops) + 1
+    p, q = both.div_(sums)
+    delta -= (sums[1] / sums[0]).log_()
+    if _is_half(a, b):
+        offset = torch.zeros_like(tops[0])
+    else:
+        offset = _difference(p, q, delta).sum(-1, keepdim=True).log1p_()
+        delta -= offset
     if options.divergence == "jensen_shannon":
         middle, logs = (p + q).mul_(0.5), _to_middle(delta)
-        kls = _kl(p, middle, logs[0]), _kl(q, middle, logs[1])
+        kls = _kl(p, middle, logs[0], series), _kl(q, middle, logs[1], series)
         loss = (kls[0] + kls[1]) / 2
     else:
-        loss = _kl(p, q, delta)
+        loss = _kl(p, q, delta, series)
         kls = loss, loss
-    notes = torch.stack([*tops, *sums, offset, *kls])[..., 0]
+    notes = torch.cat([tops, sums, torch.stack([*kls, offset])])[..., 0]
     if mask is None:
         return loss[..., 0], notes
     notes[2:].masked_fill_(mask == 0, 1.0)  # Any NaN must not reach g = 0.
@@ -104,41 +108,40 @@ def _by_first(p: Tensor, delta: Tensor, kl: Tensor, g: Tensor) -> Tensor:
     return without_nan_(delta.mul_(p)).add_(without_nan_(p.mul_(kl))).add_(nan_of(g))
 
 
-def _fill(
-    g: Tensor, student: Tensor, teacher: Tensor, mask: Array, notes: Tensor, gradients: Arrays,
+def _slopes(
+    g: Tensor, student: Tensor, teacher: Tensor, mask: Array, notes: Tensor, rooms: Arrays,
     options: Any,
-) -> None:  # fmt: skip
-    (a, b), (da, db) = in_order((student, teacher), options), in_order(gradients, options)
-    top_a, top_b, sum_a, sum_b, offset, kl_a, kl_b = notes.unsqueeze(-1).unbind()
+) -> Arrays:  # fmt: skip
+    a, b = in_order((student, teacher), options)
+    wants_a, wants_b = (room is not None for room in in_order(rooms, options))
+    tops, sums, kls, offset = notes.unsqueeze(-1).split(2)
     g = g if mask is None else g.where(mask != 0, 0.0)
-    g = g[..., None] / options.temperature + nan_of(kl_a)
+    g = g[..., None] / options.temperature + nan_of(kls[0])
     jensen = options.divergence == "jensen_shannon"
-    # In half precision, a plain q − p is as good as its rounding allows.
-    plain = da is None and not jensen and _is_half(a, b)
-    p, q, delta, *_ = _unscaled(a, b, (top_a, top_b), options, with_delta=not plain)
-    p, q = p.div_(sum_a), q.div_(sum_b)
-    if plain:
-        db.copy_(q.sub_(p).mul_(g))
-        return
-    delta.sub_((sum_b / sum_a).log_()).sub_(offset)
+    with_delta = wants_a or jensen or not _is_half(a, b)
+    both, _, delta = _unscaled(a, b, options, tops, with_delta)
+    p, q = both.div_(sums)
+    if not with_delta:  # A plain q − p loses less than rounding to half precision will.
+        return in_order((None, q.sub_(p).mul_(g)), options)
+    delta.sub_((sums[1] / sums[0]).log_()).sub_(offset[0])
     if jensen:
-        for gradient, own, log, kl in zip(
-            (da, db), (p, q), _to_middle(delta), (kl_a, kl_b), strict=True
-        ):
-            if gradient is not None:
-                gradient.copy_(_by_first(own, log, kl, g / 2))
-        return
-    if db is not None:
-        db.copy_(_difference(p, q, delta).mul_(g))
-    if da is not None:
-        da.copy_(_by_first(p, delta, kl_a, g))
+        logs = _to_middle(delta)
+        da = _by_first(p, logs[0], kls[0], g / 2) if wants_a else None
+        db = _by_first(q, logs[1], kls[1], g / 2) if wants_b else None
+    else:
+        db = _difference(p, q, delta).mul_(g) if wants_b else None
+        da = _by_first(p, delta, kls[0], g) if wants_a else None
+    return in_order((da, db), options)
 
 
 def forward(framework: Framework, call: Call, into: None) -> list[Tensor]:
-    return Blocks(framework, call, load=2).forward(_losses, _NOTES)
+    blocks = Blocks(framework, call, load=2)
+    work = getattr(torch, blocks.work)
+    series = [call.arrays[0].new_full((), k, dtype=work) for k in excess_series(8 * work.itemsize)]
+    return blocks.forward(functools.partial(_losses, series), _NOTES)
 
 
 def backward(
     framework: Framework, call: Call, saved: Arrays, g: Tensor, wanted: Sequence[bool]
 ) -> list[Any]:
-    return Blocks(framework, call, load=2).backward(saved, g, wanted, _fill, covered=[0, 1])
+    return Blocks(framework, call, load=2).backward(saved, g, wanted, _slopes, covered=[0, 1])
