@@ -74,7 +74,8 @@ class _Owing(lowering.Plain):
 
     def whole(self, a: _Step) -> Symbol:
         """The value, with its debts paid."""
-        owed = [self.tape.symbols[i] for i in sorted(a.owed)]
+        steps = list(self.tape.lines.values())
+        owed = [steps[i] for i in sorted(a.owed)]
         return self.tape.step("spoil", [a.value, *owed]) if owed else a.value
 
 
