@@ -48,9 +48,7 @@ CALLS = {
     "kl_div_log": Call(
         lambda x, t: L.kl_div(x, t, reduction="none", log_target=True), lambda n: [(n, 5), (5,)]
     ),
-    "focal": Call(
-        lambda y, x: L.sigmoid_focal_loss(x, y / 2, gamma=1.5), lambda n: [(n, 5), (n, 5)]
-    ),
+    "focal": Call(lambda y, x: L.sigmoid_focal_loss(x, y, gamma=1.5), lambda n: [(n, 5), (n, 5)]),
     "pointwise": Call(lambda x, y, w: robust(x, y, w, delta=0.3), lambda n: [(n, 5), (5,), (n, 1)]),
     "hsigmoid": Call(
         lambda x, w, b: L.hsigmoid_loss(x, labels(x), w, b), lambda n: [(n, 3), (4, 3), (4,)]
