@@ -5,7 +5,18 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from dloss.core import labels
-from dloss.core.primitives import Array, Namespace, arange, cast, reduce, times, total, unreduce
+from dloss.core.operator import Arrays, Split
+from dloss.core.primitives import (
+    Array,
+    Namespace,
+    arange,
+    as_index,
+    cast,
+    reduce,
+    times,
+    total,
+    unreduce,
+)
 
 
 class Rows(NamedTuple):
@@ -37,6 +48,21 @@ def read_rows(
         else xp.where(kept, valid * cast(xp, w, x.dtype)[label], 0.0)
     )
     return Rows((arange(xp, classes, x) == label) & kept, kept, valid, total(xp, a))
+
+
+def _count(xp: Namespace, x: Array, target: Array, w: Array, options: Any) -> Array:
+    if w is None:
+        return xp.sum(as_index(xp, target) != options.ignore_index)
+    label, kept, _ = labels.classify(xp, target, w.shape[0], options.ignore_index)
+    return total(xp, xp.where(kept, cast(xp, w, getattr(xp, options.dtype))[label], 0.0))
+
+
+def split(arrays: Arrays, options: Any) -> Split:
+    x, target, _ = arrays
+    classes = [labels.class_axis(x)]
+    if target.ndim == x.ndim:  # cross entropy's probabilities
+        return Split({0: classes, 1: classes, 2: [0]})
+    return Split({0: classes, 2: [0]}, _count, counted=[2])
 
 
 def mean_or_zero(xp: Namespace, loss: Array, rows: Rows, reduction: str) -> Array | float:
