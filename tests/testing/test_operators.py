@@ -24,6 +24,8 @@ ARGUMENTS = {
     "dropout": (X,),
     "distillation_loss": (X, rng.normal(size=(3, 5))),
     "linear_cross_entropy": (X, rng.normal(size=(6, 5)), LABELS),
+    "linear_log_probs": (X, rng.normal(size=(6, 5)), LABELS),
+    "linear_distillation_loss": (X, rng.normal(size=(6, 5)), T, rng.normal(size=(6, 5))),
 }
 
 

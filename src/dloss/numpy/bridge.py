@@ -115,6 +115,8 @@ def vjp(
     positions = [_position(bound, function, n) for n in np.atleast_1d(np.asarray(argnums, object))]
     wanted = [i in positions for i in range(len(bound.call.arrays))]
     engine = _engine(bound.call)
+    if bound.call.op.driver and engine == "cpu":
+        bound = bound._replace(call=bound.call.op.driver.plan(bound.call, wanted))
     value, saved = _forward(bound, engine)
 
     def pullback(upstream: Any) -> Any:

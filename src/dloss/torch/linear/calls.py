@@ -64,7 +64,7 @@ def with_ahead(call: Call) -> Call:
     return call.op.driver.plan(call, [trained(a) for a in call.arrays], fixed)
 
 
-def can_sweep(call: Call) -> bool:
+def can_stay_sharded(call: Call) -> bool:
     """Whether a cross entropy can leave its classes sharded."""
     _, head, _, target, w = call.arrays
     return head.ndim == 2 and not formula.is_soft(target) and not trained(w)

@@ -84,7 +84,7 @@ def _vocabulary(call: Call) -> int | None:
         if other.is_floating_point() or calls.trained(call.arrays[2]):
             return None
         found = cuts(x, [labels.class_axis(x)])
-    elif call.op.name == "linear_cross_entropy" and calls.can_sweep(call):
+    elif call.op.name == "linear_cross_entropy" and calls.can_stay_sharded(call):
         found = cuts(other, [0])
     else:
         return None
