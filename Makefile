@@ -1,8 +1,9 @@
-# Each target sets up what it needs in .venv.
+# Each target sets up what it needs in .venv, or in a .venv-* of its own.
 PYTHON ?= python3
 BIN := .venv/bin
+SPREAD := -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test test-all bench plots
+.PHONY: demo test test-all test-versions test-oldest test-newest test-arm gpu bench plots
 
 demo: .venv/demo
 	$(BIN)/python -m examples.digits
@@ -13,7 +14,24 @@ test test-all: .venv/test
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder $(CHOSEN)
+	$(BIN)/pytest -q $(SPREAD) $(CHOSEN)
+
+# In the next targets, TESTS replaces pytest's arguments.
+test-versions: test-oldest test-newest
+
+test-oldest test-newest: TESTS ?= $(SPREAD) -m "not exhaustive" tests/torch tests/lm tests/gpu
+test-oldest test-newest: test-%: .venv-%/installed
+	.venv-$*/bin/python -c "import torch; print('torch', torch.__version__)"
+	.venv-$*/bin/python -m pytest -q $(TESTS)
+
+test-arm: TESTS ?= tests/numpy/test_table.py tests/torch/test_table.py tests/jax/test_table.py
+test-arm: .venv-arm/python
+	PYTHONPATH=src .venv-arm/python -m pytest -q $(TESTS)
+
+# With USE=python3 it runs on that Python as it is, and installs nothing.
+gpu: $(if $(USE),,.venv-gpu/installed)
+	$(or $(USE),.venv-gpu/bin/python) tools/gpu.py $(if $(RESULTS),--results "$(RESULTS)") \
+		$(if $(MINUTES),--minutes $(MINUTES))
 
 bench: .venv/bench
 	$(BIN)/python -m benchmarks $(ONLY)
@@ -21,11 +39,19 @@ bench: .venv/bench
 plots: .venv/bench
 	$(BIN)/python -m benchmarks.plots
 
-$(BIN)/pip:
-	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet "pip>=25.1"
+.PRECIOUS: %/bin/pip
+%/bin/pip:
+	$(PYTHON) -m venv $*
+	$*/bin/python -m pip install --quiet "pip>=25.1"
 
 # A file named after a dependency group marks that it is installed.
 .venv/%: pyproject.toml | $(BIN)/pip
 	$(BIN)/python -m pip install --editable . --group $*
 	touch $@
+
+.venv-%/installed: pyproject.toml | .venv-%/bin/pip
+	$(@D)/bin/python -m pip install --upgrade --editable . --group $*
+	touch $@
+
+.venv-arm/python: pyproject.toml tools/arm.sh | .venv-arm/bin/pip
+	tools/arm.sh $(@D)
