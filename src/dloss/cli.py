@@ -2,12 +2,14 @@
 
 import argparse
 import importlib
-import importlib.metadata
 import sys
 from collections.abc import Sequence
 
+from dloss.doctor.system import version
+
 _COMMANDS = {
     "check": ("dloss.testing.command", "find the wrong gradient in a function"),
+    "doctor": ("dloss.doctor.command", "check and time every operator on this machine"),
     "onnx": ("dloss.onnx.command", "make a training graph run on stock ONNX Runtime"),
 }
 
@@ -15,7 +17,7 @@ _COMMANDS = {
 def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     parser = argparse.ArgumentParser("dloss", description="Tools for losses and their gradients.")
-    parser.add_argument("--version", action="version", version=importlib.metadata.version("dloss"))
+    parser.add_argument("--version", action="version", version=version("dloss") or "not installed")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, (_, summary) in _COMMANDS.items():
         commands.add_parser(name, help=summary)
@@ -24,3 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except ImportError as missing_extra:
         parser.exit(2, f"dloss: {missing_extra}\n")
     return command.main(argv[1:])
+
+
+if __name__ == "__main__":
+    sys.exit(main())

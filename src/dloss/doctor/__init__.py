@@ -1,0 +1,1 @@
+"""`dloss doctor`: what each operator gives on this machine."""

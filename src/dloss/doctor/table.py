@@ -1,0 +1,121 @@
+"""The operators that are examined, and on what."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dloss.core.primitives import Array, Namespace
+
+Arguments = dict[str, Any]  # by dloss's names
+
+
+class Size(NamedTuple):
+    rows: int
+    classes: int
+    width: int  # of a layer's input
+
+
+class Row(NamedTuple):
+    name: str  # among the definitions in `dloss.testing`
+    hard: tuple[str, ...]  # names of its cases there. Each new option or layout costs a compilation
+    timed: Callable[[Size], Arguments]
+    plain: Callable[..., Array] | None = None  # (xp, nn, *arrays): for a framework that lacks it
+
+
+@functools.lru_cache(4)
+def _normal(rows: int, columns: int, seed: int = 0) -> np.ndarray:
+    return np.random.default_rng(seed).standard_normal((rows, columns), np.float32)
+
+
+def _bits(size: Size) -> Arguments:
+    return {"input": _normal(*size[:2]), "target": np.float32(_normal(*size[:2], 1) > 0)}
+
+
+def _labelled(size: Size) -> Arguments:
+    target = np.random.default_rng(0).integers(size.classes, size=size.rows)
+    return {"input": _normal(*size[:2]), "target": target}
+
+
+def _distributions(size: Size) -> Arguments:
+    target = np.abs(_normal(*size[:2], 1)) / size.classes
+    return {"input": _normal(*size[:2]), "target": target, "reduction": "sum"}
+
+
+def _dropped(size: Size) -> Arguments:
+    return {"input": _normal(*size[:2]), "p": 0.1}
+
+
+def _two_models(size: Size) -> Arguments:
+    return {"student_logits": _normal(*size[:2]), "teacher_logits": _normal(*size[:2], 1)}
+
+
+def _head(size: Size) -> Arguments:
+    weight = _normal(size.classes, size.width, 1) * size.width**-0.5
+    return _labelled(size) | {"input": _normal(size.rows, size.width), "linear_weight": weight}
+
+
+def _tree(size: Size) -> Arguments:
+    x, target, weight = _head(size).values()
+    return {"input": x, "target": target, "weight": weight[1:]}
+
+
+def _two_heads(size: Size) -> Arguments:
+    x, _, w = _head(size).values()
+    return {"student_input": x, "student_weight": w, "teacher_input": -x, "teacher_weight": w}
+
+
+def _bce(xp: Namespace, nn: Namespace, x: Array, y: Array) -> Array:
+    return xp.mean(nn.softplus(x) - x * y)
+
+
+def _picked(xp: Namespace, x: Array, labels: Array) -> Array:
+    return xp.take_along_axis(x, labels[:, None], axis=1)[:, 0]
+
+
+def _nll(xp: Namespace, nn: Namespace, x: Array, labels: Array) -> Array:
+    return -xp.mean(_picked(xp, x, labels))
+
+
+def _cross_entropy(xp: Namespace, nn: Namespace, x: Array, labels: Array) -> Array:
+    return _nll(xp, nn, nn.log_softmax(x, -1), labels)
+
+
+def _kl(xp: Namespace, nn: Namespace, x: Array, t: Array) -> Array:
+    return xp.sum(t * (xp.log(t) - x))
+
+
+def _distil(xp: Namespace, nn: Namespace, student: Array, teacher: Array) -> Array:
+    log_q, log_p = nn.log_softmax(student, -1), nn.log_softmax(teacher, -1)
+    return xp.sum(xp.exp(log_p) * (log_p - log_q)) / len(student)
+
+
+def _linear(xp: Namespace, nn: Namespace, x: Array, w: Array, labels: Array) -> Array:
+    return _cross_entropy(xp, nn, x @ w.T, labels)
+
+
+def _log_probs(xp: Namespace, nn: Namespace, x: Array, w: Array, labels: Array) -> Array:
+    return _picked(xp, nn.log_softmax(x @ w.T, -1), labels)
+
+
+def _linear_distil(xp: Namespace, nn: Namespace, x: Array, w: Array, y: Array, v: Array) -> Array:
+    return _distil(xp, nn, x @ w.T, y @ v.T)
+
+
+_BCE = "tails", "huge logits", "logits of exactly 0", "infinite logits"
+_CLASSES = "tails", "logits near 200", "equal logits", "masked classes", "whole blocks masked"
+_KL = "tails", "zero targets", "masked classes of probability 0"
+_DISTIL = "tails", "nearly equal logits", "masked classes"
+ROWS = [
+    Row("binary_cross_entropy_with_logits", _BCE, _bits, _bce),
+    Row("cross_entropy", (*_CLASSES, "an ignored class"), _labelled, _cross_entropy),
+    Row("nll_loss", ("masked classes", "ignored rows, reduction='mean'"), _labelled, _nll),
+    Row("kl_div", _KL, _distributions, _kl),
+    Row("distillation_loss", _DISTIL, _two_models, _distil),
+    Row("hsigmoid_loss", ("tails", "paths of unequal length"), _tree),
+    Row("dropout", ("training", "p=0.9"), _dropped),
+    Row("linear_cross_entropy", ("tails", "ignored rows, reduction='mean'"), _head, _linear),
+    Row("linear_log_probs", ("tails", "ignored rows"), _head, _log_probs),
+    Row("linear_distillation_loss", ("tails",), _two_heads, _linear_distil),
+]

@@ -1,0 +1,109 @@
+import importlib.util
+import json
+
+import numpy as np
+import pytest
+
+import dloss.torch as L
+from dloss.cli import main
+from dloss.core import engines
+from dloss.doctor import command, cost, table
+from dloss.testing.like.definitions import DEFINITIONS
+from tests.processes import run
+
+FRAMEWORKS = [
+    name for name in ("numpy", "torch", "jax", "paddle") if importlib.util.find_spec(name)
+]
+
+
+@pytest.fixture(autouse=True)
+def small(monkeypatch):
+    monkeypatch.setattr(cost, "_ON_A_CPU", table.Size(8, 133, 16))
+    monkeypatch.setattr(cost, "_SECONDS", 0)
+
+
+@pytest.fixture
+def only_cross_entropy(monkeypatch):
+    monkeypatch.setattr(command, "ROWS", [r for r in table.ROWS if r.name == "cross_entropy"])
+
+
+def doctor(capsys, *options):
+    status = main(["doctor", "--device=cpu", "--json", *options])
+    printed = capsys.readouterr()
+    return status, json.loads(printed.out), printed.err
+
+
+def test_the_table_has_every_operator_and_names_only_cases_that_exist():
+    assert {row.name for row in table.ROWS} == DEFINITIONS.keys()
+    for row in table.ROWS:
+        cases = DEFINITIONS[row.name].cases(np.random.default_rng(0))
+        assert set(row.hard) <= {case.name for case in cases}, row.name
+
+
+@pytest.mark.parametrize("framework", FRAMEWORKS)
+def test_every_operator_is_checked_and_timed(framework, capsys):
+    status, report, _ = doctor(capsys, f"--framework={framework}")
+    (section,) = report["frameworks"]
+    assert [o["faults"] + o["notes"] for o in section["operators"]] == [[]] * len(
+        section["operators"]
+    )
+    assert (status, report["ok"]) == (0, True) and len(section["operators"]) >= 5
+    for found in section["operators"]:
+        assert found["cases"] and found["error"] < 1e-5 and found["dloss"], found
+        compared = framework != "numpy" and (found["operator"], framework) not in (
+            ("hsigmoid_loss", "torch"),
+            ("hsigmoid_loss", "jax"),
+        )
+        assert bool(found["framework"]) == compared, found
+
+
+@pytest.mark.usefixtures("only_cross_entropy")
+def test_the_back_end_that_it_names_is_the_one_that_ran(capsys, monkeypatch):
+    forward, ran = engines.forward, set()
+    monkeypatch.setattr(engines, "forward", lambda *args: ran.add(args[2]) or forward(*args))
+    _, report, shown = doctor(capsys, "--framework=numpy")
+    assert ran == {report["frameworks"][0]["operators"][0]["backend"]} == {"cpu"}
+    assert "cpu: the arrays are on the CPU" in shown
+
+
+@pytest.mark.usefixtures("only_cross_entropy")
+@pytest.mark.parametrize("fault", ["gradient", "tails", "exception"])
+def test_a_wrong_result_exits_with_1(fault, capsys, monkeypatch):
+    right = L.cross_entropy
+
+    def wrong(input, target, ignore_index=-100, reduction="mean"):
+        options = dict(ignore_index=ignore_index, reduction=reduction)
+        if fault == "exception":
+            raise RuntimeError("no kernel image is available")
+        if fault == "tails":
+            return L.nll_loss(input.log_softmax(1), target, **options)
+        return right(input, target, **options) * 1.001 - 0.001 * right(
+            input.detach(), target, **options
+        )
+
+    monkeypatch.setattr(L, "cross_entropy", wrong)
+    status, report, shown = doctor(capsys, "--framework=torch")
+    (found,) = report["frameworks"][0]["operators"]
+    said = {"gradient": "gradient of input", "tails": "loss of accuracy", "exception": "no kernel"}
+    assert (status, report["ok"], found["ok"]) == (1, False, False)
+    assert said[fault] in " ".join(found["faults"]) and "WRONG" in shown
+    assert fault == "exception" or found["error"] > 1e-4
+
+
+def test_a_device_that_no_framework_has_is_a_wrong_call(capsys):
+    assert main(["doctor", "--framework=torch", "--device=abacus"]) == 2
+    assert "device 'abacus' cannot be used" in capsys.readouterr().out
+
+
+def test_numpy_alone():
+    program = """
+        import sys
+        sys.modules.update(dict.fromkeys(["torch", "jax", "paddle", "triton", "ml_dtypes"]))
+        from dloss.cli import main
+        from dloss.doctor import command
+        del command.ROWS[1:]
+        sys.exit(main(["doctor"]))
+    """
+    printed = run(program)
+    assert "numpy on cpu" in printed and "left out" not in printed
+    assert "binary_cross_entropy_with_logits  cpu       right" in printed
