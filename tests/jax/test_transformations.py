@@ -124,6 +124,20 @@ def test_past_the_last_handler_kernels_are_called_from_python(monkeypatch):
         assert (gradient(jnp.zeros((3, 2, 17))) == 0.5).all()
 
 
+def test_a_refused_interface_version_is_said_once_and_changes_no_result(monkeypatch, caplog):
+    def gradient(x):
+        return jax.grad(J.cross_entropy)(x, jnp.arange(len(x)))
+
+    monkeypatch.setattr(handlers, "_VERSION", (0, 0))  # older than any that XLA takes
+    monkeypatch.setattr(handlers, "_refused", False)
+    for backend, shape in ("auto", (2, 19)), ("auto", (3, 2003)), ("cpu", (2, 23)):
+        wanted = (1 / shape[1] - np.eye(*shape)) / shape[0]
+        with dloss.backend(backend):
+            assert calls(gradient, *shape) == {"callback"}
+            np.testing.assert_allclose(jax.jit(gradient)(jnp.zeros(shape)), wanted, 1e-5)
+    assert caplog.text.count("more slowly with this jaxlib") == 1
+
+
 def test_vmap_loops_over_kernels_only_for_large_slices():
     whole = jax.vmap(jax.grad(lambda x: J.cross_entropy(x, x)))
     assert calls(whole, 3, 2000) == {"@dloss_"} and not calls(whole, 2000, 3)

@@ -2,6 +2,7 @@
 
 import ctypes
 import hashlib
+import logging
 import threading
 from typing import Any
 
@@ -24,6 +25,8 @@ _I32, _I64, _POINTER = ir.IntType(32), ir.IntType(64), ir.PointerType()
 _registered: dict[str, Any] = {}  # what each handler's code and addresses live in
 _MOST = 4096  # XLA never lets go of a handler, and each takes two memory mappings.
 _lock = threading.Lock()
+_refused = False  # XLA keeps each version of its interface only for a time.
+_log = logging.getLogger(__name__)  # A warning could be made an error, and fail a call that works.
 
 
 class _Builder(ir.IRBuilder):
@@ -80,13 +83,19 @@ def _module(program: Program, arguments: int, results: int) -> ir.Module:
 
 
 def register(key: str, program: Program, arguments: int, results: int) -> str | None:
-    """The handler's name, or None if there are too many. `key` must determine the program, and be
+    """The handler's name, or None if XLA takes no more. `key` must determine the program, and be
     the same in every process, so that JAX's persistent cache can keep what calls it."""
+    global _refused
     name = f"dloss_{hashlib.sha256(key.encode()).hexdigest()[:32]}"
     with _lock:
-        if name not in _registered and len(_registered) < _MOST:
+        if name not in _registered and len(_registered) < _MOST and not _refused:
             module = llvm.parse_assembly(str(_module(program, arguments, results)))
             entry, engine = cache.load(target.machine().emit_object(module))
-            jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(entry))
-            _registered[name] = program, engine
+            try:
+                jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(entry))
+            except RuntimeError as error:
+                _refused = True
+                _log.warning("dloss runs small calls more slowly with this jaxlib: %s", error)
+            else:
+                _registered[name] = program, engine
         return name if name in _registered else None
