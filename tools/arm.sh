@@ -19,7 +19,7 @@ site=$root/usr/lib/python3/dist-packages
 "$folder/bin/python" -m pip install --quiet uv
 "$folder/bin/uv" pip install --system-certs --compile-bytecode --target "$site" \
     --python-version 3.11 --python-platform aarch64-manylinux_2_36 \
-    --requirements pyproject.toml --group arm
+    --requirements pyproject.toml --group portable
 
 # Neoverse N1 has what most Arm servers and laptops share, and is quicker to emulate than SVE.
 cat >"$folder/python" <<END

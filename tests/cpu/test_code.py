@@ -19,6 +19,8 @@ SCALAR = "_sort_by_digit", "_finish"
 PROCESSORS = [
     ("x86_64-unknown-linux-gnu", "haswell", r"v(mul|add|fmadd\d+)ps\s.*%ymm"),
     ("aarch64-unknown-linux-gnu", "generic", r"f(mul|add|mla)\s+v\d+\.4s"),
+    ("arm64-apple-darwin", "apple-m1", r"f(mul|add|mla)\.4s\s"),
+    ("x86_64-pc-windows-msvc-elf", "haswell", r"v(mul|add|fmadd\d+)ps\s.*%ymm"),
 ]
 
 

@@ -8,11 +8,18 @@ import llvmlite.binding as llvm
 CACHE_LINE = 64  # bytes
 
 
+def _host_features() -> str:
+    try:
+        return llvm.get_host_cpu_features().flatten()
+    except RuntimeError:  # LLVM cannot list them on every system. The name then implies them.
+        return ""
+
+
 @functools.cache
 def processor() -> tuple[str, str, str]:
     """LLVM's triple, CPU name and feature list."""
     name = os.environ.get("NUMBA_CPU_NAME", llvm.get_host_cpu_name())
-    default = "" if name == "generic" else llvm.get_host_cpu_features().flatten()
+    default = "" if name == "generic" else _host_features()
     return llvm.get_process_triple(), name, os.environ.get("NUMBA_CPU_FEATURES", default)
 
 
