@@ -3,9 +3,13 @@
 import argparse
 import json
 import math
+import multiprocessing
+import os
 import sys
 import time
+import traceback
 from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,6 +25,7 @@ from benchmarks.gpu_cases import CASES, Case, P, Work
 OURS, EAGER = "dloss", "torch eager"
 MATMULS = "three matmuls"
 _QUEUED_S = 0.05  # of steps between waits for the GPU, so that launching overlaps running
+_CASE_BYTES = 12 * 2**30  # about what a large case holds while it compiles
 
 
 def _step(function: Callable[..., Tensor], tensors: Sequence[Tensor], g: Tensor | None) -> Any:
@@ -97,19 +102,54 @@ def _copy_bandwidth(tiny: bool) -> float:
     return 2 * source.nbytes / _times({"copy": lambda: destination.copy_(source)}, tiny)["copy"]
 
 
-def _measure(case: Case, card: str, bandwidth: float, tiny: bool) -> dict[str, Any]:
+def _work(case: Case, tiny: bool) -> Work:
     torch.manual_seed(0)
     torch.compiler.reset()
-    sizes = case.tiny if tiny else case.sizes
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
-        work = case.make(*sizes)
-    _check(work)
+        return case.make(*(case.tiny if tiny else case.sizes))
+
+
+def _steps(work: Work) -> dict[str, timing.Step]:
     backend = "inductor" if torch.cuda.is_available() else "aot_eager"
     compiled = torch.compile(lambda *a: work.theirs(*a), backend=backend, dynamic=False)
     functions = {OURS: work.ours, EAGER: work.theirs, "torch.compile": compiled}
     steps = {name: _step(f, work.tensors, work.upstream) for name, f in functions.items()}
     for name, function in work.liger.items():  # It overwrites its logits.
-        steps[name] = _step(function, _copies(work.tensors), None)
+        step = _step(function, _copies(work.tensors), None)
+        try:
+            step()
+            steps[name] = step
+        except Exception as error:  # Its releases differ in their options.
+            print(f"{name} is left out: {error!r}")
+    return steps
+
+
+def _compile(case: Case, tiny: bool) -> None:
+    """Leave the case's kernels, and its peers', in their caches on disk."""
+    with dloss.backend("triton"):
+        steps = _steps(_work(case, tiny))
+        del steps[EAGER]
+        while steps:
+            steps.popitem()[1]()
+    torch.compiler.reset()  # It holds on to tensors.
+    torch.cuda.empty_cache()
+    print(f"compiled {case.name}", flush=True)
+
+
+def _compile_in_parallel(cases: Sequence[Case], tiny: bool) -> None:
+    room = 1 if tiny else torch.cuda.mem_get_info()[0] // _CASE_BYTES
+    workers = max(1, min(room, os.cpu_count() or 1))
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
+        jobs = {case.name: pool.submit(_compile, case, tiny) for case in cases}
+    for name, job in jobs.items():
+        if job.exception():  # Timing the case will try again, alone.
+            print(f"{name} did not compile: {job.exception()!r}")
+
+
+def _measure(case: Case, card: str, bandwidth: float, tiny: bool) -> dict[str, Any]:
+    work, sizes = _work(case, tiny), case.tiny if tiny else case.sizes
+    _check(work)
+    steps = _steps(work)
     ms = _times(steps | ({MATMULS: work.matmuls} if work.matmuls else {}), tiny)
     peer = min(list(steps)[1:], key=ms.__getitem__)
     targets: dict[str, Any] = {f"times the speed of {peer}": (ms[peer] / ms[OURS], 1)}
@@ -140,6 +180,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("words", nargs="*", help="run only cases with one of these in their name")
     parser.add_argument("--tiny", action="store_true", help="only see that it runs, at tiny sizes")
     parser.add_argument("--json", type=Path, help="also write the results here")
+    parser.add_argument("--compile", action="store_true", help="only compile, in parallel")
     args = parser.parse_args(argv)
     cases = [c for c in CASES if not args.words or any(word in c.name for word in args.words)]
     if not cases:
@@ -147,19 +188,27 @@ def main(argv: Sequence[str] | None = None) -> None:
     interpreted = triton.knobs.runtime.interpret
     if not (args.tiny if interpreted else torch.cuda.is_available()):
         sys.exit("this needs a CUDA GPU and no TRITON_INTERPRET, or TRITON_INTERPRET=1 and --tiny")
+    if args.compile:
+        return _compile_in_parallel(cases, args.tiny)
     card = "Triton's interpreter" if interpreted else torch.cuda.get_device_name()
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         bandwidth = _copy_bandwidth(args.tiny)
     setting = f"{card}, torch {torch.__version__}, Triton {triton.__version__}"
     print(f"{setting}: forward plus backward; a copy moves {bandwidth / 1e6:.0f} GB/s")
-    rows = []
+    rows, failed = [], {}
     for case in cases:
-        with dloss.backend("triton"):
-            rows.append(_measure(case, card, bandwidth, args.tiny))
-        _show(rows[-1], judged=not args.tiny)
+        try:
+            with dloss.backend("triton"):
+                rows.append(_measure(case, card, bandwidth, args.tiny))
+            _show(rows[-1], judged=not args.tiny)
+        except Exception as error:  # Time on a GPU is scarce, so the other cases still run.
+            traceback.print_exc()
+            failed[case.name] = str(error)
         if args.json:  # after each case, in case the run is cut short
             results = {"setting": setting, "copy_gb_s": bandwidth / 1e6, "cases": rows}
-            args.json.write_text(json.dumps(results, indent=1))
+            args.json.write_text(json.dumps(results | {"failed": failed}, indent=1))
+    if failed:
+        sys.exit("\n".join(f"{name} failed: {why}" for name, why in failed.items()))
 
 
 if __name__ == "__main__":

@@ -30,10 +30,13 @@ def labels(*shape, dtype=torch.int64):
     return torch.empty(shape, dtype=dtype)
 
 
-def compiled(module, capability, cache, *names):
-    """Run these of the module's `CALLS`, or all, on meta tensors. Give each one's kernels."""
+def compiled(module, target, cache, *names):
+    """Run these of the module's `CALLS`, or all, on meta tensors. Give each one's kernels.
+
+    `target` is an NVIDIA compute capability such as 90, or an AMD processor such as "gfx942".
+    """
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(cache)}
-    command = [sys.executable, "-m", __spec__.name, module, str(capability), *names]
+    command = [sys.executable, "-m", __spec__.name, module, str(target), *names]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     if done.returncode:
         pytest.fail(done.stderr[-6000:], pytrace=False)
@@ -43,29 +46,34 @@ def compiled(module, capability, cache, *names):
 def _describe(kernel):
     import triton
 
+    name = f"{kernel.src.fn.__module__}.{kernel.name}"
+    if gcn := kernel.asm.get("amdgcn"):
+        spilled = re.search(r"\.private_segment_fixed_size:\s+(\d+)", gcn)[1]
+        return {"name": name, "spilled": int(spilled), "gcn": gcn}
     path = kernel.metadata_group[f"{kernel.name}.cubin"]
     command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", path]
     usage = dict(re.findall(r"(\w+):(\d+)", subprocess.check_output(command, text=True)))
     return {
-        "name": f"{kernel.src.fn.__module__}.{kernel.name}",
+        "name": name,
         "registers": int(usage["REG"]),
         "spilled": int(usage["STACK"]) + int(usage["LOCAL"]),
         "ptx": kernel.asm["ptx"],
     }
 
 
-def replace_launches(capability, instead):
+def replace_launches(target, instead):
     """From now on, compile each kernel that is launched for `instead(kernel, grid, arguments)`."""
     from triton.backends.compiler import GPUTarget
     from triton.runtime import JITFunction, driver
 
     import dloss.gpu.programs
 
+    fields = ("cuda", int(target), 32) if str(target).isdecimal() else ("hip", target, 64)
     driver.set_active(
         SimpleNamespace(
             get_current_device=lambda: 0,
             get_current_stream=lambda device: 0,
-            get_current_target=lambda: GPUTarget("cuda", capability, 32),
+            get_current_target=lambda: GPUTarget(*fields),
         )
     )
     run = JITFunction.run
@@ -80,9 +88,9 @@ def replace_launches(capability, instead):
     dloss.gpu.programs.on_device = nullcontext
 
 
-def _main(module, capability, *names):
+def _main(module, target, *names):
     kernels, found = [], {}
-    replace_launches(int(capability), lambda kernel, *_: kernels.append(kernel))
+    replace_launches(target, lambda kernel, *_: kernels.append(kernel))
     for name, call in importlib.import_module(module).CALLS.items():
         if not names or name in names:
             with dloss.backend("triton"), torch.device("meta"):

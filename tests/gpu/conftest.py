@@ -1,11 +1,15 @@
 import importlib.util
 
 import pytest
+from packaging.version import Version
 
 import dloss
 from tests.gpu import device  # noqa: F401
 
-collect_ignore_glob = [] if importlib.util.find_spec("triton") else ["*"]
+_RELEASE = importlib.util.find_spec("triton") and Version(
+    importlib.import_module("triton").__version__
+)
+collect_ignore_glob = [] if _RELEASE and _RELEASE.release >= (3, 6) else ["*"]
 
 
 @pytest.fixture(autouse=True)

@@ -24,5 +24,5 @@ def test_a_wrong_gradient_is_not_timed(name, case, monkeypatch):
         return right(x + 0.1 * (x - x.detach()), *args, **kwargs)
 
     monkeypatch.setattr(gpu_cases.L, name, wrong)
-    with pytest.raises(AssertionError, match="not close"):
+    with pytest.raises(SystemExit, match="not close"):
         gpu.main(["--tiny", case])

@@ -69,18 +69,27 @@ KERNELS = {
         for way in ("forward", "backward")
     ),
 }  # fmt: skip
+# Each of these has all that the usual calls launch, and sm_90 and gfx942 the rarer variants too.
+TARGETS = {"sm_75": 75, "sm_80": 80, "sm_89": 89, "sm_90": 90, "sm_100": 100, "gfx942": "gfx942"}
+# Instructions in NVIDIA's PTX or AMD's assembly.
+ATOMIC = r"\b(atom|red)\.|_atomic_"
+WIDE_LOAD = r"ld\.global\.v[48]\.b32|(global|buffer)_load_dwordx4"
+WIDE_STORE = r"st\.global\.v[48]\.b32|(global|buffer)_store_dwordx4"
 
 
-@pytest.fixture(scope="module", params=[80, 90], ids="sm_{}".format)
+@pytest.fixture(scope="module", params=TARGETS)
 def built(request, tmp_path_factory):
-    """Every kernel for both architectures, and its rarer variants for one."""
-    names = STREAMING if request.param == 80 else CALLS
+    names = CALLS if request.param in ("sm_90", "gfx942") else STREAMING
     cache = tmp_path_factory.mktemp("triton")
-    return compiled("tests.gpu.test_compile", request.param, cache, *names)
+    return compiled("tests.gpu.test_compile", TARGETS[request.param], cache, *names)
 
 
 def every_kernel(built):
     return [kernel for kernels in built.values() for kernel in kernels]
+
+
+def code(kernel):
+    return getattr(kernel, "gcn", None) or kernel.ptx
 
 
 def test_every_kernel_compiles_without_spilling(built):
@@ -89,13 +98,21 @@ def test_every_kernel_compiles_without_spilling(built):
 
 
 def test_no_sum_depends_on_the_order_of_atomics(built):
-    assert [k.name for k in every_kernel(built) if re.search(r"\b(atom|red)\.", k.ptx)] == []
+    assert [k.name for k in every_kernel(built) if re.search(ATOMIC, code(k))] == []
 
 
 @pytest.mark.parametrize("name", STREAMING)
 def test_memory_moves_128_bits_at_a_time(built, name):
     passes = [kernel for kernel in built[name] if "sums" not in kernel.name]
     backward = next(k for k in passes if k.name.endswith(("_backward", "_drop")))
-    assert re.search(r"st\.global\.v4\.b32", backward.ptx)
+    assert re.search(WIDE_STORE, code(backward))
     for kernel in [] if name == "NLL" else [passes[0], backward]:  # It reads one element a row.
-        assert re.search(r"ld\.global\.v4\.b32", kernel.ptx), kernel.name
+        assert re.search(WIDE_LOAD, code(kernel)), kernel.name
+
+
+@pytest.mark.parametrize("target", ["sm_75", "sm_89", "sm_100", "gfx942"])
+def test_language_model_kernels_compile_for_other_targets(target, tmp_path):
+    """`test_linear.py` has sm_80 and sm_90."""
+    found = compiled("tests.gpu.test_linear", TARGETS[target], tmp_path)
+    assert min(map(len, found.values())) >= 2
+    assert [kernel.name for kernel in every_kernel(found) if kernel.spilled] == []

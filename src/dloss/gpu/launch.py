@@ -1,6 +1,6 @@
 """Start a kernel on its tensors' device, or in Triton's interpreter."""
 
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -8,17 +8,20 @@ import torch
 import triton
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
+_STAY = nullcontext()
 
 
 def on_device(device: torch.device) -> AbstractContextManager:
-    if INTERPRETED and device.type in ("cpu", "cuda"):
+    kind = device.type
+    if INTERPRETED and kind in ("cpu", "cuda"):
         return np.errstate(all="ignore")  # The interpreter would warn of every masked inf − inf.
-    if device.type != "cuda":
+    if kind != "cuda":
         raise RuntimeError(
             f"backend 'triton' cannot run tensors on {device}: it takes CUDA tensors, or CPU "
             "tensors if TRITON_INTERPRET=1 is set before Triton is imported"
         )
-    return torch.cuda.device(device.index)  # Triton launches on the current device.
+    # Triton launches on the current device.
+    return _STAY if device.index == torch.cuda.current_device() else torch.cuda.device(device.index)
 
 
 class Launcher:

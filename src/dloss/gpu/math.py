@@ -95,7 +95,7 @@ def quick_log(x: Value) -> Value:
 
     The hardware's errs by 2^−22 near 1, which is no relative bound, so a series serves there.
     """
-    if _INTERPRETED:
+    if _INTERPRETED or tl.target_info.is_hip():  # There it is the hardware's already.
         power = tl.log2(x)
     else:
         power = tl.inline_asm_elementwise(

@@ -20,6 +20,8 @@ from dloss.gpu.launch import Launcher, on_device
 _MOST_SIGNATURES = 1024
 _ALIGNMENT = 16  # bytes: Triton compiles apart for addresses that are multiples of this
 _KNOWN: dict[tuple[Any, ...], "Queue"] = {}
+_CONSTANTS = {type(None), str, int, float, bool}
+_Picker = Callable[[list[Any]], Sequence[Any]]
 
 
 @dataclass(eq=False)
@@ -42,13 +44,40 @@ class Buffer:
 
 
 class _Step(NamedTuple):
+    """Its arguments are picked from a table: the queue's tensors, then `constants`.
+
+    A loop in Python over every argument and field would cost as much as the launch.
+    """
+
     function: Callable[..., Any]
-    arguments: list[Any]
-    holders: list[int]  # the arguments that are Buffers, or named tuples that hold some
+    constants: list[Any]
+    holders: list[tuple[int, Any, _Picker]]  # each tuple with Buffers: its place, type and fields
+    arguments: _Picker
 
 
-def _holds(a: Any) -> bool:
-    return type(a) is Buffer or (isinstance(a, tuple) and Buffer in map(type, a))
+def _picker(places: list[int]) -> _Picker:
+    return operator.itemgetter(*places) if len(places) > 1 else lambda table: [table[places[0]]]
+
+
+def _step(function: Callable[..., Any], arguments: Sequence[Any]) -> _Step:
+    """More Buffers may follow, so the step's own entries are counted from the table's end."""
+    constants: list[Any] = []
+    holders = []
+
+    def place(a: Any) -> int:
+        if type(a) is Buffer:
+            return a.place
+        constants.insert(0, a)
+        return -len(constants)
+
+    places = []
+    for a in arguments:
+        if isinstance(a, tuple) and Buffer in map(type, a):
+            holders.append((place(None), type(a), _picker([*map(place, a)])))
+            places.append(holders[-1][0])
+        else:
+            places.append(place(a))
+    return _Step(function, constants, holders, _picker(places))
 
 
 class Queue:
@@ -77,8 +106,7 @@ class Queue:
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> None:
         """Have `function` run on the tensors themselves, as PyTorch's own operations must."""
-        holders = [i for i, a in enumerate(arguments) if _holds(a)]
-        self.steps.append(_Step(function, list(arguments), holders))
+        self.steps.append(_step(function, arguments))
 
     def launch(self, kernel: Any, programs: int, /, num_warps: int = 4, **arguments: Any) -> None:
         if programs:
@@ -87,23 +115,19 @@ class Queue:
 
     def run(self, tensors: list[Any], device: torch.device) -> None:
         with on_device(device):
-            tensors += [torch.empty(a.shape, dtype=a.dtype, device=device) for a in self.scratch]
-            for function, arguments, holders in self.steps:
-                arguments = arguments.copy()
-                for i in holders:
-                    a = arguments[i]
-                    if type(a) is Buffer:
-                        arguments[i] = tensors[a.place]
-                    else:
-                        fields = [tensors[b.place] if type(b) is Buffer else b for b in a]
-                        arguments[i] = tuple.__new__(type(a), fields)
-                function(*arguments)
+            for a in self.scratch:
+                tensors.append(torch.empty(a.shape, dtype=a.dtype, device=device))
+            for function, constants, holders, arguments in self.steps:
+                table = tensors + constants
+                for place, kind, fields in holders:
+                    table[place] = tuple.__new__(kind, fields(table))
+                function(*arguments(table))
 
 
 def _read(arguments: Sequence[Any], signature: list[Any], tensors: list[Any]) -> None:
     """Add all that a pass can learn of its arguments to `signature`."""
     for a in arguments:
-        if a is None or type(a) in (str, int, float, bool):
+        if type(a) in _CONSTANTS:
             signature.append(a)
         elif isinstance(a, (tuple, list)):
             signature.append(len(a))
