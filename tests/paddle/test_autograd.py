@@ -9,7 +9,7 @@ import torch
 import dloss
 import dloss.paddle as P
 import dloss.torch as L
-from dloss.ops import bce
+from dloss.elementwise import formula
 from tests import table
 from tests.paddle.front import to_paddle
 
@@ -83,7 +83,7 @@ def test_backward_runs_again_under_retain_graph():
 
 
 def test_a_plain_backward_pass_takes_the_kernel(monkeypatch):
-    monkeypatch.delattr(bce.formula, "backward")
+    monkeypatch.delattr(formula, "backward")
     x = leaf(np.zeros(2))
     P.binary_cross_entropy_with_logits(x, to_paddle(np.array([0.0, 1]))).backward()
     assert x.grad.tolist() == [0.25, -0.25]
@@ -101,6 +101,20 @@ def test_inputs_are_freed_by_backward_or_with_the_loss(backward):
         del loss
     gc.collect()
     assert alive() is None
+
+
+def test_steps_leave_no_lists_behind():
+    """The target broadcasts, so its gradient is summed in NumPy and written back."""
+    x, t = leaf(X), leaf(T[0])
+
+    def lists_after(steps):
+        for _ in range(steps):
+            P.kl_div(x, t).backward()
+        gc.collect()
+        return sum(type(each) is list for each in gc.get_objects())
+
+    before = lists_after(3)
+    assert lists_after(200) - before < 20
 
 
 def test_an_input_changed_before_backward_raises():

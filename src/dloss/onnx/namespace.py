@@ -26,7 +26,12 @@ def _unary(op: str, dtype: np.dtype | None = None) -> Callable[[Tensor], Tensor]
 
 finfo, astype = np.finfo, asarray
 abs, erf, exp, log, sign, tanh = map(_unary, ("Abs", "Erf", "Exp", "Log", "Sign", "Tanh"))
+floor, sqrt = _unary("Floor"), _unary("Sqrt")
 isinf, isnan = _unary("IsInf", BOOL), _unary("IsNaN", BOOL)
+
+
+def pow(x: Tensor, exponent: Tensor) -> Tensor:
+    return node("Pow", x, exponent)
 
 
 def where(condition: Tensor, a: Any, b: Any) -> Tensor:
@@ -95,6 +100,15 @@ def full_like(x: Tensor, fill: float) -> Tensor:
 zeros_like, ones_like = functools.partial(full_like, fill=0), functools.partial(full_like, fill=1)
 
 
+def broadcast_arrays(*arrays: Tensor) -> list[Tensor]:
+    def spread(x: Tensor, other: Tensor) -> Tensor:
+        return broadcast_to(x, [*[1] * (x.ndim - other.ndim), *other.shape])
+
+    return [
+        functools.reduce(spread, [a for a in arrays if a.ndim and a is not x], x) for x in arrays
+    ]
+
+
 def broadcast_to(x: Tensor, shape: Shape) -> Tensor:
     return node("Expand", x, vector(shape), ndim=len(shape))
 
@@ -131,7 +145,11 @@ def take_along_axis(x: Tensor, places: Tensor, axis: int) -> Tensor:
     return node("GatherElements", x, places, axis=axis)
 
 
-# The rest is beyond the array API, for the modules `ops/*/onnx.py`.
+# The rest is beyond the array API, for `core/primitives.py` and the modules `ops/*/onnx.py`.
+def add_rows(count: Tensor, rows: Tensor, values: Tensor) -> Tensor:
+    return sums.by_row((count, *values.shape[1:]), rows, values)
+
+
 def put_along_axis(x: Tensor, places: Tensor, values: Tensor, axis: int) -> Tensor:
     return node("ScatterElements", x, places, values, axis=axis)
 
