@@ -2,7 +2,8 @@
 
 import contextlib
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,8 @@ from dloss.doctor.fronts.base import Front, Step, first
 from dloss.doctor.table import Arguments
 
 
-class _Compiled(NamedTuple):
+@dataclass
+class _Compiled:
     program: Any
     arrays: tuple[Any, ...]
 
