@@ -20,7 +20,7 @@ class Size(NamedTuple):
 class Row(NamedTuple):
     name: str  # among the definitions in `dloss.testing`
     hard: tuple[str, ...]  # names of its cases there. Each new option or layout costs a compilation
-    timed: Callable[[Size], Arguments]
+    timed: Callable[[Size], Arguments]  # its arrays come first, in the operator's order
     plain: Callable[..., Array] | None = None  # (xp, nn, *arrays): for a framework that lacks it
 
 
@@ -53,16 +53,17 @@ def _two_models(size: Size) -> Arguments:
 
 def _head(size: Size) -> Arguments:
     weight = _normal(size.classes, size.width, 1) * size.width**-0.5
-    return _labelled(size) | {"input": _normal(size.rows, size.width), "linear_weight": weight}
+    target = np.random.default_rng(0).integers(size.classes, size=size.rows)
+    return {"input": _normal(size.rows, size.width), "linear_weight": weight, "target": target}
 
 
 def _tree(size: Size) -> Arguments:
-    x, target, weight = _head(size).values()
+    x, weight, target = _head(size).values()
     return {"input": x, "target": target, "weight": weight[1:]}
 
 
 def _two_heads(size: Size) -> Arguments:
-    x, _, w = _head(size).values()
+    x, w, _ = _head(size).values()
     return {"student_input": x, "student_weight": w, "teacher_input": -x, "teacher_weight": w}
 
 

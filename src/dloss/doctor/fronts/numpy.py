@@ -1,6 +1,5 @@
 """NumPy, which has no backward pass of its own to compare with."""
 
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -22,6 +21,9 @@ class Examined(Front):
         return function
 
     def step(self, function: Callable[..., Any], arguments: Arguments, wrt: list[str]) -> Step:
-        argnums = [list(inspect.signature(function).parameters).index(name) for name in wrt]
-        upstream = np.ones_like(first(function(**arguments)))
-        return lambda: dloss.vjp(function, argnums=argnums, **arguments)[1](upstream)
+        """`dloss.vjp` takes only an operator itself. Its arrays lead, whatever their names."""
+        arrays = [a for a in arguments.values() if isinstance(a, np.ndarray)]
+        options = {name: a for name, a in arguments.items() if not isinstance(a, np.ndarray)}
+        argnums = [list(arguments).index(name) for name in wrt]
+        upstream = np.ones_like(first(function(*arrays, **options)))
+        return lambda: dloss.vjp(function, *arrays, argnums=argnums, **options)[1](upstream)
