@@ -7,7 +7,7 @@ import numpy as np
 
 import dloss
 from dloss.cpu.host import Host
-from dloss.doctor.fronts.base import Front, Step, first
+from dloss.doctor.fronts.base import Front, Step
 from dloss.doctor.table import Arguments
 
 
@@ -25,5 +25,5 @@ class Examined(Front):
         arrays = [a for a in arguments.values() if isinstance(a, np.ndarray)]
         options = {name: a for name, a in arguments.items() if not isinstance(a, np.ndarray)}
         argnums = [list(arguments).index(name) for name in wrt]
-        upstream = np.ones_like(first(function(*arrays, **options)))
+        upstream = np.ones_like(function(*arrays, **options))
         return lambda: dloss.vjp(function, *arrays, argnums=argnums, **options)[1](upstream)
