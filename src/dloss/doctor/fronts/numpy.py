@@ -1,0 +1,29 @@
+"""NumPy, which has no backward pass of its own to compare with."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+import dloss
+from dloss.cpu.host import Host
+from dloss.doctor.fronts.base import Front, Step
+from dloss.doctor.table import Arguments
+
+
+class Examined(Front):
+    name = "numpy"
+
+    def hardware(self) -> str:
+        return f"threads: {Host().threads()}"
+
+    def fitted(self, function: Callable[..., Any], operator: str) -> Callable[..., Any]:
+        return function
+
+    def step(self, function: Callable[..., Any], arguments: Arguments, wrt: list[str]) -> Step:
+        """`dloss.vjp` takes only an operator itself. Its arrays lead, whatever their names."""
+        arrays = [a for a in arguments.values() if isinstance(a, np.ndarray)]
+        options = {name: a for name, a in arguments.items() if not isinstance(a, np.ndarray)}
+        argnums = [list(arguments).index(name) for name in wrt]
+        upstream = np.ones_like(function(*arrays, **options))
+        return lambda: dloss.vjp(function, *arrays, argnums=argnums, **options)[1](upstream)
