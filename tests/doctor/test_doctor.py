@@ -1,14 +1,17 @@
 import importlib.util
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 
 import dloss.torch as L
 from dloss.cli import main
 from dloss.core import engines
-from dloss.doctor import command, cost, table
+from dloss.doctor import command, cost, fronts, table
 from dloss.testing.like.definitions import DEFINITIONS
+from dloss.torch import accelerators
 from tests.processes import run
 
 FRAMEWORKS = [
@@ -44,9 +47,7 @@ def test_the_table_has_every_operator_and_names_only_cases_that_exist():
 def test_every_operator_is_checked_and_timed(framework, capsys):
     status, report, _ = doctor(capsys, f"--framework={framework}")
     (section,) = report["frameworks"]
-    assert [o["faults"] + o["notes"] for o in section["operators"]] == [[]] * len(
-        section["operators"]
-    )
+    assert [said for o in section["operators"] for said in o["faults"] + o["notes"]] == []
     assert (status, report["ok"]) == (0, True) and len(section["operators"]) >= 5
     for found in section["operators"]:
         assert found["cases"] and found["error"] < 1e-5 and found["dloss"], found
@@ -57,13 +58,23 @@ def test_every_operator_is_checked_and_timed(framework, capsys):
         assert bool(found["framework"]) == compared, found
 
 
-@pytest.mark.usefixtures("only_cross_entropy")
-def test_the_back_end_that_it_names_is_the_one_that_ran(capsys, monkeypatch):
+def test_the_back_end_that_it_names_is_the_one_that_every_operator_took(capsys, monkeypatch):
     forward, ran = engines.forward, set()
     monkeypatch.setattr(engines, "forward", lambda *args: ran.add(args[2]) or forward(*args))
     _, report, shown = doctor(capsys, "--framework=numpy")
-    assert ran == {report["frameworks"][0]["operators"][0]["backend"]} == {"cpu"}
+    assert ran == {found["backend"] for found in report["frameworks"][0]["operators"]} == {"cpu"}
     assert "cpu: the arrays are on the CPU" in shown
+
+
+def test_it_says_why_a_gpu_takes_the_formula(monkeypatch):
+    front = fronts.opened("torch", "cpu", "float32")
+    front.on_cpu, front.example = False, SimpleNamespace(device=torch.device("cuda", 7))
+    monkeypatch.setattr(accelerators, "why_no_triton", {7: "no C compiler"}.get)
+    assert front.backend() == ("formula", "no C compiler")
+    front.example.device = torch.device("cuda", 0)
+    assert front.backend()[0] == "triton"
+    front.example.device = torch.device("mps")
+    assert front.backend() == ("formula", "dloss has no kernels for mps")
 
 
 @pytest.mark.usefixtures("only_cross_entropy")

@@ -10,9 +10,8 @@ from typing import Any
 
 from dloss.doctor import accuracy, cost, fronts, system
 from dloss.doctor.fronts.base import Front
-from dloss.doctor.table import ROWS, Row, Size
+from dloss.doctor.table import ROWS, Row
 from dloss.testing.frameworks import NAMES
-from dloss.testing.like.definitions import DEFINITIONS
 from dloss.testing.report import UsageError
 
 Json = dict[str, Any]
@@ -53,8 +52,7 @@ def _examine(front: Front, row: Row) -> Json:
     notes: list[str] = []
     errors: list[float] = []
     with _recording(faults, "on the hard cases"):
-        call = DEFINITIONS[row.name].call(row.timed(Size(2, 3, 4)))
-        found["backend"], found["why"] = front.backend(call)
+        found["backend"], found["why"] = front.backend()
         for outcome in accuracy.outcomes(front, row):
             errors.append(outcome.error)
             faults += outcome.faults

@@ -6,7 +6,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
 
-from dloss.core.operator import Call
 from dloss.core.primitives import Namespace
 from dloss.doctor import system
 from dloss.doctor.table import Arguments
@@ -55,8 +54,8 @@ class Front(ABC):
 
         return call
 
-    def backend(self, call: Call) -> tuple[str, str]:
-        """The back end that a call like this takes on the device, and why."""
+    def backend(self) -> tuple[str, str]:
+        """The back end that the operators take on the device, and why."""
         if self.on_cpu:
             return "cpu", "the arrays are on the CPU, where Numba compiles kernels"
         return "formula", f"dloss.{self.name} has kernels only for the CPU"

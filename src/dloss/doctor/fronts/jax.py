@@ -8,7 +8,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from dloss.core.operator import Call
 from dloss.cpu.host import Host
 from dloss.doctor.fronts.base import Front, Step, first
 from dloss.doctor.table import Arguments
@@ -39,10 +38,10 @@ class Examined(Front):
     def own(self, operator: str) -> Callable[..., Any] | None:
         return _dropout if operator == "dropout" else None
 
-    def backend(self, call: Call) -> tuple[str, str]:
+    def backend(self) -> tuple[str, str]:
         if self.on_cpu and jax.default_backend() != "cpu":
             return "formula", f"JAX's default back end is {jax.default_backend()}, not the CPU"
-        return super().backend(call)
+        return super().backend()
 
     def exactly(self) -> contextlib.AbstractContextManager[Any]:
         return jax.default_matmul_precision("highest")

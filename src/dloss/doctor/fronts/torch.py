@@ -5,10 +5,9 @@ from typing import Any
 
 import torch
 
-from dloss.core.operator import Call
 from dloss.doctor.fronts.base import Front, Step, first
 from dloss.doctor.table import Arguments
-from dloss.torch import namespace, routes
+from dloss.torch import accelerators, namespace
 
 
 class Examined(Front):
@@ -34,13 +33,15 @@ class Examined(Front):
             return f"{described}, sm_{card.major}{card.minor}, CUDA {torch.version.cuda}"
         return described
 
-    def backend(self, call: Call) -> tuple[str, str]:
+    def backend(self) -> tuple[str, str]:
+        device = self.example.device
         if self.on_cpu:
-            return super().backend(call)
-        like = self.example.to(getattr(torch, self.dtype))
-        if routes.engine_for("auto", call._replace(arrays=(like,))) == "triton":
-            return "triton", "the tensors are on a GPU, where Triton compiles kernels"
-        return "formula", f"dloss has no kernels for {like.device.type}"
+            return super().backend()
+        if device.type != "cuda":  # ROCm's is "cuda" too.
+            return "formula", f"dloss has no kernels for {device.type}"
+        if reason := accelerators.why_no_triton(device.index):
+            return "formula", reason
+        return "triton", "the tensors are on a GPU, where Triton compiles kernels"
 
     def step(self, function: Callable[..., Any], arguments: Arguments, wrt: list[str]) -> Step:
         leaves = [arguments[name].requires_grad_() for name in wrt]
