@@ -25,5 +25,8 @@ class Examined(Front):
         arrays = [a for a in arguments.values() if isinstance(a, np.ndarray)]
         options = {name: a for name, a in arguments.items() if not isinstance(a, np.ndarray)}
         argnums = [list(arguments).index(name) for name in wrt]
-        upstream = np.ones_like(function(*arrays, **options))
+        value = function(*arrays, **options)
+        if isinstance(value, tuple):  # Log-probabilities take an upstream for each float result.
+            value = [a for a in value if a.dtype.kind != "i"]
+        upstream = np.ones_like(value)
         return lambda: dloss.vjp(function, *arrays, argnums=argnums, **options)[1](upstream)
