@@ -25,11 +25,11 @@ BCE, SOFT, INTEGER, KL = NAMES = (
 )  # fmt: skip
 
 
-def assert_agrees(ours, theirs, count, *arrays):
+def assert_agrees(ours, theirs, count, *arrays, share=1e-5):
     g = contract.upstream(jax.eval_shape(theirs, *arrays).shape, "float32")
     results = (jax.tree.leaves(jax.jit(pulled_back(f, count))(g, *arrays)) for f in (ours, theirs))
     for got, wanted in zip(*results, strict=True):
-        np.testing.assert_allclose(got, wanted, 0, 1e-5 * np.abs(wanted).max(), strict=True)
+        np.testing.assert_allclose(got, wanted, 0, share * np.abs(wanted).max(), strict=True)
 
 
 def defaults(function):
@@ -116,7 +116,8 @@ def test_linear_cross_entropy(target, options):
 
     count, theirs = 4 + (target.ndim == 3), functools.partial(unfused, **options)
     with dloss.backend("cpu"):
-        assert_agrees(ours, theirs, count, X, HEAD, BIAS, WEIGHTS, target)
+        # Under a mean, a class weight's gradient is a small difference of large losses.
+        assert_agrees(ours, theirs, count, X, HEAD, BIAS, WEIGHTS, target, share=3e-5)
 
 
 def test_linear_cross_entropy_with_padding_and_z_loss_has_a_hessian():
