@@ -17,6 +17,7 @@ rng = np.random.default_rng(0)
 X, T, LABELS = rng.normal(size=(3, 5)), rng.dirichlet(np.ones(5), 3), np.array([4, -100, 0])
 ARGUMENTS = {
     "binary_cross_entropy_with_logits": (X, T),
+    "sigmoid_focal_loss": (X, T),
     "cross_entropy": (X, LABELS, rng.uniform(0.5, 2, 5)),
     "nll_loss": (X, LABELS),
     "kl_div": (X, T),

@@ -71,6 +71,11 @@ def _bce(xp: Namespace, nn: Namespace, x: Array, y: Array) -> Array:
     return xp.mean(nn.softplus(x) - x * y)
 
 
+def _focal(xp: Namespace, nn: Namespace, x: Array, y: Array) -> Array:
+    miss = y + (1 - 2 * y) * nn.sigmoid(x)
+    return (0.75 - 0.5 * y) * miss**2 * (nn.softplus(x) - x * y)
+
+
 def _picked(xp: Namespace, x: Array, labels: Array) -> Array:
     return xp.take_along_axis(x, labels[:, None], axis=1)[:, 0]
 
@@ -110,6 +115,7 @@ _KL = "tails", "zero targets", "masked classes of probability 0"
 _DISTIL = "tails", "nearly equal logits", "masked classes"
 ROWS = [
     Row("binary_cross_entropy_with_logits", _BCE, _bits, _bce),
+    Row("sigmoid_focal_loss", ("tails", "logits of exactly 0"), _bits, _focal),
     Row("cross_entropy", (*_CLASSES, "an ignored class"), _labelled, _cross_entropy),
     Row("nll_loss", ("masked classes", "ignored rows, reduction='mean'"), _labelled, _nll),
     Row("kl_div", _KL, _distributions, _kl),

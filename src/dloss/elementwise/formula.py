@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from dloss.core.checks import work_dtype
+from dloss.core.checks import NUMBERS, dtype_of, work_dtype
 from dloss.core.operator import Arrays, Split
 from dloss.core.primitives import Array, Namespace, cast, divide, reduce, unreduce
 from dloss.elementwise.arrays import apply
@@ -22,7 +22,9 @@ def reduction_of(options: Any) -> str:
 
 
 def _floats(xp: Namespace, arrays: Arrays) -> Arrays:
-    work = getattr(xp, work_dtype(*arrays), work_dtype(*arrays))
+    """The checker's references are in NumPy's `longdouble`, which stays."""
+    wider = [a.dtype for a in arrays if a is not None and dtype_of(a) not in NUMBERS]
+    work = wider[0] if wider else getattr(xp, work_dtype(*arrays), work_dtype(*arrays))
     return [None if a is None else cast(xp, a, work) for a in arrays]
 
 

@@ -81,6 +81,19 @@ def bce(r: Generator) -> Iterator[Case]:
     yield _case("infinite logits", infinite, limit=True)
 
 
+def focal(r: Generator) -> Iterator[Case]:
+    """Each names its `alpha`, whose default differs between frameworks."""
+    base = {"input": _logits(r, 5, 7), "target": 1.0 * r.integers(2, size=(5, 7)), "alpha": 0.25}
+    yield from _reductions(base)
+    yield _case("soft targets", base, target=r.uniform(0.05, 0.95, (5, 7)))
+    yield _case("logits of exactly 0", base, input=_put(base["input"], 0))
+    sides = np.array([[0.0], [1.0]]) * np.ones(len(TAILS))
+    tails = base | {"input": np.stack([TAILS] * 2), "target": sides}
+    yield _case("tails", tails)
+    yield _case("tails with a gamma below 1", tails, gamma=0.5)
+    yield _case("another alpha and gamma", base, alpha=0.7, gamma=1.5)
+
+
 def _labelled(r: Generator, rows: int, classes: int) -> dict[str, Any]:
     target = r.integers(classes, size=rows)
     target[0], target[-1] = 0, classes - 1

@@ -1,5 +1,6 @@
 """The definitions that `like=` can name: dloss's formulas, in a wider precision than any input."""
 
+import dataclasses
 import inspect
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -8,6 +9,7 @@ import numpy as np
 
 import dloss
 from dloss.core.operator import Call
+from dloss.elementwise import calls
 from dloss.heads import cross_entropy as linear_cross_entropy
 from dloss.heads import distillation as linear_distillation
 from dloss.heads import log_probs as linear_log_probs
@@ -33,6 +35,14 @@ class Definition(NamedTuple):
     def call(self, arguments: dict[str, Any]) -> Call:
         bound = self.bind(**arguments)
         return bound if isinstance(bound, Call) else bound.call
+
+
+def _focal(
+    input: Any, target: Any, alpha: float = 0.25, gamma: float = 2, reduction: str = "none"
+) -> Call:
+    """Results are reported by their arrays' names, which a pointwise call lacks."""
+    call = inspect.unwrap(dloss.sigmoid_focal_loss)(input, target, alpha, gamma, reduction).call
+    return call._replace(op=_FOCAL)
 
 
 def _linear_cross_entropy(
@@ -62,6 +72,7 @@ def _linear_distillation(
 
 
 _PAIR, _LOGITS = ("input", "target"), ("student_logits", "teacher_logits")
+_FOCAL = dataclasses.replace(calls.OP, arrays=(*_PAIR, *calls.OP.arrays[2:]))
 _HEAD = ("input", "linear_weight", "target"), ("input", "linear_weight", "linear_bias")
 _HEADS = linear_distillation.STUDENT[:2] + linear_distillation.TEACHER[:2]
 DEFINITIONS = {
@@ -76,6 +87,7 @@ DEFINITIONS = {
         (dloss.distillation_loss, cases.distillation, _LOGITS, _LOGITS[:1]),
     )
 } | {
+    "sigmoid_focal_loss": Definition(_focal, cases.focal, _PAIR, ("input",)),
     "linear_cross_entropy": Definition(_linear_cross_entropy, cases.linear_cross_entropy, *_HEAD),
     "linear_log_probs": Definition(_linear_log_probs, cases.linear_log_probs, *_HEAD),
     "linear_distillation_loss": Definition(
