@@ -13,9 +13,10 @@ settings.load_profile("seeded")
 EXHAUSTIVE = [
     "cpu/test_code.py::*",
     "cpu/test_stages.py::test_staged_rows*",
+    "doctor/test_doctor.py::test_every_operator*[[]jax]",
     "elementwise/test_accuracy.py::test_more_random*",
     "gpu/test_benchmark.py::test_every_case*",
-    "gpu/test_compile.py::*sm_80*",
+    *(f"gpu/test_compile.py::*{name}*" for name in ("sm_7", "sm_8", "sm_100", "gfx")),
     "gpu/test_emulated.py::*",
     "gpu/test_layouts.py::test_layout*",
     "gpu/test_layouts.py::test_long_rows_that_cut_vectors*-[36]]",

@@ -90,6 +90,17 @@ def test_a_recorded_pass_follows_its_tensors():
         torch.testing.assert_close(L.kl_div(x, t, reduction="none"), true)
 
 
+@pytest.mark.parametrize("name", STEPS)
+def test_a_repeat_reads_its_own_values_without_planning(name, monkeypatch):
+    step(STEPS[name], *tensors())
+    given = tensors()
+    with dloss.backend("formula"):
+        wanted = step(STEPS[name], *given)
+    monkeypatch.delattr("dloss.gpu.programs._read")
+    torch.testing.assert_close(step(STEPS[name], *given), wanted, rtol=1e-4, atol=1e-5)
+    assert wanted[1].any()
+
+
 @needs_cuda
 def test_a_recorded_pass_runs_on_the_current_stream():
     given, stream = tensors(), torch.cuda.Stream()

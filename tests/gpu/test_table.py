@@ -10,6 +10,7 @@ from tests.gpu.front import front
 @pytest.fixture
 def tiny_tiles(monkeypatch):
     """Spread even a small case over several programs, and several rounds of partial sums."""
+    monkeypatch.setattr("dloss.torch.shortcuts.KNOWN", {})
     monkeypatch.setattr("dloss.gpu.programs._KNOWN", {})  # They were recorded with other tiles.
     for name in "ops.nll", "ops.distillation", "ops.dropout", "elementwise":
         monkeypatch.setattr(f"dloss.{name}.gpu._TILE", 64)

@@ -140,11 +140,14 @@ def _read(arguments: Sequence[Any], signature: list[Any], tensors: list[Any]) ->
             tensors.append(a)
 
 
-def recorded(plan: Callable[..., None]) -> Callable[..., None]:
-    """A pass on tensors, from its `plan` on Buffers. The first tensor gives the device."""
+def recorded(plan: Callable[..., None]) -> Callable[..., Queue]:
+    """A pass on tensors, from its `plan` on Buffers. The first tensor gives the device.
+
+    It returns its queue, which can run on other tensors of the same layouts and alignment.
+    """
 
     @functools.wraps(plan)
-    def run(*arguments: Any) -> None:
+    def run(*arguments: Any) -> Queue:
         signature: list[Any] = []
         tensors: list[Any] = []
         _read(arguments, signature, tensors)
@@ -157,5 +160,6 @@ def recorded(plan: Callable[..., None]) -> Callable[..., None]:
                 _KNOWN.clear()
             _KNOWN[key] = queue
         queue.run(tensors, device)
+        return queue
 
     return run

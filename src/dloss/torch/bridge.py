@@ -8,7 +8,6 @@ import torch
 
 from dloss.core.backends import choice
 from dloss.core.operator import Arrays, Call, Operator, replaced
-from dloss.cpu.packing import unpacked
 from dloss.torch import engines, library, memory, operands, private, routes, schedules, shortcuts
 
 _is_inference = torch.Tensor.is_inference
@@ -95,7 +94,7 @@ class DlossRepeated(torch.autograd.Function):
                 return None, *gradients
         call = Call(shortcut.op, shortcut.arrays(tensors), shortcut.options)
         memory.check_unchanged(call.op.arrays, shortcut.facts, call.arrays)
-        saved = None if routes.watched() else unpacked(saved, shortcut.saved)
+        saved = None if routes.watched() else shortcut.unpacked(saved)
         found = _gradients(call, backend, saved, g, shortcut.arrays(shortcut.wanted))
         return None, *itertools.compress(found, shortcut.present)
 
@@ -167,15 +166,15 @@ def register(*operators: Operator) -> None:
 
 def _repeat(kind: Any, args: Sequence[Any], call: Callable[[], Call], backend: str) -> Any:
     """The value by a shortcut, or None. `kind` and `args` must determine the call."""
-    if backend not in ("auto", "cpu") or routes.watched():
+    if backend == "formula" or routes.watched():
         return None
     signature, tensors, addresses = shortcuts.read(args)
     if signature is None:
         return None
-    key = kind, signature
+    key = kind, backend, signature
     shortcut: Any = shortcuts.KNOWN.get(key, False)
     if shortcut is False:
-        shortcut = shortcuts.learn(key, call(), tensors)
+        shortcut = shortcuts.learn(key, call(), tensors, backend)
     if shortcut is None:
         return None
     if not (shortcut.differentiable and torch.is_grad_enabled()):
@@ -246,6 +245,6 @@ def run_loss(call: Call) -> torch.Tensor:
 
 def bind_and_run_loss(bind: Callable[..., Call], *args: Any) -> torch.Tensor:
     """`run_loss(bind(*args))`, without the checks if they have passed for this signature."""
-    kind = bind, torch.is_autocast_enabled("cpu")
+    kind = bind, torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda")
     value = _repeat(kind, args, lambda: _as_loss(bind(*args)), choice.name)
     return run_loss(bind(*args)) if value is None else value

@@ -1,4 +1,4 @@
-"""Repeat an everyday CPU call from a record, with none of its checks or planning.
+"""Repeat an everyday call from a record, with none of its checks or planning.
 
 Those depend only on the call's signature: its constants, and its tensors' dtypes and layouts.
 """
@@ -17,7 +17,7 @@ from dloss.core.operator import Arrays, Call, Result
 from dloss.cpu import programs
 from dloss.cpu.host import HUGE
 from dloss.cpu.packing import packed_size, unpacked
-from dloss.torch import memory, private
+from dloss.torch import memory, private, routes
 from dloss.torch import namespace as xp
 from dloss.torch.host import HOST, allocate, on_huge_pages
 
@@ -33,8 +33,8 @@ KNOWN: dict[Any, "Shortcut | None"] = {}
 
 
 def read(args: Sequence[Any]) -> tuple[Signature | None, list[Tensor], list[int]]:
-    """The signature, the tensors and their addresses. Only constants, and CPU tensors whose memory
-    holds just what they stand for, have a signature."""
+    """The signature, the tensors and their addresses. Only constants, and CPU or CUDA tensors whose
+    memory holds just what they stand for, have a signature."""
     key: list[Any] = []
     tensors, addresses = [], []
     try:
@@ -42,7 +42,11 @@ def read(args: Sequence[Any]) -> tuple[Signature | None, list[Tensor], list[int]
             cls = type(a)
             if cls is Tensor or cls is Parameter:
                 address = a.data_ptr()
-                if not address or not a.is_cpu or a.is_neg():
+                if not a.is_cpu:
+                    if not a.is_cuda:
+                        break
+                    key.append(a.device)
+                if not address or a.is_neg():
                     break
                 # A storage's size is checked once, as its signature is learnt. A dataset's slices
                 # begin anywhere, and would each have their own.
@@ -82,29 +86,41 @@ def _maker(like: Tensor) -> Callable[[], Tensor]:
 
 
 class Shortcut:
-    """The recorded passes of one signature.
+    """The two passes of one signature, which has passed its checks."""
 
-    A pass's buffers are the call's tensors, then the upstream gradient if it has one, then one
-    for all that is saved, then what it returns.
-    """
-
-    def __init__(self, call: Call, value: Tensor, saved: Sequence[Result], size: int) -> None:
+    def __init__(self, call: Call, saved: Sequence[Result]) -> None:
         self.op, arrays, self.options = call
         tensors = [a for a in arrays if a is not None]
         self.present = [a is not None for a in arrays]
         self.wanted = [a.requires_grad for a in tensors]
         self.differentiable = any(self.wanted)
-        self.saved, self.size, self.new_value = saved, size, _maker(value)
-        self.facts = memory.facts(memory.kept(self.op, arrays))
+        self.saved, self.facts = saved, memory.facts(memory.kept(self.op, arrays))
         self.backwards: dict[Signature, Any] = {}
-        results = [_stand_in(len(tensors) + 1, value), *self._saved_in(len(tensors))]
-        inputs = self.arrays([_stand_in(*each) for each in enumerate(tensors)])
-        self.program: Any = programs.record(self.op.cpu.forward, inputs, results, self.options)
 
     def arrays(self, tensors: Sequence[Any]) -> tuple[Any, ...]:
         """With None for each that was left out."""
         given = iter(tensors)
         return tuple([next(given) if present else None for present in self.present])
+
+    def can_repeat_backward(self, tensors: Arrays, given: list[Tensor]) -> bool:
+        memory.check_unchanged(self.op.arrays, self.facts, self.arrays(tensors))
+        return not (self.op.sparse and self.options.sparse) and all(map(memory.is_backed, given))
+
+
+class OnCpu(Shortcut):
+    """A pass's buffers are the call's tensors, then the upstream gradient if it has one, then one
+    for all that is saved, then what it returns."""
+
+    def __init__(self, call: Call, value: Result, saved: Sequence[Result]) -> None:
+        super().__init__(call, saved)
+        tensors, like = [a for a in call.arrays if a is not None], allocate(*value, "cpu")
+        self.size, self.new_value = packed_size(saved), _maker(like)
+        results = [_stand_in(len(tensors) + 1, like), *self._saved_in(len(tensors))]
+        inputs = self.arrays([_stand_in(*each) for each in enumerate(tensors)])
+        self.program: Any = programs.record(self.op.cpu.forward, inputs, results, self.options)
+
+    def unpacked(self, saved: Any) -> Arrays:
+        return unpacked(saved, self.saved)
 
     def forward(self, tensors: Arrays, addresses: list[int]) -> tuple[Tensor, Any]:
         """The value, and the buffer of what is saved. It uses up `addresses`."""
@@ -138,8 +154,7 @@ class Shortcut:
         return unpacked(programs.stand_in(buffer, "uint8", (self.size,)), self.saved)
 
     def _record(self, tensors: Arrays, given: list[Tensor]) -> tuple[Any, list[Any]]:
-        memory.check_unchanged(self.op.arrays, self.facts, self.arrays(tensors))
-        if (self.op.sparse and self.options.sparse) or not all(map(memory.is_backed, given)):
+        if not self.can_repeat_backward(tensors, given):
             return None, []
         *inputs, g = (_stand_in(*each) for each in enumerate(given))
         if self.op.linear:  # Its input was not saved, and backward is forward.
@@ -158,13 +173,67 @@ class Shortcut:
         return programs.record(self.op.cpu.backward, *args), makers
 
 
-def learn(key: Any, call: Call, tensors: Sequence[Tensor]) -> Shortcut | None:
-    """Enter a signature in KNOWN, given its call and the tensors that were passed."""
+class OnGpu(Shortcut):
+    """A pass's queue takes the tensors in the order of the pass's arguments."""
+
+    def __init__(self, call: Call, value: Result, saved: Sequence[Result]) -> None:
+        super().__init__(call, saved)
+        self.device = device = call.arrays[0].device
+        self.forwards: dict[Signature, Any] = {}
+        self.makers = [
+            partial(torch.empty_strided, tuple(a.shape), a.stride(), dtype=a.dtype, device=device)
+            for a in (allocate(*result, "meta") for result in (value, *saved))
+        ]
+
+    def unpacked(self, saved: Arrays) -> Arrays:
+        return saved
+
+    def forward(self, tensors: Arrays, addresses: list[int]) -> tuple[Tensor, Any]:
+        key, results = _alignments(addresses), [make() for make in self.makers]
+        if queue := self.forwards.get(key):
+            queue.run([*tensors, *results], self.device)
+        else:
+            self.forwards[key] = self.op.gpu.forward(self.arrays(tensors), results, self.options)
+        return results[0], results[1:]
+
+    def backward(self, tensors: Arrays, saved: Arrays, g: Tensor) -> list[Any] | None:
+        signature, given, addresses = read((*tensors, g))
+        queue = self.backwards.get(key := (signature, _alignments(addresses)))
+        if not queue and (signature is None or not self.can_repeat_backward(tensors, given)):
+            return None
+        if self.op.linear:  # Its input was not saved, and backward is forward.
+            tensors = g, *tensors[1:]
+        made = [torch.empty_like(a) for a in itertools.compress(tensors, self.wanted)]
+        each = iter(made)
+        gradients = [next(each) if want else None for want in self.wanted]
+        if queue:
+            queue.run([g, *given[:-1], *saved, *made], self.device)
+        elif self.op.linear:
+            _add(self.backwards, key, self.op.gpu.forward(self.arrays(tensors), made, self.options))
+        else:
+            arguments = g, self.arrays(tensors), saved, self.arrays(gradients), self.options
+            _add(self.backwards, key, self.op.gpu.backward(*arguments))
+        return gradients
+
+
+def _alignments(addresses: list[int]) -> Signature:
+    """Triton compiles apart for addresses that are multiples of 16. New tensors' always are."""
+    return tuple([address % 16 == 0 for address in addresses])
+
+
+def _shortcut(call: Call, tensors: Sequence[Tensor], backend: str) -> Shortcut | None:
     arrays = [a for a in call.arrays if a is not None]
     value, *saved = call.op.results(call.arrays, call.options)
-    size = packed_size(saved)
-    fit = "cpu" in call.op.engines and size <= _SMALL and all(map(memory.is_backed, arrays))
-    if not fit or list(map(id, arrays)) != list(map(id, tensors)):
-        return _add(KNOWN, key, None)
-    shortcut = Shortcut(call, allocate(*value, "cpu"), saved, size)
-    return _add(KNOWN, key, shortcut if shortcut.program else None)
+    as_given = list(map(id, arrays)) == list(map(id, tensors))
+    if not as_given or packed_size(saved) > _SMALL or not routes.plain(arrays):
+        return None
+    engine = routes.engine_for(backend, call)
+    if engine == "cpu":
+        shortcut = OnCpu(call, value, saved)
+        return shortcut if shortcut.program else None
+    return OnGpu(call, value, saved) if engine == "triton" else None
+
+
+def learn(key: Any, call: Call, tensors: Sequence[Tensor], backend: str) -> Shortcut | None:
+    """Enter a signature in KNOWN, given its call and the tensors that were passed."""
+    return _add(KNOWN, key, _shortcut(call, tensors, backend))
