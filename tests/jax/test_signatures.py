@@ -37,9 +37,9 @@ def defaults(function):
 
 
 def test_signatures():
-    for name in NAMES:
+    for name in (*NAMES, "sigmoid_focal_loss"):
         assert defaults(getattr(J, name)) == defaults(getattr(optax.losses, name))
-    for name in set(J.__all__) & set(dloss.__all__):
+    for name in set(J.__all__) & set(dloss.__all__) - set(dir(optax.losses)):
         wanted = [("key" if n == "seed" else n, d) for n, d in defaults(getattr(dloss, name))]
         assert defaults(getattr(J, name)) == wanted
 
