@@ -23,7 +23,7 @@ def _parse(ptx):
         statement = statement.lstrip("{} \t\n").rstrip()
         if statement.endswith(":"):
             labels[statement[:-1]] = len(code)
-        elif statement:
+        elif statement and not statement.startswith(".reg"):
             guard, name, rest = re.match(r"(?:@(\S+)\s+)?(\S+)(.*)", statement, re.S).groups()
             operands = re.findall(r"\{[^}]*\}|[^,\s][^,]*", rest)
             operands = [re.findall(r"[^][{},\s+|]+", operand) for operand in operands]
@@ -113,7 +113,7 @@ class _Block:
             lane = {"bfly": self.lane, "idx": 0}[words[2]] ^ self.read(sources[1], "s32")
             self.write(targets[0], self.read(sources[0])[self.warp + lane % 32])
         elif name == "redux":
-            reduce = {"add": np.sum, "min": np.min}[words[2]]
+            reduce = {"add": np.sum, "min": np.min, "max": np.max}[words[2]]
             warps = self.read(sources[0], kind).reshape(-1, 32)
             self.write(targets[0], reduce(warps, 1).repeat(32))
         else:

@@ -68,6 +68,8 @@ def compute(words, operands, read):
     name, kind = words[0], words[-1]
     if name == "selp":
         return np.where(read(operands[2], "pred"), *(read(a, "b64") for a in operands[:2]))
+    if name == "cvt" and "rmi" in words:
+        return encode(np.floor(read(operands[0], kind)), words[-2])
     if name == "cvt":  # It may pack two results, the first in the upper half.
         halves = [encode(read(a, kind), words[-2].removesuffix("x2")) for a in operands]
         return halves[0] << 16 | halves[1] if len(halves) == 2 else halves[0]

@@ -186,7 +186,8 @@ def _backward(
     upstream = {f"g_{name}": column for name, column in zip(names, g, strict=True)}
     given = {"z": z, "w": w, "dz": gradients[0], "dw": gradients[2]}
     given |= _per_row(labels=labels, mask=mask, **upstream, **saved._asdict())
-    tiles = Tiles(z.shape, given, _TILE, _CLASSES, sums=("dw",))
+    size = _TILE if saved.mass is None else _TILE // 2  # to spare registers
+    tiles = Tiles(z.shape, given, size, _CLASSES, sums=("dw",))
     tiles.launch(_slopes, QUICK=is_half(z), **_constants(options))
 
 
