@@ -46,7 +46,11 @@ class _Block:
         if name[0] == "!":
             return 1 - self.read(name[1:], kind)
         if name not in self.registers:  # a literal, or a register that no thread has written
-            text = "0xDEADBEEF" if name[0] == "%" else re.sub("^0[fd]", "0x", name.rstrip("U"))
+            text = (
+                "0xDEADBEEF"
+                if name[0] not in "-0123456789"
+                else re.sub("^0[fd]", "0x", name.rstrip("U"))
+            )
             self.registers[name] = np.full(len(self.lane), int(text, 0) % 2**64, np.uint64)
         return decode(self.registers[name], kind)
 

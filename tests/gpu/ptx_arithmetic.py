@@ -93,6 +93,6 @@ def compute(words, operands, read):
         result = getattr(np, f"{name}imum")(*x)
     else:
         result = _PLAIN[name](*x).astype(TYPES[kind])
-    if "approx" in words or "full" in words:
+    if kind == "f32" and ("approx" in words or "full" in words):
         result = roughened(result)
     return encode(flushed(result) if "ftz" in words else result, kind)
