@@ -3,7 +3,6 @@ every array's gradient for an upstream `g`."""
 
 from importlib.util import find_spec
 
-import jax
 import numpy as np
 import pytest
 import torch
@@ -42,6 +41,8 @@ def on_triton(loss, arrays, g, **keywords):
 
 
 def on_jax(loss, arrays, g, **keywords):
+    jax = pytest.importorskip("jax")
+
     def both(g, *arrays):
         value, pullback = jax.vjp(lambda *a: loss(*a, **keywords), *arrays)
         return value, *pullback(g)

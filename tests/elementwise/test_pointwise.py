@@ -56,7 +56,7 @@ KINKS = {
 }
 
 
-@every_front("numpy formula", "torch.func")
+@every_front("numpy", "numpy formula", "torch.func")
 @pytest.mark.parametrize(("function", "slope"), KINKS.values(), ids=KINKS)
 def test_slopes_at_zero(front, function, slope):
     arrays = [np.zeros(1), np.full(1, 0.25)]

@@ -174,6 +174,7 @@ def as_on_cuda(monkeypatch, capability=(9, 0), fp16_accumulation=False):
     "function", ["cross entropy", "everything", "log-probabilities", "distillation"]
 )
 @pytest.mark.parametrize("dtype", [BF16, F16], ids=str)
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="meta tensors lack mm's out_dtype")
 def test_a_chunk_launches_few_small_kernels_on_cuda(monkeypatch, function, dtype):
     pytest.importorskip("triton")
     from dloss.gpu import programs
@@ -198,6 +199,7 @@ def test_a_chunk_launches_few_small_kernels_on_cuda(monkeypatch, function, dtype
     ids=["bfloat16 on a T4", "float16 that accumulates in float16"],
 )
 @pytest.mark.parametrize("name", ["everything", "log_probs"])
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="meta tensors lack mm's out_dtype")
 def test_where_a_matmul_cannot_widen(monkeypatch, name, dtype, setting):
     def widens(func, args, results):
         return "mm" in func.__name__ and results[0].dtype != args[1].dtype

@@ -1,6 +1,7 @@
 """One file knows PyTorch's private names, and dloss survives the loss of any."""
 
 import ast
+import importlib.util
 import json
 import os
 import re
@@ -88,6 +89,8 @@ def test_this_release_lacks_none():
     """A twin would hide that a name is misspelt, or has moved."""
     paths = [name for name in NAMES if ":" in name]
     assert len(paths) > 25
+    if not importlib.util.find_spec("onnxscript"):  # The exporter imports it.
+        paths = [path for path in paths if not path.startswith("torch.onnx")]
     assert not [path for path in paths if isinstance(private._find(path), private.Missing)]
 
 

@@ -14,7 +14,7 @@ _LARGEST_FLOAT16 = 65504
 
 
 def loss(xp: Any, x: Any, y: Any, w: Any, p: Any, *, ignore_index: int | None) -> Any:
-    each = (y if p is None else p * y) * xp.softplus(-x) + (1 - y) * xp.softplus(x)
+    each = (y if p is None else p * y) * xp.softplus(xp.negative(x)) + (1 - y) * xp.softplus(x)
     each = each if w is None else w * each
     return each if ignore_index is None else (each, y != ignore_index)
 

@@ -33,6 +33,7 @@ _PARTIALS: Table = {
     "sigmoid": lambda xp, u, a: (u * xp.sigmoid(-a),),
 }
 _FLAT = ("floor", *FLAGS)
+_KINKS = ("abs", "maximum", "minimum")
 
 
 def _sum(terms: Sequence[Any]) -> Any:
@@ -44,6 +45,7 @@ def _sum(terms: Sequence[Any]) -> Any:
 class _OneSided:
     """Slopes in the direction `side`, 1 or −1, where a kink follows the branch that wins there.
 
+    With a `side` of 0 each kink takes the mean of the two at once.
     If they are to be differentiated `again`, the values in them follow that branch too.
     """
 
@@ -82,20 +84,36 @@ class _OneSided:
 
     def _kink(self, u: Symbol, a: Symbol, b: Symbol, da: Symbol, db: Symbol) -> Symbol:
         where, sign = self.xp.where, -1 if u.op == "minimum" else 1
-        lead = sign * self.side * (da - db)
+        lead = sign * self.side * (da - db) if self.side else self.tape.lift(0)
         low, high = (a, b) if sign < 0 else (b, a)
 
         def chosen(first: Symbol, second: Symbol, tie: Symbol) -> Symbol:
             tie = where(lead > 0, first, where(lead < 0, second, tie))
             return where(low < high, first, where(high < low, second, where(a == b, tie, math.nan)))
 
+        if self.side == 0:
+            mean = self.tape.lift(0) if u.op == "abs" else 0.5 * da + 0.5 * db
+            return chosen(da, db, mean)
         if self.again:
             self.values[u.index] = chosen(a, b, self.values[u.index])
         return chosen(da, db, da)
 
 
+def _has_nested_kinks(tape: Folding, root: Symbol) -> bool:
+    kinked: set[int] = set()
+    for u in list(tape.lines.values())[: root.index + 1]:
+        follows = u.op not in _FLAT and any(a.index in kinked for a in u.args)
+        if follows and u.op in _KINKS:
+            return True
+        if follows or u.op in _KINKS:
+            kinked.add(u.index)
+    return False
+
+
 def _slope(tape: Folding, root: Symbol, array: int, again: bool) -> Any:
     xp, seed = Namespace(tape), {tape.leaf("array", array).index: tape.lift(1)}
+    if not (again or _has_nested_kinks(tape, root)):  # All that follows a kink's slope is linear.
+        return _OneSided(tape, 0, again).slope(root, seed)
     right, left = (_OneSided(tape, side, again).slope(root, seed) for side in (1, -1))
     if right is left:
         return right

@@ -3,6 +3,7 @@
 The text is a list of steps with ";" between them. Each is an operation and the numbers of earlier
 steps, as in "array 0;constant 2.0;mul 0 1;return 2". Exported programs store it, so an operation
 never changes its meaning. `torch.compile` runs the writing side, which must stay plain Python.
+In PyTorch 2.8 it cannot follow a unary − or ~ on a symbol, so dloss's own losses have none.
 """
 
 from __future__ import annotations
@@ -104,10 +105,10 @@ class Symbol:
     __eq__ = _operator("eq")
 
     def __ne__(self, other: Any) -> Any:
-        return ~(self == other)
+        return self.tape.apply("not", self == other)
 
     def __xor__(self, other: Any) -> Symbol:
-        return (self | other) & ~(self & other)
+        return (self | other) & self.tape.apply("not", self & other)
 
     def __neg__(self) -> Symbol:
         return self.tape.apply("neg", self)

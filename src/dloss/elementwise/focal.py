@@ -7,15 +7,17 @@ from dloss.elementwise.calls import Loss, is_number
 
 
 def loss(xp: Any, x: Any, y: Any, divisor: Any, *, alpha: Any, gamma: Any, squared: bool) -> Any:
-    p, q = xp.sigmoid(x), xp.sigmoid(-x)
+    p, q = xp.sigmoid(x), xp.sigmoid(xp.negative(x))
     miss = y * q + (1 - y) * p
-    entropy = y * xp.softplus(-x) + (1 - y) * xp.softplus(x)
+    entropy = y * xp.softplus(xp.negative(x)) + (1 - y) * xp.softplus(x)
     if squared:
         each = miss * miss * entropy
     else:
         # Where miss underflows, it and the entropy are both e^−|x|, and miss^(γ−1) would overflow.
         lost = abs(miss) < xp.smallest_normal
-        focus = xp.where(lost, xp.exp(-gamma * abs(x)), xp.where(lost, 1, miss) ** gamma)
+        focus = xp.where(
+            lost, xp.exp(xp.negative(gamma * abs(x))), xp.where(lost, 1, miss) ** gamma
+        )
         rate = gamma * xp.where(lost, 1, entropy / miss)
         by_x = focus * (rate * ((1 - 2 * y) * p * q) + ((1 - y) * p - y * q))
         each = xp.with_slope(focus * entropy, x, by_x)

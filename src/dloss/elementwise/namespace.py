@@ -75,7 +75,7 @@ class Namespace:
         return self.divide(1, x)
 
     def ceil(self, x: Any, /) -> Symbol:
-        return -self.floor(-x)
+        return self.negative(self.floor(self.negative(x)))
 
     def sign(self, x: Any, /) -> Symbol:
         at_zero = self.where(self.isnan(x), math.nan, 0)
@@ -88,20 +88,23 @@ class Namespace:
         return self.log(x) / math.log(10)
 
     def log_sigmoid(self, x: Any, /) -> Symbol:
-        return -self.softplus(-x)
+        return self.negative(self.softplus(self.negative(x)))
 
     def logaddexp(self, a: Any, b: Any, /) -> Symbol:
         gap = self.where(self.isinf(a) & self.equal(a, b), 0, self.subtract(a, b))
-        return self.where(gap < 0, b + self.softplus(gap), a + self.softplus(-gap))
+        return self.where(gap < 0, b + self.softplus(gap), a + self.softplus(self.negative(gap)))
 
     def cosh(self, x: Any, /) -> Symbol:
-        return self.with_slope(0.5 * self.exp(x) + 0.5 * self.exp(-x), x, self.sinh(x))
+        return self.with_slope(self._cosh(x), x, self.sinh(x))
 
     def sinh(self, x: Any, /) -> Symbol:
-        return self.tanh(x) * (0.5 * self.exp(x) + 0.5 * self.exp(-x))
+        return self.tanh(x) * self._cosh(x)
+
+    def _cosh(self, x: Any) -> Symbol:
+        return 0.5 * self.exp(x) + 0.5 * self.exp(self.negative(x))
 
     def not_equal(self, a: Any, b: Any, /) -> Symbol:
-        return ~self.equal(a, b)
+        return self.logical_not(self.equal(a, b))
 
     def isnan(self, x: Any, /) -> Symbol:
         return self.not_equal(x, x)

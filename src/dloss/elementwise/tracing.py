@@ -115,7 +115,7 @@ def trace(tape: Recording, function: Callable[..., Any], *args: Any, **kwargs: A
         raise Unsupported(f"a pointwise function must return loss or (loss, kept), got {result!r}")
     text = tape.text([tape.lift(loss), *[tape.lift(a, True) for a in kept]])
     tape.lines.clear()  # They point back at the tape, which would keep its arrays alive.
-    return Trace(text, bool(kept))
+    return Trace(text, len(kept) > 0)
 
 
 def of_arrays(function: Callable[..., Any], arrays: Sequence[Any], **constants: Any) -> str:

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from dloss.core import checks
 from dloss.core.operator import Arrays, Call
@@ -27,7 +28,8 @@ def is_dense(a: Array) -> bool:
     return a.is_contiguous() if hasattr(a, "is_contiguous") else a.flags.c_contiguous
 
 
-class Head(NamedTuple):
+@dataclass(eq=False)  # PyTorch 2.8 cannot compile a named tuple's properties.
+class Head:
     x: Array
     weight: Array
     bias: Array | None

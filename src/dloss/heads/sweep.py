@@ -84,7 +84,7 @@ class _Products:
         for i, total in enumerate(self.sums):
             if total is not None and lift is not None and not (i == 1 and self.rounded):
                 total /= lift
-        pairs: Any = zip(self.sums, self.head[:3], strict=True)
+        pairs: Any = zip(self.sums, (self.head.x, self.head.weight, self.head.bias), strict=True)
         return [None if total is None else total.reshape(a.shape) for total, a in pairs]
 
 

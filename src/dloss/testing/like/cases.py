@@ -83,7 +83,8 @@ def bce(r: Generator) -> Iterator[Case]:
 
 def focal(r: Generator) -> Iterator[Case]:
     """Each names its `alpha`, whose default differs between frameworks."""
-    base = {"input": _logits(r, 5, 7), "target": 1.0 * r.integers(2, size=(5, 7)), "alpha": 0.25}
+    base: dict[str, Any] = {"input": _logits(r, 5, 7), "alpha": 0.25}
+    base["target"] = 1.0 * r.integers(2, size=(5, 7))
     yield from _reductions(base)
     yield _case("soft targets", base, target=r.uniform(0.05, 0.95, (5, 7)))
     yield _case("logits of exactly 0", base, input=_put(base["input"], 0))
