@@ -10,7 +10,7 @@ from torch._subclasses import FakeTensorMode
 from dloss.ops import nll
 from dloss.torch import accelerators, routes
 
-triton = pytest.importorskip("triton")
+triton = pytest.importorskip("triton", minversion="3.6")
 
 
 @pytest.fixture

@@ -1,6 +1,5 @@
 """Argument checks that work on any framework's arrays, and on symbolic shapes."""
 
-import math
 import numbers
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -108,7 +107,8 @@ def check_number(name: str, value: Any, low: float, high: float) -> float:
     if not isinstance(value, (float, int, numbers.Real)):
         if isinstance(value, Traced):
             xp, number = value
-            return number * xp.where((low <= number) & (number <= high), 1.0, math.nan)
+            one = xp.where((low <= number) & (number <= high), 1.0, 0.0)
+            return number * (one / one)  # PyTorch 2.8 cannot store a constant NaN.
         if getattr(value, "shape", None) != ():
             raise BadType(f"{name} must be a number, got {value!r}")
         if getattr(value, "requires_grad", False):

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from dloss.core import checks
 from dloss.core.operator import Arrays, Call
 from dloss.core.primitives import Array
@@ -25,7 +27,7 @@ def on_cpu(a: Array) -> bool:
 
 
 def is_dense(a: Array) -> bool:
-    return a.is_contiguous() if hasattr(a, "is_contiguous") else a.flags.c_contiguous
+    return a.flags.c_contiguous if isinstance(a, np.ndarray) else a.is_contiguous()
 
 
 @dataclass(eq=False)  # PyTorch 2.8 cannot compile a named tuple's properties.
