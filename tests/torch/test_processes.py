@@ -68,9 +68,9 @@ x = torch.ones(1000, 1000)
 L.dropout(x)
 for count in 1, 3:
     torch.set_num_threads(count)
-    before = len(os.listdir("/proc/self/task"))
+    before = set(os.listdir("/proc/self/task"))  # The thread that loaded the kernel may be ending.
     L.dropout(x)
-    assert len(os.listdir("/proc/self/task")) - before == count - 1
+    assert len(set(os.listdir("/proc/self/task")) - before) == count - 1
 """
     run(program)
 
