@@ -19,6 +19,15 @@ def _holds(arguments: Sequence[Any], framework: str, kind: str) -> bool:
     return module is not None and any(isinstance(a, getattr(module, kind)) for a in arguments)
 
 
+def _on_paddle(loss: Loss) -> Any:
+    # Otherwise `to_static` would trace the import below, and it fails in some import hooks.
+    if "paddle.jit.sot.psdb" in sys.modules:
+        sys.modules["paddle.jit.sot.psdb"].fallback(recursive=True)
+    from dloss.paddle import pointwise as of_paddle
+
+    return of_paddle.run_pointwise(loss)
+
+
 def _run(public: Any, describe: Callable[..., Loss], arrays: Any, keywords: Any) -> Any:
     arguments = [*arrays, *keywords.values()]
     if _holds(arguments, "torch", "Tensor") or _holds(arguments, "torch.fx", "Proxy"):
@@ -34,9 +43,7 @@ def _run(public: Any, describe: Callable[..., Loss], arrays: Any, keywords: Any)
 
         return of_jax.run_pointwise(loss)
     if _holds(arguments, "paddle", "Tensor"):
-        from dloss.paddle import pointwise as of_paddle
-
-        return of_paddle.run_pointwise(loss)
+        return _on_paddle(loss)
     return bridge.run(of_numpy.bind(loss))
 
 
