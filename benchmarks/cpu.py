@@ -34,6 +34,7 @@ def _measure(setting: str, words: Sequence[str]) -> list[dict[str, Any]]:
     import torch
 
     from benchmarks import cases, timing
+    from dloss.doctor.system import peak_mib
 
     torch.set_num_threads(THREADS)
     rows = []
@@ -53,7 +54,7 @@ def _measure(setting: str, words: Sequence[str]) -> list[dict[str, Any]]:
             "case": case.name,
             "setting": setting,
             "ms": ms,
-            "peak_mib": {name: timing.peak_mib(step) for name, step in steps.items()},
+            "peak_mib": {name: peak_mib(step) for name, step in steps.items()},
             "peer": peer,
             "speedup": ms[peer] / ms[cases.OURS],
             "target": case.targets[list(SETTINGS).index(setting)],

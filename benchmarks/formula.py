@@ -16,6 +16,7 @@ import dloss
 import dloss.torch as L
 from benchmarks import timing
 from benchmarks.steps import torch_step
+from dloss.doctor.system import peak_mib
 
 THREADS = 2
 MOST_TIME, MOST_MEMORY = 2, 1.25  # over PyTorch's
@@ -137,7 +138,7 @@ def _measure(name: str, work: Work, rounds: int) -> None:
     ratio = ms["dloss"] / ms["torch"]
     line = f"{name:45}{ms['dloss']:8.1f}{ms['torch']:8.1f}{ratio:6.2f}×"
     missed = ratio > MOST_TIME and work.upstream is None
-    own, other = timing.peak_mib(ours), timing.peak_mib(theirs)
+    own, other = peak_mib(ours), peak_mib(theirs)
     if own is not None and other:
         line += f"{own:8.0f}{other:8.0f}{own / other:6.2f}×"
         missed |= own > MOST_MEMORY * other

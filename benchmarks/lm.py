@@ -14,6 +14,7 @@ from torch import Tensor
 import dloss.torch as L
 from benchmarks import timing
 from benchmarks.timing import Step
+from dloss.doctor.system import peak_mib
 
 THREADS = 2
 TOKENS, WIDTH, CLASSES = 2048, 768, 50257  # GPT-2's head
@@ -113,7 +114,7 @@ def memory() -> None:
         _step(L.linear_cross_entropy, *_head(256, WIDTH, CLASSES, dtype=dtype))()  # compiles
         for tokens in TOKENS, 10 * TOKENS:
             x, w, target = _head(tokens, WIDTH, CLASSES, dtype=dtype)
-            peak = timing.peak_mib(_step(L.linear_cross_entropy, x, w, target))
+            peak = peak_mib(_step(L.linear_cross_entropy, x, w, target))
             if peak is not None:
                 mib = peak - (x.nbytes + w.nbytes) / 2**20
                 _target(f"N {tokens}, {dtype}: {mib:.0f} MiB (target 256)", mib <= 256)

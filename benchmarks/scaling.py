@@ -12,6 +12,7 @@ import torch
 import dloss.torch as L
 from benchmarks import timing
 from benchmarks.steps import torch_step
+from dloss.doctor.system import peak_mib
 
 FIRST_CALLS = {
     "BCE": "binary_cross_entropy_with_logits(x, x.detach())",
@@ -76,7 +77,7 @@ def growth() -> None:
         steps = {"once": make(1), "tenfold": make(10)}
         ms = timing.medians(steps, 3, 2 * timing.LONG_TURN)
         _report(f"{name}, time of ten times the work", ms["tenfold"] / ms["once"], "×", 15)
-        small, large = map(timing.peak_mib, steps.values())
+        small, large = map(peak_mib, steps.values())
         if small and large:
             _report(f"{name}, memory of ten times the work", large / small, "×", 11)
 

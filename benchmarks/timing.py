@@ -1,12 +1,8 @@
 """Time rivals in turns, so that a drift in the machine's speed reaches them all."""
 
-import ctypes
-import gc
-import re
 import statistics
 import time
 from collections.abc import Callable, Mapping
-from pathlib import Path
 
 Step = Callable[[], object]
 _TURN = 0.08  # seconds: in half of it, another framework's idle threads stop spinning
@@ -35,20 +31,3 @@ def medians(steps: Mapping[str, Step], rounds: int = 9, turn: float = _TURN) -> 
         for name, step in steps.items():
             turns[name].append(statistics.median(_turn(step, turn)))
     return {name: 1e3 * statistics.median(times) for name, times in turns.items()}
-
-
-def peak_mib(step: Step) -> float | None:
-    """How far one step raises resident memory. Only Linux can reset the high-water mark."""
-    status = Path("/proc/self/status")
-    if not status.exists():
-        return None
-
-    def mib(field: str) -> float:
-        return int(re.findall(rf"{field}:\s*(\d+)", status.read_text())[0]) / 1024
-
-    gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)
-    Path("/proc/self/clear_refs").write_text("5")
-    before = mib("VmRSS")
-    step()
-    return max(0.0, mib("VmHWM") - before)

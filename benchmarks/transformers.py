@@ -8,6 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from benchmarks import timing
+from dloss.doctor.system import peak_mib
 from dloss.transformers import patch
 
 THREADS, SHAPE, TARGET = 2, (8, 256), 1.6
@@ -52,7 +53,7 @@ def main() -> None:
     verdict = "met" if speedup >= TARGET else "MISSED"
     print(f"patched: {speedup:.2f}× stock (target {TARGET}, {verdict})")
     for name, step in steps.items():
-        peak = "" if (mib := timing.peak_mib(step)) is None else f"{mib:8.0f} MiB"
+        peak = "" if (mib := peak_mib(step)) is None else f"{mib:8.0f} MiB"
         print(f"    {name:18}{ms[name]:8.0f} ms{ms[name] / ms['patched']:8.2f}×{peak}", flush=True)
 
 

@@ -41,6 +41,14 @@ def as_array(name: str, value: Any, floats: Any = None) -> Any:
     )
 
 
+def as_floats(**arrays: ArrayLike | None) -> list[Any]:
+    """Lists and Python numbers take the dtype of the first, or else float64."""
+    (name, first), *others = arrays.items()
+    x = as_array(name, first, np.float64)
+    dtype = x.dtype if x is not None and checks.dtype_of(x) in checks.FLOATS else None
+    return [x, *(as_array(name, other, dtype) for name, other in others)]
+
+
 def operator(bind: Callable[P, Bound]) -> Callable[P, Floats]:
     """Turn a function that checks an operator's arguments into the operator."""
 

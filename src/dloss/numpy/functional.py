@@ -1,7 +1,6 @@
 """The operators on NumPy arrays. docs/operators.md defines them."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -11,18 +10,11 @@ from dloss.core.errors import BadValue
 from dloss.elementwise import bce, focal
 from dloss.elementwise import kl_div as _kl_div
 from dloss.numpy import pointwise
-from dloss.numpy.bridge import Bound, as_array, operator
+from dloss.numpy.bridge import Bound, as_array, as_floats, operator
 from dloss.ops import cross_entropy as _cross_entropy
 from dloss.ops import distillation, hsigmoid, nll
 from dloss.ops import dropout as _dropout
 from dloss.ops.hsigmoid.tree import Tree, all_links
-
-
-def _floats(input: ArrayLike, **others: ArrayLike | None) -> list[Any]:
-    """The input, then arguments that take its dtype if they are lists or Python numbers."""
-    x = as_array("input", input, np.float64)
-    dtype = x.dtype if x is not None and checks.dtype_of(x) in checks.FLOATS else None
-    return [x, *(as_array(name, other, dtype) for name, other in others.items())]
 
 
 @operator
@@ -40,7 +32,7 @@ def binary_cross_entropy_with_logits(
 
     Elements whose target is `ignore_index` are left out. `normalize` divides by the number kept.
     """
-    x, y, w, p = _floats(input, target=target, weight=weight, pos_weight=pos_weight)
+    x, y, w, p = as_floats(input=input, target=target, weight=weight, pos_weight=pos_weight)
     return Bound(bce.bind(x, y, w, reduction, p, ignore_index, normalize))
 
 
@@ -72,8 +64,8 @@ def cross_entropy(
 
     `target` holds class indices, or probabilities in the shape of `input`.
     """
-    x, w = _floats(input, weight=weight)
-    t = _floats(x, target=target)[1] if np.shape(target) == np.shape(x) != (1,) else None
+    x, w = as_floats(input=input, weight=weight)
+    t = as_floats(input=x, target=target)[1] if np.shape(target) == np.shape(x) != (1,) else None
     t = as_array("target", target) if t is None else t
     return Bound(_cross_entropy.bind(x, t, w, ignore_index, reduction, label_smoothing))
 
@@ -87,7 +79,7 @@ def nll_loss(
     reduction: str = "mean",
 ) -> Bound:
     """−input[target], for log-probabilities [C] or [N, C, ...] and class indices."""
-    x, w = _floats(input, weight=weight)
+    x, w = as_floats(input=input, weight=weight)
     return Bound(nll.bind(x, as_array("target", target), w, ignore_index, reduction))
 
 
@@ -99,7 +91,7 @@ def kl_div(
 
     `reduction="batchmean"` gives the divergence per sample; `"mean"` divides by every element.
     """
-    x, t = _floats(input, target=target)
+    x, t = as_floats(input=input, target=target)
     return Bound(_kl_div.bind(x, t, reduction, log_target))
 
 
@@ -119,7 +111,7 @@ def distillation_loss(
     never negative, and is not multiplied by T². Tokens where `mask` is 0 are left out, also of the
     mean's count. A class is masked by a logit of −inf.
     """
-    s, t = _floats(student_logits, teacher_logits=teacher_logits)
+    s, t = as_floats(input=student_logits, teacher_logits=teacher_logits)
     return Bound(
         distillation.bind(s, t, as_array("mask", mask), divergence, temperature, reduction)
     )
@@ -146,7 +138,7 @@ def hsigmoid_loss(
     `path_table` and `path_code` (one row a sample), or else from the complete tree. With `sparse`,
     the gradients of `weight` and `bias` are `SparseRows`.
     """
-    x, w, b = _floats(input, weight=weight, bias=bias)
+    x, w, b = as_floats(input=input, weight=weight, bias=bias)
     table, code = as_array("path_table", path_table), as_array("path_code", path_code)
     call = hsigmoid.bind(
         x, as_array("target", target), w, b, tree, table, code,

@@ -6,14 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from dloss.core import checks
 from dloss.core.engines import Framework
 from dloss.core.operator import Arrays, Call, Operator, replaced
 from dloss.core.primitives import Namespace
 from dloss.heads import cross_entropy, distillation, log_probs, matmul
 from dloss.heads.driver import Driver, driven
 from dloss.heads.linear import check_chunk
-from dloss.numpy.bridge import Bound, Floats, P, as_array, operator
+from dloss.numpy.bridge import Bound, Floats, P, as_array, as_floats, operator
 
 
 class LogProbs(NamedTuple):
@@ -74,14 +73,6 @@ _LOG_PROBS = driven(
 )
 
 
-def _floats(**arrays: ArrayLike | None) -> list[Any]:
-    """Lists and Python numbers take the dtype of the first, or else float64."""
-    (name, first), *others = arrays.items()
-    x = as_array(name, first, np.float64)
-    dtype = x.dtype if x is not None and checks.dtype_of(x) in checks.FLOATS else None
-    return [x, *(as_array(name, other, dtype) for name, other in others)]
-
-
 def _naming(bind: Callable[P, Bound]) -> Callable[P, LogProbs]:
     public: Any = operator(bind)
     public.__annotations__["return"] = LogProbs
@@ -118,12 +109,12 @@ def linear_cross_entropy(
 
     >>> loss, (dx, dw) = dloss.value_and_grad(dloss.linear_cross_entropy, (0, 1))(x, w, labels)
     """
-    x, head, bias, w = _floats(
+    x, head, bias, w = as_floats(
         input=input, linear_weight=linear_weight, linear_bias=linear_bias, weight=weight
     )
     t = as_array("target", target)
     if t is not None and t.dtype.kind == "f":
-        t = _floats(input=x, target=target)[1]
+        t = as_floats(input=x, target=target)[1]
     call = cross_entropy.bind(
         x, head, t, bias, w, reduction, ignore_index, label_smoothing, logit_scale, softcap, z_loss
     )
@@ -147,7 +138,7 @@ def linear_log_probs(
     The logits are those of `linear_cross_entropy`. It returns a `LogProbs`, and its pullback takes
     the upstream gradients of the first three results.
     """
-    x, head, bias = _floats(input=input, linear_weight=linear_weight, linear_bias=linear_bias)
+    x, head, bias = as_floats(input=input, linear_weight=linear_weight, linear_bias=linear_bias)
     t = as_array("target", target)
     call = log_probs.bind(x, head, t, bias, ignore_index, logit_scale, softcap)
     return _bound(_LOG_PROBS, call, chunk_size)
@@ -172,7 +163,7 @@ def linear_distillation_loss(
 
     The two widths D may differ. `chunk_size` is as for `linear_cross_entropy`.
     """
-    x, w, b, y, v, c = _floats(
+    x, w, b, y, v, c = as_floats(
         student_input=student_input, student_weight=student_weight, student_bias=student_bias,
         teacher_input=teacher_input, teacher_weight=teacher_weight, teacher_bias=teacher_bias,
     )  # fmt: skip
