@@ -47,9 +47,10 @@ def test_higher_derivatives_in_jax(ways):
 def test_higher_derivatives_in_autograd(name):
     framework = pytest.importorskip(name)
     x = framework.tensor(POINTS, requires_grad=True)
-    result = awkward(x, reduction="none")
+    result, g = awkward(x, reduction="none"), framework.tensor([-4.0, 0.5])
     for wanted in DERIVATIVES:
-        (result,) = framework.autograd.grad([result.sum()], [x], create_graph=True)
+        (result,) = framework.autograd.grad([(result * g).sum()], [x], create_graph=True)
+        result = result * (1 / g)  # Paddle cannot differentiate a quotient three times.
         close(result.detach().numpy(), wanted, atol=1e-7)
 
 
@@ -94,6 +95,8 @@ def test_an_exported_program_keeps_the_derivatives(backend):
     close(model(x).item(), 2 * math.log(2))
     close(torch.autograd.grad(model(x), x)[0], DERIVATIVES[0])
     close(func.grad(model)(x.detach()), DERIVATIVES[0])
+    close(torch.autograd.grad(-4 * model(x), x)[0] / -4, DERIVATIVES[0])
+    close(func.grad(lambda x: -4 * model(x))(x.detach()) / -4, DERIVATIVES[0])
 
 
 def test_tracers_that_keep_the_call_whole():
