@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from benchmarks.timing import peak_mib
+from dloss.doctor.system import peak_mib
 from dloss.transformers import patch
 from tests.transformers.models import (
     BATCH,
