@@ -148,7 +148,7 @@ def test_the_gradient_of_the_logits_is_refused(watch):
         (lambda z: z.unsqueeze_(0), "clone them first"),
         (lambda z: setattr(z, "data", torch.ones(z.shape)), "clone them first"),
         (lambda z: setattr(torch.ones(3), "data", z), "clone them first"),
-        (lambda z: setattr(torch.nn.Linear(1, 1).bias, "data", z.view(-1) / 2), "clone them first"),
+        (lambda z: setattr(torch.nn.Linear(1, 1).bias, "data", z / 2), "clone them first"),
         pytest.param(
             torch.utils.dlpack.to_dlpack,
             "data pointer",

@@ -33,7 +33,7 @@ def watched(z):
     return z
 
 
-BETWEEN = dict(
+FUSED = dict(
     shift=lambda z: z + torch.linspace(0, 1, CLASS_COUNT),
     scale_by_class=lambda z: z * torch.linspace(0, 1, CLASS_COUNT),
     negative_cap=lambda z: z.tanh() * -2,
@@ -41,23 +41,25 @@ BETWEEN = dict(
     square=lambda z: z * z,
     floor=lambda z: z.div(2, rounding_mode="floor") + z,
     in_place=lambda z: z.mul_(0.5),
+    transposed=lambda z: z.transpose(0, 1).contiguous(),
+)
+BETWEEN = FUSED | dict(
     reversed_gradient=Reversed.apply,
     doubled_gradient=Doubled.apply,
     detached=lambda z: z.detach().requires_grad_(),
     hook=watched,
-    transposed=lambda z: z.transpose(0, 1).contiguous(),
 )
 
 
 @pytest.mark.parametrize("between", BETWEEN)
-def test_steps_that_the_fused_loss_cannot_express(between):
+def test_steps_between_the_head_and_its_loss(between):
     models = twins()
     for model in models:
         model.lm_head.register_forward_hook(lambda module, args, z: BETWEEN[between](z))
         # Something to train even where the logits are cut off from the model.
         model.extra = torch.nn.Parameter(torch.tensor(2.0))
         model.register_forward_hook(lambda m, args, out: setattr(out, "loss", out.loss * m.extra))
-    assert_ordinary(*models)
+    (assert_same_step if between in FUSED else assert_ordinary)(*models)
 
 
 @pytest.mark.parametrize("patch_first", [False, True])
@@ -72,7 +74,7 @@ def test_an_adapter_on_the_head(patch_first):
 
 
 def test_a_second_loss_on_the_logits():
-    assert_ordinary(*twins("bamba", z_loss_coefficient=0.1, mamba_d_head=16), "logsumexp")
+    assert_same_step(*twins("bamba", z_loss_coefficient=0.1, mamba_d_head=16))
 
 
 def test_a_backward_hook_on_the_head():

@@ -19,6 +19,8 @@ if _typing.TYPE_CHECKING:  # Of two imports of one name, mypy believes the first
 from torch.nn import functional as _stock
 from torch.nn.functional import *  # type: ignore[assignment]  # noqa: F403
 
+from dloss.torch.deferred.product import deferred_linear
+from dloss.torch.deferred.sources import NotFusedWarning
 from dloss.torch.functional import (
     binary_cross_entropy_with_logits,
     cross_entropy,
@@ -36,6 +38,7 @@ from dloss.torch.linear.functional import (
     linear_distillation_loss,
     linear_log_probs,
 )
+from dloss.torch.linear.mapping import linear_map
 from dloss.torch.modules import BCEWithLogitsLoss, CrossEntropyLoss, Dropout, KLDivLoss, NLLLoss
 
 # isort: split
@@ -59,8 +62,10 @@ __all__ = [
     "KLDivLoss",
     "LogProbs",
     "NLLLoss",
+    "NotFusedWarning",
     "binary_cross_entropy_with_logits",
     "cross_entropy",
+    "deferred_linear",
     "distillation_loss",
     "dropout",
     "hsigmoid_loss",
@@ -68,6 +73,7 @@ __all__ = [
     "linear_cross_entropy",
     "linear_distillation_loss",
     "linear_log_probs",
+    "linear_map",
     "nll_loss",
     "sigmoid_focal_loss",
 ]

@@ -233,6 +233,8 @@ empty_strided_cpu = _find("torch._C._dynamo.guards:_empty_strided_cpu") or (
 any_requires_grad = _find("torch:_C._any_requires_grad") or (
     lambda *arrays: any(a is not None and a.requires_grad for a in arrays)
 )
+tree_map = _find("torch.utils._pytree:tree_map")
+tree_leaves = _find("torch.utils._pytree:tree_leaves")
 library_file = _find("torch:_C.__file__") or None
 
 
@@ -310,6 +312,10 @@ class Module(nn.Module):
 new_wrapper = _find("torch:Tensor._make_wrapper_subclass")
 forbid_data_pointer = _find("torch:_C._set_throw_on_mutable_data_ptr")
 cast_op = _find("torch:ops.aten._to_copy.default")
+unsafe_view_op = _find("torch:ops.aten._unsafe_view.default")
+softmax_op = _find("torch:ops.aten._softmax.default")
+log_softmax_op = _find("torch:ops.aten._log_softmax.default")
+_forward_mode_is_on = _find("torch:_C._is_fwd_grad_enabled") or (lambda: True)
 _may_share_data = _find("torch:ops.aten._has_compatible_shallow_copy_type.default")
 _subclass_key = _find("torch:_C.DispatchKey.PythonTLSSnapshot")
 _ATEN = torch.library.Library("aten", "IMPL")
@@ -319,6 +325,16 @@ def lacking_for_wrappers() -> list[str]:
     needed = new_wrapper, forbid_data_pointer, cast_op, _may_share_data, _subclass_key
     found = *needed, without_torch_function, without_subclasses
     return [each.name for each in found if isinstance(each, Missing)]
+
+
+def inside_function() -> bool:
+    """Whether an `autograd.Function`'s forward pass is running."""
+    return not (_forward_mode_is_on() or torch.is_inference_mode_enabled())
+
+
+def came_through_ddp(a: Tensor) -> bool:
+    """Whether it is DDP's copy of an output, which passes its gradient on unchanged."""
+    return type(a.grad_fn).__name__ == "_DDPSinkBackward"
 
 
 def before_taking_data(check: Callable[[Tensor], None]) -> None:

@@ -4,6 +4,7 @@ from dloss.extras import require
 
 require("transformers", "torch", "transformers")
 
-from dloss.transformers.hooks import NotFusedWarning, patch, unpatch
+from dloss.torch import NotFusedWarning
+from dloss.transformers.hooks import patch, unpatch
 
 __all__ = ["NotFusedWarning", "patch", "unpatch"]

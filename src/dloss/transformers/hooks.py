@@ -7,18 +7,13 @@ from typing import Any, TypeVar
 
 import torch
 from torch import nn
-from torch.compiler import is_dynamo_compiling
 from transformers import PreTrainedModel
 
-from dloss.torch import private, routes
-from dloss.transformers.head import Outcome
-from dloss.transformers.hidden import mark
+from dloss.torch import NotFusedWarning, private
+from dloss.torch.deferred.product import may_break_graph, obstacle
+from dloss.transformers.hidden import Outcome, mark
 
 Model = TypeVar("Model", bound=nn.Module)
-
-
-class NotFusedWarning(UserWarning):
-    """A patched model computed its logits after all. Its results are those of the stock model."""
 
 
 class _Running(threading.local):
@@ -36,19 +31,13 @@ def _say(name: str, reason: str) -> None:
     warnings.warn(message, NotFusedWarning, stacklevel=2)
 
 
-def _may_defer() -> bool:
-    # Deferring breaks the graph. A strict export is one graph, and older compilers take
-    # `is_exporting()` for always true.
-    return not (private.in_one_graph() if is_dynamo_compiling() else torch.compiler.is_exporting())
-
-
 @torch.compiler.assume_constant_result
 def _say_while_tracing(name: str) -> None:
     _say(name, "it is exported, or compiled with fullgraph=True")
 
 
 def _before_head(head: nn.Module, args: tuple[Any, ...]) -> Any:
-    if _running.outcome is None or not args or not _may_defer():
+    if _running.outcome is None or not args or not may_break_graph():
         return None
     return mark(args[0], _running.outcome, head), *args[1:]
 
@@ -84,7 +73,7 @@ class _Patch:
         labels = args[self.labels_at] if len(args) > self.labels_at else kwargs.get("labels")
         if _running.outcome is not None:  # A KeyboardInterrupt skips even `always_call` hooks.
             _running.outcome = None
-        if labels is not None and _may_defer():
+        if labels is not None and may_break_graph():
             self._begin(model)
         elif labels is not None:
             _say_while_tracing(self.name)
@@ -94,10 +83,8 @@ class _Patch:
         head = model.get_output_embeddings()  # Resizing the vocabulary replaces it.
         if not isinstance(head, nn.Module):
             self._warn("it has no language-model head")
-        elif routes.transformed() or routes.recording():
-            self._warn("it is being transformed or traced")
-        elif lacking := private.lacking_for_wrappers():
-            self._warn(f"this PyTorch lacks {', '.join(lacking)}")
+        elif reason := obstacle():
+            self._warn(reason)
         else:
             if _before_head not in private.hooks_before(head).values():
                 head.register_forward_pre_hook(_before_head)
@@ -109,13 +96,13 @@ class _Patch:
 
     @torch.compiler.disable
     def _end(self, outcome: Outcome, failed: bool) -> None:
-        _running.outcome, outcome.running = None, False
-        if not failed and (outcome.obstacle or not outcome.fused):
+        _running.outcome, outcome.alone = None, False
+        if not failed and (outcome.obstacle or not outcome.answered):
             self._warn(outcome.obstacle or "it saw no cross entropy of a plain linear head")
 
     def loss_function(self, *args: Any, **kwargs: Any) -> Any:
         """The model's own loss, which shifts the labels and counts the tokens as it always does."""
-        if _running.outcome is not None and _may_defer():
+        if _running.outcome is not None and may_break_graph():
             return self._loss_outside_graph(*args, **kwargs)
         if not torch.compiler.is_compiling():
             self._warn("its `forward` was called directly, which skips hooks")

@@ -2,7 +2,7 @@
 
 import torch
 
-_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # Elements at a time: few enough for a processor's cache, or enough to hide a device's launches.
 _CPU_BLOCK, _DEVICE_BLOCK = 2**18, 2**25
 
@@ -16,9 +16,10 @@ def _factors(count: int, dtype: torch.dtype, device: torch.device) -> torch.Tens
 def digest(a: torch.Tensor) -> torch.Tensor:
     """The sums wrap, which would cancel flipped signs in pairs. So high bits are folded down."""
     bits = torch.atleast_2d(a.detach()).view(_INTEGERS[a.itemsize])
+    most, each = _CPU_BLOCK if a.is_cpu else _DEVICE_BLOCK, bits[:1].numel()
+    if bits.ndim > 2 and each > most:
+        return torch.stack([digest(part) for part in bits])
     factors = _factors(bits.shape[-1], bits.dtype, a.device)
-    rows = max(1, (_CPU_BLOCK if a.is_cpu else _DEVICE_BLOCK) // max(1, len(factors)))
-    mixed = (
-        (block >> 4 * a.itemsize).bitwise_xor_(block).mul_(factors) for block in bits.split(rows)
-    )
+    blocks = bits.split(max(1, most // max(1, each)))
+    mixed = ((block >> 4 * a.itemsize).bitwise_xor_(block).mul_(factors) for block in blocks)
     return torch.cat([block.sum(-1, dtype=bits.dtype) for block in mixed])

@@ -1,0 +1,1 @@
+"""A tensor that stands for a linear head's logits. docs/architecture.md describes its parts."""

@@ -1,0 +1,119 @@
+"""Give a program its reads, a chunk and then a block at a time, and take their gradients."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dloss.core import checks
+from dloss.core.operator import Result
+from dloss.heads import chunks
+from dloss.torch.deferred.programs import Read
+from dloss.torch.host import HOST
+from dloss.torch.linear import matmul
+
+
+class Feed:
+    """Rows of a real tensor. `sums` are the gradients of `tensors` so far, where one is wanted."""
+
+    def __init__(self, read: Read, tensors: tuple[Any, ...], sums: list[Any] | None = None) -> None:
+        self.read, self.tensors, self.sums = read, tensors, sums
+        self.a = read.arranged(tensors[0])
+        if read.rows is not None:
+            self.rows = read.rows.to(self.a.device, non_blocking=True)
+            # Flattening the tensor might copy it.
+            lead = self.a.shape[:-1]
+            self.index = (self.rows,) if len(lead) == 1 else torch.unravel_index(self.rows, lead)
+
+    def _at(self, cut: slice) -> tuple[Tensor, ...]:
+        return tuple(each[cut] for each in self.index)
+
+    def plain(self, cut: slice) -> Tensor:
+        """Some rows, in operations that autograd can follow."""
+        return self.a if self.read.rows is None else self.a[self._at(cut)]
+
+    def picked(self, cut: slice, classes: Tensor) -> Tensor:
+        """One class of each row, as [rows, 1]."""
+        block = self.plain(cut)
+        if not block.ndim or block.shape[1] == 1:
+            return block
+        return block.expand(len(classes), -1).gather(1, classes[:, None])
+
+    def begin(self, chunk: slice) -> None:
+        """Before the blocks of a chunk."""
+
+    def block(self, cut: slice) -> Tensor:
+        return self.plain(cut)
+
+    def take(self, cut: slice, gradient: Tensor | None) -> None:
+        if self.sums and gradient is not None:
+            total = self.read.arranged(self.sums[0])
+            if self.read.rows is None:
+                total += gradient
+            else:
+                total.index_put_(self._at(cut), gradient.to(total.dtype), accumulate=True)
+
+    def end(self) -> None:
+        """After them."""
+
+
+class Logits(Feed):
+    """A chunk's gradient overwrites it, and goes straight into the two other matmuls."""
+
+    def __init__(self, read: Any, tensors: tuple[Any, ...], sums: list[Any] | None = None) -> None:
+        super().__init__(read, tensors, sums)
+        x, weight, bias = tensors
+        self.dtype = read.dtype
+        self.room: Any = None
+        self.head = chunks.Head(x, weight, bias, checks.dtype_name(read.dtype), len(weight))
+
+    def _cast(self) -> list[Any]:
+        return [a if a is None else a.to(self.dtype) for a in self.tensors[1:]]
+
+    def plain(self, cut: slice) -> Tensor:
+        return F.linear(super().plain(cut).to(self.dtype), *self._cast())
+
+    def picked(self, cut: slice, classes: Tensor) -> Tensor:
+        def rounded(a: Tensor) -> Tensor:
+            return a.to(self.dtype).to(getattr(torch, self.head.work))
+
+        _, weight, bias = self.tensors
+        dots = (rounded(super().plain(cut)) * rounded(weight.index_select(0, classes))).sum(1)
+        return (dots if bias is None else dots + rounded(bias[classes])).to(self.dtype)[:, None]
+
+    def begin(self, chunk: slice) -> None:
+        self.chunk, x = chunk, super().plain(chunk).to(self.dtype)
+        if self.room is None:  # No later chunk is larger.
+            weight, bias = self._cast()
+            self.matmul = matmul.best(self.head.dtype, x.device, len(self.rows) * weight.numel())
+            self.weight, self.bias = self.matmul.operand(weight), bias
+            self.room = HOST.new_results([Result((len(x), self.head.columns), self.head.dtype)], x)[
+                0
+            ]
+        self.x, self.logits = self.matmul.operand(x), self.room[: len(x), : self.head.width]
+        self.matmul(self.x, self.weight.T, self.logits, self.bias)
+
+    def block(self, cut: slice) -> Tensor:
+        return self.logits[cut.start - self.chunk.start : cut.stop - self.chunk.start]
+
+    def take(self, cut: slice, gradient: Tensor | None) -> None:
+        if self.sums and gradient is None:
+            self.block(cut).zero_()
+        elif self.sums and gradient is not None:
+            self.block(cut).copy_(gradient)  # That moves nothing if it was written there.
+
+    def end(self) -> None:
+        dx, dw, db = self.sums or (None, None, None)
+        if dx is not None:
+            part = dx.new_empty(self.x.shape)
+            self.matmul(self.logits, self.weight, part)
+            dx.view(self.head.tokens, -1).index_add_(0, self.rows[self.chunk], part)
+        if dw is not None:
+            self.matmul(self.logits.T, self.x, dw, dw)
+        if db is not None:
+            self.matmul(self.x.new_ones(1, len(self.x)), self.logits, db[None], db[None])
+
+
+def feed(read: Read, tensors: tuple[Any, ...], sums: list[Any] | None = None) -> Feed:
+    return (Feed if read.dtype is None else Logits)(read, tensors, sums)

@@ -1,0 +1,235 @@
+"""dloss's operators on deferred tensors, and PyTorch's own of the same names."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dloss.core import checks, labels
+from dloss.core.operator import Call, replaced
+from dloss.core.primitives import divide, reduce, times
+from dloss.elementwise import formula as elementwise
+from dloss.ops import cross_entropy, distillation, nll
+from dloss.torch import bridge, functional
+from dloss.torch import namespace as xp
+from dloss.torch.deferred import lone, questions, statistics, steps, tensor
+from dloss.torch.deferred.nodes import Node
+from dloss.torch.deferred.tensor import Deferred
+
+
+def _unreduced(call: Call, dtype: str) -> Callable[..., Tensor]:
+    """The operator on other arrays in place of those that the call has."""
+    op, present = call.op, [a is not None for a in call.arrays]
+    options = replaced(call.options, reduction="none", dtype=dtype)
+    options = replaced(options, normalize=False) if elementwise.normalizes(options) else options
+
+    def run(*arrays: Tensor) -> Tensor:
+        given = iter(arrays)
+        return bridge.run(Call(op, tuple(next(given) if p else None for p in present), options))
+
+    return run
+
+
+def _nodes(arrays: Sequence[Any]) -> list[Any]:
+    return [a.node if isinstance(a, Deferred) else a for a in arrays if a is not None]
+
+
+def _rowwise(call: Call, axis: int, wide: Sequence[Tensor], rest: Sequence[Any]) -> Any:
+    """The losses, with 1 for the classes. The `wide` arrays come first, and have that axis. The
+    `rest` have it too, of any length."""
+    like = steps.meta(wide[0])
+    nodes = [steps.along(a.node, axis) for a in wide if isinstance(a, Deferred)]
+    if None in nodes:
+        return None
+    run, given = _unreduced(call, checks.work_dtype(*call.arrays)), [*wide, *rest]
+
+    def losses(*blocks: Tensor) -> Tensor:
+        return run(
+            *blocks[: len(wide)],
+            *[shape(a) for a, shape in zip(blocks[len(wide) :], shapes, strict=True)],
+        )
+
+    shapes = [(lambda a: a[0]) if a.shape[axis] > 1 else (lambda a: a[:, 0]) for a in rest]
+    node = steps.applied(losses, _nodes(given), like, axis=axis)
+    return node and questions.in_shape(node, questions.each_row(lambda y: y, [node]))
+
+
+def _finished(call: Call, losses: Tensor, count: Any) -> Tensor:
+    loss = reduce(xp, losses, call.options.reduction, count)
+    return loss.to(getattr(torch, call.options.dtype))
+
+
+def _of_labels(call: Call, node: Node) -> Tensor:
+    """Cross entropy or NLL."""
+    (_, target, weight), options = call.arrays, call.options
+    if target.is_cpu:
+        labels.check_indices(xp, *call.arrays, options)
+    label, kept, bad = labels.classify(xp, target.flatten(), node.classes, options.ignore_index)
+    rows, work = node.rows().flatten(), getattr(torch, checks.work_dtype(*call.arrays))
+    # On any other device, finding the ignored rows would wait for it.
+    rows = rows[kept] if kept.is_cpu and kept.any() else rows
+    own = rows.to(label.device)
+    factors = kept.to(work) if weight is None else weight.to(work)[label].where(kept, 0.0)
+    if call.op is nll.OP:
+        each = times(
+            xp, factors[own], -questions.picks(node, rows, label[own, None])[:, 0].to(work)
+        )
+    else:
+        found, smoothing = statistics.statistics(node, rows, label[own]), options.label_smoothing
+        each = times(xp, (1 - smoothing) * factors[own], -found.log_prob.to(work))
+        each = each + smoothing / node.classes * found.surprise if smoothing else each
+    losses = torch.zeros_like(factors).index_copy(0, own, each).where(kept, 0.0)
+    losses = losses * torch.where(bad, math.nan, 1.0)
+    return _finished(call, losses.reshape(target.shape), factors.sum())
+
+
+def _of_classes(call: Call) -> Tensor | None:
+    input, target, weight = call.arrays
+    axis, soft = labels.class_axis(input), target.ndim == input.ndim
+    spread = weight is not None and getattr(call.options, "label_smoothing", 0) != 0
+    if not soft:
+        node = steps.along(input.node, axis) if isinstance(input, Deferred) else None
+        if node is None or isinstance(target, Deferred) or isinstance(weight, Deferred):
+            return None
+        if call.op is cross_entropy.OP and (loss := lone.cross_entropy(call, node)) is not None:
+            return loss
+        if not spread and statistics.applies(node):
+            return _of_labels(call, node)
+        if call.op is nll.OP:
+            return None
+    wide, rest = ([input, target], []) if soft else ([input], [target.unsqueeze(axis)])
+    if weight is not None:
+        rest.append(weight.view([-1 if i == axis else 1 for i in range(input.ndim)]))
+    losses = _rowwise(call, axis, wide, rest)
+    if losses is None:
+        return None
+    count: Any = losses.numel()
+    if not soft:
+        label, kept, _ = labels.classify(xp, target, input.shape[axis], call.options.ignore_index)
+        count = (
+            kept.sum() if weight is None else weight[label].where(kept, 0).sum(dtype=losses.dtype)
+        )
+    return _finished(call, losses.squeeze(axis), count)
+
+
+def _distillation(call: Call) -> Tensor | None:
+    student, teacher, mask = call.arrays
+    rest = [] if mask is None else [mask[..., None]]
+    losses = _rowwise(call, student.ndim - 1, [student, teacher], rest)
+    if losses is None:
+        return None
+    return _finished(call, losses[..., 0], losses.numel() if mask is None else mask.count_nonzero())
+
+
+class _Elementwise(torch.autograd.Function):
+    """The place of an unreduced loss in the graph, for whatever reads all of it."""
+
+    @staticmethod
+    def forward(ctx: Any, run: Callable[..., Tensor], node: Node, *arrays: Tensor) -> Deferred:
+        ctx.run = run
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*arrays)
+        return Deferred(node)
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Any) -> Any:
+        wanted, again = ctx.needs_input_grad[2:], torch.is_grad_enabled()
+        if upstream[0] is None:
+            return None, None, *[None] * len(wanted)
+        with torch.enable_grad():
+            arrays = [_real(a, "a loss's gradient").view(a.shape) for a in ctx.saved_tensors]
+            inputs = [a for a, want in zip(arrays, wanted, strict=True) if want]
+            found = iter(
+                torch.autograd.grad(ctx.run(*arrays), inputs, upstream, create_graph=again)
+            )
+        return None, None, *[next(found) if want else None for want in wanted]
+
+
+def _elementwise(call: Call) -> Tensor | None:
+    arrays, options = [a for a in call.arrays if a is not None], call.options
+    unreduced, shape = options.reduction == "none", options.shape(call.arrays)
+    dtype = options.dtype if unreduced else checks.work_dtype(*arrays)
+    like = torch.empty(shape, dtype=getattr(torch, dtype), device="meta")
+    run = _unreduced(call, dtype)
+    node = steps.applied(run, _nodes(arrays), like)
+    if node is None:
+        return None
+    count: Any = math.prod(shape[:1] if options.reduction == "batchmean" else shape)
+    if elementwise.reduction_of(options) == "mean" and options.counts():
+        count = _count(call, like)
+    if unreduced:
+        losses = _Elementwise.apply(run, node, *arrays)
+        scale = divide(xp, like.new_ones((), device=node.device), count)
+        return losses * scale if elementwise.normalizes(options) else losses
+    loss = reduce(xp, questions.each_row(lambda y: y.sum(1), [node]), options.reduction, count)
+    loss = divide(xp, loss, count) if elementwise.normalizes(options) else loss
+    return loss.to(getattr(torch, options.dtype))
+
+
+@torch.no_grad()
+def _count(call: Call, like: Tensor) -> Tensor:
+    """Of the elements that a loss keeps, which may depend on the logits."""
+    options, present = call.options, [a is not None for a in call.arrays]
+
+    def count(*blocks: Tensor) -> Tensor:
+        given = iter(torch.broadcast_tensors(*blocks))
+        arrays: list[Any] = [next(given) if p else None for p in present]
+        counts = torch.zeros(len(arrays[0]), dtype=torch.long, device=arrays[0].device)
+        counts[0] = elementwise.count(xp, arrays, options)
+        return counts
+
+    node: Any = steps.applied(count, _nodes(call.arrays), like)
+    return questions.each_row(lambda y: y, [node]).sum()
+
+
+def _real(a: Any, reader: str) -> Any:
+    return tensor.real(a, reader) if isinstance(a, Deferred) else a
+
+
+def _shape_before_flattening(call: Call, logits: Sequence[Deferred]) -> torch.Size | None:
+    """An elementwise loss is often given `logits.view(-1)`, which has no rows."""
+    node = logits[0].node
+    alike = all(a is None or a.shape in ((), node.meta.shape) for a in call.arrays)
+    if alike and steps.is_flattened(node) and call.options.reduction != "batchmean":
+        return node.args[0].meta.shape if tensor.node_of(logits[0]) else None
+    return None
+
+
+def _take(call: Call) -> Tensor | None:
+    logits = [a for a in call.arrays if isinstance(a, Deferred)]
+    if not logits:
+        return None
+    answer = None
+    if call.op.formula is elementwise and (shape := _shape_before_flattening(call, logits)):
+        flat = logits[0].shape
+        arrays = [a.reshape(shape) if a is not None and a.ndim else a for a in call.arrays]
+        loss = bridge.run(call._replace(arrays=tuple(arrays)))
+        return loss.reshape(flat) if loss.ndim else loss
+    if all(map(tensor.has_rows, logits)):
+        if call.op in (cross_entropy.OP, nll.OP):
+            answer = _of_classes(call)
+        elif call.op is distillation.OP:
+            answer = _distillation(call)
+        elif call.op.formula is elementwise:
+            answer = _elementwise(call)
+    if answer is None:
+        return bridge.run(call._replace(arrays=tuple(_real(a, call.op.name) for a in call.arrays)))
+    return answer if isinstance(answer, Deferred) else tensor.visiting(answer, logits)
+
+
+def _binary_cross_entropy(input: Tensor, target: Tensor, **options: Any) -> Tensor:
+    """PyTorch's has the target's dtype, unless autocast widens it."""
+    loss = functional.binary_cross_entropy_with_logits(input, target, **options)
+    return loss if torch.is_autocast_enabled(input.device.type) else loss.to(target.dtype)
+
+
+bridge.HANDLERS.append(_take)
+tensor.TWINS |= {
+    F.cross_entropy: functional.cross_entropy,
+    F.nll_loss: functional.nll_loss,
+    F.kl_div: functional.kl_div,
+    F.binary_cross_entropy_with_logits: _binary_cross_entropy,
+}

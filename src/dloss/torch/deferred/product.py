@@ -1,0 +1,124 @@
+"""Where a deferred tensor begins."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dloss.heads.linear import check_head, check_matrix
+from dloss.torch import private, routes
+from dloss.torch.deferred import losses, steps, tensor  # noqa: F401  It answers the losses.
+from dloss.torch.deferred.nodes import Node
+from dloss.torch.deferred.sources import Head, Report
+from dloss.torch.deferred.tensor import Deferred
+
+_FLOATS = torch.float16, torch.bfloat16, torch.float32, torch.float64
+
+
+class _Linear(torch.autograd.Function):
+    """The head's place in the graph, for the gradient of whatever reads all the logits."""
+
+    @staticmethod
+    def forward(ctx: Any, node: Node, x: Tensor, weight: Tensor, bias: Any) -> Deferred:
+        ctx.set_materialize_grads(False)
+        wanted = ctx.needs_input_grad
+        ctx.save_for_backward(x if wanted[2] else None, weight if wanted[1] else None)
+        return Deferred(node)
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor | None) -> Any:
+        (g,), wanted = upstream, ctx.needs_input_grad
+        if g is None:
+            return None, None, None, None
+        (x, weight), rows = ctx.saved_tensors, g.reshape(-1, g.shape[-1])
+        return (
+            None,
+            g @ weight.to(g.dtype) if wanted[1] else None,
+            rows.T @ x.reshape(len(rows), -1).to(g.dtype) if wanted[2] else None,
+            rows.sum(0) if wanted[3] else None,
+        )
+
+
+def is_plain(*arrays: Any) -> bool:
+    return all(
+        a is None
+        or (type(a) in (Tensor, torch.nn.Parameter) and a.dtype in _FLOATS and not a.is_meta)
+        and a.layout == torch.strided
+        and not a.is_nested
+        for a in arrays
+    )
+
+
+def obstacle() -> str | None:
+    """Why nothing can be deferred now."""
+    if routes.transformed() or routes.recording():
+        return "it is being transformed or traced"
+    lacking = private.lacking_for_wrappers()
+    return f"this PyTorch lacks {', '.join(lacking)}" if lacking else None
+
+
+def may_break_graph() -> bool:
+    """A strict export is one graph, and older compilers take `is_exporting()` for always true."""
+    compiling = torch.compiler.is_dynamo_compiling()
+    return not (private.in_one_graph() if compiling else torch.compiler.is_exporting())
+
+
+def defer(x: Tensor, weight: Tensor, bias: Tensor | None, report: Report) -> Tensor:
+    """`F.linear` of tensors that are `is_plain`, where there is no `obstacle`."""
+    if x.ndim < 2 or len(weight) < 2 or not x.numel():
+        return F.linear(x, weight, bias)
+    # An empty product has the dtype that autocast chooses, and PyTorch's own checks.
+    dtype = F.linear(
+        x[(slice(0),) * (x.ndim - 1)], weight[:0], bias if bias is None else bias[:0]
+    ).dtype
+    trained = [
+        torch.is_grad_enabled() and a is not None and a.requires_grad for a in (x, weight, bias)
+    ]
+    # Autograd forbids changing the features only if the weight's gradient needs them.
+    head = Head(x if trained[1] else x.clone(), weight, bias, dtype, report)
+    head.watch()
+    return _Linear.apply(steps.product(head, any(trained)), *head.tensors)
+
+
+@private.outside_graph
+def _deferred_linear(*given: Any) -> Tensor:
+    input, weight, bias = (
+        tensor.real(a, "deferred_linear") if isinstance(a, Deferred) else a for a in given
+    )
+    report = Report()
+    if reason := obstacle() or (not is_plain(input, weight, bias) and "its tensors are not plain"):
+        report.blame(reason)
+        return F.linear(input, weight, bias)
+    return defer(input, weight, bias, report)
+
+
+@private.while_tracing
+def _say_while_tracing() -> None:
+    Report().blame("it is exported, or compiled with fullgraph=True")
+
+
+def deferred_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear`, as a tensor that stands for the logits without holding them.
+
+    Elementwise operations, views and softmax leave it deferred. Losses and other reductions over
+    the classes run a chunk of tokens at a time. Anything else computes the real logits, and gives
+    one `NotFusedWarning`.
+
+    Args:
+        input: the features, [..., D].
+        weight: the head, [C, D].
+        bias: [C], or None.
+
+    Returns:
+        A tensor [..., C].
+
+    >>> logits = deferred_linear(hidden, head.weight)
+    >>> loss = (logits.logsumexp(-1) - logits.gather(-1, labels[..., None])[..., 0]).mean()
+    """
+    check_head(input, weight, bias, ("input", "weight", "bias"))
+    check_matrix("weight", weight)
+    if may_break_graph():
+        return _deferred_linear(input, weight, bias)
+    _say_while_tracing()
+    return F.linear(input, weight, bias)

@@ -1,0 +1,224 @@
+"""PyTorch's operators that make a few numbers of each row. None means that the rows cannot."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dloss.torch.deferred import spellings, statistics, steps
+from dloss.torch.deferred.asking import ask
+from dloss.torch.deferred.nodes import Node, Picked
+from dloss.torch.deferred.sweep import Function
+
+aten = torch.ops.aten
+_MOST_PICKED = 1 / 8  # of the elements, above which their coordinates would outweigh them
+
+
+def each_row(function: Callable[..., Tensor], nodes: Sequence[Node], *each: Tensor) -> Tensor:
+    """One result of `function(*blocks)` for every row."""
+    question = Function(lambda *blocks: [function(*blocks)])
+    return ask(question, nodes, nodes[0].rows().flatten(), *each)[0]
+
+
+def in_shape(node: Node, rows: Tensor) -> Tensor:
+    """From [rows, K] to the node's shape, with K in place of its classes."""
+    assert node.axis is not None
+    lead = [size for i, size in enumerate(node.meta.shape) if i != node.axis]
+    return rows.reshape(*lead, rows.shape[1:].numel()).movedim(-1, node.axis)
+
+
+def as_rows(node: Node, a: Tensor) -> Tensor:
+    assert node.axis is not None
+    return a.movedim(node.axis, -1).reshape(math.prod(node.tokens), a.shape[node.axis])
+
+
+def _work(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
+
+
+_GATHER = Function(lambda y, classes: [y.gather(1, classes)])
+
+
+def picks(node: Node, rows: Tensor, classes: Tensor) -> Tensor:
+    """`classes` [rows, K] of each of these rows, in the node's dtype or wider."""
+    if classes.shape[1] != 1 or not len(rows) or not statistics.applies(node):
+        return ask(_GATHER, [node], rows, classes)[0]
+    form = spellings.form(node, rows)
+    with torch.set_grad_enabled(torch.is_grad_enabled() and node.requires_grad):
+        found = statistics.statistics(form.node, form.rows, classes[:, 0])
+    if form.kind == spellings.LOGITS:
+        return found.picked[:, None]
+    value = found.log_prob if form.kind == spellings.LOG_SOFTMAX else found.log_prob.exp()
+    return form.sign * value[:, None]
+
+
+def _elements(node: Node, rows: Tensor, classes: Tensor) -> Tensor:
+    """At coordinates of one shape. Along an axis where the row stays, it is computed once."""
+    same = [i for i in range(rows.ndim) if rows.numel() and (rows == rows.narrow(i, 0, 1)).all()]
+    classes = classes.to(node.device)
+    if not same:
+        return picks(node, rows.flatten(), classes.reshape(-1, 1)).reshape(rows.shape)
+    axis = max(same, key=rows.size)
+    classes = classes.movedim(axis, -1)
+    found = picks(node, rows.select(axis, 0).flatten(), classes.reshape(-1, classes.shape[-1]))
+    return found.reshape(classes.shape).movedim(-1, axis)
+
+
+def alone(node: Node) -> Tensor:
+    """The elements of a small node."""
+    views, parent = [], node
+    while parent.axis is None:
+        views.append(parent.op)
+        parent = parent.args[0]
+    if isinstance(node, Picked):
+        coordinates = steps.coordinates(parent)
+        for view in reversed(views):
+            coordinates = view(coordinates[0]), view(coordinates[1])
+        with torch.set_grad_enabled(torch.is_grad_enabled() and node.requires_grad):
+            return _elements(parent, *coordinates).to(node.meta.dtype)
+    return in_shape(node, each_row(lambda y: y, [node]))
+
+
+def _gather(op: Any, given: Node, dim: int, index: Any, sparse_grad: bool = False) -> Any:
+    node = steps.along(given, dim % given.meta.ndim)
+    if node is None or sparse_grad or not isinstance(index, Tensor) or not index.numel():
+        return None
+    like = op(node.meta, dim, steps.meta(index))
+    part = [slice(1 if i == node.axis else size) for i, size in enumerate(index.shape)]
+    classes = index.movedim(dim, -1)
+    found = picks(
+        node, node.rows()[tuple(part)].flatten(), classes.reshape(-1, index.shape[dim]).long()
+    )
+    return found.reshape(classes.shape).movedim(-1, dim).to(like.dtype).contiguous()
+
+
+def _index(op: Any, node: Node, *args: Any) -> Any:
+    """With an index of classes. Any other is a step."""
+    indices = steps.as_indices(op, node, *args)
+    if indices is None or steps.indexed(node, indices) is not None:
+        return None
+    if any(a is not None and a.dtype in (torch.bool, torch.uint8) for a in indices):
+        return None
+    like = aten.index(node.meta, [a if a is None else steps.meta(a) for a in indices])
+    if like.numel() > _MOST_PICKED * node.meta.numel():
+        return None
+    rows, classes = (aten.index(a, indices) for a in steps.coordinates(node))
+    return _elements(node, rows, classes).to(like.dtype).contiguous()
+
+
+def _if_finite(value: Tensor, log_sum_exp: Tensor) -> Tensor | None:
+    """Other rows have no softmax, and PyTorch has its own answers for them."""
+    return value if log_sum_exp.isfinite().all() else None
+
+
+def _sums(node: Node, dtype: torch.dtype) -> Tensor:
+    found = statistics.applies(node) and spellings.known_sum(node, node.rows().flatten())
+    value = _if_finite(*found) if found else None
+    return each_row(lambda y: y.sum(1, dtype=_work(dtype)), [node]) if value is None else value
+
+
+def _log_sum_exps(node: Node) -> Tensor:
+    if statistics.applies(node):
+        value = statistics.statistics(node, node.rows().flatten()).log_sum_exp
+        if _if_finite(value, value) is not None:
+            return value
+    return each_row(lambda y: y.to(_work(y.dtype)).logsumexp(1), [node])
+
+
+def _reduce(op: Any, given: Node, *args: Any, **kwargs: Any) -> Tensor | None:
+    """Each row first, and then the other axes."""
+    like, rank, kind = op(given.meta, *args, **kwargs), given.meta.ndim, op.overloadpacket
+    dims = args[0] if args else None
+    if dims == [] and kind in (aten.any, aten.all):
+        return None
+    dims = [dim % rank for dim in ([dims] if isinstance(dims, int) else dims or range(rank))]
+    node = given if given.axis in dims else steps.along(given, dims[0])
+    if node is None or node.axis not in dims:
+        return None
+    if kind in (aten.sum, aten.mean):
+        total = in_shape(node, _sums(node, like.dtype)).sum(dims)
+        found = total if kind is aten.sum else total / math.prod(map(node.meta.size, dims))
+    elif kind is aten.logsumexp:
+        found = in_shape(node, _log_sum_exps(node))
+        found = found.logsumexp(dims) if len(dims) > 1 else found
+    elif kind in (aten.any, aten.all):
+        found = kind(in_shape(node, each_row(lambda y: kind(y, 1), [node])), dims)
+    else:
+        extreme = torch.amax if kind in (aten.amax, aten.max) else torch.amin
+        found = in_shape(node, each_row(lambda y: extreme(y, 1), [node]))
+        if len(dims) > 1:
+            found = _shared_by_ties(node, found, extreme(found, dims, keepdim=True), dims)
+    result = found.reshape(like.shape).to(like.dtype)
+    if kind is aten.logsumexp:
+        spellings.note_log_sum_exp(node, result)
+    return result
+
+
+def _shared_by_ties(node: Node, each: Tensor, best: Tensor, dims: list[int]) -> Tensor:
+    """Every element that equals the best has the same share of its gradient, in whichever row."""
+    if not each.requires_grad:
+        return best
+    with torch.no_grad():
+        wanted = as_rows(node, best.expand_as(each))
+        ties = in_shape(node, each_row(lambda y, top: (y == top).sum(1), [node], wanted))
+    moves = (each - each.detach()).where(ties > 0, 0.0).nan_to_num()
+    share = ties / ties.sum(dims, keepdim=True).clamp(min=1).to(_work(each.dtype))
+    return best.detach() + (moves * share).sum(dims, keepdim=True)
+
+
+def _ranked(node: Node, rank: Callable[[Tensor], Sequence[Tensor]]) -> Any:
+    """Values and classes. The gradient goes to those classes, even if a later sweep has a tie."""
+    rows = node.rows().flatten()
+    with torch.no_grad():
+        values, classes = ask(Function(rank), [node], rows)
+    values = ask(_GATHER, [node], rows, classes, known=lambda job: [values])[0]
+    return [in_shape(node, a).contiguous() for a in (values, classes)]
+
+
+def _known_argmax(node: Node) -> Tensor | None:
+    found = statistics.remembered(*statistics.stripped(node, node.rows().flatten()))
+    return found and _if_finite(found.argmax, found.log_sum_exp)
+
+
+def _extreme(op: Any, given: Node, dim: int | None = None, keepdim: bool = False) -> Any:
+    node = None if dim is None else steps.along(given, dim % given.meta.ndim)
+    if node is None or dim is None:
+        return None
+    kind = op.overloadpacket
+    if kind in (aten.max, aten.min):
+        found = _ranked(node, lambda y: op(y, 1, True))
+        found = found if keepdim else [a.squeeze(dim) for a in found]
+        return getattr(torch.return_types, kind.__name__)(found)
+    classes = _known_argmax(node) if kind is aten.argmax else None
+    if classes is None:
+        classes = each_row(lambda y: op(y, 1), [node])
+    classes = in_shape(node, classes)
+    return classes if keepdim else classes.squeeze(dim)
+
+
+def _topk(op: Any, given: Node, k: int, dim: int = -1, *how: bool) -> Any:
+    op(given.meta, k, dim, *how)
+    node = steps.along(given, dim % given.meta.ndim)
+    return node and torch.return_types.topk(_ranked(node, lambda y: op(y, k, 1, *how)))
+
+
+_REDUCTIONS = (
+    *(aten.sum.default, aten.sum.dim_IntList, aten.mean.default, aten.mean.dim),
+    *(aten.logsumexp.default, aten.amax.default, aten.amin.default),
+    *(aten.max.default, aten.min.default),
+    *(getattr(kind, form) for kind in (aten.any, aten.all) for form in ("default", "dim", "dims")),
+)
+ANSWERS: dict[Any, Callable[..., Any]] = {
+    **dict.fromkeys(_REDUCTIONS, _reduce),
+    **dict.fromkeys(
+        (aten.max.dim, aten.min.dim, aten.argmax.default, aten.argmin.default), _extreme
+    ),
+    **dict.fromkeys((aten.index.Tensor, aten.index_select.default), _index),
+    aten.gather.default: _gather,
+    aten.topk.default: _topk,
+}
+# The functions that end with one of those operators, and return its result.
+ASKERS = {op.overloadpacket.__name__ for op in ANSWERS}
+ASKERS |= {"special_logsumexp", "take_along_dim", "__getitem__"}

@@ -1,0 +1,249 @@
+"""Make the node of an operation on nodes. None means that rows cannot follow it."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dloss.torch import private, routes
+from dloss.torch.deferred.nodes import Applied, Moved, Node, Operand, Picked, Product
+from dloss.torch.deferred.sources import Head, Source
+
+aten = torch.ops.aten
+View = Callable[[Tensor], Tensor]
+COPY, CAST = "copy", "cast"  # names of the steps that change no more than layout and dtype
+_STRIDED = {
+    *(aten.t, aten.transpose, aten.permute, aten.slice, aten.select, aten.diagonal),
+    *(aten.unsqueeze, aten.squeeze, aten.expand, aten.alias, aten.detach),
+}
+
+
+@dataclasses.dataclass
+class _Strided:
+    op: Any
+    args: Sequence[Any]
+    kwargs: dict[str, Any]
+
+    def __call__(self, a: Tensor) -> Tensor:
+        return self.op(a, *self.args, **self.kwargs)
+
+
+def meta(a: Tensor) -> Tensor:
+    return torch.empty_strided(a.shape, a.stride(), dtype=a.dtype, device="meta")
+
+
+def product(head: Head, requires_grad: bool) -> Product:
+    x, weight, _ = head.tensors
+    like = torch.empty((*x.shape[:-1], len(weight)), dtype=head.dtype, device="meta")
+    return Product(like, x.ndim - 1, requires_grad, Head.logits, [head])
+
+
+def _tracks(parent: Node) -> bool:
+    return parent.requires_grad and torch.is_grad_enabled()
+
+
+def is_flattened(node: Node) -> bool:
+    """Whether it is only a reshaping that has lost the axis of classes."""
+    return type(node) is Node and node.op is torch.reshape and node.args[0].axis is not None
+
+
+def reshaped(parent: Node, like: Tensor) -> Node:
+    if is_flattened(parent) and _tracks(parent) == _tracks(parent.args[0]):
+        parent = parent.args[0]
+    args, shape = [parent, like.shape], like.shape
+    if parent.axis is not None:
+        before = math.prod(parent.meta.shape[: parent.axis])
+        for axis, size in enumerate(shape):
+            if size == parent.classes and math.prod(shape[:axis]) == before:
+                return Moved(like, axis, _tracks(parent), torch.reshape, args)
+    return Node(like, None, _tracks(parent), torch.reshape, args)
+
+
+def coordinates(node: Node) -> tuple[Tensor, Tensor]:
+    """Each element's row and class, in no more memory than one of each takes."""
+    along = [-1 if i == node.axis else 1 for i in range(node.meta.ndim)]
+    classes = torch.arange(node.classes, device="cpu").view(along)
+    return node.rows().expand(node.meta.shape), classes.expand(node.meta.shape)
+
+
+def _moved(like: Tensor, axis: int, view: View, parent: Node, rows: Tensor, cut: Any) -> Moved:
+    rows, every = rows.flatten(), parent.rows().flatten()
+    taken = None if torch.equal(rows, every) else rows
+    cut = None if cut == slice(0, parent.classes, 1) else cut
+    return Moved(like, axis, _tracks(parent), view, [parent], taken, cut)
+
+
+def strided(view: View, parent: Node) -> Node:
+    """The strides that a view gives to the coordinates tell what it does."""
+    like, plain = view(parent.meta), [None, _tracks(parent), view, [parent]]
+    if parent.axis is None:
+        return (Picked if isinstance(parent, Picked) else Node)(like, *plain)  # type: ignore[arg-type]
+    rows, classes = map(view, coordinates(parent))
+    axes = [i for i, size in enumerate(like.shape) if size > 1 and classes.stride(i)]
+    if len(axes) != 1 or rows.stride(axes[0]) or not like.numel():
+        return Picked(like, *plain)  # type: ignore[arg-type]
+    (axis,), first = axes, int(classes.storage_offset())
+    step = classes.stride(axis)
+    cut = slice(first, first + step * like.shape[axis], step)
+    return _moved(like, axis, view, parent, rows.narrow(axis, 0, 1), cut)
+
+
+def viewed(op: Any, parent: Node, *args: Any, **kwargs: Any) -> Node:
+    view = _Strided(op, args, kwargs)
+    if op is aten.view.default:
+        return reshaped(parent, view(parent.meta))
+    if op.overloadpacket in _STRIDED:
+        with torch.set_grad_enabled(torch.is_grad_enabled() and op is not aten.detach.default):
+            return strided(view, parent)
+    return Node(view(parent.meta), None, _tracks(parent), view.__call__, [parent])
+
+
+def as_indices(op: Any, node: Node, *args: Any) -> list[Any] | None:
+    """The indices of `index` or `index_select`, on the CPU."""
+    indices = (
+        args[0] if op is aten.index.Tensor else [*[None] * (args[0] % node.meta.ndim), args[1]]
+    )
+    if not all(
+        a is None or (isinstance(a, Tensor) and a.ndim and routes.is_concrete(a)) for a in indices
+    ):
+        return None
+    return [None if a is None else a.to("cpu", copy=True) for a in indices]
+
+
+def indexed(parent: Node, indices: Sequence[Any]) -> Node | None:
+    """By tensors, on axes before that of the classes."""
+    masks = torch.bool, torch.uint8
+    used = sum(a.ndim if a is not None and a.dtype in masks else 1 for a in indices)
+    if parent.axis is None or used > parent.axis:
+        return None
+
+    def index(a: Tensor) -> Tensor:
+        return aten.index(a, indices)
+
+    rows = index(parent.rows())
+    axis = rows.ndim - (parent.meta.ndim - parent.axis)
+    shape = (*rows.shape[:axis], parent.classes, *rows.shape[axis + 1 :])
+    return _moved(parent.meta.new_empty(shape), axis, index, parent, rows, None)
+
+
+def _operand(a: Tensor, logits: Tensor) -> Operand:
+    cheap = not a.requires_grad and a.numel() < logits.numel() // 2
+    source = Source(a.clone() if cheap else a)
+    if not cheap:
+        source.watch()
+    return Operand(source, meta(a))
+
+
+def _is_plain(a: Tensor, device: torch.device) -> bool:
+    beside = a.device == device or (a.is_cpu and not a.ndim)
+    ordinary = a.layout == torch.strided and not (a.is_complex() or a.is_quantized or a.is_nested)
+    return beside and ordinary and routes.is_concrete(a)
+
+
+def _trains(a: Any) -> bool:
+    if isinstance(a, Operand):
+        a = a.source.tensors[0]
+    return isinstance(a, (Node, Tensor)) and a.requires_grad
+
+
+def applied(
+    op: Callable[..., Tensor], args: Sequence[Any], like: Tensor, name: Any = None,
+    axis: int | None = None, by_rows: Callable[..., Tensor] | None = None,
+) -> Applied | None:  # fmt: skip
+    """`like` is the result on the meta device. `args` broadcast to it."""
+    nodes = [a for a in args if isinstance(a, Node)]
+    tensors = [a for a in args if isinstance(a, Tensor)]
+    if not like.numel() or not all(_is_plain(a, nodes[0].device) for a in tensors):
+        return None
+    fitted: dict[Node, Any] = {}
+    for node in nodes:
+        fits = node.meta.shape == like.shape
+        wide = node if fits else strided(_Strided(aten.expand, [like.shape], {}), node)
+        axis = wide.axis if axis is None else axis
+        fitted[node] = None if axis is None else along(wide, axis)
+        if fitted[node] is None or node.device != nodes[0].device:
+            return None
+    args = [fitted[a] if isinstance(a, Node) else a for a in args]
+    args = [_operand(a, like) if isinstance(a, Tensor) else a for a in args]
+    tracks = torch.is_grad_enabled() and like.is_floating_point() and any(map(_trains, args))
+    return Applied(like, axis, tracks, op, args, name, by_rows)
+
+
+def is_elementwise(op: Any) -> bool:
+    return torch.Tag.pointwise in op.tags and torch.Tag.nondeterministic_seeded not in op.tags
+
+
+def computed(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Node | None:
+    """The result of an operator that makes a new tensor."""
+    first, call = args[0], functools.partial(op, **kwargs)
+
+    def like() -> Any:
+        return call(*[getattr(a, "meta", meta(a) if isinstance(a, Tensor) else a) for a in args])
+
+    if op in (aten.index.Tensor, aten.index_select.default) and isinstance(first, Node):
+        indices = as_indices(op, *args)
+        return None if indices is None else indexed(first, indices)
+    if op is private.unsafe_view_op:
+        return reshaped(first, like())
+    if op in (private.softmax_op, private.log_softmax_op):
+        axis, rest = args[1] % max(1, first.meta.ndim), args[2:]
+        result = first.meta.new_empty(first.meta.shape, dtype=torch.float32 if rest[0] else None)
+        name = "softmax" if op is private.softmax_op else "log_softmax"
+        whole, by_rows = (lambda a, dim=dim: op(a, dim, *rest) for dim in (axis, 1))
+        return applied(whole, [first], result, name, axis, by_rows)
+    if op is aten.clone.default:
+        return applied(call, args, like(), COPY, by_rows=lambda a: a)
+    if op is private.cast_op:
+        dtype = kwargs.get("dtype") or first.meta.dtype
+        stays = kwargs.get("device") in (None, first.device) and not kwargs.get("pin_memory")
+        result = op(first.meta, dtype=dtype, memory_format=kwargs.get("memory_format"))
+        return applied(call, args, result, CAST, by_rows=lambda a: a.to(dtype)) if stays else None
+    if not is_elementwise(op) or any(isinstance(a, (Tensor, Node)) for a in kwargs.values()):
+        return None
+    result = like()
+    if not isinstance(result, Tensor):
+        return None
+    return applied(call, args, result, None if kwargs else op.overloadpacket)
+
+
+def along(node: Node, axis: int) -> Node | None:
+    """The same elements with their classes on this axis. A product of matrices has two ways."""
+    if node.axis == axis:
+        return node
+    other = _flipped(node)
+    return other if other is not None and other.axis == axis else None
+
+
+def _flipped(node: Node) -> Node | None:
+    if "flipped" not in node.known:
+        with torch.inference_mode(False), torch.set_grad_enabled(node.requires_grad):
+            node.known["flipped"] = _flip(node)
+    return node.known["flipped"]
+
+
+def _flip(node: Node) -> Node | None:
+    if isinstance(node, Product):
+        x, weight, bias = (head := node.args[0]).read()
+        if x.ndim != 2 or len(x) < 2 or node.axis == 0:
+            return None
+        head = Head(weight, x, None, head.dtype, head.report)
+        head.watch()
+        tracks = node.requires_grad and (x.requires_grad or weight.requires_grad)
+        flipped = Product(node.meta, 0, tracks, lambda head: head.logits().T, [head])
+        if bias is None:
+            return flipped
+        return applied(torch.add, [flipped, bias.to(head.dtype)], node.meta)
+    others = {parent: _flipped(parent) for parent in node.parents}
+    args: list[Any] = [others[a] if isinstance(a, Node) else a for a in node.args]
+    if None in others.values() or getattr(node, "name", None) in ("softmax", "log_softmax"):
+        return None
+    if isinstance(node, Applied):
+        axes = {other.axis for other in others.values() if other is not None}
+        return None if axes == {None} else dataclasses.replace(node, axis=axes.pop(), args=args)
+    if node.op is torch.reshape:
+        return reshaped(args[0], node.meta)
+    return strided(node.op, args[0]) if isinstance(node.op, _Strided) else None

@@ -1,0 +1,220 @@
+"""Run questions over their rows. In backward, those about the same logits share each chunk."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dloss.heads import chunks
+from dloss.torch.deferred.feeds import Feed, Logits, feed
+from dloss.torch.deferred.programs import Program, Read
+
+_CPU_ROWS = 1024  # in a chunk. Its matmuls are no faster with more.
+Sums = dict[object, list[Any]]  # the gradients of each source's tensors
+
+
+class Question:
+    in_place = False  # whether it makes nothing as large as its blocks
+
+    def values(self, *blocks: Any) -> Sequence[Tensor]:
+        """For each row, from a block of each of the program's results."""
+        raise NotImplementedError
+
+    def pullback(
+        self, blocks: Sequence[Tensor], upstream: Sequence[Any], spare: bool
+    ) -> list[tuple[Tensor, Tensor]]:
+        """Tensors in the graph of `blocks`, with their gradients. A `spare` block may take one."""
+        pairs = zip(self.values(*blocks), upstream, strict=True)
+        return [(value, g) for value, g in pairs if g is not None]
+
+
+@dataclass
+class Function(Question):
+    function: Callable[..., Sequence[Tensor]]
+
+    def values(self, *blocks: Tensor) -> Sequence[Tensor]:
+        return self.function(*blocks)
+
+
+@dataclass(eq=False)
+class Job:
+    question: Question
+    program: Program
+    tensors: dict[object, tuple[Any, ...]]  # of each source
+    upstream: Sequence[Any] = ()
+    sums: Sums | None = None  # once it has been swept, with those of the jobs beside it
+
+    @property
+    def in_place(self) -> bool:
+        return self.question.in_place and not self.program.steps
+
+
+def _walk(feeds: Sequence[Feed], count: int, in_place: bool) -> Iterator[slice]:
+    """The rows of each block, while the feeds hold its chunk."""
+    projected = [each for each in feeds if isinstance(each, Logits)]
+    heads, cpu = [each.head for each in projected], projected[0].a.is_cpu
+    wanted = [[total is not None for total in each.sums or [None] * 2] for each in projected]
+    overhead = sum(map(chunks.Head.overhead, heads, wanted))
+    features = sum(head.x.shape[-1] for head in heads)
+    most = chunks.most_tokens(chunks.row_bytes(heads), features, cpu, overhead)
+    most = min(most, _CPU_ROWS) if cpu else most
+    size = max(1, -(-count // max(1, -(-count // most))))
+    step = size if in_place else chunks.block(heads[0], size)
+    for chunk in chunks.cuts(count, size):
+        for each in feeds:
+            each.begin(chunk)
+        for cut in chunks.cuts(chunk.stop - chunk.start, step):
+            yield slice(chunk.start + cut.start, chunk.start + cut.stop)
+        for each in feeds:
+            each.end()
+
+
+def _feeds(job: Job) -> list[Feed]:
+    return [feed(read, job.tensors[read.key]) for read in job.program.reads]
+
+
+def _without_autocast(job: Job) -> torch.autocast:
+    """The steps were recorded after its casts."""
+    return torch.autocast(job.tensors[job.program.reads[0].key][0].device.type, enabled=False)
+
+
+@torch.no_grad()
+def forward(job: Job) -> list[Tensor]:
+    feeds, count, results = _feeds(job), job.program.rows, list[Tensor]()
+    with _without_autocast(job):
+        for cut in _walk(feeds, count, job.in_place):
+            values = job.question.values(*job.program.run([each.block(cut) for each in feeds]))
+            results = results or [a.new_empty((count, *a.shape[1:])) for a in values]
+            for result, value in zip(results, values, strict=True):
+                result[cut] = value
+    return results
+
+
+@torch.no_grad()
+def pick(job: Job, classes: Tensor) -> Tensor:
+    """One class of each row of the first result, by dot products. The program is `by_element`."""
+    feeds = _feeds(job)
+    with _without_autocast(job):
+        cuts = chunks.cuts(job.program.rows, _CPU_ROWS if classes.is_cpu else chunks.GPU_TOKENS)
+        blocks = ([each.picked(cut, classes[cut]) for each in feeds] for cut in cuts)
+        return torch.cat([job.program.run(each)[0][:, 0] for each in blocks])
+
+
+def _due(job: Job) -> Tensor:
+    """The rows that have an upstream gradient. Finding them would wait for any other device."""
+    count, given = job.program.rows, [g for g in job.upstream if g is not None]
+    if not (count and given[0].is_cpu):
+        return torch.arange(count, device="cpu")
+    return torch.cat([g.reshape(count, -1) != 0 for g in given], 1).any(1).nonzero()[:, 0]
+
+
+def _first_head(job: Job) -> Any:
+    reads = job.program.reads
+    heads = [i for i, read in enumerate(reads) if read.dtype is not None]
+    return reads[min(heads, key=lambda i: i not in job.program.live)]
+
+
+def _parts(jobs: Sequence[Job]) -> Iterator[dict[Job, Tensor]]:
+    """Sets of jobs, each with its own rows, that are the same rows of one head."""
+    by_head: dict[object, dict[Job, Tensor]] = {}
+    for job in jobs:
+        due, head = _due(job), _first_head(job)
+        rows = head.rows[due]
+        if len(rows.unique()) < len(rows):
+            yield {job: due}
+        elif len(rows):
+            tokens = job.tensors[head.key][0].shape[:-1].numel()
+            own = torch.full((tokens,), -1, device="cpu").index_copy_(0, rows, due)
+            by_head.setdefault(head.key, {})[job] = own
+    for places in by_head.values():
+        group = torch.zeros_like(next(iter(places.values())))
+        for own in places.values():  # Rows stay in one group while the same jobs have them.
+            group = (2 * group + (own >= 0)).unique(return_inverse=True)[1]
+        for rows in group.argsort(stable=True).split(group.bincount().tolist()):
+            if part := {job: own[rows] for job, own in places.items() if own[rows[0]] >= 0}:
+                yield part
+
+
+def _sweep(part: dict[Job, Tensor], sums: Sums) -> None:
+    feeds: list[Feed] = []
+
+    def place(job: Job, read: Read, live: bool) -> int:
+        read = read._replace(rows=read.rows if read.rows is None else read.rows[part[job]])
+        found = next((i for i, each in enumerate(feeds) if each.read.equals(read)), len(feeds))
+        if found == len(feeds):
+            feeds.append(feed(read, job.tensors[read.key]))
+        feeds[found].sums = sums[read.key] if live else feeds[found].sums
+        return found
+
+    places, upstreams = {}, {}
+    for job, rows in part.items():
+        places[job] = [
+            place(job, r, i in job.program.live) for i, r in enumerate(job.program.reads)
+        ]
+        upstreams[job] = [g if g is None else g[rows.to(g.device)] for g in job.upstream]
+    live = [each for each in feeds if each.sums]
+    in_place = len(part) == 1 and job.in_place
+    for cut in _walk(feeds, len(rows), in_place):
+        blocks = [each.block(cut).detach().requires_grad_(bool(each.sums)) for each in feeds]
+        pairs = []
+        with torch.enable_grad():
+            for job in part:
+                own = enumerate(blocks[i] for i in places[job])
+                results = job.program.run(
+                    [a if i in job.program.live else a.detach() for i, a in own]
+                )
+                upstream = [g if g is None else g[cut] for g in upstreams[job]]
+                pairs += job.question.pullback(results, upstream, in_place)
+        inputs = [a for a in blocks if a.requires_grad]
+        for each, gradient in zip(live, _gradients(pairs, inputs), strict=True):
+            each.take(cut, gradient)
+
+
+def _gradients(pairs: Sequence[Any], inputs: Sequence[Tensor], **how: bool) -> Sequence[Any]:
+    pairs = [pair for pair in pairs if pair[0].requires_grad]
+    if not pairs:
+        return [None] * len(inputs)
+    outputs, upstream = zip(*pairs, strict=True)
+    return torch.autograd.grad(outputs, inputs, upstream, allow_unused=True, **how)
+
+
+def _add_differentiably(job: Job, sums: Sums) -> None:
+    """On all the rows at once. A source may depend on another, so each stands in by a view."""
+    tensors: dict[object, Any] = {
+        key: [a if a is None else a.view_as(a) for a in own] for key, own in job.tensors.items()
+    }
+    reads, live = job.program.reads, job.program.live
+    blocks = [feed(read, tuple(tensors[read.key])).plain(slice(None)) for read in reads]
+    results = job.program.run([a if i in live else a.detach() for i, a in enumerate(blocks)])
+    keys = dict.fromkeys(reads[i].key for i in live)
+    places: list[Any] = [
+        (key, i) for key in keys for i, total in enumerate(sums[key]) if total is not None
+    ]
+    pairs = Question.pullback(job.question, results, job.upstream, False)
+    found = _gradients(pairs, [tensors[key][i] for key, i in places], create_graph=True)
+    for (key, i), gradient in zip(places, found, strict=True):
+        sums[key][i] = sums[key][i] if gradient is None else sums[key][i] + gradient
+
+
+def _zeros(a: Tensor | None) -> Tensor | None:
+    if a is None or not a.requires_grad:
+        return None
+    return a.new_zeros(a.shape, dtype=torch.promote_types(a.dtype, torch.float32))
+
+
+def backward(jobs: Sequence[Job]) -> Sums:
+    """The sums of their gradients, in float32 or wider."""
+    sums: Sums = {}
+    for job in jobs:
+        for key in {job.program.reads[i].key for i in job.program.live} - sums.keys():
+            sums[key] = [_zeros(a) for a in job.tensors[key]]
+    with _without_autocast(jobs[0]):
+        if torch.is_grad_enabled():
+            for job in jobs:
+                _add_differentiably(job, sums)
+        else:
+            for part in _parts(jobs):
+                _sweep(part, sums)
+    return sums
