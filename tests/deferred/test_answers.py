@@ -67,7 +67,6 @@ def masked_class(z):
 
 
 STEPS = dict(
-    casts=lambda z, t: z.float().double().to("cpu"),
     views=lambda z, t: z.view(T, B, C).flatten(0, 1).unsqueeze(0).squeeze(0)[None, ...],
     transposed=lambda z, t: z.transpose(0, 1).contiguous().permute(2, 0, 1).movedim(0, -1),
     reshaped_copy=lambda z, t: z[:, 1:].reshape(-1, C),
@@ -186,6 +185,14 @@ def test_steps(step):
 @pytest.mark.parametrize("question", QUESTIONS)
 def test_questions(question):
     assert_fused(QUESTIONS[question])
+
+
+def test_a_cast_sets_the_precision_of_what_follows():
+    def use(z, t):
+        wide = z.bfloat16().float().double().to("cpu")
+        return wide.logsumexp(-1).detach() * 1e6 % 1, z.half().float().logsumexp(-1)
+
+    assert_fused(use, torch.float32, 2e-3)
 
 
 SOME = "cross_entropy", "smoothed", "logsumexp_then_gather", "entropy", "clip", "kl", "sums"

@@ -16,7 +16,7 @@ from dloss.torch import private
 from dloss.torch.deferred import sweep
 from dloss.torch.deferred.nodes import Node
 from dloss.torch.deferred.programs import lower
-from dloss.torch.deferred.sources import Source, warn
+from dloss.torch.deferred.sources import Source
 from dloss.torch.deferred.sweep import Job, Question
 
 
@@ -79,8 +79,6 @@ class _Ask(torch.autograd.Function):
     def backward(ctx: Any, *upstream: Any) -> Any:
         if all(g is None for g in upstream):
             return (None,) * len(ctx.needs_input_grad)
-        if torch.is_grad_enabled():
-            warn("dloss computes all the logits of a deferred tensor, because of create_graph=True")
         (question, program, counts), saved = ctx.how, iter(ctx.saved_tensors)
         tensors = {key: tuple(itertools.islice(saved, count)) for key, count in counts.items()}
         job = Job(question, program, tensors, upstream)

@@ -66,7 +66,7 @@ def _of_labels(call: Call, node: Node) -> Tensor:
     """Cross entropy or NLL."""
     (_, target, weight), options = call.arrays, call.options
     if target.is_cpu:
-        labels.check_indices(xp, *call.arrays, options)
+        labels.check_range(xp, target, node.classes, options.ignore_index)
     label, kept, bad = labels.classify(xp, target.flatten(), node.classes, options.ignore_index)
     rows, work = node.rows().flatten(), getattr(torch, checks.work_dtype(*call.arrays))
     # On any other device, finding the ignored rows would wait for it.

@@ -187,6 +187,7 @@ def _extreme(op: Any, given: Node, dim: int | None = None, keepdim: bool = False
     if node is None or dim is None:
         return None
     kind = op.overloadpacket
+    op(node.meta, dim, keepdim)  # for its checks
     if kind in (aten.max, aten.min):
         found = _ranked(node, lambda y: op(y, 1, True))
         found = found if keepdim else [a.squeeze(dim) for a in found]
@@ -199,7 +200,7 @@ def _extreme(op: Any, given: Node, dim: int | None = None, keepdim: bool = False
 
 
 def _topk(op: Any, given: Node, k: int, dim: int = -1, *how: bool) -> Any:
-    op(given.meta, k, dim, *how)
+    op(given.meta, k, dim, *how)  # for its checks
     node = steps.along(given, dim % given.meta.ndim)
     return node and torch.return_types.topk(_ranked(node, lambda y: op(y, k, 1, *how)))
 

@@ -131,7 +131,8 @@ def indexed(parent: Node, indices: Sequence[Any]) -> Node | None:
 
 
 def _operand(a: Tensor, logits: Tensor) -> Operand:
-    cheap = not a.requires_grad and a.numel() < logits.numel() // 2
+    trained = a.requires_grad and torch.is_grad_enabled()
+    cheap = not trained and a.numel() < logits.numel() // 2
     source = Source(a.clone() if cheap else a)
     if not cheap:
         source.watch()
@@ -190,8 +191,8 @@ def computed(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Node | Non
     if op is private.unsafe_view_op:
         return reshaped(first, like())
     if op in (private.softmax_op, private.log_softmax_op):
-        axis, rest = args[1] % max(1, first.meta.ndim), args[2:]
-        result = first.meta.new_empty(first.meta.shape, dtype=torch.float32 if rest[0] else None)
+        first.meta.size(args[1])  # It checks the axis.
+        result, axis, rest = like(), args[1] % first.meta.ndim, args[2:]
         name = "softmax" if op is private.softmax_op else "log_softmax"
         whole, by_rows = (lambda a, dim=dim: op(a, dim, *rest) for dim in (axis, 1))
         return applied(whole, [first], result, name, axis, by_rows)

@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from dloss.heads import chunks
+from dloss.torch import routes
 from dloss.torch.deferred.feeds import Feed, Logits, feed
 from dloss.torch.deferred.programs import Program, Read
+from dloss.torch.deferred.sources import warn
 
 _CPU_ROWS = 1024  # in a chunk. Its matmuls are no faster with more.
 Sums = dict[object, list[Any]]  # the gradients of each source's tensors
@@ -45,6 +47,11 @@ class Job:
     tensors: dict[object, tuple[Any, ...]]  # of each source
     upstream: Sequence[Any] = ()
     sums: Sums | None = None  # once it has been swept, with those of the jobs beside it
+
+    @property
+    def can_sweep(self) -> bool:
+        given = [g for g in self.upstream if g is not None]
+        return not torch.is_grad_enabled() and all(map(routes.is_concrete, given))
 
     @property
     def in_place(self) -> bool:
@@ -180,7 +187,8 @@ def _gradients(pairs: Sequence[Any], inputs: Sequence[Tensor], **how: bool) -> S
     return torch.autograd.grad(outputs, inputs, upstream, allow_unused=True, **how)
 
 
-def _add_differentiably(job: Job, sums: Sums) -> None:
+@torch.enable_grad()
+def _add_whole(job: Job, sums: Sums, create_graph: bool) -> None:
     """On all the rows at once. A source may depend on another, so each stands in by a view."""
     tensors: dict[object, Any] = {
         key: [a if a is None else a.view_as(a) for a in own] for key, own in job.tensors.items()
@@ -193,7 +201,7 @@ def _add_differentiably(job: Job, sums: Sums) -> None:
         (key, i) for key in keys for i, total in enumerate(sums[key]) if total is not None
     ]
     pairs = Question.pullback(job.question, results, job.upstream, False)
-    found = _gradients(pairs, [tensors[key][i] for key, i in places], create_graph=True)
+    found = _gradients(pairs, [tensors[key][i] for key, i in places], create_graph=create_graph)
     for (key, i), gradient in zip(places, found, strict=True):
         sums[key][i] = sums[key][i] if gradient is None else sums[key][i] + gradient
 
@@ -211,9 +219,13 @@ def backward(jobs: Sequence[Job]) -> Sums:
         for key in {job.program.reads[i].key for i in job.program.live} - sums.keys():
             sums[key] = [_zeros(a) for a in job.tensors[key]]
     with _without_autocast(jobs[0]):
-        if torch.is_grad_enabled():
+        if not all(job.can_sweep for job in jobs):
+            warn(
+                "dloss computes all the logits of a deferred tensor, for a backward pass "
+                "that has create_graph=True or is batched"
+            )
             for job in jobs:
-                _add_differentiably(job, sums)
+                _add_whole(job, sums, torch.is_grad_enabled())
         else:
             for part in _parts(jobs):
                 _sweep(part, sums)

@@ -28,7 +28,8 @@ _READERS = {
 }
 _DATA: Any = Tensor.data
 _GRAD: Any = Tensor.grad
-_WATCHERS = Tensor.retain_grad, Tensor.register_hook, torch.autograd.grad, torch.autograd.backward
+_BACKWARDS = Tensor.backward, torch.autograd.backward, torch.autograd.grad
+_WATCHERS = Tensor.retain_grad, Tensor.register_hook, *_BACKWARDS
 # Functions of PyTorch's that are answered by others, above autograd.
 TWINS: dict[Any, Callable[..., Any]] = {}
 
@@ -161,7 +162,7 @@ def node_of(z: Deferred) -> Node | None:
     all. Only that function knows which.
     """
     node = z.node
-    if not _is_current(z):
+    if not _is_current(z) or private.transformed():
         return None
     if not torch.is_grad_enabled():
         return node
@@ -217,7 +218,7 @@ def real(z: Deferred, reader: str) -> Tensor:
 
 def _watch(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> None:
     """Somebody wants the gradient of the logits, which an answer's backward pass never forms."""
-    if func in (torch.autograd.grad, torch.autograd.backward):
+    if func in _BACKWARDS:
         args = args[1:], kwargs.get("inputs")
     for report in (head.report for z in _among(args) for head in z.node.heads):
         if report.visited and func is Tensor.register_hook:
