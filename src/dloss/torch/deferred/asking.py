@@ -56,7 +56,7 @@ class _Ticket(torch.autograd.Function):
             for job in fresh:
                 job.sums, job.tensors, job.upstream = sums, {}, ()
         for parts in filter(None, (job.sums.pop(ctx.key, None) for job in jobs)):
-            totals = [b if a is None else a + b for a, b in zip(totals, parts, strict=False)]
+            totals = list(map(sweep.plus, totals, parts))
         return None, *totals[: len(ctx.needs_input_grad) - 1]
 
 
@@ -87,15 +87,17 @@ class _Ask(torch.autograd.Function):
 
 def ask(
     question: Question, nodes: Sequence[Node], rows: Tensor, *each: Tensor,
-    known: Callable[[Job], Sequence[Tensor] | None] | None = None,
+    known: Sequence[Tensor] | None = None,
+    shortcut: Callable[[Job], Sequence[Tensor] | None] = lambda job: None,
 ) -> Sequence[Tensor]:  # fmt: skip
     """The question's values for these `rows` of the nodes, and a row of `each` for each of them.
 
-    If they are `known`, only their gradients take a sweep.
+    If they are `known`, or the `shortcut` finds them, only their gradients take a sweep.
     """
     program, sources = lower(nodes, rows, each)
-    job = Job(question, program, {key: source.read() for key, source in sources.items()})
-    values = (known and known(job)) or sweep.forward(job)
+    tensors = {key: source.tensors if known else source.read() for key, source in sources.items()}
+    job = Job(question, program, tensors)
+    values = known or shortcut(job) or sweep.forward(job)
     live = dict.fromkeys(program.reads[i].key for i in sorted(program.live))
     for head in (head for node in nodes for head in node.heads):
         head.report.answered = True

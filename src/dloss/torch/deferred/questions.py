@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dloss.torch.deferred import spellings, statistics, steps
+from dloss.torch.deferred import origins, spellings, statistics, steps
 from dloss.torch.deferred.asking import ask
 from dloss.torch.deferred.nodes import Node, Picked
 from dloss.torch.deferred.sweep import Function
@@ -173,12 +173,12 @@ def _ranked(node: Node, rank: Callable[[Tensor], Sequence[Tensor]]) -> Any:
     rows = node.rows().flatten()
     with torch.no_grad():
         values, classes = ask(Function(rank), [node], rows)
-    values = ask(_GATHER, [node], rows, classes, known=lambda job: [values])[0]
+    values = ask(_GATHER, [node], rows, classes, known=[values])[0]
     return [in_shape(node, a).contiguous() for a in (values, classes)]
 
 
 def _known_argmax(node: Node) -> Tensor | None:
-    found = statistics.remembered(*statistics.stripped(node, node.rows().flatten()))
+    found = statistics.remembered(*origins.stripped(node, node.rows().flatten()))
     return found and _if_finite(found.argmax, found.log_sum_exp)
 
 

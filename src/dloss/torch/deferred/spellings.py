@@ -10,7 +10,8 @@ from torch import Tensor
 from dloss.torch import private
 from dloss.torch.deferred import steps
 from dloss.torch.deferred.nodes import Applied, Node
-from dloss.torch.deferred.statistics import statistics, stripped
+from dloss.torch.deferred.origins import stripped
+from dloss.torch.deferred.statistics import statistics
 
 aten = torch.ops.aten
 LOGITS, LOG_SOFTMAX, SOFTMAX = "logits", "log_softmax", "softmax"

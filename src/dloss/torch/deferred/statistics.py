@@ -14,9 +14,10 @@ from dloss.heads.engines import Passes
 from dloss.heads.log_probs import MOST_CLASSES
 from dloss.ops import softmax
 from dloss.torch import engines, routes
-from dloss.torch.deferred import steps, sweep
+from dloss.torch.deferred import sweep
 from dloss.torch.deferred.asking import ask
-from dloss.torch.deferred.nodes import Applied, Moved, Node
+from dloss.torch.deferred.nodes import Node
+from dloss.torch.deferred.origins import Transform, stripped, untransformed
 from dloss.torch.host import HOST
 
 
@@ -34,60 +35,51 @@ class Statistics(NamedTuple):
 
 
 class _Kernels(sweep.Question):
-    def __init__(self, engine: str) -> None:
-        self.engine, self.in_place = engine, engine != "formula"
+    def __init__(self, engine: str, transform: Transform, subject: object) -> None:
+        self.engine, self.transform, self.subject = engine, transform, subject
+        self.in_place = engine != "formula"
 
-    @staticmethod
-    def call(y: Tensor, labels: Tensor, entropy: bool = True, surprise: bool = True) -> Call:
-        options = softmax.Options(checks.work_dtype(y), 1.0, None, entropy, surprise)
-        return Call(softmax.OP, (y, labels[:, 0], None, None), options)
+    def call(self, z: Tensor, labels: Tensor, entropy: bool = True, surprise: bool = True) -> Call:
+        options = softmax.Options(checks.work_dtype(z), *self.transform, entropy, surprise)
+        return Call(softmax.OP, (z, labels[:, 0], None, None), options)
 
-    def values(self, y: Tensor, labels: Tensor) -> Statistics:
-        call, picked = self.call(y, labels), y.gather(1, labels)[:, 0]
+    def values(self, z: Tensor, labels: Tensor) -> Statistics:
+        call, picked = self.call(z, labels), z.gather(1, labels)[:, 0]
         if torch.is_grad_enabled():
             table, top, rest = engines.evaluate(call), picked, picked
         else:
             table, top, rest, *_ = engines.forward(call, self.engine)
             rest = rest if self.engine == "formula" else rest * rest  # Kernels save its root.
-        found = softmax.Columns(*table.unbind(1))
+        found, picked = softmax.Columns(*table.unbind(1)), self.transform(picked.to(table.dtype))
         return Statistics(
-            found.log_prob, picked.to(table.dtype), found.log_sum_exp, found.entropy,
-            found.surprise, found.argmax.long() - 1, top.flatten(), -rest.flatten().log1p(),
+            found.log_prob, picked, found.log_sum_exp, found.entropy, found.surprise,
+            found.argmax.long() - 1, top.flatten(), -rest.flatten().log1p(),
         )  # fmt: skip
+
+    def joins(self, other: sweep.Question, upstream: Sequence[Any]) -> bool:
+        g = Statistics(*upstream)
+        same = isinstance(other, _Kernels) and other.subject is self.subject
+        return same and g.log_prob is None and g.picked is None
 
     def pullback(
         self, blocks: Sequence[Tensor], upstream: Sequence[Any], spare: bool
     ) -> list[tuple[Tensor, Tensor]]:
         """Another chunk's matmul may round otherwise, so nothing of the forward pass is used."""
-        (y, labels), g, passes = blocks, Statistics(*upstream), Passes(HOST, self.engine)
+        (z, labels), g, passes = blocks, Statistics(*upstream), Passes(HOST, self.engine)
+        if g.picked is not None:
+            picked = z.detach().gather(1, labels)[:, 0].to(g.picked.dtype).requires_grad_()
+            (slope,) = torch.autograd.grad(self.transform(picked), picked, g.picked)
         with torch.no_grad():
-            call = self.call(y, labels, g.entropy is not None, g.surprise is not None)
+            call = self.call(z, labels, g.entropy is not None, g.surprise is not None)
             table, *saved = passes.forward(call)
-            zeros = table.new_zeros(len(y))
+            zeros = table.new_zeros(len(z))
             columns = softmax.Columns(g.log_prob, g.entropy, g.log_sum_exp, None, None, g.surprise)
             table = torch.stack([zeros if column is None else column for column in columns], 1)
-            rooms = [y.detach() if spare else True, None, None, None]
-            dy = passes.backward(call, saved, table, rooms)[0]
+            rooms = [z.detach() if spare else True, None, None, None]
+            dz = passes.backward(call, saved, table, rooms)[0]
             if g.picked is not None:
-                dy.scatter_add_(1, labels, g.picked[:, None].to(dy.dtype))
-        return [(y, dy)]
-
-
-def _keeps_numbers(node: Node) -> bool:
-    if not (isinstance(node, Applied) and node.name in (steps.COPY, steps.CAST)):
-        return isinstance(node, Moved) and node.cut is None
-    before, after = node.args[0].meta.dtype, node.meta.dtype
-    return before == after or (
-        before.is_floating_point and before.itemsize < 4 and after == torch.float32
-    )
-
-
-def stripped(node: Node, rows: Tensor) -> tuple[Node, Tensor]:
-    """The earliest node whose rows hold the same numbers, and those rows."""
-    while _keeps_numbers(node):
-        taken = getattr(node, "taken", None)
-        node, rows = node.args[0], rows if taken is None else taken[rows]
-    return node, rows
+                dz.scatter_add_(1, labels, slope[:, None].to(dz.dtype))
+        return [(z, dz)]
 
 
 def applies(node: Node) -> bool:
@@ -127,24 +119,25 @@ def remembered(node: Node, rows: Tensor) -> Statistics | None:
 
 
 def _swept(node: Node, rows: Tensor, labels: Tensor | None) -> Statistics:
-    def known(job: sweep.Job) -> Statistics | None:
-        with torch.no_grad():
-            before = remembered(node, rows)
-        if before is None or labels is None:
-            return before
-        if not job.program.by_element:
+    origin, own, transform = untransformed(node, rows)
+    with torch.no_grad():
+        before = remembered(node, rows)
+
+    def picked_anew(job: sweep.Job) -> Statistics | None:
+        if before is None or labels is None or not job.program.by_element:
             return None
+        picked = transform(sweep.pick(job, labels).to(before.top.dtype))
         # At the top, where a dot product's rounding would show, the matmul's own result stands.
-        is_top, picked = labels == before.argmax, sweep.pick(job, labels).to(before.top.dtype)
+        is_top = labels == before.argmax
         log_prob = before.top_log_prob + (picked - before.top).masked_fill(is_top, 0.0)
         return before._replace(log_prob=log_prob, picked=before.top.where(is_top, picked))
 
-    probe = torch.empty((0, 0), dtype=node.meta.dtype, device=node.device)
-    engine = routes.engine_for(choice.name, Call(softmax.OP, (probe,), None))
-    given = (
-        torch.zeros(len(rows), dtype=torch.long, device=node.device) if labels is None else labels
-    )
-    found = Statistics(*ask(_Kernels(engine), [node], rows, given, known=known))
+    probe = Call(softmax.OP, (torch.empty(0, dtype=node.meta.dtype, device=node.device),), None)
+    subject = node.known.setdefault("subject", object())
+    question = _Kernels(routes.engine_for(choice.name, probe), transform, subject)
+    given = torch.zeros_like(rows, device=node.device) if labels is None else labels
+    known = before if labels is None else None
+    found = Statistics(*ask(question, [origin], own, given, known=known, shortcut=picked_anew))
     _remember(node, rows, found, _GRAPH if torch.is_grad_enabled() else _VALUES)
     return found
 

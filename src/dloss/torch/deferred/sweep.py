@@ -1,5 +1,6 @@
 """Run questions over their rows. In backward, those about the same logits share each chunk."""
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,7 @@ from dloss.torch import routes
 from dloss.torch.deferred.feeds import Feed, Logits, feed
 from dloss.torch.deferred.programs import Program, Read
 from dloss.torch.deferred.sources import warn
+from dloss.torch.host import on_huge_pages
 
 _CPU_ROWS = 1024  # in a chunk. Its matmuls are no faster with more.
 Sums = dict[object, list[Any]]  # the gradients of each source's tensors
@@ -23,6 +25,10 @@ class Question:
     def values(self, *blocks: Any) -> Sequence[Tensor]:
         """For each row, from a block of each of the program's results."""
         raise NotImplementedError
+
+    def joins(self, other: "Question", upstream: Sequence[Any]) -> bool:
+        """Whether the other's `pullback` can take this upstream gradient too, on the same rows."""
+        return False
 
     def pullback(
         self, blocks: Sequence[Tensor], upstream: Sequence[Any], spare: bool
@@ -56,6 +62,10 @@ class Job:
     @property
     def in_place(self) -> bool:
         return self.question.in_place and not self.program.steps
+
+
+def plus(a: Any, b: Any) -> Any:
+    return b if a is None else a if b is None else a + b
 
 
 def _walk(feeds: Sequence[Feed], count: int, in_place: bool) -> Iterator[slice]:
@@ -161,13 +171,17 @@ def _sweep(part: dict[Job, Tensor], sums: Sums) -> None:
             place(job, r, i in job.program.live) for i, r in enumerate(job.program.reads)
         ]
         upstreams[job] = [g if g is None else g[rows.to(g.device)] for g in job.upstream]
+    for job, other in itertools.permutations(part, 2):
+        both = job in upstreams and other in upstreams and places[job][:-1] == places[other][:-1]
+        if both and job.question.joins(other.question, upstreams[job]):
+            upstreams[other] = list(map(plus, upstreams.pop(job), upstreams[other]))
     live = [each for each in feeds if each.sums]
-    in_place = len(part) == 1 and job.in_place
+    in_place = len(upstreams) == 1 and all(job.in_place for job in upstreams)
     for cut in _walk(feeds, len(rows), in_place):
         blocks = [each.block(cut).detach().requires_grad_(bool(each.sums)) for each in feeds]
         pairs = []
         with torch.enable_grad():
-            for job in part:
+            for job in upstreams:
                 own = enumerate(blocks[i] for i in places[job])
                 results = job.program.run(
                     [a if i in job.program.live else a.detach() for i, a in own]
@@ -203,13 +217,15 @@ def _add_whole(job: Job, sums: Sums, create_graph: bool) -> None:
     pairs = Question.pullback(job.question, results, job.upstream, False)
     found = _gradients(pairs, [tensors[key][i] for key, i in places], create_graph=create_graph)
     for (key, i), gradient in zip(places, found, strict=True):
-        sums[key][i] = sums[key][i] if gradient is None else sums[key][i] + gradient
+        sums[key][i] = plus(sums[key][i], gradient)
 
 
 def _zeros(a: Tensor | None) -> Tensor | None:
     if a is None or not a.requires_grad:
         return None
-    return a.new_zeros(a.shape, dtype=torch.promote_types(a.dtype, torch.float32))
+    return on_huge_pages(
+        a.new_empty(a.shape, dtype=torch.promote_types(a.dtype, torch.float32))
+    ).zero_()
 
 
 def backward(jobs: Sequence[Job]) -> Sums:
