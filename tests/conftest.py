@@ -13,6 +13,8 @@ settings.load_profile("seeded")
 EXHAUSTIVE = [
     "cpu/test_code.py::*",
     "cpu/test_stages.py::test_staged_rows*",
+    "deferred/test_memory.py::*",
+    "deferred/test_opinfo.py::*",
     "doctor/test_doctor.py::test_every_operator*[[]jax]",
     "elementwise/test_accuracy.py::test_more_random*",
     "gpu/test_benchmark.py::test_every_case*",

@@ -52,7 +52,7 @@ def smoothed(z, t):
 
 
 def clip(z, t, loss=F.cross_entropy):
-    z, y = t.linear(t.x.view(-1, 4)[:C], t.w) * t.scale.exp(), torch.arange(C)
+    z, y = t.linear(t.x.view(-1, 4)[:C], t.w) * t.scale.exp(), torch.arange(C, device=z.device)
     return loss(z, y) + loss(z.T, y)
 
 
@@ -111,9 +111,12 @@ QUESTIONS = dict(
     gather_probability=lambda z, t: label(z.softmax(-1), t),
     take_along=lambda z, t: torch.take_along_dim(z.softmax(-1).log(), t.y[..., None], dim=-1),
     indexed=lambda z, t: flat(z)[torch.arange(B * T), t.y.flatten()],
+    masked_and_indexed=lambda z, t: z.log_softmax(-1)[t.mask, t.y[t.mask]],
+    siglip=lambda z, t: F.logsigmoid(t.dense.sign() * (z * t.scale - 10)).sum(),
     one_class=lambda z, t: z.log_softmax(-1)[..., 4].exp(),
     one_listed=lambda z, t: z[..., [4]],
     gather_then_logsumexp=lambda z, t: label(z, t) - torch.logsumexp(z, dim=-1),
+    softcap=lambda z, t: ((z := 2 * (z / 3).tanh()).logsumexp(-1), label(z, t), z.argmax(-1)),
     logsumexp_then_gather=lambda z, t: (z := z * t.by_class).logsumexp(-1) - label(z, t),
     row_by_row=lambda z, t: torch.stack([torch.special.logsumexp(row, -1) for row in z]),
     z_loss=lambda z, t: (L.cross_entropy(z[:, :-1].mT, t.labels[:, 1:]), z.logsumexp(-1) ** 2),

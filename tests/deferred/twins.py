@@ -15,32 +15,32 @@ from dloss.torch.deferred import feeds, nodes
 B, T, D, C = 3, 5, 4, 11
 
 
-def tensors(dtype=torch.float64):
+def tensors(dtype=torch.float64, device="cpu"):
     """What a loss may use beside the logits. All the floats need a gradient."""
     generator = torch.Generator().manual_seed(0)
     shapes = dict(x=(B, T, D), w=(C, D), b=(C,), x2=(B, T, 6), w2=(C, 6), dense=(B, T, C))
     shapes |= dict(scale=(), by_token=(B, T, 1), by_batch=(B, 1, 1), by_class=(C,))
     floats = {name: torch.randn(shape, generator=generator) for name, shape in shapes.items()}
-    y = torch.randint(C, (B, T), generator=generator)
-    mask = torch.rand(B, T, generator=generator) < 0.6
+    y = torch.randint(C, (B, T), generator=generator).to(device)
+    mask = torch.rand(B, T, generator=generator).to(device) < 0.6
     return SimpleNamespace(
-        **{name: a.to(dtype).requires_grad_() for name, a in floats.items()},
+        **{name: a.to(device, dtype).requires_grad_() for name, a in floats.items()},
         y=y,
         mask=mask,
         labels=y.masked_fill(~mask, -100),
-        ids=torch.randint(C, (B, T, 3), generator=generator),
+        ids=torch.randint(C, (B, T, 3), generator=generator).to(device),
     )
 
 
-def results(use, linear, dtype=torch.float64):
+def results(use, linear, dtype=torch.float64, device="cpu"):
     """The values, and every gradient under a random upstream one."""
-    t = tensors(dtype)
+    t = tensors(dtype, device)
     t.linear = linear
     found = use(linear(t.x, t.w, t.b), t)
     values = list(found) if isinstance(found, (tuple, list)) else [found]
     generator = torch.Generator().manual_seed(1)
     outputs = [a for a in values if a.requires_grad]
-    upstream = [torch.randn(a.shape, generator=generator).to(a.dtype) for a in outputs]
+    upstream = [torch.randn(a.shape, generator=generator).to(a) for a in outputs]
     if outputs:
         torch.autograd.backward(outputs, upstream)
     gradients = {name: a.grad for name, a in vars(t).items() if isinstance(a, torch.Tensor)}
@@ -77,11 +77,11 @@ def projected_rows():
         yield rows
 
 
-def assert_same(use, dtype=torch.float64, tolerance=1e-11):
+def assert_same(use, dtype=torch.float64, tolerance=1e-11, device="cpu"):
     """Each tensor to a `tolerance` of its largest element, so zeros cannot pass."""
     with in_small_chunks():
-        values, gradients = results(use, L.deferred_linear, dtype)
-    expected, true_gradients = results(use, F.linear, dtype)
+        values, gradients = results(use, L.deferred_linear, dtype, device)
+    expected, true_gradients = results(use, F.linear, dtype, device)
     pairs = dict(enumerate(zip(values, expected, strict=True)))
     pairs |= {name: (gradients[name], true) for name, true in true_gradients.items()}
     for name, (got, true) in pairs.items():

@@ -1,6 +1,5 @@
 """Facts about this machine. None names its user or a path, since a report may be published."""
 
-import ctypes
 import gc
 import importlib.metadata
 import os
@@ -10,6 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from dloss.cpu import target
+from dloss.cpu.host import return_free_memory
 
 _PACKAGES = (
     "dloss",
@@ -52,8 +52,7 @@ def peak_mib(step: Callable[[], object]) -> float | None:
         return int(re.findall(rf"{field}:\s*(\d+)", status)[0]) / 1024
 
     gc.collect()
-    if platform.libc_ver()[0] == "glibc":  # It would hand out freed memory that is still resident.
-        ctypes.CDLL(None).malloc_trim(0)
+    return_free_memory()  # It would be handed out again, already resident.
     try:
         with open("/proc/self/clear_refs", "r+") as marks:
             marks.write("5")

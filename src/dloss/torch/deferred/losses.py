@@ -38,12 +38,8 @@ def _nodes(arrays: Sequence[Any]) -> list[Any]:
 
 
 def _rowwise(call: Call, axis: int, wide: Sequence[Tensor], rest: Sequence[Any]) -> Any:
-    """The losses, with 1 for the classes. The `wide` arrays come first, and have that axis. The
-    `rest` have it too, of any length."""
-    like = steps.meta(wide[0])
-    nodes = [steps.along(a.node, axis) for a in wide if isinstance(a, Deferred)]
-    if None in nodes:
-        return None
+    """The losses, with 1 for the classes. The `wide` arrays come first, and have that axis. Each of
+    the `rest` has one number for each class or for each row, and broadcasts to them."""
     run, given = _unreduced(call, checks.work_dtype(*call.arrays)), [*wide, *rest]
 
     def losses(*blocks: Tensor) -> Tensor:
@@ -53,7 +49,8 @@ def _rowwise(call: Call, axis: int, wide: Sequence[Tensor], rest: Sequence[Any])
         )
 
     shapes = [(lambda a: a[0]) if a.shape[axis] > 1 else (lambda a: a[:, 0]) for a in rest]
-    node = steps.applied(losses, _nodes(given), like, axis=axis)
+    # This step is only ever the last of a question, so its rows need not be as long as it says.
+    node = steps.applied(losses, _nodes(given), steps.meta(wide[0]), axis=axis)
     return node and questions.in_shape(node, questions.each_row(lambda y: y, [node]))
 
 
@@ -229,6 +226,7 @@ def _binary_cross_entropy(input: Tensor, target: Tensor, **options: Any) -> Tens
 bridge.HANDLERS.append(_take)
 tensor.TWINS |= {
     F.cross_entropy: functional.cross_entropy,
+    F.logsigmoid: lambda input: -torch.logaddexp(-input, input.new_zeros(())),
     F.nll_loss: functional.nll_loss,
     F.kl_div: functional.kl_div,
     F.binary_cross_entropy_with_logits: _binary_cross_entropy,

@@ -14,6 +14,7 @@ from dloss.torch.deferred.sweep import Function
 
 aten = torch.ops.aten
 _MOST_PICKED = 1 / 8  # of the elements, above which their coordinates would outweigh them
+_MOST_REPEATS = 4  # times that an index may have each row computed
 
 
 def each_row(function: Callable[..., Tensor], nodes: Sequence[Node], *each: Tensor) -> Tensor:
@@ -54,16 +55,18 @@ def picks(node: Node, rows: Tensor, classes: Tensor) -> Tensor:
     return form.sign * value[:, None]
 
 
-def _elements(node: Node, rows: Tensor, classes: Tensor) -> Tensor:
-    """At coordinates of one shape. Along an axis where the row stays, it is computed once."""
-    same = [i for i in range(rows.ndim) if rows.numel() and (rows == rows.narrow(i, 0, 1)).all()]
-    classes = classes.to(node.device)
-    if not same:
-        return picks(node, rows.flatten(), classes.reshape(-1, 1)).reshape(rows.shape)
+def _by_rows(rows: Tensor, classes: Tensor) -> tuple[Tensor, Tensor, int]:
+    """Coordinates of one shape, with the classes of a row along a last axis, and that axis's place.
+    It is the longest along which the row stays, or a new one."""
+    rows, classes = rows[..., None], classes[..., None]
+    same = [i for i, size in enumerate(rows.shape) if size and (rows == rows.narrow(i, 0, 1)).all()]
     axis = max(same, key=rows.size)
-    classes = classes.movedim(axis, -1)
-    found = picks(node, rows.select(axis, 0).flatten(), classes.reshape(-1, classes.shape[-1]))
-    return found.reshape(classes.shape).movedim(-1, axis)
+    return rows.select(axis, 0), classes.movedim(axis, -1), axis
+
+
+def _elements(node: Node, rows: Tensor, classes: Tensor, axis: int) -> Tensor:
+    found = picks(node, rows.flatten(), classes.reshape(-1, classes.shape[-1]).to(node.device))
+    return found.reshape(classes.shape).movedim(-1, axis)[..., 0].to(node.meta.dtype)
 
 
 def alone(node: Node) -> Tensor:
@@ -77,7 +80,7 @@ def alone(node: Node) -> Tensor:
         for view in reversed(views):
             coordinates = view(coordinates[0]), view(coordinates[1])
         with torch.set_grad_enabled(torch.is_grad_enabled() and node.requires_grad):
-            return _elements(parent, *coordinates).to(node.meta.dtype)
+            return _elements(parent, *_by_rows(*coordinates))
     return in_shape(node, each_row(lambda y: y, [node]))
 
 
@@ -99,13 +102,14 @@ def _index(op: Any, node: Node, *args: Any) -> Any:
     indices = steps.as_indices(op, node, *args)
     if indices is None or steps.indexed(node, indices) is not None:
         return None
-    if any(a is not None and a.dtype in (torch.bool, torch.uint8) for a in indices):
+    # A last axis of no length tells the size of the result without making it.
+    nothing = torch.empty(0, device="cpu").expand(*node.meta.shape, 0)
+    if math.prod(aten.index(nothing, indices).shape[:-1]) > _MOST_PICKED * node.meta.numel():
         return None
-    like = aten.index(node.meta, [a if a is None else steps.meta(a) for a in indices])
-    if like.numel() > _MOST_PICKED * node.meta.numel():
+    rows, classes, axis = _by_rows(*(aten.index(a, indices) for a in steps.coordinates(node)))
+    if rows.numel() > _MOST_REPEATS * math.prod(node.tokens):
         return None
-    rows, classes = (aten.index(a, indices) for a in steps.coordinates(node))
-    return _elements(node, rows, classes).to(like.dtype).contiguous()
+    return _elements(node, rows, classes, axis).contiguous()
 
 
 def _if_finite(value: Tensor, log_sum_exp: Tensor) -> Tensor | None:
@@ -114,7 +118,8 @@ def _if_finite(value: Tensor, log_sum_exp: Tensor) -> Tensor | None:
 
 
 def _sums(node: Node, dtype: torch.dtype) -> Tensor:
-    found = statistics.applies(node) and spellings.known_sum(node, node.rows().flatten())
+    floats = statistics.applies(node) and dtype.is_floating_point
+    found = floats and spellings.known_sum(node, node.rows().flatten())
     value = _if_finite(*found) if found else None
     return each_row(lambda y: y.sum(1, dtype=_work(dtype)), [node]) if value is None else value
 

@@ -61,22 +61,27 @@ class _Kernels(sweep.Question):
         same = isinstance(other, _Kernels) and other.subject is self.subject
         return same and g.log_prob is None and g.picked is None
 
+    def _slopes(self, z: Tensor, labels: Tensor, g: Statistics, spare: bool) -> Tensor:
+        """Another chunk's matmul may round otherwise, so nothing of the forward pass is used."""
+        columns = softmax.Columns(g.log_prob, g.entropy, g.log_sum_exp, None, None, g.surprise)
+        if all(column is None for column in columns):
+            return z.zero_() if spare else torch.zeros_like(z)
+        passes = Passes(HOST, self.engine)
+        call = self.call(z, labels, g.entropy is not None, g.surprise is not None)
+        table, *saved = passes.forward(call)
+        zeros = table.new_zeros(len(z))
+        table = torch.stack([zeros if column is None else column for column in columns], 1)
+        return passes.backward(call, saved, table, [z if spare else True, None, None, None])[0]
+
     def pullback(
         self, blocks: Sequence[Tensor], upstream: Sequence[Any], spare: bool
     ) -> list[tuple[Tensor, Tensor]]:
-        """Another chunk's matmul may round otherwise, so nothing of the forward pass is used."""
-        (z, labels), g, passes = blocks, Statistics(*upstream), Passes(HOST, self.engine)
+        (z, labels), g = blocks, Statistics(*upstream)
         if g.picked is not None:
             picked = z.detach().gather(1, labels)[:, 0].to(g.picked.dtype).requires_grad_()
             (slope,) = torch.autograd.grad(self.transform(picked), picked, g.picked)
         with torch.no_grad():
-            call = self.call(z, labels, g.entropy is not None, g.surprise is not None)
-            table, *saved = passes.forward(call)
-            zeros = table.new_zeros(len(z))
-            columns = softmax.Columns(g.log_prob, g.entropy, g.log_sum_exp, None, None, g.surprise)
-            table = torch.stack([zeros if column is None else column for column in columns], 1)
-            rooms = [z.detach() if spare else True, None, None, None]
-            dz = passes.backward(call, saved, table, rooms)[0]
+            dz = self._slopes(z.detach(), labels, g, spare)
             if g.picked is not None:
                 dz.scatter_add_(1, labels, slope[:, None].to(dz.dtype))
         return [(z, dz)]

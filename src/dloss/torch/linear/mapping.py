@@ -10,6 +10,7 @@ from torch import Tensor
 
 from dloss.core import checks
 from dloss.core.errors import BadType, BadValue
+from dloss.cpu.host import return_free_memory
 from dloss.heads import chunks
 from dloss.heads.linear import check_head, check_matrix
 from dloss.torch import private, routes
@@ -159,6 +160,8 @@ def linear_map(
         if carry is None:
             logits = F.linear(x, operand, bias if bias is None else bias.to(dtype))
         else:
+            if x.is_cpu and count > size:
+                return_free_memory()
             multiply = matmul.best(name, x.device, count * weight.numel())
             logits, carry = _Project.apply(multiply, x, operand, wide_bias, carry)
         found = fn(logits, *own)
