@@ -5,6 +5,7 @@ import inspect
 
 import torch
 import transformers
+from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CLASSES
 
 from dloss.transformers import patch
@@ -70,6 +71,19 @@ def tiny(family="llama", **options):
             for parameter in head.parameters():
                 parameter.normal_(std=0.5)
     return model.train()
+
+
+def tokenizer(prefix="w"):
+    """Its words are w0, w1 and so on."""
+    words = Tokenizer(models.WordLevel({f"{prefix}{i}": i for i in range(CLASS_COUNT)}, "w0"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    special = {
+        name: AddedToken(f"{prefix}{i}", single_word=True)
+        for i, name in enumerate(["pad_token", "eos_token"])
+    }
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=words, model_max_length=64, **special
+    )
 
 
 def twins(family="llama", **options):

@@ -5,5 +5,6 @@ from dloss.extras import require
 require("transformers", "torch", "transformers")
 
 from dloss.transformers.hooks import NotFusedWarning, patch, unpatch
+from dloss.transformers.trl import patch_trl, unpatch_trl
 
-__all__ = ["NotFusedWarning", "patch", "unpatch"]
+__all__ = ["NotFusedWarning", "patch", "patch_trl", "unpatch", "unpatch_trl"]
