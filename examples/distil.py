@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 
 import dloss.torch as L
+from examples.text import add_text_argument
 from examples.tokens import make_parser, token_batches
 
 DIVERGENCES = "forward_kl", "reverse_kl", "jensen_shannon"
@@ -42,6 +43,7 @@ def report(
 
 def main() -> None:
     parser = make_parser(__doc__)
+    add_text_argument(parser)
     parser.add_argument("--teacher", default="openai-community/gpt2", help="with the same tokens")
     parser.add_argument("--divergence", choices=DIVERGENCES, default=DIVERGENCES[0])
     parser.add_argument("--temperature", type=float, default=1.0)

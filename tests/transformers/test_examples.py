@@ -5,17 +5,14 @@ import sys
 
 import pytest
 from matplotlib.image import imread
-from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoModelForCausalLM
 
 from examples import distil, finetune
-from tests.transformers.models import CLASS_COUNT, tiny
+from tests.transformers.models import tiny, tokenizer
 
 
 def save(folder, model, prefix="w"):
-    words = Tokenizer(models.WordLevel({f"{prefix}{i}": i for i in range(CLASS_COUNT)}, "w0"))
-    words.pre_tokenizer = pre_tokenizers.Whitespace()
-    PreTrainedTokenizerFast(tokenizer_object=words, model_max_length=64).save_pretrained(folder)
+    tokenizer(prefix).save_pretrained(folder)
     model.save_pretrained(folder)
 
 
