@@ -3,30 +3,47 @@
 import copy
 import inspect
 
+import numpy as np
 import torch
 import transformers
 from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CLASSES
+from transformers.models.auto import modeling_auto
 
 from dloss.transformers import patch
 
 CLASS_COUNT, BATCH, LENGTH = 131, 3, 11  # primes that no other size in a model equals
+KINDS = {
+    "causal": modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    "masked": modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES,
+    "speech": modeling_auto.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES,
+    "vision": modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+    "seq2seq": modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
+}
+# A causal family goes by its model type, such as "bert", and any other as in "masked/bert".
+CLASSES = {
+    f"{kind}/{family}".removeprefix("causal/"): name
+    for kind, names in KINDS.items()
+    for family, name in names.items()
+}
 
 
 def _sizes():
     groups = {
-        CLASS_COUNT: "vocab_size vocab_size_per_layer_input",
+        CLASS_COUNT: "vocab_size vocab_size_per_layer_input entity_vocab_size",
         64: "max_position_embeddings n_positions max_target_positions max_seq_len mamba_d_ssm",
         48: "intermediate_size ffn_dim n_inner decoder_ffn_dim encoder_ffn_dim dff d_inner dim_ff "
-        "ffn_hidden_size intermediate_size_mlp dense_intermediate_size",
+        "ffn_hidden_size intermediate_size_mlp dense_intermediate_size d_ff hidden_dim",
         32: "hidden_size n_embd d_model embedding_size word_embed_proj_dim emb_dim lru_width "
-        "embedding_dim attention_hidden_size input_embedding_size output_embedding_size",
+        "embedding_dim attention_hidden_size input_embedding_size output_embedding_size dim "
+        "out_hidden_size text_hidden_size audio_hidden_size embed_dim d_latents image_size",
+        20: "max_source_positions",
         16: "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size "
         "kv_lora_rank q_lora_rank o_lora_rank expert_ffn_hidden_size mamba_d_head "
         "moe_shared_expert_intermediate_size",
         8: "head_dim v_head_dim dim_head d_head global_head_dim linear_key_head_dim chunk_size "
         "linear_value_head_dim state_size mamba_d_state ssm_state_size mamba_chunk_size "
-        "hidden_size_per_layer_input index_head_dim swa_head_dim mamba_head_dim kv_channels",
+        "hidden_size_per_layer_input index_head_dim swa_head_dim mamba_head_dim kv_channels "
+        "d_kv",
         4: "num_attention_heads n_head n_heads num_heads decoder_attention_heads attention_heads "
         "encoder_attention_heads num_key_value_heads num_experts num_local_experts "
         "n_routed_experts moe_num_experts qk_rope_head_dim qk_nope_head_dim rotary_dim "
@@ -42,24 +59,26 @@ def _sizes():
 SIZES = _sizes()
 
 
-def shrink(config_class, **options):
+def shrink(config_class, decoder=True, **options):
     known = inspect.signature(config_class).parameters
     sizes = {name: size for name, size in SIZES.items() if name in known}
     for name in config_class.sub_configs:
         if isinstance(part := getattr(config_class(), name, None), transformers.PreTrainedConfig):
-            sizes[name] = shrink(type(part)).to_dict()
-    if "is_decoder" in known:
+            sizes[name] = shrink(type(part), decoder, **options.pop(name, {})).to_dict()
+    if decoder and "is_decoder" in known:
         sizes["is_decoder"] = True
     config = config_class(**sizes | options)
     if not hasattr(config, "pad_token_id"):  # transformers 5.0's Phi reads it, but lacks it.
         config.pad_token_id = None
+    if config.is_encoder_decoder and not hasattr(config, "decoder_start_token_id"):
+        config.decoder_start_token_id = 1
     return config
 
 
 def tiny(family="llama", **options):
     """A model in training mode, whose logits are large enough for a softcap to bend them."""
     model_class = getattr(transformers, CLASSES[family])
-    config = shrink(model_class.config_class, **options)
+    config = shrink(model_class.config_class, "/" not in family, **options)
     with torch.device("meta"):
         count = sum(p.numel() for p in model_class(copy.deepcopy(config)).parameters())
     if count > 3e7:
@@ -102,7 +121,9 @@ def step(model, objective=lambda outputs: outputs.loss, **inputs):
     """The objective and its gradients, under an upstream gradient that is not 1."""
     model.zero_grad()
     torch.manual_seed(1)
-    value = objective(model(**batch() | inputs))
+    np.random.seed(1)  # Speech models draw their masks from it.
+    given = {name: a for name, a in (batch() | inputs).items() if a is not None}
+    value = objective(model(**given))
     (-1.7 * value).backward()
     return value.detach(), gradients(model)
 

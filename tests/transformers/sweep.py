@@ -1,15 +1,17 @@
-"""Compare patched with stock for every causal class: python -m tests.transformers.sweep [FAMILY]"""
+"""Compare patched with stock for every class: python -m tests.transformers.sweep [FAMILY]"""
 
 import argparse
+import copy
 import inspect
 import sys
 import warnings
 from collections import defaultdict
 
+import torch
 import transformers
 
 from dloss.transformers import NotFusedWarning
-from tests.transformers.models import CLASSES, assert_same_step, step, twins
+from tests.transformers.models import BATCH, CLASSES, KINDS, LENGTH, assert_same_step, step, twins
 
 # Any positive number will do: the point is that no scale is 1 and every softcap bites.
 SCALES = dict(
@@ -25,6 +27,7 @@ _ROPE = dict(rope_type="default", rope_theta=1e4, mrope_section=[1, 1, 2])
 # What the common sizes leave inconsistent.
 OPTIONS = dict(
     big_bird=dict(attention_type="original_full"),
+    bigbird_pegasus=dict(attention_type="original_full"),
     cohere_compass_text=dict(rope_parameters=dict(full_attention=_ROPE)),
     dbrx=dict(attn_config=dict(rope_theta=1e4, clip_qkv=8.0)),
     dots1=dict(n_shared_experts=1),
@@ -34,6 +37,8 @@ OPTIONS = dict(
     longcat_flash=dict(head_dim=4, zero_expert_num=2),
     mamba2=dict(head_dim=16),
     mimo_v2_flash=dict(num_key_value_heads=2, head_dim=12),
+    neomme=dict(head_dim=16),
+    perceiver=dict(max_position_embeddings=LENGTH),
     reformer=dict(  # It reseeds its dropout at random.
         axial_pos_embds=False,
         attn_layers=["local"],
@@ -45,40 +50,83 @@ OPTIONS = dict(
     zamba2=_ZAMBA,
     zaya=dict(num_experts_per_tok=1, num_key_value_heads=2),
 )
+OPTIONS |= dict.fromkeys(
+    "cosmos3_edge glm46v glm4v glm_ocr hy_v4_vl paddleocr_vl qwen2_5_omni_thinker qwen2_5_vl "
+    "qwen2_vl".split(),
+    dict(text_config=dict(rope_parameters=_ROPE)),
+)
+
+
+def inputs_for(model):
+    """The first kind of input on which the stock model trains."""
+    known, errors = inspect.signature(model.forward).parameters, []
+    sound = torch.randn(BATCH, 4000, generator=torch.manual_seed(0))
+    offers = [
+        {},
+        *(
+            dict(input_features=sound[:, :3200].view(BATCH, *s))
+            for s in [(80, 40), (40, 80), (20, 160)]
+        ),
+        dict(input_values=sound),
+        dict(pixel_values=sound[:, :3072].view(BATCH, 3, 32, 32)),
+    ]
+    for offer in offers:
+        if not offer.keys() <= known.keys():
+            continue
+        for without in [], ["use_cache"], ["input_ids"], ["input_ids", "use_cache"]:
+            inputs = offer | dict.fromkeys(without)
+            try:
+                assert step(model, **inputs)[0].isfinite()
+                return inputs
+            except Exception as error:
+                errors.append(error)
+    raise errors[0]
 
 
 def verdict(family):
     known = inspect.signature(getattr(transformers, CLASSES[family]).config_class).parameters
     options = {name: value for name, value in SCALES.items() if name in known}
+    options |= copy.deepcopy(OPTIONS.get(family.split("/")[-1], {}))
     try:
-        patched, stock = twins(family, **options | OPTIONS.get(family, {}))
-        assert step(stock)[0].isfinite()
+        patched, stock = twins(family, **options)
+        inputs = inputs_for(stock)
     except Exception as error:
         return "the stock model does not train at this size", repr(error)[:170]
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", NotFusedWarning)
         try:
-            assert_same_step(patched, stock)
+            assert_same_step(patched, stock, **inputs)
         except Exception as error:
             return "DIFFERENT", repr(error)[:170]
     said = [str(w.message) for w in caught if w.category is NotFusedWarning]
     return ("the same, on the ordinary path", said[0]) if said else ("the same, fused", "")
 
 
+def kind_of(family):
+    return family.rpartition("/")[0] or "causal"
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("families", nargs="*", help="model types (default: one for each class)")
-    families = parser.parse_args().families or {c: f for f, c in CLASSES.items()}.values()
+    parser.add_argument(
+        "families", nargs="*", help=f"as in gpt2 or masked/bert; or {', '.join(KINDS)}"
+    )
+    first = {}
+    for family, name in CLASSES.items():
+        first.setdefault(name, family)
+    families = []
+    for word in parser.parse_args().families or KINDS:
+        families += [f for f in first.values() if kind_of(f) == word] if word in KINDS else [word]
     transformers.logging.set_verbosity_error()
     warnings.simplefilter("ignore")
     groups = defaultdict(list)
     for family in families:
         group, detail = verdict(family)
-        groups[group].append(family)
+        groups[f"{kind_of(family)}: {group}"].append(family)
         print(f"{family}: {group}. {detail}", flush=True)
-    for group, members in groups.items():
+    for group, members in sorted(groups.items()):
         print(f"{len(members):4} {group}")
-    return "DIFFERENT" in groups
+    return any("DIFFERENT" in group for group in groups)
 
 
 if __name__ == "__main__":
