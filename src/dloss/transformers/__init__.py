@@ -4,7 +4,8 @@ from dloss.extras import require
 
 require("transformers", "torch", "transformers")
 
-from dloss.transformers.hooks import NotFusedWarning, patch, unpatch
+from dloss.torch import NotFusedWarning
+from dloss.transformers.hooks import patch, unpatch
 from dloss.transformers.trl import patch_trl, unpatch_trl
 
 __all__ = ["NotFusedWarning", "patch", "patch_trl", "unpatch", "unpatch_trl"]

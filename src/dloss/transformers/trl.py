@@ -18,8 +18,7 @@ import torch
 from torch import Tensor
 
 from dloss import backend
-from dloss.torch import linear_log_probs
-from dloss.transformers.hooks import NotFusedWarning
+from dloss.torch import NotFusedWarning, linear_log_probs
 
 _SEAM, _COMPACTS = "_ChunkedLogProbFunction", "_use_triton"
 _OUTPUTS = "log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_top1"
