@@ -46,6 +46,7 @@ EXHAUSTIVE = [
     "transformers/test_distributed.py::*",
     "transformers/test_examples.py::*",
     "transformers/test_families.py::*",
+    "transformers/test_training.py::test_compile_under*bart]",
 ]
 
 

@@ -1,17 +1,22 @@
 """Tiny random models of any family, and the comparison of a patched one with its stock twin."""
 
+import contextlib
 import copy
 import inspect
+import math
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 import transformers
 from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers
 from transformers.models.auto import modeling_auto
 
 from dloss.transformers import patch
+from tests.deferred.twins import in_small_chunks
 
 CLASS_COUNT, BATCH, LENGTH = 131, 3, 11  # primes that no other size in a model equals
+FEW = 8  # tokens
 KINDS = {
     "causal": modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     "masked": modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES,
@@ -105,9 +110,9 @@ def tokenizer(prefix="w"):
     )
 
 
-def twins(family="llama", **options):
+def twins(family="llama", always=False, **options):
     stock = tiny(family, **options)
-    return patch(copy.deepcopy(stock)), stock
+    return patch(copy.deepcopy(stock), always=always), stock
 
 
 def batch(seed=0, size=BATCH):
@@ -126,6 +131,34 @@ def step(model, objective=lambda outputs: outputs.loss, **inputs):
     value = objective(model(**given))
     (-1.7 * value).backward()
     return value.detach(), gradients(model)
+
+
+def with_z_loss(outputs, labels, num_items_in_batch=None):
+    """A loss that is written out on the logits, with the arguments of `compute_loss_func`."""
+    logits, labels = outputs.logits[:, :-1].float(), labels[:, 1:]
+    losses = F.cross_entropy(logits.transpose(1, 2), labels, reduction="none")
+    losses = losses * torch.linspace(0.5, 2, labels.shape[1]) + 0.01 * logits.logsumexp(-1) ** 2
+    return losses[labels != -100].sum() / (num_items_in_batch or 10)
+
+
+@contextlib.contextmanager
+def projections():
+    """A list that gets, at the end, the rows of each matrix product that has made logits."""
+    rows, cpu = [], torch.profiler.ProfilerActivity.CPU
+    with in_small_chunks(), torch.profiler.profile(activities=[cpu], record_shapes=True) as seen:
+        yield rows
+    for event in seen.profiler.kineto_results.events():
+        if event.name() in ("aten::mm", "aten::addmm", "aten::bmm"):
+            a, b = event.shapes()[event.name() == "aten::addmm" :][:2]
+            rows += [math.prod(a[:-1])] * (b[-1] == CLASS_COUNT)
+
+
+@contextlib.contextmanager
+def no_logits():
+    """Logits are made, but never for more than a few tokens at once."""
+    with projections() as rows:
+        yield
+    assert 0 < max(rows) <= FEW, f"the logits of {max(rows)} tokens were made at once"
 
 
 def gradients(model):
@@ -149,3 +182,9 @@ def assert_same_step(patched, stock, *objective, tolerance=1e-4, **inputs):
     )
     assert_close([got], [expected], tolerance / 10)
     assert_close(got_gradients, expected_gradients, tolerance)
+
+
+def assert_fused_step(patched, stock, *objective, tolerance=1e-4, **inputs):
+    assert_same_step(patched, stock, *objective, tolerance=tolerance, **inputs)
+    with no_logits():
+        step(patched, *objective, **inputs)

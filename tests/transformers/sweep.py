@@ -11,7 +11,17 @@ import torch
 import transformers
 
 from dloss.transformers import NotFusedWarning
-from tests.transformers.models import BATCH, CLASSES, KINDS, LENGTH, assert_same_step, step, twins
+from tests.transformers.models import (
+    BATCH,
+    CLASSES,
+    FEW,
+    KINDS,
+    LENGTH,
+    assert_same_step,
+    projections,
+    step,
+    twins,
+)
 
 # Any positive number will do: the point is that no scale is 1 and every softcap bites.
 SCALES = dict(
@@ -51,8 +61,17 @@ OPTIONS = dict(
     zaya=dict(num_experts_per_tok=1, num_key_value_heads=2),
 )
 OPTIONS |= dict.fromkeys(
-    "cosmos3_edge glm46v glm4v glm_ocr hy_v4_vl paddleocr_vl qwen2_5_omni_thinker qwen2_5_vl "
-    "qwen2_vl".split(),
+    [
+        "cosmos3_edge",
+        "glm46v",
+        "glm4v",
+        "glm_ocr",
+        "hy_v4_vl",
+        "paddleocr_vl",
+        "qwen2_5_omni_thinker",
+        "qwen2_5_vl",
+        "qwen2_vl",
+    ],
     dict(text_config=dict(rope_parameters=_ROPE)),
 )
 
@@ -96,10 +115,16 @@ def verdict(family):
         warnings.simplefilter("always", NotFusedWarning)
         try:
             assert_same_step(patched, stock, **inputs)
+            with projections() as rows:
+                step(patched, **inputs)
         except Exception as error:
             return "DIFFERENT", repr(error)[:170]
     said = [str(w.message) for w in caught if w.category is NotFusedWarning]
-    return ("the same, on the ordinary path", said[0]) if said else ("the same, fused", "")
+    if said:
+        return "the same, on the ordinary path", said[0]
+    if max(rows, default=0) > FEW:
+        return "DIFFERENT", "it makes its logits, and does not say so"
+    return "the same, fused", ""
 
 
 def kind_of(family):

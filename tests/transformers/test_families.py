@@ -1,21 +1,28 @@
 """A patched model has the stock loss and gradients, whatever it does between head and loss."""
 
+from functools import partial
+
+import peft
 import pytest
 import torch
 import torch.nn.functional as F
+from transformers.trainer_pt_utils import LabelSmoother
 
 from dloss.doctor.system import peak_mib
 from dloss.transformers import patch
 from tests.transformers.models import (
     BATCH,
     CLASS_COUNT,
+    CLASSES,
     LENGTH,
     assert_close,
+    assert_fused_step,
     assert_same_step,
     batch,
     step,
     tiny,
     twins,
+    with_z_loss,
 )
 
 FAMILIES = dict(
@@ -38,7 +45,47 @@ FAMILIES = dict(
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_loss_and_gradients(family):
-    assert_same_step(*twins(family, **FAMILIES[family]))
+    assert_fused_step(*twins(family, **FAMILIES[family]))
+
+
+def with_a_picture():
+    """The first four tokens of each row stand for a picture's patches."""
+    ids = batch()["input_ids"].clamp(max=CLASS_COUNT - 2)
+    ids[:, :4] = CLASS_COUNT - 1
+    return dict(input_ids=ids, pixel_values=random(BATCH, 3, 32, 32))
+
+
+def random(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0))
+
+
+OTHER_KINDS = {
+    "masked/bert": ({}, dict),
+    "masked/roberta": ({}, dict),
+    "masked/esm": ({}, dict),  # adds its bias after the head
+    "masked/bart": ({}, dict),  # likewise, from a buffer
+    "seq2seq/t5": ({}, dict),
+    "speech/whisper": ({}, lambda: dict(input_ids=None, input_features=random(BATCH, 80, 40))),
+    "seq2seq/qwen2_audio": (  # drops the padding's logits by a mask
+        {},
+        lambda: dict(attention_mask=(torch.arange(LENGTH).expand(BATCH, -1) < 9).long()),
+    ),
+    "vision/llava": (
+        dict(image_token_index=CLASS_COUNT - 1, vision_config=dict(patch_size=16)),
+        with_a_picture,
+    ),
+}
+
+
+@pytest.mark.parametrize("family", OTHER_KINDS)
+def test_other_kinds_of_model(family):
+    options, make = OTHER_KINDS[family]
+    patched, stock = twins(family, **options)
+    assert_fused_step(patched, stock, **make())
+    objective, inputs = partial(with_z_loss, labels=batch()["labels"]), make() | dict(labels=None)
+    if stock.config.is_encoder_decoder:
+        inputs["decoder_input_ids"] = batch(1)["input_ids"]
+    assert_fused_step(patch(patched, always=True), stock, objective, **inputs)
 
 
 @pytest.mark.parametrize(
@@ -140,11 +187,26 @@ def test_second_derivatives():
     assert_close(*results)
 
 
-def test_the_logits_are_never_held():
-    classes, shape = 50_000, (32, 128)
-    model, ids = patch(tiny(vocab_size=classes)), torch.randint(classes, shape)
-    step(model)
-    used = peak_mib(lambda: step(model, input_ids=ids, labels=ids))
+@pytest.mark.parametrize("case", ["llama", "masked/bart", "own loss", "smoothed", "lora"])
+def test_the_logits_are_never_held(case):
+    classes, shape = 50_000, (64, 64)
+    family = case if case in CLASSES else "llama"
+    model = patch(tiny(family, vocab_size=classes), always=case in ("own loss", "smoothed"))
+    if case == "lora":
+        model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["lm_head"]))
+
+    def train(ids):
+        if case in ("own loss", "smoothed"):
+            loss = (
+                with_z_loss if case == "own loss" else partial(LabelSmoother(), shift_labels=True)
+            )
+            loss(model(ids), ids).backward()
+        else:
+            model(ids, labels=ids).loss.backward()
+
+    ids = torch.randint(classes, shape)
+    train(ids[:2])
+    used = peak_mib(lambda: train(ids))
     if used is None:
         pytest.skip("this system has no resettable peak of memory")
     assert used < 0.5 * ids.numel() * classes * 4 / 2**20

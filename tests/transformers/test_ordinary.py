@@ -1,16 +1,18 @@
 """What cannot be fused keeps the stock results, and says so once."""
 
-import peft
+import importlib
+
 import pytest
 import torch
 
-from dloss.transformers import NotFusedWarning, patch
+from dloss.transformers import NotFusedWarning
 from tests.transformers.models import (
     CLASS_COUNT,
     assert_close,
     assert_same_step,
     batch,
-    tiny,
+    gradients,
+    step,
     twins,
 )
 from tests.transformers.test_logits import Reversed
@@ -62,15 +64,25 @@ def test_steps_between_the_head_and_its_loss(between):
     (assert_same_step if between in FUSED else assert_ordinary)(*models)
 
 
-@pytest.mark.parametrize("patch_first", [False, True])
-def test_an_adapter_on_the_head(patch_first):
-    def adapt(model):
-        torch.manual_seed(0)
-        config = peft.LoraConfig(target_modules=["q_proj", "lm_head"], init_lora_weights=False)
-        return peft.get_peft_model(model, config)
+def test_a_head_that_is_no_linear_layer():
+    assert_ordinary(*twins("masked/mobilebert"), "MobileBertForMaskedLM .* no plain linear head")
 
-    patched, stock = map(adapt, twins() if patch_first else (tiny(), tiny()))
-    assert_ordinary(patch(patched), stock, "LlamaForCausalLM on the ordinary path")
+
+@pytest.mark.parametrize("always", [False, True])
+def test_the_replicas_of_data_parallel(always, monkeypatch):
+    """PyTorch replicates only to GPUs, so the broadcast is left out."""
+    replication = importlib.import_module("torch.nn.parallel.replicate")
+    monkeypatch.setattr(
+        replication,
+        "_broadcast_coalesced_reshape",
+        lambda tensors, devices, detach=False: [[a.clone() for a in tensors] for _ in devices],
+    )
+    (patched, stock), inputs = twins(always=always), batch()
+    with pytest.warns(NotFusedWarning, match="DataParallel gathers") as caught:
+        outputs = [replica(**inputs) for replica in replication.replicate(patched, [0, 1])]
+    assert len(caught) == 1 and all(type(each.logits) is torch.Tensor for each in outputs)
+    (-0.85 * sum(each.loss for each in outputs)).backward()
+    assert_close(gradients(patched), step(stock)[1])
 
 
 def test_a_second_loss_on_the_logits():

@@ -1,4 +1,4 @@
-"""`patch` touches one model and only its calls with labels, and `unpatch` leaves no trace."""
+"""`patch` touches one model and by default only its calls with labels, and `unpatch` leaves no trace."""
 
 import copy
 import inspect
@@ -30,7 +30,7 @@ def test_only_that_instance_changes():
 def test_calls_without_labels_are_unchanged():
     (patched, stock), ids = twins(), batch()["input_ids"]
     step(patched)
-    logits = patched(ids, labels=None).logits
+    logits = patched.eval()(ids, labels=None).logits
     assert type(logits) is torch.Tensor and torch.equal(logits, stock(ids).logits)
     assert type(patched.lm_head(torch.ones(2, 32))) is torch.Tensor
     assert torch.equal(*(model.generate(ids, max_new_tokens=5) for model in (patched, stock)))
@@ -113,7 +113,7 @@ def test_a_call_that_fails(error):
     patched, stock = twins()
     with patched.model.norm.register_forward_hook(fail), pytest.raises(error):
         step(patched)
-    assert type(patched(batch()["input_ids"]).logits) is torch.Tensor
+    assert type(patched.eval()(batch()["input_ids"]).logits) is torch.Tensor
     assert_same_step(patched, stock)
 
 
@@ -122,7 +122,7 @@ def test_threads_with_and_without_labels():
         together.wait()
 
     (patched, stock), together = twins(), threading.Barrier(2, timeout=300)
-    patched.model.norm.register_forward_hook(meet)
+    patched.eval().model.norm.register_forward_hook(meet)
     with ThreadPoolExecutor(2) as pool:
         first, second = pool.map(lambda labels: patched(**batch() | labels), [{}, {"labels": None}])
     assert type(second.logits) is torch.Tensor and type(first.logits) is not torch.Tensor

@@ -1,6 +1,7 @@
 """A patched model under the tools that people train with."""
 
 import contextlib
+from functools import partial
 
 import numpy as np
 import peft
@@ -13,16 +14,19 @@ from transformers import Trainer, TrainingArguments
 from dloss.transformers import NotFusedWarning, patch, unpatch
 from tests.transformers.models import (
     assert_close,
+    assert_fused_step,
     assert_same_step,
     batch,
     gradients,
+    no_logits,
     step,
     tiny,
     twins,
+    with_z_loss,
 )
 
 
-def trainer(model, directory, **options):
+def trainer(model, directory, compute_loss_func=None, **options):
     data = batch(size=8)
     rows = [
         dict(input_ids=i, labels=t) for i, t in zip(data["input_ids"], data["labels"], strict=True)
@@ -39,26 +43,39 @@ def trainer(model, directory, **options):
         disable_tqdm=True,
         **options,
     )
-    return Trainer(model, arguments, train_dataset=rows, eval_dataset=rows)
+    return Trainer(
+        model, arguments, train_dataset=rows, eval_dataset=rows, compute_loss_func=compute_loss_func
+    )
 
 
 @pytest.mark.parametrize(
     ("options", "tolerance"),
-    [({}, 1e-3), ({"gradient_checkpointing": True}, 1e-3), ({"bf16": True}, 0.1)],
+    [
+        ({}, 1e-3),
+        ({"gradient_checkpointing": True}, 1e-3),
+        ({"bf16": True}, 0.1),
+        ({"label_smoothing_factor": 0.1}, 1e-3),
+        ({"label_smoothing_factor": 0.1, "bf16": True}, 0.1),
+        ({"compute_loss_func": with_z_loss}, 1e-3),
+    ],
 )
 def test_trainer_takes_the_same_steps(tmp_path, options, tolerance):
     start, moves, losses = list(tiny("gemma2").parameters()), [], []
-    for model in twins("gemma2", final_logit_softcapping=3.0):
-        losses.append(trainer(model, tmp_path, **options).train().training_loss)
+    always = bool(options.keys() & {"label_smoothing_factor", "compute_loss_func"})
+    models = twins("gemma2", always, final_logit_softcapping=3.0)
+    for model, watch in zip(models, (no_logits, contextlib.nullcontext), strict=True):
+        with watch():
+            losses.append(trainer(model, tmp_path, **options).train().training_loss)
         moves.append([p - q for p, q in zip(model.parameters(), start, strict=True)])
     assert losses[0] == pytest.approx(losses[1], rel=tolerance / 10)
     assert_close(*moves, tolerance)
 
 
 @pytest.mark.parametrize("options", [{}, {"bf16": True}])
-def test_trainer_evaluates_with_metrics(tmp_path, options):
+@pytest.mark.parametrize("always", [False, True])
+def test_trainer_evaluates_with_metrics(tmp_path, options, always):
     seen, losses = [], []
-    for model in twins():
+    for model in twins(always=always):
         evaluator = trainer(model, tmp_path, **options)
         evaluator.compute_metrics = lambda result: seen.append(result.predictions) or {}
         losses.append(evaluator.evaluate()["eval_loss"])
@@ -66,9 +83,40 @@ def test_trainer_evaluates_with_metrics(tmp_path, options):
     assert np.array_equal(*seen) and seen[0].ndim == 3
 
 
+@pytest.mark.parametrize("options", [{}, {"label_smoothing_factor": 0.1}])
+def test_trainer_evaluates_predicted_tokens_without_the_logits(tmp_path, options):
+    def evaluate(model):
+        evaluator, seen = trainer(model, tmp_path, **options), []
+        evaluator.preprocess_logits_for_metrics = lambda logits, labels: logits.argmax(-1)
+        evaluator.compute_metrics = lambda result: seen.append(result.predictions) or {}
+        return evaluator.evaluate()["eval_loss"], seen
+
+    patched, stock = twins(always=True)
+    with no_logits():
+        loss, tokens = evaluate(patched)
+    expected_loss, expected = evaluate(stock)
+    assert loss == pytest.approx(expected_loss, rel=1e-5) and np.array_equal(tokens, expected)
+
+
+def test_trainer_without_always_is_told(tmp_path):
+    with pytest.warns(NotFusedWarning, match="always=True") as caught:
+        trainer(patch(tiny()), tmp_path, label_smoothing_factor=0.1).train()
+    assert sum(w.category is NotFusedWarning for w in caught) == 1
+
+
+def on_the_head(**options):
+    targets = dict(target_modules=["q_proj", "lm_head"], init_lora_weights=False)
+    return peft.LoraConfig("CAUSAL_LM", **targets | options)
+
+
 ADAPTERS = dict(
     lora=lambda: peft.LoraConfig("CAUSAL_LM", init_lora_weights=False),
     lora_and_head=lambda: peft.LoraConfig("CAUSAL_LM", modules_to_save=["lm_head"]),
+    lora_on_the_head=on_the_head,
+    lora_with_dropout=lambda: on_the_head(lora_dropout=0.2, lora_alpha=20, lora_bias=True),
+    ia3=lambda: peft.IA3Config(
+        "CAUSAL_LM", target_modules=["lm_head"], feedforward_modules=[], init_ia3_weights=False
+    ),
     prompt=lambda: peft.PromptTuningConfig("CAUSAL_LM", num_virtual_tokens=2),
 )
 
@@ -81,9 +129,23 @@ def test_peft(adapter, patch_first):
         return peft.get_peft_model(model, ADAPTERS[adapter]())
 
     patched = adapt(patch(tiny())) if patch_first else patch(adapt(tiny()))
-    assert_same_step(patched, adapt(tiny()))
+    assert_fused_step(patched, adapt(tiny()))
     assert type(patched(**batch()).logits) is not torch.Tensor
     assert not any(module._forward_pre_hooks for module in unpatch(patched).modules())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_two_adapters_on_the_head_under_a_loss_of_the_users(dtype):
+    def adapt(model):
+        torch.manual_seed(0)
+        model = peft.get_peft_model(model.to(dtype), on_the_head())
+        model.add_adapter("second", on_the_head(r=3))
+        model.base_model.set_adapter(["default", "second"])
+        return model
+
+    objective = partial(with_z_loss, labels=batch()["labels"])
+    tolerance = max(1e-4, 6 * torch.finfo(dtype).eps)
+    assert_fused_step(*map(adapt, twins(always=True)), objective, tolerance=tolerance, labels=None)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -111,13 +173,36 @@ def test_compile():
         assert type(compiled(**batch()).logits) is not torch.Tensor
 
 
+@pytest.mark.parametrize("family", ["gemma2", "masked/bart"])
+def test_compile_under_a_loss_of_the_users(family):
+    torch.compiler.reset()
+    patched, stock = (model.eval() for model in twins(family, always=True))
+    compiled = torch.compile(patched, backend="eager")
+    objective = partial(with_z_loss, labels=batch()["labels"])
+    assert_fused_step(compiled, stock, objective, labels=None)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_same_step(compiled, stock, objective, labels=None)
+    assert_fused_step(compiled, stock)
+
+
+def test_compile_without_labels_is_told():
+    torch.compiler.reset()
+    patched, stock = twins(num_hidden_layers=1)
+    compiled = torch.compile(patched, backend="eager", fullgraph=True)
+    with pytest.warns(NotFusedWarning, match="always=True"):
+        assert_same_step(compiled, stock, lambda out: out.logits.square().mean(), labels=None)
+
+
 def test_compile_as_one_graph():
     torch.compiler.reset()
     patched, stock = twins(num_hidden_layers=1)
     step(patched)
     compiled = torch.compile(patched, backend="eager", fullgraph=True)
     ids = batch()["input_ids"]
-    assert torch.equal(compiled(ids, use_cache=False).logits, stock(ids, use_cache=False).logits)
+    with torch.no_grad():
+        assert torch.equal(
+            compiled(ids, use_cache=False).logits, stock(ids, use_cache=False).logits
+        )
     with pytest.warns(NotFusedWarning, match="fullgraph"):
         assert_same_step(compiled, stock)
 

@@ -21,8 +21,10 @@ from tests.transformers.models import (
     assert_close,
     batch,
     gradients,
+    no_logits,
     tiny,
     tokenizer,
+    with_z_loss,
 )
 
 OUTPUTS = "log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_top1"
@@ -102,6 +104,9 @@ TRAININGS = {
     "sft, bfloat16": ("SFT", "cohere", dict(bf16=True)),
     "sft, dft": ("SFT", "gemma2", dict(loss_type="dft")),
     "sft, lora": ("SFT", "phi", dict(adapter=dict(init_lora_weights=False))),
+    "sft, smoothed": ("SFT", "phi", dict(label_smoothing_factor=0.1)),
+    "sft, own loss": ("SFT", "gemma2", dict(compute_loss_func=with_z_loss)),
+    "dpo, capped": ("DPO", "gemma2", {}),
     "dpo": ("DPO", "phi", {}),
     "dpo, weighted": ("DPO", "cohere", dict(use_weighting=True, ld_alpha=0.5)),
     "grpo": ("GRPO", "phi", dict(temperature=0.7, beta=0.1, entropy_coef=0.05)),
@@ -115,7 +120,8 @@ def test_trainers(name, tmp_path, monkeypatch):
     tiny(family, num_hidden_layers=1, **MODELS[family]).save_pretrained(tmp_path)
     expected_logs, expected = train(kind, tmp_path, **options)
     patch_strictly(monkeypatch)
-    logs, moves = train(kind, tmp_path, **options)
+    with no_logits():
+        logs, moves = train(kind, tmp_path, **options)
     tolerance = 0.05 if options.get("bf16") else 1e-3
     assert {(0, "loss"), (0, "entropy"), (0, "grad_norm")} <= logs.keys()
     assert logs == pytest.approx(expected_logs, rel=tolerance, abs=1e-5)
@@ -134,7 +140,7 @@ def statistics(model, **inputs):
     return [*fields, *gradients(model)]
 
 
-@pytest.mark.parametrize("family", ["phi", "cohere"])
+@pytest.mark.parametrize("family", MODELS)
 def test_every_statistic(family, monkeypatch):
     model = tiny(family, **MODELS[family])
     utils.add_fused_lm_head(model, temperature=0.7, outputs=OUTPUTS)

@@ -284,6 +284,11 @@ def is_managed_by_fsdp(module: nn.Module) -> bool:
     return getattr(module, "_is_fsdp_managed_module", False)
 
 
+def is_replica(module: nn.Module) -> bool:
+    """Whether `nn.DataParallel` has made it for one of several devices."""
+    return getattr(module, "_is_replica", False)
+
+
 class Module(nn.Module):
     """A module that can act around the conversion of its tensors, and around their loading.
 

@@ -1,24 +1,27 @@
-"""`patch` and `unpatch`: hooks that make a head defer its logits in calls that have labels."""
+"""`patch` and `unpatch`: hooks that make a head defer its logits."""
 
 import inspect
 import threading
-import warnings
+import traceback
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from dloss.torch import NotFusedWarning, private
+from dloss.torch import private
 from dloss.torch.deferred.product import may_break_graph, obstacle
+from dloss.torch.deferred.sources import warn
 from dloss.transformers.hidden import Outcome, mark
 
 Model = TypeVar("Model", bound=nn.Module)
+_NO_LABELS = "it is trained without labels; patch(model, always=True) fuses a loss of your own"
 
 
 class _Running(threading.local):
     def __init__(self) -> None:
-        # Of this thread's call with labels, while there is one. Older compilers would take a
+        # Of this thread's call that defers, while there is one. Older compilers would take a
         # default in the class for the value.
         self.outcome: Outcome | None = None
 
@@ -27,23 +30,42 @@ _running = _Running()
 
 
 def _say(name: str, reason: str) -> None:
-    message = f"dloss leaves {name} on the ordinary path, because {reason}"
-    warnings.warn(message, NotFusedWarning, stacklevel=2)
+    warn(f"dloss leaves {name} on the ordinary path, because {reason}")
 
 
 @torch.compiler.assume_constant_result
-def _say_while_tracing(name: str) -> None:
-    _say(name, "it is exported, or compiled with fullgraph=True")
+def _say_while_tracing(name: str, reason: str) -> None:
+    _say(name, reason)
 
 
 def _before_head(head: nn.Module, args: tuple[Any, ...]) -> Any:
     if _running.outcome is None or not args or not may_break_graph():
         return None
-    return mark(args[0], _running.outcome, head), *args[1:]
+    return mark(args[0], _running.outcome), *args[1:]
+
+
+def _head_of(model: PreTrainedModel) -> nn.Module | None:
+    """Resizing the vocabulary replaces it. Some models leave it to a language model inside."""
+    models = (part for part in model.modules() if isinstance(part, PreTrainedModel))
+    heads = (part.get_output_embeddings() for part in models)
+    return next((head for head in heads if isinstance(head, nn.Module)), None)
+
+
+def _inside_generate() -> bool:
+    """No argument of a call tells its first step, or one without a cache, from an evaluation."""
+    return any(frame.f_code.co_name == "generate" for frame, _ in traceback.walk_stack(None))
+
+
+def _logits_in(output: Any) -> Any:
+    if isinstance(output, Mapping):
+        return output.get("logits")
+    return output[0] if isinstance(output, tuple) and output else output
 
 
 class _Patch:
     """All that `patch` adds to one model. It holds no tensors, and is copied and pickled along."""
+
+    always = False
 
     def __init__(self, model: PreTrainedModel) -> None:
         names = list(inspect.signature(model.forward).parameters)
@@ -73,32 +95,56 @@ class _Patch:
         labels = args[self.labels_at] if len(args) > self.labels_at else kwargs.get("labels")
         if _running.outcome is not None:  # A KeyboardInterrupt skips even `always_call` hooks.
             _running.outcome = None
-        if labels is not None and may_break_graph():
-            self._begin(model)
-        elif labels is not None:
-            _say_while_tracing(self.name)
+        labelled, tracking = labels is not None, torch.is_grad_enabled()
+        decoding = not tracking and kwargs.get("past_key_values") is not None
+        if not (labelled or self.always):
+            if tracking and model.training:
+                self._warn(_NO_LABELS)
+        elif not may_break_graph():
+            if labelled or tracking:
+                self._warn("it is exported, or compiled with fullgraph=True")
+        elif labelled or not decoding:
+            self._begin(model, labelled)
 
     @torch.compiler.disable
-    def _begin(self, model: PreTrainedModel) -> None:
-        head = model.get_output_embeddings()  # Resizing the vocabulary replaces it.
-        if not isinstance(head, nn.Module):
+    def _begin(self, model: PreTrainedModel, labelled: bool) -> None:
+        if not (labelled or torch.is_grad_enabled()) and _inside_generate():
+            return
+        if (head := _head_of(model)) is None:
             self._warn("it has no language-model head")
+        elif private.is_replica(model):
+            self._warn("nn.DataParallel gathers all the logits; use DistributedDataParallel")
         elif reason := obstacle():
             self._warn(reason)
         else:
-            if _before_head not in private.hooks_before(head).values():
-                head.register_forward_pre_hook(_before_head)
-            _running.outcome = Outcome()
+            outcome = _running.outcome = Outcome(head)
+            outcome.alone, outcome.detaches = labelled, self.always
+            for module in outcome.entrances:
+                if _before_head not in private.hooks_before(module).values():
+                    module.register_forward_pre_hook(_before_head)
 
     def after(self, model: PreTrainedModel, args: tuple[Any, ...], output: Any) -> None:
         if _running.outcome is not None:
-            self._end(_running.outcome, failed=output is None)
+            self._end(_running.outcome, output)
+        elif not (torch.compiler.is_compiling() or self.always or self.warned):
+            # A model may be trained in eval mode, and only the backward pass shows that.
+            made = getattr(_logits_in(output), "grad_fn", None)
+            if made is not None and not obstacle():
+                made.register_prehook(lambda _: self._warn(_NO_LABELS))
 
     @torch.compiler.disable
-    def _end(self, outcome: Outcome, failed: bool) -> None:
-        _running.outcome, outcome.alone = None, False
-        if not failed and (outcome.obstacle or not outcome.answered):
-            self._warn(outcome.obstacle or "it saw no cross entropy of a plain linear head")
+    def _end(self, outcome: Outcome, output: Any) -> None:
+        _running.outcome, labelled, outcome.alone = None, outcome.alone, False
+        if output is None or not (outcome.entered or _logits_in(output) is not None):
+            return  # It has failed, or needed no logits, as under TRL's trainers.
+        if outcome.obstacle:
+            self._warn(outcome.obstacle)
+        elif not outcome.deferred:
+            self._warn("it saw no plain linear head")
+        elif labelled and not outcome.answered:
+            self._warn("it saw no loss of the head's logits")
+        elif self.always and torch.is_grad_enabled():  # The loss is still to come.
+            outcome.listener = self._warn
 
     def loss_function(self, *args: Any, **kwargs: Any) -> Any:
         """The model's own loss, which shifts the labels and counts the tokens as it always does."""
@@ -113,7 +159,9 @@ class _Patch:
         return self.loss(*args, **kwargs)
 
     def _warn(self, reason: str) -> None:
-        if not self.warned:
+        if torch.compiler.is_dynamo_compiling():
+            _say_while_tracing(self.name, reason)
+        elif not self.warned:
             self.warned = True
             _say(self.name, reason)
 
@@ -127,21 +175,30 @@ def _unwrap(model: nn.Module) -> PreTrainedModel:
     )
 
 
-def patch(model: Model) -> Model:
-    """Make `model(..., labels=...)` compute its loss and gradients without holding the logits.
+def is_patched(model: nn.Module) -> bool:
+    return "_dloss_patch" in vars(_unwrap(model))
 
-    Calls without labels, and so generation, are unchanged. `outputs.logits` is computed when it
-    is first read. A model that cannot be fused stays correct and gives one `NotFusedWarning`.
+
+def patch(model: Model, *, always: bool = False) -> Model:
+    """Make a language model compute its loss and gradients without holding the logits.
+
+    In a call with labels, `outputs.logits` is a tensor of `dloss.torch.deferred_linear`. A model
+    that cannot be fused stays correct and gives one `NotFusedWarning`.
 
     Args:
-        model: a Hugging Face causal language model, or a wrapper of one, such as PEFT's.
+        model: a Hugging Face model with a language-model head, or a wrapper of one, such as PEFT's.
+        always: defer the logits in every call outside generation, so that a loss which is written
+            on `outputs.logits` is fused too.
 
     Returns:
-        The same object, changed in place. Patching it again changes nothing.
+        The same object, changed in place. Patching it again only sets `always`.
     """
     inner = _unwrap(model)
-    if "_dloss_patch" not in vars(inner):
+    if not isinstance(always, bool):
+        raise TypeError(f"always must be True or False, got {always!r}")
+    if not is_patched(inner):
         vars(inner)["_dloss_patch"] = _Patch(inner)
+    vars(inner)["_dloss_patch"].always = always
     return model
 
 

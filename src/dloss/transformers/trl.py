@@ -1,14 +1,15 @@
 """Give TRL's trainers their token statistics from dloss.
 
 Each trainer builds its loss and metrics on one call, which turns hidden states and a head into a
-few numbers for each token. Only that call is replaced.
+few numbers for each token. Only that call is replaced. Where the SFT trainer reads
+`outputs.logits` instead, they are deferred.
 """
 
-import importlib
+import functools
 import importlib.util
 import inspect
 import math
-import warnings
+import weakref
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from types import ModuleType, SimpleNamespace
@@ -18,11 +19,26 @@ import torch
 from torch import Tensor
 
 from dloss import backend
-from dloss.torch import NotFusedWarning, linear_log_probs
+from dloss.torch import linear_log_probs, linear_map
+from dloss.torch.deferred.sources import warn
+from dloss.transformers.hooks import is_patched, patch, unpatch
 
 _SEAM, _COMPACTS = "_ChunkedLogProbFunction", "_use_triton"
 _OUTPUTS = "log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_top1"
 _undo = ExitStack()
+
+
+def _mean_logits(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, scale: float, cap: float | None
+) -> Tensor:
+    if cap is None:  # The mean of the classes' logits is the logit of their mean.
+        mean = (hidden * weight.mean(0, dtype=torch.float32)).sum(-1)
+        return scale * (mean if bias is None else mean + bias.float().mean())
+
+    def capped(logits: Tensor) -> Tensor:
+        return cap * logits.float().mul_(scale / cap).tanh_().mean(-1)
+
+    return linear_map(capped, hidden, weight, bias=bias)
 
 
 def _statistics(
@@ -52,8 +68,7 @@ def _statistics(
         if "log_sum_sq_probs" in outputs:
             found["log_sum_sq_probs"] = (sweep(2).logsumexp - 2 * first.logsumexp).float()
         if "mean_logits" in outputs:
-            mean = (hidden * weight.mean(0, dtype=torch.float32)).sum(-1)
-            found["mean_logits"] = scale * (mean + (0 if bias is None else bias.float().mean()))
+            found["mean_logits"] = _mean_logits(hidden, weight, bias, scale, cap).float()
     asked = (found[name] if name in outputs else None for name in _OUTPUTS[1:])
     return first.log_prob.float(), *asked, None
 
@@ -67,8 +82,6 @@ def _obstacle(call: dict[str, Any]) -> str | None:
         return "the scale of the logits is not positive"
     if call["support_ids"] is not None or call["score_ids"] is not None:
         return "it is given sets of tokens"
-    if call["final_logit_softcapping"] and "mean_logits" in call["outputs"]:
-        return "it asks for the mean of capped logits"
     return None
 
 
@@ -79,15 +92,28 @@ def _in_place_of(stock: Any) -> Callable[..., Any]:
         call = signature.bind(None, *args)
         call.apply_defaults()
         if obstacle := _obstacle(call.arguments):
-            message = f"dloss leaves the token statistics to TRL, because {obstacle}"
-            warnings.warn(message, NotFusedWarning, stacklevel=2)
+            warn(f"dloss leaves the token statistics to TRL, because {obstacle}")
             return stock.apply(*args)
         return _statistics(*call.args[1:])
 
     return apply
 
 
-def _sample(apply: Callable[..., Any], cap: float | None, outputs: Sequence[str]) -> Any:
+def _deferring(compute_loss: Callable[..., Any]) -> Callable[..., Any]:
+    def release(reference: weakref.ref[Any]) -> None:
+        if (model := reference()) is not None:
+            unpatch(model)
+
+    @functools.wraps(compute_loss)
+    def deferring(trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        if (trainer.compute_loss_func or trainer.label_smoother) and not is_patched(trainer.model):
+            _undo.callback(release, weakref.ref(patch(trainer.model, always=True)))
+        return compute_loss(trainer, *args, **kwargs)
+
+    return deferring
+
+
+def _sample(apply: Callable[..., Any], cap: float | None) -> Any:
     """The results of a small call, and their gradients. It leaves the random state alone."""
     generator = torch.Generator().manual_seed(0)
 
@@ -95,7 +121,7 @@ def _sample(apply: Callable[..., Any], cap: float | None, outputs: Sequence[str]
         return torch.randn(shape, generator=generator, dtype=torch.float32)
 
     head = [random(*shape).requires_grad_() for shape in ((12, 3), (4, 3), (4,))]
-    results = apply(*head, torch.arange(12) % 4, 0.7, 8, cap, 1.3, outputs, None, None)
+    results = apply(*head, torch.arange(12) % 4, 0.7, 8, cap, 1.3, _OUTPUTS, None, None)
     trained = [a for a in results if a is not None and a.requires_grad]
     return results, torch.autograd.grad(trained, head, [random(*a.shape) for a in trained])
 
@@ -115,14 +141,14 @@ def _check(utils: ModuleType) -> None:
         torch.autocast("cpu", enabled=False),
         backend("formula"),  # so that no kernel is compiled for this
     ):
-        for options in (None, _OUTPUTS), (2.0, _OUTPUTS[:3]):
-            samples = (_sample(apply, *options) for apply in (_statistics, stock.apply))
+        for cap in None, 2.0:
+            samples = (_sample(apply, cap) for apply in (_statistics, stock.apply))
             torch.testing.assert_close(*samples, rtol=1e-2, atol=1e-2)
 
 
-def _replace(module: ModuleType, name: str, value: Any) -> None:
-    _undo.callback(setattr, module, name, getattr(module, name))
-    setattr(module, name, value)
+def _replace(owner: Any, name: str, value: Any) -> None:
+    _undo.callback(setattr, owner, name, getattr(owner, name))
+    setattr(owner, name, value)
 
 
 def patch_trl() -> None:
@@ -137,16 +163,18 @@ def patch_trl() -> None:
     if importlib.util.find_spec("trl") is None:
         raise ModuleNotFoundError("patch_trl needs the package trl", name="trl")
     unpatch_trl()
-    utils = importlib.import_module("trl.trainer.utils")
+    import trl
+    from trl.trainer import utils
+
     try:
         _check(utils)
     except Exception as error:
-        version = importlib.import_module("trl").__version__
         raise RuntimeError(
-            f"dloss cannot patch TRL {version}, whose head differs from that of 1.20: {error}. "
+            f"dloss cannot patch TRL {trl.__version__}, whose head differs from that of 1.20. "
             "For a trainer that reads `outputs.logits`, use `patch(model, always=True)`"
         ) from error
     _replace(utils, _SEAM, SimpleNamespace(apply=_in_place_of(getattr(utils, _SEAM))))
+    _replace(trl.SFTTrainer, "compute_loss", _deferring(trl.SFTTrainer.compute_loss))
     # TRL leaves out prompts and padding only where it runs Triton. A CPU gains from that too.
     source = inspect.getsource(utils)
     if source.count(f"{_COMPACTS}(") == 1 and f"compact = {_COMPACTS}(" in source:
