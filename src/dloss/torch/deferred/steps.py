@@ -175,7 +175,8 @@ def applied(
 
 
 def is_elementwise(op: Any) -> bool:
-    return torch.Tag.pointwise in op.tags and torch.Tag.nondeterministic_seeded not in op.tags
+    others = {torch.Tag.nondeterministic_seeded, torch.Tag.data_dependent_output}  # as `equal` is
+    return torch.Tag.pointwise in op.tags and others.isdisjoint(op.tags)
 
 
 def computed(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Node | None:
