@@ -54,7 +54,7 @@ def _trainer(kind: str, answers: list[str], source: str) -> Loss:
             source, args=settings, train_dataset=Dataset.from_list(rows)
         )
     model, inputs = trainer.model.train(), next(iter(trainer.get_train_dataloader()))
-    model.gradient_checkpointing_enable(settings.gradient_checkpointing_kwargs)  # as `train` does
+    model.activation_checkpointing_enable()  # as `train` does
     return lambda: trainer.compute_loss(model, dict(inputs)), list(model.parameters())
 
 

@@ -40,7 +40,9 @@ def policy(outputs):
     log_probs = (outputs.logits / 0.7).log_softmax(-1)
     entropy = -(log_probs.exp() * log_probs).sum(-1)
     right = outputs.logits.detach().argmax(-1) % 2 == IDS % 2
-    return ((right - 0.4) * log_probs.gather(-1, IDS[..., None])[..., 0] + 0.1 * entropy).mean()
+    return (
+        (right.float() - 0.4) * log_probs.gather(-1, IDS[..., None])[..., 0] + 0.1 * entropy
+    ).mean()
 
 
 LOSSES = dict(
@@ -84,7 +86,8 @@ def test_detached_logits_outlive_a_step():
     shifted(outputs).backward()
     optimizer.step()
     with no_logits():
-        assert_close([kept.logsumexp(-1)], [stock(IDS).logits.logsumexp(-1)])
+        got = kept.logsumexp(-1)
+    assert_close([got], [stock(IDS).logits.logsumexp(-1)])
 
 
 @pytest.mark.parametrize("options", [{}, {"use_cache": False}, {"num_beams": 2}], ids=str)

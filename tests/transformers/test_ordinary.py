@@ -2,6 +2,7 @@
 
 import importlib
 
+import peft
 import pytest
 import torch
 
@@ -62,6 +63,17 @@ def test_steps_between_the_head_and_its_loss(between):
         model.extra = torch.nn.Parameter(torch.tensor(2.0))
         model.register_forward_hook(lambda m, args, out: setattr(out, "loss", out.loss * m.extra))
     (assert_same_step if between in FUSED else assert_ordinary)(*models)
+
+
+def test_an_adapter_that_makes_its_share_whole():
+    def adapt(model):
+        torch.manual_seed(0)
+        config = peft.AdaLoraConfig(
+            target_modules=["lm_head"], total_step=5, init_lora_weights=False
+        )
+        return peft.get_peft_model(model, config)
+
+    assert_ordinary(*map(adapt, twins()), "a part of them")
 
 
 def test_a_head_that_is_no_linear_layer():

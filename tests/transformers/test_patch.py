@@ -1,4 +1,4 @@
-"""`patch` touches one model and by default only its calls with labels, and `unpatch` leaves no trace."""
+"""`patch` touches one model and its calls with labels, and `unpatch` leaves no trace."""
 
 import copy
 import inspect

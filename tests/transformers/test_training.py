@@ -114,6 +114,7 @@ ADAPTERS = dict(
     lora_and_head=lambda: peft.LoraConfig("CAUSAL_LM", modules_to_save=["lm_head"]),
     lora_on_the_head=on_the_head,
     lora_with_dropout=lambda: on_the_head(lora_dropout=0.2, lora_alpha=20, lora_bias=True),
+    dora=lambda: on_the_head(use_dora=True),
     ia3=lambda: peft.IA3Config(
         "CAUSAL_LM", target_modules=["lm_head"], feedforward_modules=[], init_ia3_weights=False
     ),
@@ -129,7 +130,8 @@ def test_peft(adapter, patch_first):
         return peft.get_peft_model(model, ADAPTERS[adapter]())
 
     patched = adapt(patch(tiny())) if patch_first else patch(adapt(tiny()))
-    assert_fused_step(patched, adapt(tiny()))
+    # DoRA's weights pass through the adapter as if they were 32 tokens.
+    (assert_same_step if adapter == "dora" else assert_fused_step)(patched, adapt(tiny()))
     assert type(patched(**batch()).logits) is not torch.Tensor
     assert not any(module._forward_pre_hooks for module in unpatch(patched).modules())
 
@@ -146,6 +148,14 @@ def test_two_adapters_on_the_head_under_a_loss_of_the_users(dtype):
     objective = partial(with_z_loss, labels=batch()["labels"])
     tolerance = max(1e-4, 6 * torch.finfo(dtype).eps)
     assert_fused_step(*map(adapt, twins(always=True)), objective, tolerance=tolerance, labels=None)
+
+
+def test_trainable_tokens_of_a_tied_head():
+    def adapt(model):
+        torch.manual_seed(0)
+        return peft.get_peft_model(model, peft.LoraConfig(trainable_token_indices=[3, 4]))
+
+    assert_fused_step(*map(adapt, twins(tie_word_embeddings=True)))
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

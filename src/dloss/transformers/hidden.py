@@ -9,8 +9,8 @@ from torch import nn
 
 from dloss.torch import private
 from dloss.torch.deferred.product import defer, is_plain
-from dloss.torch.deferred.sources import Report
-from dloss.torch.deferred.tensor import with_each
+from dloss.torch.deferred.sources import Head, Report
+from dloss.torch.deferred.tensor import Deferred, with_each
 
 
 class Outcome(Report):
@@ -26,22 +26,29 @@ class Outcome(Report):
         self.visited = any(map(private.is_managed_by_fsdp, self.entrances))
         # FSDP, or a hook that offloads, may free the parameters as soon as the head returns.
         self.copies = self.visited or any(map(private.may_have_hooks_after, self.entrances))
-        self.entered = self.deferred = False
+        self.head, self.deferred = head, False
+        self.tokens: torch.Size | None = None  # the leading axes of its input, once it is called
         self.listener: Callable[[str], None] | None = None
 
     def say(self, obstacle: str) -> None:
         if self.listener is not None:
-            self.listener(obstacle)
+            self.listener(f"it needs all its logits: {obstacle}")
+
+    def inspect(self, logits: Any) -> None:
+        """An adapter may make its own share of the logits whole, and add it to the deferred one."""
+        for source in logits.node.sources() if isinstance(logits, Deferred) else ():
+            if not isinstance(source, Head) and source.tensors[0].shape == logits.shape:
+                self.blame("a part of them is no linear layer's")
 
 
-def _linear(marked: "_HeadInput", weight: torch.Tensor, bias: Any = None) -> torch.Tensor:
-    outcome = marked.outcome
+def _linear(input: "_HeadInput", weight: torch.Tensor, bias: Any = None) -> torch.Tensor:
+    outcome = input.outcome
     if weight.ndim != 2 or len(weight) in outcome.narrower:
-        return F.linear(marked.plain, weight, bias)  # an adapter's first layer
+        return F.linear(input.plain, weight, bias)  # an adapter's first layer
     if outcome.copies:
         weight, bias = weight.clone(), None if bias is None else bias.clone()
     outcome.deferred = True
-    hidden = marked.plain.clone()  # The model may go on to change it.
+    hidden = input.plain.clone()  # The model may go on to change it.
     return defer(hidden, weight, bias, outcome)
 
 
@@ -58,21 +65,30 @@ class _HeadInput(torch.Tensor):
     @torch.compiler.disable
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        self = args[0] if args and isinstance(args[0], cls) else None
-        if self is not None and func is F.linear and is_plain(*args[1:], *kwargs.values()):
+        self = args[0] if args else kwargs.get("input")
+        others = [a for a in (*args, *kwargs.values()) if a is not self]
+        if isinstance(self, cls) and func is F.linear and is_plain(*others):
             return _linear(*args, **kwargs)
         args, kwargs = with_each(cls, lambda a: a.plain, (args, kwargs))
         result = func(*args, **kwargs)
-        if self is not None and func is torch.Tensor.to:  # A head on another device moves it.
-            return mark(result, self.outcome)
+        if isinstance(self, cls) and func is torch.Tensor.to:  # as a head on another device does
+            return _marked(result, self.outcome)
         return result
 
 
-@torch.compiler.disable
-def mark(hidden: torch.Tensor, outcome: Outcome) -> torch.Tensor:
-    outcome.entered = True
+def _marked(hidden: torch.Tensor, outcome: Outcome) -> torch.Tensor:
     if not is_plain(hidden) or hidden.ndim < 2:
         return hidden
     marked = hidden.as_subclass(_HeadInput)
     marked.plain, marked.outcome = hidden, outcome
     return marked
+
+
+@torch.compiler.disable
+def mark(hidden: torch.Tensor, outcome: Outcome, module: nn.Module) -> torch.Tensor:
+    """DoRA also sends an identity matrix through the adapter's layers, which makes no logits."""
+    if not isinstance(hidden, torch.Tensor):
+        return hidden
+    if module is outcome.head:
+        outcome.tokens = hidden.shape[:-1]
+    return _marked(hidden, outcome) if hidden.shape[:-1] == outcome.tokens else hidden

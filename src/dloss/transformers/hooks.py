@@ -41,7 +41,7 @@ def _say_while_tracing(name: str, reason: str) -> None:
 def _before_head(head: nn.Module, args: tuple[Any, ...]) -> Any:
     if _running.outcome is None or not args or not may_break_graph():
         return None
-    return mark(args[0], _running.outcome), *args[1:]
+    return mark(args[0], _running.outcome, head), *args[1:]
 
 
 def _head_of(model: PreTrainedModel) -> nn.Module | None:
@@ -135,16 +135,19 @@ class _Patch:
     @torch.compiler.disable
     def _end(self, outcome: Outcome, output: Any) -> None:
         _running.outcome, labelled, outcome.alone = None, outcome.alone, False
-        if output is None or not (outcome.entered or _logits_in(output) is not None):
+        logits = _logits_in(output)
+        if output is None or (outcome.tokens is None and logits is None):
             return  # It has failed, or needed no logits, as under TRL's trainers.
+        outcome.inspect(logits)
+        outcome.listener = self._warn
         if outcome.obstacle:
-            self._warn(outcome.obstacle)
+            outcome.say(outcome.obstacle)
         elif not outcome.deferred:
             self._warn("it saw no plain linear head")
         elif labelled and not outcome.answered:
             self._warn("it saw no loss of the head's logits")
-        elif self.always and torch.is_grad_enabled():  # The loss is still to come.
-            outcome.listener = self._warn
+        if not (self.always and torch.is_grad_enabled()):  # No loss is still to come.
+            outcome.listener = None
 
     def loss_function(self, *args: Any, **kwargs: Any) -> Any:
         """The model's own loss, which shifts the labels and counts the tokens as it always does."""
