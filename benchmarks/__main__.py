@@ -14,6 +14,7 @@ NAMES = (
     "lm",
     "deferred",
     "transformers",
+    "trl",
     "jax",
     "paddle",
     "onnx",

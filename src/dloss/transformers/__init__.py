@@ -6,5 +6,6 @@ require("transformers", "torch", "transformers")
 
 from dloss.torch import NotFusedWarning
 from dloss.transformers.hooks import patch, unpatch
+from dloss.transformers.trl import patch_trl, unpatch_trl
 
-__all__ = ["NotFusedWarning", "patch", "unpatch"]
+__all__ = ["NotFusedWarning", "patch", "patch_trl", "unpatch", "unpatch_trl"]

@@ -1,5 +1,6 @@
-"""Catch a head's matrix product without replacing any `forward`."""
+"""Catch a head's matrix products without replacing any `forward`."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,29 +9,47 @@ from torch import nn
 
 from dloss.torch import private
 from dloss.torch.deferred.product import defer, is_plain
-from dloss.torch.deferred.sources import Report
-from dloss.torch.deferred.tensor import with_each
+from dloss.torch.deferred.sources import Head, Report
+from dloss.torch.deferred.tensor import Deferred, with_each
 
 
 class Outcome(Report):
-    """What has become of the logits in one call of a model, which speaks for itself as it ends."""
+    """What has become of the logits in one call of a model."""
 
-    def __init__(self) -> None:
+    def __init__(self, head: nn.Module) -> None:
         super().__init__()
-        self.alone, self.detaches = True, False
+        # An adapter has a last layer of its own, as wide as the head's.
+        linear = [part for part in head.modules() if isinstance(part, nn.Linear)]
+        widest = max((part.out_features for part in linear), default=0)
+        self.entrances = {head, *(part for part in linear if part.out_features == widest)}
+        self.narrower = {part.out_features for part in linear} - {widest}
+        self.visited = any(map(private.is_managed_by_fsdp, self.entrances))
+        # FSDP, or a hook that offloads, may free the parameters as soon as the head returns.
+        self.copies = self.visited or any(map(private.may_have_hooks_after, self.entrances))
+        self.head, self.deferred = head, False
+        self.tokens: torch.Size | None = None  # the leading axes of its input, once it is called
+        self.listener: Callable[[str], None] | None = None
 
     def say(self, obstacle: str) -> None:
-        pass
+        if self.listener is not None:
+            self.listener(f"it needs all its logits: {obstacle}")
+
+    def inspect(self, logits: Any) -> None:
+        """An adapter may make its own share of the logits whole, and add it to the deferred one."""
+        for source in logits.node.sources() if isinstance(logits, Deferred) else ():
+            if not isinstance(source, Head) and source.tensors[0].shape == logits.shape:
+                self.blame("a part of them is no linear layer's")
 
 
-def _deferred(marked: "_HeadInput", weight: torch.Tensor, bias: Any = None) -> torch.Tensor:
-    sharded = private.is_managed_by_fsdp(marked.module)
-    marked.outcome.visited |= sharded
-    # FSDP, or a hook that offloads, may free the parameters as soon as the head returns.
-    if sharded or private.may_have_hooks_after(marked.module):
+def _linear(input: "_HeadInput", weight: torch.Tensor, bias: Any = None) -> torch.Tensor:
+    outcome = input.outcome
+    if weight.ndim != 2 or len(weight) in outcome.narrower:
+        return F.linear(input.plain, weight, bias)  # an adapter's first layer
+    if outcome.copies:
         weight, bias = weight.clone(), None if bias is None else bias.clone()
-    hidden = marked.plain.clone()  # The model may go on to change it.
-    return defer(hidden, weight, bias, marked.outcome)
+    outcome.deferred = True
+    hidden = input.plain.clone()  # The model may go on to change it.
+    return defer(hidden, weight, bias, outcome)
 
 
 class _HeadInput(torch.Tensor):
@@ -41,26 +60,35 @@ class _HeadInput(torch.Tensor):
 
     plain: torch.Tensor
     outcome: Outcome
-    module: nn.Module
 
     @classmethod
     @torch.compiler.disable
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        self = args[0] if args and isinstance(args[0], cls) else None
-        if self is not None and func is F.linear and is_plain(*args[1:], *kwargs.values()):
-            return _deferred(*args, **kwargs)
+        self = args[0] if args else kwargs.get("input")
+        others = [a for a in (*args, *kwargs.values()) if a is not self]
+        if isinstance(self, cls) and func is F.linear and is_plain(*others):
+            return _linear(*args, **kwargs)
         args, kwargs = with_each(cls, lambda a: a.plain, (args, kwargs))
         result = func(*args, **kwargs)
-        if self is not None and func is torch.Tensor.to:  # A head on another device moves it.
-            return mark(result, self.outcome, self.module)
+        if isinstance(self, cls) and func is torch.Tensor.to:  # as a head on another device does
+            return _marked(result, self.outcome)
         return result
+
+
+def _marked(hidden: torch.Tensor, outcome: Outcome) -> torch.Tensor:
+    if not is_plain(hidden) or hidden.ndim < 2:
+        return hidden
+    marked = hidden.as_subclass(_HeadInput)
+    marked.plain, marked.outcome = hidden, outcome
+    return marked
 
 
 @torch.compiler.disable
 def mark(hidden: torch.Tensor, outcome: Outcome, module: nn.Module) -> torch.Tensor:
-    if not is_plain(hidden) or hidden.ndim < 2:
+    """DoRA also sends an identity matrix through the adapter's layers, which makes no logits."""
+    if not isinstance(hidden, torch.Tensor):
         return hidden
-    marked = hidden.as_subclass(_HeadInput)
-    marked.plain, marked.outcome, marked.module = hidden, outcome, module
-    return marked
+    if module is outcome.head:
+        outcome.tokens = hidden.shape[:-1]
+    return _marked(hidden, outcome) if hidden.shape[:-1] == outcome.tokens else hidden
