@@ -14,7 +14,12 @@ from dloss.numpy.functional import (
     nll_loss,
     sigmoid_focal_loss,
 )
-from dloss.numpy.linear import linear_cross_entropy, linear_distillation_loss, linear_log_probs
+from dloss.numpy.linear import (
+    linear_binary_cross_entropy,
+    linear_cross_entropy,
+    linear_distillation_loss,
+    linear_log_probs,
+)
 from dloss.ops.hsigmoid.tree import Tree
 
 __all__ = [
@@ -27,6 +32,7 @@ __all__ = [
     "dropout",
     "hsigmoid_loss",
     "kl_div",
+    "linear_binary_cross_entropy",
     "linear_cross_entropy",
     "linear_distillation_loss",
     "linear_log_probs",

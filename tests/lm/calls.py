@@ -1,5 +1,6 @@
 """Seeded calls of the linear losses, and their unfused references in PyTorch's own operations."""
 
+import math
 from functools import partial
 from types import SimpleNamespace
 
@@ -32,46 +33,84 @@ def labels(classes=CLASSES, tokens=TOKENS):
     return target
 
 
+def ids(count, seed=4, classes=CLASSES, tokens=TOKENS):
+    """With padding, a repeated id, both ends of the range, and a row of padding alone."""
+    found = torch.randint(classes, (*tokens, count), generator=torch.Generator().manual_seed(seed))
+    rows = found.view(-1, count)
+    rows[::2, 0], rows[::3, 1], rows[0, -2], rows[-1, -2] = -100, rows[::3, 2], classes - 1, 0
+    rows[len(rows) // 2] = -100
+    return found
+
+
+def hot(listed, classes):
+    return (listed[..., None] == torch.arange(classes)).any(-2)
+
+
 def logits(x, w, b, logit_scale=1.0, softcap=None):
-    y = F.linear(x, w, b) * logit_scale
+    y = F.linear(x, w, b) * (
+        logit_scale[..., None] if torch.is_tensor(logit_scale) else logit_scale
+    )
     return y if softcap is None else softcap * torch.tanh(y / softcap)
+
+
+def _softmax(y, target, exclude):
+    """log p, with 0 for the classes that are taken out; which stay; and the logits of those."""
+    stays = torch.ones_like(y, dtype=torch.bool)
+    if exclude is not None:
+        own = hot(target.view(*y.shape[:-1], -1).clamp(min=-1), y.shape[-1])
+        stays = own | ~hot(exclude, y.shape[-1])
+        y = y.where(stays, -1e4)
+    return y.log_softmax(-1) * stays, stays, y
 
 
 def cross_entropy(
     x, w, target, linear_bias=None, weight=None, reduction="mean", label_smoothing=0.0, z_loss=0.0,
-    options=None, **transform,
+    options=None, exclude=None, **transform,
 ):  # fmt: skip
-    y, flat = logits(x, w, linear_bias, **transform).reshape(-1, len(w)), target.reshape(-1)
+    log_p, stays, y = _softmax(logits(x, w, linear_bias, **transform), target, exclude)
     weight = y.new_ones(len(w)) if weight is None else weight.to(y.dtype)
-    a = weight[flat.clamp(min=0)] * (flat != -100)
-    loss = F.cross_entropy(y, flat, weight, reduction="none", label_smoothing=label_smoothing)
-    loss = loss + z_loss * a * y.logsumexp(-1) ** 2
-    if reduction == "none":
-        return loss.view(target.shape)
-    return loss.sum() / (a.sum() if reduction == "mean" else 1)
+    label, kept = target.clamp(min=0), target != -100
+    a, picked = weight[label] * kept, log_p.gather(-1, label[..., None])[..., 0]
+    loss = a * (z_loss * y.logsumexp(-1) ** 2 - (1 - label_smoothing) * picked)
+    if label_smoothing:
+        loss = loss - label_smoothing * (kept * (log_p @ weight)) / stays.sum(-1)
+    return loss if reduction == "none" else loss.sum() / (a.sum() if reduction == "mean" else 1)
 
 
-def log_probs(x, w, target, linear_bias=None, options=None, **transform):
-    y, kept = logits(x, w, linear_bias, **transform), target != -100
-    log_p = y.log_softmax(-1)
-    picked = log_p.gather(-1, target.clamp(min=0)[..., None])[..., 0]
-    floats = picked, -(log_p.exp() * log_p).sum(-1), y.logsumexp(-1)
-    return *(a * kept for a in floats), torch.where(kept, y.argmax(-1), -1)
+def log_probs(x, w, target, linear_bias=None, options=None, exclude=None, **transform):
+    log_p, stays, y = _softmax(logits(x, w, linear_bias, **transform), target, exclude)
+    listed = target.view(*x.shape[:-1], -1)
+    picked, kept = (
+        log_p.gather(-1, listed.clamp(min=0)) * (listed != -100),
+        (listed != -100).any(-1),
+    )
+    floats = -(log_p.exp() * log_p).sum(-1), y.logsumexp(-1)
+    return picked.view(target.shape), *(a * kept for a in floats), y.argmax(-1).where(kept, -1)
+
+
+def binary_cross_entropy(
+    x, w, positives, linear_bias=0.0, pos_weight=1.0, reduction="mean", options=None
+):  # fmt: skip
+    z = F.linear(x, w) + linear_bias
+    each = -torch.where(hot(positives, len(w)), pos_weight * F.logsigmoid(z), F.logsigmoid(-z))
+    return {"none": each.sum(-1), "sum": each.sum(), "mean": each.mean()}[reduction]
 
 
 def distillation(
     x, w, teacher_x, teacher_w, student_bias=None, teacher_bias=None, divergence="forward_kl",
-    temperature=1.0, mask=None, reduction="mean", options=None,
+    temperature=1.0, mask=None, reduction="mean", options=None, beta=0.5, student_logit_scale=1.0,
+    student_softcap=None, teacher_logit_scale=1.0, teacher_softcap=None,
 ):  # fmt: skip
-    log_q = (F.linear(x, w, student_bias) / temperature).log_softmax(-1)
-    log_p = (F.linear(teacher_x, teacher_w, teacher_bias) / temperature).log_softmax(-1)
-    log_m = ((log_p.exp() + log_q.exp()) / 2).log()
-    pairs = {
-        "forward_kl": [(log_p, log_q)],
-        "reverse_kl": [(log_q, log_p)],
-        "jensen_shannon": [(log_p, log_m), (log_q, log_m)],
+    student = logits(x, w, student_bias, student_logit_scale, student_softcap)
+    teacher = logits(teacher_x, teacher_w, teacher_bias, teacher_logit_scale, teacher_softcap)
+    log_q, log_p = ((y / temperature).log_softmax(-1) for y in (student, teacher))
+    log_m = torch.logaddexp(log_p + math.log(beta), log_q + math.log(1 - beta))
+    terms = {
+        "forward_kl": [(1, log_p, log_q)],
+        "reverse_kl": [(1, log_q, log_p)],
+        "jensen_shannon": [(beta, log_p, log_m), (1 - beta, log_q, log_m)],
     }[divergence]
-    loss = sum((a.exp() * (a - b)).sum(-1) for a, b in pairs) / len(pairs)
+    loss = sum(share * (a.exp() * (a - b)).sum(-1) for share, a, b in terms)
     mask = torch.ones_like(loss) if mask is None else mask
     if reduction == "none":
         return loss * mask
@@ -81,6 +120,7 @@ def distillation(
 REFERENCE = SimpleNamespace(
     linear_cross_entropy=cross_entropy,
     linear_log_probs=log_probs,
+    linear_binary_cross_entropy=binary_cross_entropy,
     linear_distillation_loss=distillation,
 )
 CHUNKS = chunks(8)  # The last of several is ragged.
@@ -134,6 +174,68 @@ CALLS = {
 }
 every_call = pytest.mark.parametrize("name", CALLS)
 each_function = pytest.mark.parametrize("name", ["everything", "capped_log_probs", "forward_kl"])
+
+
+IDS, EXCLUDE = ids(5), ids(6, seed=5)
+EXCLUDE[1, :, -1], EXCLUDE[2, :, -1] = TARGET[1], IDS[2, :, 3]  # These stay.
+
+
+def _with(*more, heads=1):
+    """The heads, and positive arrays of these shapes."""
+
+    def make(dtype):
+        others = [(randn(11 + i, *shape).abs() + 0.5).to(dtype) for i, shape in enumerate(more)]
+        return [*head(dtype), *head(dtype, seed=5, width=5)[: 3 * (heads - 1)], *others]
+
+    return make
+
+
+def _excluded(m, x, w, b, weight=None, logit_scale=2.0, **options):
+    return m.linear_cross_entropy(
+        x, w, TARGET.to(x.device), linear_bias=b, weight=weight, logit_scale=logit_scale,
+        exclude=EXCLUDE.to(x.device), options=CHUNKS, **options,
+    )  # fmt: skip
+
+
+def joined(found):
+    """The results of `linear_log_probs` that have gradients, as one tensor."""
+    return torch.cat([found[0].reshape(*found[1].shape, -1), torch.stack(found[1:3], -1)], -1)
+
+
+def _several(m, x, w, b, logit_scale=1.0, **options):
+    given = dict(linear_bias=b, logit_scale=logit_scale, options=CHUNKS, **options)
+    given |= {name: a.to(x.device) for name, a in options.items() if name == "exclude"}
+    return joined(m.linear_log_probs(x, w, IDS.to(x.device), **given))
+
+
+def _binary(m, x, w, b, pos_weight=1.0, **options):
+    return m.linear_binary_cross_entropy(
+        x, w, IDS.to(x.device), linear_bias=b, pos_weight=pos_weight, options=CHUNKS, **options
+    )
+
+
+def _two_transforms(m, x, w, b, teacher_x, teacher_w, teacher_b, scale):
+    return m.linear_distillation_loss(
+        x, w, teacher_x, teacher_w, student_bias=b, teacher_bias=teacher_b, options=CHUNKS,
+        mask=TARGET.to(x.device) >= 0, divergence="jensen_shannon", beta=0.2, temperature=0.8,
+        student_logit_scale=scale, student_softcap=4.0, teacher_logit_scale=0.6, teacher_softcap=3.0,
+    )  # fmt: skip
+
+
+# Calls with lists of ids, or with scales that have gradients. They follow the heads.
+MORE = {
+    "excluded": (_excluded, head),
+    "everything_excluded": (
+        partial(_excluded, label_smoothing=0.1, softcap=3.0, z_loss=0.01),
+        _with((CLASSES,), TOKENS),
+    ),
+    "several": (_several, head),
+    "several_excluded": (partial(_several, softcap=3.0, exclude=EXCLUDE), _with(())),
+    "binary": (partial(_binary, reduction="none"), _with((CLASSES,))),
+    "scalar_bias": (_binary, lambda dtype: [*head(dtype)[:2], torch.tensor(-3.0, dtype=dtype)]),
+    "two_transforms": (_two_transforms, _with(TOKENS, heads=2)),
+}
+every_other_call = pytest.mark.parametrize("name", MORE)
 
 
 def upstream(value):
@@ -228,7 +330,7 @@ def check_other_form(form, dtype, device="cpu", wrap=lambda call: call):
 
 
 def check(name, dtype, wanted=None, wrap=lambda call: call, device="cpu"):
-    call, make = CALLS[name]
+    call, make = (CALLS | MORE)[name]
     arrays = [a.to(device) for a in make(dtype)]
     got = results(wrap(call), L, arrays, wanted)
     assert_close(got, expected(call, arrays, wanted), dtype)

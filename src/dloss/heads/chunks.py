@@ -9,7 +9,8 @@ import numpy as np
 
 from dloss.core import checks
 from dloss.core.operator import Arrays, Call
-from dloss.core.primitives import Array
+from dloss.core.primitives import Array, Namespace, arange
+from dloss.heads.linear import matrix
 
 # Bytes for logits and copies. With the matmuls' own blocks, working memory stays under 256 MiB.
 BUDGET = 208 << 20
@@ -18,6 +19,7 @@ GPU_TOKENS, GPU_BUDGET = 4096, 1 << 30
 _ALIGN = 64  # Matmuls are fastest on multiples of this many rows, and on a GPU of columns too.
 _BLOCK = 2**19  # logits that a CPU's cache holds, with the formula's arrays of their size
 _BLOCKS = 16  # in a chunk, so that those arrays together take less memory than it does
+_SCRATCH = 4  # arrays of a block's size that an objective may make beside the kernels
 
 BYTES = {"float64": 8, "float32": 4, "bfloat16": 2, "float16": 2}
 
@@ -28,6 +30,17 @@ def on_cpu(a: Array) -> bool:
 
 def is_dense(a: Array) -> bool:
     return a.flags.c_contiguous if isinstance(a, np.ndarray) else a.is_contiguous()
+
+
+def rows_of(xp: Namespace, a: Array, tokens: Any) -> Array:
+    """Those tokens' rows of [..., C]. Flattening a slice of a larger array would copy all of it."""
+    in_memory = isinstance(a, np.ndarray) or hasattr(a, "is_contiguous")
+    if a.ndim <= 2 or not in_memory or is_dense(a):
+        return matrix(xp, a)[tokens]
+    flat, index = arange(xp, math.prod(a.shape[:-1]), a)[tokens], []
+    for size in reversed(a.shape[:-1]):
+        flat, index = flat // size, [flat % size, *index]
+    return a[tuple(index)]
 
 
 @dataclass(eq=False)  # PyTorch 2.8 cannot compile a named tuple's properties.
@@ -97,25 +110,26 @@ def most_tokens(logits: int, features: int, cpu: bool, overhead: int = 0) -> int
     return most if cpu else max(most, min(GPU_TOKENS, GPU_BUDGET // max(1, logits)))
 
 
-def _most(heads: Sequence[Head], wanted: Sequence[bool]) -> int:
+def _most(heads: Sequence[Head], wanted: Sequence[bool], by_blocks: bool = False) -> int:
     overhead = sum([head.overhead(wanted[3 * i :]) for i, head in enumerate(heads)])
     features = sum([head.x.shape[-1] for head in heads])
-    return most_tokens(row_bytes(heads), features, on_cpu(heads[0].x), overhead)
+    scratch = by_blocks * _SCRATCH * heads[0].width * BYTES[heads[0].work] // _BLOCKS
+    return most_tokens(row_bytes(heads) + scratch, features, on_cpu(heads[0].x), overhead)
 
 
-def size(call: Call, wanted: Sequence[bool], tokens: int) -> int:
+def size(call: Call, wanted: Sequence[bool], tokens: int, by_blocks: bool = False) -> int:
     """Equal chunks of `tokens`, within the budget."""
-    most = call.options.chunk or _most(heads_of(call.arrays, call.options), wanted)
+    most = call.options.chunk or _most(heads_of(call.arrays, call.options), wanted, by_blocks)
     if most < _ALIGN or call.options.chunk:
         return most
     chunks = max(1, -(-tokens // (most - most % _ALIGN)))
     return max(1, _round_up(-(-tokens // chunks)))
 
 
-def block(head: Head, chunk: int) -> int:
-    """The tokens of a chunk that the formula takes at a time."""
+def block(head: Head, chunk: int, kernels: bool = False) -> int:
+    """The tokens of a chunk that the formula takes at a time, or an objective with `kernels`."""
     cached = max(1, _BLOCK // max(1, head.width))
-    return cached if on_cpu(head.x) else max(cached, -(-chunk // _BLOCKS))
+    return cached if on_cpu(head.x) and not kernels else max(cached, -(-chunk // _BLOCKS))
 
 
 def cuts(count: int, size: int) -> list[slice]:

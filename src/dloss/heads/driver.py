@@ -44,8 +44,8 @@ def _finished(framework: Framework, total: Array, g: Array, like: Array, owned: 
     if owned and total.dtype == like.dtype and chunks.is_dense(like):
         return total if g is None else xp.multiply(total, g, out=total)
     gradient = framework.empty_like(like)
-    if g is None:
-        gradient[...] = total
+    if g is None or not total.ndim:
+        gradient[...] = total if g is None else total * g
         return gradient
     g, rows = xp.broadcast_to(g, total.shape), len(total)
     step = _BLOCK * rows // max(1, math.prod(total.shape)) if chunks.on_cpu(total) else rows
@@ -55,8 +55,13 @@ def _finished(framework: Framework, total: Array, g: Array, like: Array, owned: 
 
 
 def _unit(objective: Objective, beside: Array) -> Array:
-    """Each row's upstream gradient, if the loss's is 1."""
-    return objective.spread(objective.xp.ones((), dtype=objective.dtype, device=device(beside)))
+    """Each row's upstream gradient, if the loss's is 1. Without a reduction, a bad label's NaN
+    waits for the true one, whose 0 would mask it."""
+    xp = objective.xp
+    one = xp.ones((), dtype=objective.dtype, device=device(beside))
+    if objective.options.reduction != "none":
+        return objective.spread(one)
+    return objective.masked(xp.broadcast_to(one, (objective.rows, *objective.columns)))
 
 
 def _may_wait(call: Call, notes: Notes, due: Sequence[bool]) -> bool:
@@ -97,7 +102,9 @@ class Driver:
         places = [i for i, is_due in enumerate(due) if is_due]
         if options.reduction == "none":
             one_each = len(op.results(arrays, options)[0].shape) < arrays[0].ndim
-            if not one_each or any(i % 3 for i in places):
+            features = range(0, 3 * len(chunks.heads_of(arrays, options)), 3)
+            only_features = all(i in features for i in places)
+            if not (only_features and (one_each or getattr(options, "only_log_prob", False))):
                 return call
         return Call(op, arrays, replaced(options, ahead=sum([2**i for i in places])))
 
@@ -114,6 +121,9 @@ class Driver:
     def forward(self, framework: Framework, call: Call, engine: str, tensors: bool) -> list[Any]:
         """The value; then what waits for backward, in a dict unless `tensors` are needed."""
         arrays, options, notes = call.arrays, call.options, _notes(call)
+        if call.op.arrays[-1] == "known" and arrays[-1] is not None:  # Only backward has work.
+            value = framework.owned(arrays[-1])
+            return [value] if tensors else [value, {"notes": notes}]
         ahead = _ahead(options, arrays)
         due = ahead if any(ahead) else [getattr(a, "requires_grad", False) for a in arrays]
         with framework.for_formula():
@@ -155,8 +165,8 @@ class Driver:
             del logits
             factor = g if scaled else None
             if scaled and options.reduction == "none":  # Each gradient is by token.
-                kept = self._objective(framework, call, engine).masked(g.reshape(-1))
-                factor = kept.reshape(*g.shape, 1)
+                each = self._objective(framework, call, engine).spread(g)
+                factor = (each[:, 0] if each.ndim > 1 else each).reshape(*arrays[0].shape[:-1], 1)
             return [
                 _finished(framework, made.pop(i), factor, a, owned) if want else None
                 for i, (a, want) in enumerate(zip(arrays, wanted, strict=True))

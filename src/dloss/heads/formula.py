@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from dloss.core.operator import Arrays
-from dloss.core.primitives import Array, Namespace, cast, total
+from dloss.core.primitives import Array, Namespace, cast, unbroadcast
 from dloss.heads import engines
 from dloss.heads.linear import matrix
 from dloss.heads.objective import Objective
@@ -58,14 +58,15 @@ class _Formula(NamedTuple):
             head, part = divmod(i, 3)
             if head >= heads:
                 values = objective.forward(engine, logits, tokens)[0]
-                sums = {k: slope(heads + k) for k in objective.moving}
+                rooms = objective.rooms([j == i for j in range(len(arrays))])
+                sums = {k: slope(heads + k) for k, room in enumerate(rooms) if room}
                 found = objective.gradients(g, values, sums)[i]()
             elif part == 0:
                 found = slope(head) @ matrix(xp, arrays[i + 1])
             elif part == 1:
                 found = slope(head).T @ features(objective, arrays[i - 1])
             else:
-                found = total(xp, slope(head), 0)
+                found = unbroadcast(xp, slope(head), (math.prod(arrays[i].shape),))
             return xp.reshape(found, arrays[i].shape)
 
         return [functools.partial(gradient, i) for i in range(len(arrays))]

@@ -5,6 +5,8 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from dloss.core import checks
 from dloss.core.errors import BadValue
 from dloss.core.primitives import Array, Namespace
@@ -36,9 +38,33 @@ def check_matrix(name: str, weight: Array) -> None:
         raise BadValue(f"{name} has shape {tuple(weight.shape)}; expected [classes, features]")
 
 
-def check_transform(logit_scale: float, softcap: float | None) -> tuple[float, float | None]:
-    cap = None if softcap is None else checks.check_positive("softcap", softcap)
-    return checks.check_positive("logit_scale", logit_scale), cap
+def check_one_or_each(
+    name: str, a: Array, dtypes: Sequence[str], shape: Sequence[int], what: str
+) -> str:
+    """Return its dtype."""
+    dtype = checks.check_array(name, a, dtypes)
+    if a.ndim and tuple(a.shape) != tuple(shape) and tuple(a.shape) != (1,):
+        checks.check_shape(name, a, shape, f"one for each {what}, or a single number")
+    return dtype
+
+
+def check_transform(
+    x: Array, logit_scale: Any, softcap: float | None, prefix: str = ""
+) -> tuple[Array | None, float, float | None]:
+    """The scale as an array, if it has axes or may need a gradient; the scale as a number, if not;
+    and the cap."""
+    name = f"{prefix}logit_scale"
+    cap = None if softcap is None else checks.check_positive(f"{prefix}softcap", softcap)
+    in_numpy = isinstance(x, np.ndarray) and isinstance(logit_scale, np.ndarray)
+    if in_numpy or getattr(logit_scale, "ndim", 0) or getattr(logit_scale, "requires_grad", False):
+        check_one_or_each(name, logit_scale, checks.FLOATS, x.shape[:-1], "token")
+        return logit_scale, 1.0, cap
+    return None, checks.check_positive(name, logit_scale), cap
+
+
+def classes_of(weight: Array, options: Any) -> int:
+    """All of them, if this is a shard."""
+    return options.classes if hasattr(options, "classes") else weight.shape[0]
 
 
 def check_chunk(name: str, chunk: int | None) -> int | None:

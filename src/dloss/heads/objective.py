@@ -7,8 +7,9 @@ from typing import Any, ClassVar
 from dloss.core import checks, labels
 from dloss.core.operator import Arrays, Call, Operator
 from dloss.core.primitives import Array, Namespace, cast, reduce, unreduce
+from dloss.heads import shards
 from dloss.heads.engines import Engine
-from dloss.heads.linear import dtype_in
+from dloss.heads.linear import classes_of, dtype_in
 
 Tokens = Any  # which of the flattened tokens: a slice, or their indices
 
@@ -21,13 +22,16 @@ class Objective:
     """
 
     heads: ClassVar[int] = 1  # A call's arrays begin with each one's features, weight and bias.
-    by_token: ClassVar[tuple[int, ...]]  # the call's arrays that begin with the axes of tokens
+    by_token: tuple[int, ...]  # the call's arrays that begin with the axes of tokens
 
     op: Operator
     settings: Any  # its options
     arrays: tuple[Array, ...]  # its arrays after the logits, which have a row's part in each row
     shared: tuple[int, ...] = ()  # but for these, which all rows share
     moving: tuple[int, ...] = ()  # those whose gradients `gradients` needs
+
+    by_blocks = False  # whether it makes arrays of the logits' size, so takes a part of a chunk
+    shard = shards.Whole()
 
     kept: Array = None  # which rows count, if not all
     valid: Array = None  # multiplies the losses: 1, or NaN for a label out of range
@@ -36,7 +40,8 @@ class Objective:
     def __init__(self, xp: Namespace, arrays: Arrays, options: Any, dtype: Any) -> None:
         """For a call's arrays and options. What there is one of for each row has this `dtype`."""
         self.xp, self.options, self.dtype = xp, options, dtype
-        self.rows = math.prod(arrays[0].shape[:-1])
+        self.rows, self.classes = math.prod(arrays[0].shape[:-1]), classes_of(arrays[1], options)
+        self.shard = shards.of(xp, options)
         self.work = checks.work_dtype(*arrays)  # what the operator computes in
         if checks.dtype_of(arrays[0]) not in checks.FLOATS:  # The checker's truth is wider still.
             self.work = checks.dtype_of(arrays[0])
@@ -70,14 +75,13 @@ class Objective:
         return self.kept is not None
 
     def call(self, logits: Arrays, tokens: Tokens) -> Call:
-        parts = [
-            a if a is None or i in self.shared else a[tokens] for i, a in enumerate(self.arrays)
-        ]
+        own = self.arrays[: len(self.op.arrays) - len(logits)]
+        parts = [a if a is None or i in self.shared else a[tokens] for i, a in enumerate(own)]
         return Call(self.op, (*logits, *parts), self.settings)
 
     def forward(self, engine: Engine, logits: Arrays, tokens: Tokens) -> list[Array]:
         """A chunk's values, then what `backward` needs beside the logits."""
-        return engine.forward(self.call(logits, tokens))
+        return self.shard.forward(engine, self.call(logits, tokens))
 
     def backward(
         self, engine: Engine, logits: Arrays, tokens: Tokens, saved: Arrays, g: Array,

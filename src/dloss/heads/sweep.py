@@ -3,12 +3,13 @@
 A chunk's gradient overwrites its logits, and goes straight into the two other matmuls.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from dloss.core.engines import Framework
 from dloss.core.operator import Call, Result
-from dloss.core.primitives import Array, Namespace, cast, device
+from dloss.core.primitives import Array, Namespace, cast, device, total
 from dloss.heads import chunks, engines
 from dloss.heads.linear import dtype_in, matrix
 from dloss.heads.matmul import Matmul
@@ -38,7 +39,10 @@ class _Products:
         xp, self.dtype = framework.xp, dtype_in(framework.xp, head.dtype)
         self.x = matrix(xp, head.x)
         self.weight = matmul.operand(cast(xp, matrix(xp, head.weight), self.dtype))
-        self.bias = None if head.bias is None else cast(xp, head.bias, self.dtype).reshape(1, -1)
+        self.bias = None
+        if head.bias is not None:  # It may be a single number.
+            bias = cast(xp, head.bias, self.dtype).reshape(1, -1)
+            self.bias = xp.broadcast_to(bias, (1, len(self.weight)))
         self.wanted, self.rounded, self.started = any(wanted), rounded, False
         dtypes = head.work, head.dtype if rounded else head.work, head.work
         self.sums: list[Any] = [
@@ -81,11 +85,36 @@ class _Products:
         self.started = True
 
     def gradients(self, lift: Array) -> list[Any]:
-        for i, total in enumerate(self.sums):
-            if total is not None and lift is not None and not (i == 1 and self.rounded):
-                total /= lift
-        pairs: Any = zip(self.sums, (self.head.x, self.head.weight, self.head.bias), strict=True)
-        return [None if total is None else total.reshape(a.shape) for total, a in pairs]
+        for i, found in enumerate(self.sums):
+            if found is not None and lift is not None and not (i == 1 and self.rounded):
+                found /= lift
+        (dx, dw, db), head = self.sums, self.head
+        if db is not None and math.prod(head.bias.shape) == 1:
+            db = total(self.framework.xp, db, 1)
+        pairs: Any = zip((dx, dw, db), (head.x, head.weight, head.bias), strict=True)
+        return [None if found is None else found.reshape(a.shape) for found, a in pairs]
+
+
+class _Parts:
+    """The gradients of an objective's `arrays`, as the blocks give them."""
+
+    def __init__(self, xp: Namespace, objective: Objective) -> None:
+        self.xp, self.objective, self.rows = xp, objective, 0
+        self.sums: dict[int, Array] = {}
+
+    def add(self, tokens: Tokens, parts: Sequence[Array]) -> None:
+        start = self.rows
+        for i, part in enumerate(parts):
+            if part is not None and i in self.objective.shared:
+                self.sums[i] = self.sums[i] + part if i in self.sums else part
+            elif part is not None:
+                if i not in self.sums:
+                    shape = self.objective.rows, *part.shape[1:]
+                    self.sums[i] = self.xp.zeros(shape, dtype=part.dtype, device=device(part))
+                self.rows = start + len(part)  # A token may have several.
+                self.sums[i][slice(start, self.rows) if isinstance(tokens, slice) else tokens] = (
+                    part
+                )
 
 
 def _lift(xp: Namespace, g: Array, reach: Any) -> Array:
@@ -111,7 +140,7 @@ class Sweep:
             self.chosen = None if self.kept.all() else self.xp.nonzero(self.kept)[0]
             self.kept = None
         self.count = self.heads[0].tokens if self.chosen is None else len(self.chosen)
-        notes.size = notes.size or chunks.size(call, due, self.count)
+        notes.size = notes.size or chunks.size(call, due, self.count, objective.by_blocks)
 
     def _products(self, wanted: Sequence[bool], final: bool) -> list[_Products]:
         return [
@@ -140,12 +169,15 @@ class Sweep:
 
     def _blocks(self, tokens: Tokens, logits: list[Array]) -> Iterator[tuple[Any, Tokens, Any]]:
         """The parts of a chunk that the engine takes: their rows in it, tokens and logits."""
-        if not self.by_formula:
+        if not (self.by_formula or self.objective.by_blocks):
             yield slice(None), tokens, logits
             return
-        size = chunks.block(self.heads[0], min(self.notes.size, self.count))
+        size = chunks.block(self.heads[0], min(self.notes.size, self.count), not self.by_formula)
         for cut in chunks.cuts(len(logits[0]), size):
-            own = slice(tokens.start + cut.start, tokens.start + cut.stop)
+            if isinstance(tokens, slice):
+                own = slice(tokens.start + cut.start, tokens.start + cut.stop)
+            else:
+                own = tokens[cut]
             yield cut, own, [z[cut] for z in logits]
 
     def _known(self, i: int, logits: list[Array], tokens: Tokens) -> list[Array]:
@@ -191,8 +223,7 @@ class Sweep:
             g = g * lift
         upstream, others = objective.widened(objective.upstream(g)), objective.rooms(wanted)
         rooms = kept or [head.room(min(self.notes.size, self.count)) for head in heads]
-        parts: dict[int, list[Array]] = {i: [] for i, room in enumerate(others) if room}
-        blocks = 0
+        parts, blocks = _Parts(xp, objective), 0
         for chunk, logits in self._chunks(heads, rooms, made=bool(kept)):
             slopes: list[Any] = [
                 (z if owned else head.within(head.room(len(z)))) if head.wanted else None
@@ -207,16 +238,14 @@ class Sweep:
                 for room, dz in zip(out, found, strict=False):
                     if room is not dz:
                         room[...] = dz
-                for i, before in parts.items():
-                    part = found[len(heads) + i]
-                    before.append(before.pop() + part if before and i in objective.shared else part)
+                parts.add(tokens, found[len(heads) :])
             for head, dz in zip(heads, slopes, strict=True):
                 head.collect(chunk, dz, lift)
-        sums = dict(enumerate(total for head in heads for total in head.gradients(lift)))
+        sums = dict(enumerate(found for head in heads for found in head.gradients(lift)))
         if any(wanted[len(sums) :]):
-            whole = {i: xp.concat(some) for i, some in parts.items()}
-            makers = objective.gradients(g, self.values(), whole)
-            for i, make in makers.items():
+            for i, make in objective.gradients(g, self.values(), parts.sums).items():
                 if wanted[i]:
-                    sums[i] = make() if lift is None else make() / lift
-        return {i: total for i, total in sums.items() if total is not None}
+                    sums[i] = make()
+                if wanted[i] and lift is not None:
+                    sums[i] /= lift
+        return {i: found for i, found in sorted(sums.items()) if found is not None}

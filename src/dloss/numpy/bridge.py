@@ -24,6 +24,7 @@ class Bound(NamedTuple):
     call: Call
     into: np.ndarray | None = None  # where the value goes, if not to a new array
     places: Mapping[str, int] | None = None  # of arguments among the arrays, if their names differ
+    stack: Callable[[Any], Any] | None = None  # makes one upstream gradient of a value's several
 
 
 def as_array(name: str, value: Any, floats: Any = None) -> Any:
@@ -128,6 +129,7 @@ def vjp(
     value, saved = _forward(bound, engine)
 
     def pullback(upstream: Any) -> Any:
+        upstream = bound.stack(upstream) if bound.stack else upstream
         g = as_array("the upstream gradient", upstream, value.dtype)
         checks.check_array("the upstream gradient", g, checks.NUMBERS)
         checks.check_shape("the upstream gradient", g, value.shape, "the shape of the value")

@@ -104,16 +104,18 @@ def distillation_loss(
     temperature: float = 1.0,
     mask: ArrayLike | None = None,
     reduction: str = "mean",
+    beta: float = 0.5,
 ) -> Bound:
     """How far softmax(student_logits / T) is from softmax(teacher_logits / T), for [..., C] logits.
 
     `divergence` is "forward_kl", KL(teacher‖student); "reverse_kl"; or "jensen_shannon". It is
     never negative, and is not multiplied by T². Tokens where `mask` is 0 are left out, also of the
-    mean's count. A class is masked by a logit of −inf.
+    mean's count. A class is masked by a logit of −inf. `beta` is the teacher's share of
+    Jensen-Shannon's mixture.
     """
     s, t = as_floats(input=student_logits, teacher_logits=teacher_logits)
     return Bound(
-        distillation.bind(s, t, as_array("mask", mask), divergence, temperature, reduction)
+        distillation.bind(s, t, as_array("mask", mask), divergence, temperature, reduction, beta)
     )
 
 

@@ -1,5 +1,6 @@
-"""The losses of a linear head on NumPy arrays. docs/language-models.md defines them."""
+"""The losses of a linear head on NumPy arrays. They are defined as in PyTorch."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -7,16 +8,17 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from dloss.core.engines import Framework
+from dloss.core.errors import BadValue
 from dloss.core.operator import Arrays, Call, Operator, replaced
 from dloss.core.primitives import Namespace
-from dloss.heads import cross_entropy, distillation, log_probs, matmul
+from dloss.heads import binary_cross_entropy, cross_entropy, distillation, log_probs, matmul
 from dloss.heads.driver import Driver, driven
 from dloss.heads.linear import check_chunk
 from dloss.numpy.bridge import Bound, Floats, P, as_array, as_floats, operator
 
 
 class LogProbs(NamedTuple):
-    """One number a token in each. An ignored token has 0, 0, 0 and −1."""
+    """One number a token in each, or K in `log_prob`. An ignored token has 0, 0, 0 and −1."""
 
     log_prob: Floats
     entropy: Floats
@@ -26,7 +28,8 @@ class LogProbs(NamedTuple):
     @property
     def shape(self) -> tuple[int, ...]:
         """That of the first three together, which have gradients."""
-        return 3, *self.log_prob.shape
+        count = self.log_prob.shape[-1] if self.log_prob.ndim > self.entropy.ndim else 1
+        return count + 2, *self.entropy.shape
 
     @property
     def ndim(self) -> int:
@@ -37,9 +40,20 @@ class LogProbs(NamedTuple):
         return self.log_prob.dtype
 
 
-def _named(value: np.ndarray) -> LogProbs:
-    log_prob, entropy, logsumexp, argmax = np.moveaxis(value, -1, 0).copy()
+def _named(value: np.ndarray, arrays: Arrays) -> LogProbs:
+    entropy, logsumexp, argmax = np.moveaxis(value[..., -3:], -1, 0).copy()
+    log_prob = value[..., :-3].reshape(arrays[3].shape).copy()[()]
     return LogProbs(log_prob, entropy, logsumexp, argmax.astype(np.int64) - 1)
+
+
+def _stacked(shape: tuple[int, ...], upstream: Any) -> Any:
+    """The three upstream gradients as one array, when the first has this `shape` of K ids."""
+    if [np.shape(g) for g in upstream] != [shape, shape[:-1], shape[:-1]]:
+        raise BadValue(
+            f"expected the upstream gradients of log_prob, entropy and logsumexp, with the shapes "
+            f"{shape}, {shape[:-1]} and {shape[:-1]}"
+        )
+    return [*np.moveaxis(upstream[0], -1, 0), *upstream[1:]]
 
 
 def _unnamed(g: np.ndarray) -> np.ndarray:
@@ -48,29 +62,41 @@ def _unnamed(g: np.ndarray) -> np.ndarray:
 
 class _NamingOperator(Operator):
     def evaluate(self, xp: Namespace, arrays: Arrays, options: Any) -> LogProbs:
-        return _named(super().evaluate(xp, arrays, options))
+        return _named(super().evaluate(xp, arrays, options), arrays)
 
     def differentiate(self, xp: Namespace, g: np.ndarray, *rest: Any, **more: Any) -> list[Any]:
         return super().differentiate(xp, _unnamed(g), *rest, **more)
 
 
 class _NamingDriver(Driver):
+    """It expects a gradient for the log-probability alone, and sweeps again if it gets others."""
+
+    def plan(self, call: Call, due: Sequence[bool], fixed: bool = True) -> Call:
+        alone = not (log_probs.formula.has_several(call.arrays) or any(due[1:]))
+        options = replaced(call.options, only_log_prob=alone)
+        return super().plan(call._replace(options=options), due, fixed)
+
     def forward(self, framework: Framework, call: Call, engine: str, tensors: bool) -> list[Any]:
         value, *saved = super().forward(framework, call, engine, tensors)
-        return [_named(value), *saved]
+        return [_named(value, call.arrays), *saved]
 
     def backward(
         self, framework: Framework, call: Call, engine: str, saved: Sequence[Any], g: np.ndarray,
         wanted: Sequence[bool],
     ) -> list[Any]:  # fmt: skip
+        if call.options.only_log_prob and g[1:].any():
+            saved[0]["notes"].take()
+            call = call._replace(options=replaced(call.options, only_log_prob=False, ahead=0))
         return super().backward(framework, call, engine, saved, _unnamed(g), wanted)
 
 
-_CROSS_ENTROPY = driven(cross_entropy.OP, Driver(cross_entropy.formula.objective, matmul.choose))
-_DISTILLATION = driven(distillation.OP, Driver(distillation.formula.Distillation, matmul.choose))
-_LOG_PROBS = driven(
-    log_probs.OP, _NamingDriver(log_probs.formula.LogProbs, matmul.choose), _NamingOperator
-)
+def _driven(op: Any, driver: type[Driver] = Driver, kind: type[Operator] = Operator) -> Operator:
+    return driven(op, driver(op.formula.objective, matmul.choose), kind)
+
+
+_CROSS_ENTROPY, _BINARY = _driven(cross_entropy.OP), _driven(binary_cross_entropy.OP)
+_DISTILLATION = _driven(distillation.OP)
+_LOG_PROBS = _driven(log_probs.OP, _NamingDriver, _NamingOperator)
 
 
 def _naming(bind: Callable[P, Bound]) -> Callable[P, LogProbs]:
@@ -82,7 +108,13 @@ def _naming(bind: Callable[P, Bound]) -> Callable[P, LogProbs]:
 
 def _bound(op: Operator, call: Call, chunk_size: int | None) -> Bound:
     chunk = check_chunk("chunk_size", chunk_size)
-    return Bound(Call(op, call.arrays, replaced(call.options, chunk=chunk)))
+    places = {name.replace("scales", "logit_scale"): i for i, name in enumerate(op.arrays)}
+    return Bound(Call(op, call.arrays, replaced(call.options, chunk=chunk)), places=places)
+
+
+def _scale(x: np.ndarray, name: str, value: Any) -> Any:
+    """A number stays one. An array or a list has a gradient."""
+    return value if np.isscalar(value) else as_floats(input=x, **{name: value})[1]
 
 
 @operator
@@ -96,16 +128,18 @@ def linear_cross_entropy(
     reduction: str = "mean",
     ignore_index: int | None = None,
     label_smoothing: float = 0.0,
-    logit_scale: float = 1.0,
+    logit_scale: ArrayLike = 1.0,
     softcap: float | None = None,
     z_loss: float = 0.0,
     chunk_size: int | None = None,
+    exclude: ArrayLike | None = None,
 ) -> Bound:
     """`cross_entropy` of y = softcap·tanh(logit_scale·(input·linear_weightᵀ + bias) / softcap).
 
     `input` is [..., D], `linear_weight` [C, D], and `target` [...] or probabilities [..., C]. The
     logits y exist for at most `chunk_size` tokens at a time. `z_loss` adds that many times
-    logsumexp(y)² to each token's loss.
+    logsumexp(y)² to each token's loss. `logit_scale` may be an array, with one number or one for
+    each token. `exclude` [..., K] lists classes to take out of each token's softmax.
 
     >>> loss, (dx, dw) = dloss.value_and_grad(dloss.linear_cross_entropy, (0, 1))(x, w, labels)
     """
@@ -116,8 +150,9 @@ def linear_cross_entropy(
     if t is not None and t.dtype.kind == "f":
         t = as_floats(input=x, target=target)[1]
     call = cross_entropy.bind(
-        x, head, t, bias, w, reduction, ignore_index, label_smoothing, logit_scale, softcap, z_loss
-    )
+        x, head, t, bias, w, reduction, ignore_index, label_smoothing,
+        _scale(x, "logit_scale", logit_scale), softcap, z_loss, as_array("exclude", exclude),
+    )  # fmt: skip
     return _bound(_CROSS_ENTROPY, call, chunk_size)
 
 
@@ -129,19 +164,49 @@ def linear_log_probs(
     *,
     linear_bias: ArrayLike | None = None,
     ignore_index: int = -100,
-    logit_scale: float = 1.0,
+    logit_scale: ArrayLike = 1.0,
     softcap: float | None = None,
     chunk_size: int | None = None,
+    exclude: ArrayLike | None = None,
 ) -> Bound:
     """Each target's log-probability, with its token's entropy, log-sum-exp and likeliest class.
 
-    The logits are those of `linear_cross_entropy`. It returns a `LogProbs`, and its pullback takes
-    the upstream gradients of the first three results.
+    The logits are those of `linear_cross_entropy`. `target` is [...], or [..., K] for K ids a
+    token. It returns a `LogProbs`, and its pullback takes the upstream gradients of the first three
+    results.
     """
     x, head, bias = as_floats(input=input, linear_weight=linear_weight, linear_bias=linear_bias)
-    t = as_array("target", target)
-    call = log_probs.bind(x, head, t, bias, ignore_index, logit_scale, softcap)
-    return _bound(_LOG_PROBS, call, chunk_size)
+    t, scale = as_array("target", target), _scale(x, "logit_scale", logit_scale)
+    call = log_probs.bind(
+        x, head, t, bias, ignore_index, scale, softcap, as_array("exclude", exclude)
+    )
+    stack = functools.partial(_stacked, t.shape) if t.ndim == x.ndim else None
+    return _bound(_LOG_PROBS, call, chunk_size)._replace(stack=stack)
+
+
+@operator
+def linear_binary_cross_entropy(
+    input: ArrayLike,
+    linear_weight: ArrayLike,
+    positives: ArrayLike,
+    *,
+    linear_bias: ArrayLike | None = None,
+    pos_weight: ArrayLike | None = None,
+    reduction: str = "mean",
+    chunk_size: int | None = None,
+) -> Bound:
+    """`binary_cross_entropy_with_logits` of input·linear_weightᵀ + bias, against a 0/1 target.
+
+    `input` is [..., D] and `linear_weight` [C, D]. `positives` [..., K] lists the classes whose
+    target is 1, with negative ids as padding. The bias and `pos_weight` are [C] or single numbers.
+    "mean" divides by tokens × C, and "none" gives each token's sum over the classes.
+    """
+    x, head, bias, factor = as_floats(
+        input=input, linear_weight=linear_weight, linear_bias=linear_bias, pos_weight=pos_weight
+    )
+    ids = as_array("positives", positives)
+    call = binary_cross_entropy.bind(x, head, ids, bias, factor, reduction)
+    return _bound(_BINARY, call, chunk_size)
 
 
 @operator
@@ -158,15 +223,25 @@ def linear_distillation_loss(
     mask: ArrayLike | None = None,
     reduction: str = "mean",
     chunk_size: int | None = None,
+    beta: float = 0.5,
+    student_logit_scale: ArrayLike = 1.0,
+    student_softcap: float | None = None,
+    teacher_logit_scale: ArrayLike = 1.0,
+    teacher_softcap: float | None = None,
 ) -> Bound:
     """`distillation_loss` from each model's hidden states [..., D] and head [C, D].
 
-    The two widths D may differ. `chunk_size` is as for `linear_cross_entropy`.
+    The two widths D may differ. Each side's scale and softcap apply before `temperature`. They and
+    `chunk_size` are as for `linear_cross_entropy`.
     """
     x, w, b, y, v, c = as_floats(
         student_input=student_input, student_weight=student_weight, student_bias=student_bias,
         teacher_input=teacher_input, teacher_weight=teacher_weight, teacher_bias=teacher_bias,
     )  # fmt: skip
     kept = as_array("mask", mask)
-    call = distillation.bind((x, w, b), (y, v, c), kept, divergence, temperature, reduction)
+    call = distillation.bind(
+        (x, w, b), (y, v, c), kept, divergence, temperature, reduction, beta,
+        _scale(x, "student_logit_scale", student_logit_scale), student_softcap,
+        _scale(y, "teacher_logit_scale", teacher_logit_scale), teacher_softcap,
+    )  # fmt: skip
     return _bound(_DISTILLATION, call, chunk_size)

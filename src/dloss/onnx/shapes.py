@@ -96,12 +96,12 @@ def _head(x: Tensor, weight: Tensor, bias: Tensor, *rest: Any) -> Arrays:
 
 def _two_heads(
     x: Tensor, weight: Tensor, bias: Tensor, y: Tensor, other: Tensor, its_bias: Tensor,
-    mask: Tensor, options: Any,
+    *rest: Any,
 ) -> Arrays:  # fmt: skip
     bias, width = _bias(bias, weight), y.shape[-1]
     y = _exactly("teacher_input", y, (*x.shape[:-1], width), "the student's tokens")
     other = _exactly("teacher_weight", other, (weight.shape[0], width), "the student's classes")
-    return x, weight, bias, y, other, _bias(its_bias, other), mask
+    return x, weight, bias, y, other, _bias(its_bias, other), *rest[:-1]
 
 
 class Rule(NamedTuple):

@@ -32,6 +32,7 @@ from dloss.torch.functional import (
 from dloss.torch.hsigmoid import HSigmoid
 from dloss.torch.linear.functional import (
     LogProbs,
+    linear_binary_cross_entropy,
     linear_cross_entropy,
     linear_distillation_loss,
     linear_log_probs,
@@ -65,6 +66,7 @@ __all__ = [
     "dropout",
     "hsigmoid_loss",
     "kl_div",
+    "linear_binary_cross_entropy",
     "linear_cross_entropy",
     "linear_distillation_loss",
     "linear_log_probs",

@@ -6,13 +6,14 @@ from typing import Any
 
 import torch
 
-from dloss.core.operator import Operator
+from dloss.core.operator import Call, Operator
+from dloss.torch import schemas
 from dloss.torch.imports import once_imported
 
 
-def _sweep(op: Operator, shapes: Sequence[Any], logits: bool, gradients: int) -> int:
+def _sweep(call: Call, logits: bool, gradients: int) -> int:
     """For each head's logits, and the gradients of its features and weight whose bits are set."""
-    heads = range(0, len(op.arrays) - 2, 3)
+    shapes, heads = call.arrays, (0, 3) if hasattr(call.options, "teacher_matmul") else (0,)
     matmuls = {i: logits + (gradients >> i & 3).bit_count() for i in heads}
     return sum(2 * n * math.prod(shapes[i]) * shapes[i + 1][0] for i, n in matmuls.items())
 
@@ -20,14 +21,16 @@ def _sweep(op: Operator, shapes: Sequence[Any], logits: bool, gradients: int) ->
 def register(op: Operator) -> None:
     if not (op.driver and op.arrays[1].endswith("weight")):  # It has no head.
         return
-    place = len(op.arrays) + op.options._fields.index("ahead")  # type: ignore[attr-defined]
 
     def forward(*args: Any, **_: Any) -> int:
-        return _sweep(op, args, True, args[place])
+        call = schemas.unpack(op, args, 3 if list in map(type, args) else 1)[0]
+        known = op.arrays[-1] == "known" and call.arrays[-1] is not None
+        return _sweep(call, not known, call.options.ahead)
 
     def backward(g: Any, saved: Any, wanted: Sequence[bool], *args: Any, **_: Any) -> int:
         due = sum(want << i for i, want in enumerate(wanted))
-        return _sweep(op, args, not saved, due) if due & ~args[place] else 0
+        call = schemas.unpack(op, args, 4)[0]
+        return _sweep(call, not saved, due) if due & ~call.options.ahead else 0
 
     def enter() -> None:
         from torch.utils.flop_counter import register_flop_formula

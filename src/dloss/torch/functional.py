@@ -137,17 +137,19 @@ def distillation_loss(
     temperature: float = 1.0,
     mask: Tensor | None = None,
     reduction: str = "mean",
+    beta: float = 0.5,
 ) -> Tensor:
     """How far softmax(student_logits / T) is from softmax(teacher_logits / T), for [..., C] logits.
 
     `divergence` is "forward_kl", KL(teacher‖student); "reverse_kl"; or "jensen_shannon". It is
     never negative, and is not multiplied by T². Tokens where `mask` is 0 are left out, also of the
-    mean's count. A class is masked by a logit of −inf.
+    mean's count. A class is masked by a logit of −inf. `beta` is the teacher's share of
+    Jensen-Shannon's mixture.
     """
     if overridden(student_logits, teacher_logits, mask):
         return dispatch(distillation_loss, locals())
     args = student_logits, teacher_logits, mask, divergence, number(temperature), reduction
-    return bind_and_run_loss(distillation.bind, *args)
+    return bind_and_run_loss(distillation.bind, *args, number(beta))
 
 
 def hsigmoid_loss(

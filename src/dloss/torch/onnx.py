@@ -8,13 +8,15 @@ import numpy as np
 import torch
 
 from dloss.core.operator import Call, Operator
-from dloss.torch import private
+from dloss.torch import private, schemas
 
 
 def _body(op: Operator, kinds: Sequence[Any], options: Sequence[Any], opset: int) -> Any:
     """The forward function, for arrays of these dtypes and ranks."""
     from dloss.onnx import bridge
 
+    if dict(zip(op.arrays, kinds, strict=True)).get("exclude"):
+        raise NotImplementedError(f"{op.name} has no ONNX form with exclude")
     arrays = tuple(
         kind and bridge.Input(name, np.dtype(kind[0]), (None,) * kind[1])
         for name, kind in zip(op.arrays, kinds, strict=True)
@@ -26,7 +28,7 @@ def _translate(op: Operator, *args: Any) -> list[Any]:
     import onnx_ir as ir
     from onnxscript import evaluator
 
-    values, options = args[: len(op.arrays)], args[len(op.arrays) : -1]
+    _, values, options = schemas.unpack(op, args, 1)[0]
     kinds = [None if v is None else (v.dtype.numpy(), len(v.shape)) for v in values]
     function = ir.serde.deserialize_function(_body(op, kinds, options, private.onnx_opset()))
     node = ir.node(function.name, [v for v in values if v is not None], domain=function.domain)
@@ -51,12 +53,13 @@ def _replay(op: Operator, g: Any, *args: Any) -> Any:
     """`_translate` for the TorchScript exporter, which takes nodes one by one."""
     from onnx import helper, numpy_helper
 
-    values = [None if a.node().mustBeNone() else a for a in args[: len(op.arrays)]]
+    _, arrays, options = schemas.unpack(op, args, 1)[0]
+    values = [None if a.node().mustBeNone() else a for a in arrays]
     kinds = [v and (str(v.type().dtype()).removeprefix("torch."), v.type().dim()) for v in values]
     # It has no uint32, and it rounds float64 scalars to float32.
     if (op.linear and values[1]) or any(kind and kind[0] == "float64" for kind in kinds):
         raise RuntimeError("to export float64 losses or dropout in training, pass dynamo=True")
-    body = _body(op, kinds, [_option(a) for a in args[len(values) : -1]], g.opset)
+    body = _body(op, kinds, [_option(a) for a in options], g.opset)
     known = dict(zip(body.input, filter(None, values), strict=True))
     for node in body.node:
         attributes = {}

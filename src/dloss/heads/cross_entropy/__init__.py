@@ -1,11 +1,12 @@
 """Cross entropy of a linear head."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from dloss.core import checks, labels
 from dloss.core.errors import BadValue
 from dloss.core.operator import Arrays, Call, Operator, Result
 from dloss.core.primitives import Array, Namespace
+from dloss.heads import ids
 from dloss.heads import linear as heads
 from dloss.heads.cross_entropy import formula
 from dloss.heads.formula import formula_of
@@ -30,17 +31,18 @@ def results(arrays: Arrays, options: Options) -> list[Result]:
     return [Result(shape, options.dtype)]
 
 
-def check_indices(
-    xp: Namespace, x: Array, weight: Array, bias: Array, target: Array, w: Array, options: Options
-) -> None:
+def check_indices(xp: Namespace, *arguments: Any) -> None:
+    _, weight, _, target, _, _, exclude, options = arguments
+    classes = heads.classes_of(weight, options)
     if not formula.is_soft(target):
-        labels.check_range(xp, target, weight.shape[0], options.ignore_index)
+        labels.check_range(xp, target, classes, options.ignore_index)
+    ids.check_range(xp, "exclude", exclude, classes)
 
 
 OP = Operator(
     "linear_cross_entropy",
     __name__,
-    (*heads.NAMES, "target", "weight"),
+    (*heads.NAMES, "target", "weight", "scales", "exclude"),
     Options,
     results,
     formula_of(formula.objective, results),
@@ -57,9 +59,10 @@ def bind(
     reduction: str,
     ignore_index: int | None,
     label_smoothing: float,
-    logit_scale: float,
+    logit_scale: Any,
     softcap: float | None,
     z_loss: float,
+    exclude: Array | None = None,
 ) -> Call:
     matmul = dtype = heads.check_head(input, linear_weight, linear_bias)
     tokens, (classes, *extra) = tuple(input.shape[:-1]), linear_weight.shape[:-1]
@@ -80,13 +83,18 @@ def bind(
         dtype = checks.promote(dtype, target_dtype)
     else:
         checks.check_shape("target", target, (*tokens, *extra), "one class index for each token")
+    ids.check("exclude", exclude, tokens)
+    if exclude is not None and (extra or target_dtype in checks.FLOATS):
+        raise BadValue("exclude needs one class index for each token as target")
+    scales, scale, cap = heads.check_transform(input, logit_scale, softcap)
     options = Options(
         dtype,
         checks.check_choice("reduction", reduction, checks.REDUCTIONS),
         -100 if ignore_index is None else checks.check_integer("ignore_index", ignore_index),
         checks.check_number("label_smoothing", label_smoothing, 0, 1),
-        *heads.check_transform(logit_scale, softcap),
+        scale,
+        cap,
         checks.check_number("z_loss", z_loss, 0, 1e30),
         matmul,
     )
-    return Call(OP, (input, linear_weight, linear_bias, target, weight), options)
+    return Call(OP, (input, linear_weight, linear_bias, target, weight, scales, exclude), options)

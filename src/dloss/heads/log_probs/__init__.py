@@ -1,11 +1,12 @@
 """Each token's log-probability, entropy, log-sum-exp and likeliest class, under a linear head."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from dloss.core import checks, labels
 from dloss.core.errors import BadValue
 from dloss.core.operator import Arrays, Call, Operator, Result
 from dloss.core.primitives import Array, Namespace
+from dloss.heads import ids
 from dloss.heads import linear as heads
 from dloss.heads.formula import formula_of
 from dloss.heads.log_probs import formula
@@ -22,26 +23,34 @@ class Options(NamedTuple):
     chunk: int | None = None
     ahead: int = 0
     reduction: str = "none"
+    only_log_prob: bool = False  # whether the other results' upstream gradients are known to be 0
 
 
 def results(arrays: Arrays, options: Options) -> list[Result]:
-    """The four quantities lie along the value's last axis."""
-    return [Result((*arrays[0].shape[:-1], 4), options.dtype)]
+    """Along the value's last axis lie the log-probabilities, and then the three other results."""
+    count = arrays[3].shape[-1] if formula.has_several(arrays) else 1
+    return [Result((*arrays[0].shape[:-1], count + 3), options.dtype)]
 
 
-def check_indices(
-    xp: Namespace, x: Array, weight: Array, bias: Array, target: Array, options: Options
-) -> None:
-    labels.check_range(xp, target, weight.shape[0], options.ignore_index)
+def check_indices(xp: Namespace, *arguments: Any) -> None:
+    _, weight, _, target, _, exclude, _, options = arguments
+    labels.check_range(xp, target, heads.classes_of(weight, options), options.ignore_index)
+    ids.check_range(xp, "exclude", exclude, heads.classes_of(weight, options))
 
 
 OP = Operator(
     "linear_log_probs",
     __name__,
-    (*heads.NAMES, "target"),
+    (
+        *heads.NAMES,
+        "target",
+        "scales",
+        "exclude",
+        "known",
+    ),  # The last is the value, if it is known.
     Options,
     results,
-    formula_of(formula.LogProbs, results),
+    formula_of(formula.objective, results),
     check_indices,
 )
 
@@ -52,8 +61,9 @@ def bind(
     target: Array,
     linear_bias: Array | None,
     ignore_index: int,
-    logit_scale: float,
+    logit_scale: Any,
     softcap: float | None,
+    exclude: Array | None = None,
 ) -> Call:
     matmul = heads.check_head(input, linear_weight, linear_bias)
     heads.check_matrix("linear_weight", linear_weight)
@@ -62,11 +72,17 @@ def bind(
             f"linear_weight has {linear_weight.shape[0]} classes; allowed are {MOST_CLASSES}"
         )
     checks.check_array("target", target, checks.INDICES)
-    checks.check_shape("target", target, input.shape[:-1], "one class index for each token")
+    tokens = tuple(input.shape[:-1])
+    if target.ndim != input.ndim or tuple(target.shape[:-1]) != tokens or not target.shape[-1]:
+        why = "one class index for each token, or one more axis with K of them"
+        checks.check_shape("target", target, tokens, why)
+    ids.check("exclude", exclude, tokens)
+    scales, scale, cap = heads.check_transform(input, logit_scale, softcap)
     options = Options(
         checks.promote("float32", matmul),
         checks.check_integer("ignore_index", ignore_index),
-        *heads.check_transform(logit_scale, softcap),
+        scale,
+        cap,
         matmul,
     )
-    return Call(OP, (input, linear_weight, linear_bias, target), options)
+    return Call(OP, (input, linear_weight, linear_bias, target, scales, exclude, None), options)

@@ -11,6 +11,7 @@ from dloss.ops.distillation import formula
 
 DIVERGENCES = ("forward_kl", "reverse_kl", "jensen_shannon")
 STATISTICS = 6  # saved for each row
+_LEAST_SHARE = 1e-6  # At 0, Jensen-Shannon would be 0 for any two models.
 
 
 class Options(NamedTuple):
@@ -18,6 +19,7 @@ class Options(NamedTuple):
     reduction: str
     divergence: str
     temperature: float
+    beta: float = 0.5  # the teacher's share of Jensen-Shannon's mixture
 
 
 def results(arrays: Arrays, options: Options) -> list[Result]:
@@ -54,12 +56,15 @@ def check_mask(mask: Array | None, tokens: Sequence[int]) -> Array | None:
     return (mask != 0)[...] if dtype in checks.FLOATS else mask
 
 
-def check_options(dtype: str, divergence: str, temperature: float, reduction: str) -> Options:
+def check_options(
+    dtype: str, divergence: str, temperature: float, reduction: str, beta: float
+) -> Options:
     return Options(
         dtype,
         checks.check_choice("reduction", reduction, checks.REDUCTIONS),
         checks.check_choice("divergence", divergence, DIVERGENCES),
         checks.check_positive("temperature", temperature),
+        checks.check_number("beta", beta, _LEAST_SHARE, 1 - _LEAST_SHARE),
     )
 
 
@@ -70,6 +75,7 @@ def bind(
     divergence: str,
     temperature: float,
     reduction: str,
+    beta: float = 0.5,
 ) -> Call:
     dtype = checks.promote(
         checks.check_array("student_logits", student_logits, checks.FLOATS),
@@ -81,5 +87,5 @@ def bind(
             f"student_logits has shape {shape}; expected [..., classes], with at least one class"
         )
     checks.check_shape("teacher_logits", teacher_logits, shape, "the shape of student_logits")
-    options = check_options(dtype, divergence, temperature, reduction)
+    options = check_options(dtype, divergence, temperature, reduction, beta)
     return Call(OP, (student_logits, teacher_logits, check_mask(mask, shape[:-1])), options)

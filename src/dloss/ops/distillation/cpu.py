@@ -2,11 +2,13 @@
 A small one, or Jensen-Shannon, takes a third reading. The backward pass may write over the logits.
 
 δ = log(q / p) comes from the logits' exact difference. The sums' rounding shifts every δ of a row
-by one ε, which Σ (q − p) measures: it adds ε²/2 to a KL, and ε²/8 to Jensen-Shannon.
+by one ε, which Σ (q − p) measures: it adds ε²/2 to a KL, and β(1−β)·ε²/2 to
+Jensen-Shannon. The `shares` are β and 1 − β, or None for a KL.
 """
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 from dloss.core.operator import Arrays
 from dloss.core.primitives import Array
@@ -18,15 +20,16 @@ from dloss.cpu.labels import add_row
 from dloss.cpu.math import (
     any_lane,
     at_least,
+    at_most,
     exp,
     fma,
     log,
-    log1p_ratio,
+    normal_log,
     root_exp,
     times,
     where,
 )
-from dloss.cpu.numbers import quotient
+from dloss.cpu.numbers import difference, quotient
 from dloss.cpu.reductions import finish_rows, share_and_mean
 from dloss.cpu.stages import stage, unstage
 from dloss.cpu.sums import Sum, in_row, new_row_total, new_sum, report, row_max, row_sum, two_sum
@@ -34,11 +37,14 @@ from dloss.cpu.tracing import traced
 from dloss.cpu.values import Value, branch, constant
 from dloss.cpu.views import View, prefetch
 from dloss.ops.distillation import STATISTICS, Options, in_order
+from dloss.ops.distillation.formula import FAR
 from dloss.ops.softmax.excess_cpu import excess
 
 # The sums give a KL within about 2e-7·(1 + both log-sums): good enough above this part of that.
 _PLAIN = 1 / 32
 _ROWS = Rows(staged=("x", "y", "dx", "dy"))
+
+Shares = tuple[Any, Any]
 
 
 @dataclass(frozen=True)
@@ -88,9 +94,9 @@ def _plain_kl(tile: Cursor, sums: tuple[Sum, Sum, Sum], row: _Row) -> Value:
 
 
 @traced
-def _stands(kl: Value, row: _Row, middle: bool) -> Value:
+def _stands(kl: Value, row: _Row, shares: Shares) -> Value:
     """Whether a KL is so large that the rounding of log p and log q does it no harm."""
-    return kl > (math.inf if middle else (1.0 + row.p_log_sum + row.q_log_sum) * _PLAIN)
+    return kl > ((1.0 + row.p_log_sum + row.q_log_sum) * _PLAIN if shares[0] is None else math.inf)
 
 
 @traced
@@ -127,18 +133,23 @@ def _logs(row: _Row, x: Value, y: Value, fine: bool = True) -> tuple[Value, Valu
     return log_p, log_q, where(delta == delta, delta, rough)
 
 
-def _to_middle(delta: Value) -> tuple[Value, Value, Value, Value]:
+def _log1p(x: Value) -> Value:
+    """For a finite x >= 0. The second term undoes the rounding of 1 + x, where that matters."""
+    whole = 1.0 + x
+    return normal_log(whole) + (x - (whole - 1.0)) * at_least(1.0 - x, 0.0)
+
+
+def _to_middle(delta: Value, shares: Shares) -> tuple[Value, Value, Value, Value]:
     """log(p/m) and log(q/m); then a class's divergence and q − p, over the larger of p and q."""
-    size = abs(delta)
+    size, rises = abs(delta), delta > 0.0
     near, ratio = size < 1.0, exp(-size)
     fall = where(near, size - excess(-size), 1.0 - ratio)
-    # With t = |q − p| / (q + p), this is −log(1 − t²) if near, and otherwise log(1 + t).
-    argument = where(near, fall * fall, fall) / where(near, 4.0 * ratio, 1.0 + ratio)
-    logarithm = argument * log1p_ratio(argument)
-    larger = where(near, 0.5 * (size - logarithm), logarithm)
-    smaller, rises = larger - size, delta > 0.0
-    close = 0.25 * fma(fall, size, -(1.0 + ratio) * logarithm)
-    term = where(near, close, 0.5 * (larger + times(ratio, smaller)))
+    # The shares of the larger and of the smaller, and their logarithms over m.
+    major, minor = where(rises, shares[1], shares[0]), where(rises, shares[0], shares[1])
+    larger = _log1p(minor * fall / fma(minor, ratio, major))
+    smaller = at_most(FAR - size, 0.0) - _log1p(major * fall / at_least(ratio, math.exp(-FAR)))
+    close = fma(major, excess(-larger), minor * ratio * excess(-smaller))
+    term = where(near, close, fma(major, larger, minor * times(ratio, smaller)))
     p_side, q_side = where(rises, smaller, larger), where(rises, larger, smaller)
     return p_side, q_side, term, where(rises, fall, -fall)
 
@@ -168,31 +179,32 @@ def _kl_terms(row: _Row, x: Value, y: Value) -> tuple[Value, Value]:
 
 @traced
 def _add(
-    at: Cursor, row: _Row, x: Value, y: Value, loss: Sum, drift: Sum, centre: Sum, middle: bool
+    at: Cursor, row: _Row, x: Value, y: Value, loss: Sum, drift: Sum, centre: Sum, shares: Shares
 ) -> tuple[Sum, Sum, Sum]:
     """Add a vector's part of the divergence, of Σ (q − p), and of KL(p‖m)."""
-    if middle:
+    if shares[0] is not None:
         log_p, log_q, delta = _logs(row, x, y)
-        p_side, _, term, difference = _to_middle(delta)
+        p_side, _, term, gain = _to_middle(delta, shares)
         root = root_exp(at_least(log_p, log_q))
         centre += in_row(at, _by(p_side, root_exp(log_p)))
-        term, difference = term * root * root, difference * root * root
+        term, gain = term * root * root, gain * root * root
     else:
-        term, difference = _kl_terms(row, x, y)
-    return loss + in_row(at, term), drift + in_row(at, difference), centre
+        term, gain = _kl_terms(row, x, y)
+    return loss + in_row(at, term), drift + in_row(at, gain), centre
 
 
 @traced
 def _finish(
-    tile: Cursor, loss: Sum, drift: Sum, centre: Sum, middle: bool
+    tile: Cursor, loss: Sum, drift: Sum, centre: Sum, shares: Shares
 ) -> tuple[Value, Value, Value]:
     """The divergence, and what the gradients of p's and of q's logits need of the whole row."""
     total, epsilon = row_sum(tile, loss), row_sum(tile, drift)
-    value = at_least(fma(epsilon * epsilon, -0.125 if middle else -0.5, total), 0.0)
-    if not middle:
+    curvature = -0.5 if shares[0] is None else -0.5 * shares[0] * shares[1]
+    value = at_least(fma(epsilon * epsilon, curvature, total), 0.0)
+    if shares[0] is None:
         return value, value, epsilon
     p_centre = row_sum(tile, centre)
-    return value, p_centre, 2.0 * total - p_centre
+    return value, p_centre, (total - shares[0] * p_centre) / shares[1]
 
 
 @traced
@@ -208,9 +220,10 @@ def _zero(tiles: Tiles) -> Value:
 @kernel(_ROWS, integers=("mask",))
 def _forward(
     tiles: Tiles, x: View, y: View, mask: View, out: View, p_tops: View, q_tops: View,
-    p_log_sums: View, q_log_sums: View, p_wholes: View, q_wholes: View, rate: Value, middle: bool,
+    p_log_sums: View, q_log_sums: View, p_wholes: View, q_wholes: View, rate: Value,
+    p_share: Value, q_share: Value,
 ) -> None:  # fmt: skip
-    total, count = new_row_total(tiles), new_row_total(tiles)
+    total, count, shares = new_row_total(tiles), new_row_total(tiles), (p_share, q_share)
     for tile in tiles:
         kept, zero = _kept(tile, mask), _zero(tiles)
         value = p_top = q_top = p_log_sum = q_log_sum = p_whole = q_whole = zero
@@ -229,12 +242,12 @@ def _forward(
             p_log_sum, q_log_sum = _log_sum(tile, sums[0], p_top), _log_sum(tile, sums[1], q_top)
             row = _row(p_top, q_top, p_log_sum, q_log_sum, rate)
             value = p_whole = _plain_kl(tile, sums, row)
-            stands = _stands(value, row, middle)
+            stands = _stands(value, row, shares)
             if any_lane(_still_open(tile, kept, stands)):
                 loss, drift, centre = new_sum(tiles), new_sum(tiles), new_sum(tiles)
                 for at in tile:
-                    loss, drift, centre = _add(at, row, x[at], y[at], loss, drift, centre, middle)
-                fine, p_whole, q_whole = _finish(tile, loss, drift, centre, middle)
+                    loss, drift, centre = _add(at, row, x[at], y[at], loss, drift, centre, shares)
+                fine, p_whole, q_whole = _finish(tile, loss, drift, centre, shares)
                 p_whole, q_whole = where(stands, value, p_whole), where(stands, zero, q_whole)
                 value = where(stands, value, fine)
         value = where(kept, value, zero)
@@ -243,6 +256,23 @@ def _forward(
         p_wholes[tile], q_wholes[tile] = p_whole, q_whole
         total, count = add_row(total, count, tile, value, where(kept, zero + 1.0, zero))
     report(tiles, total, count)
+
+
+@kernel(_ROWS)
+def _parts(
+    tiles: Tiles, x: View, y: View, p_tops: View, q_tops: View, p_log_sums: View,
+    q_log_sums: View, losses: View, drifts: View, centres: View, rate: Value, p_share: Value,
+    q_share: Value,
+) -> None:  # fmt: skip
+    shares = p_share, q_share
+    for tile in tiles:
+        stage(tile, x, y)
+        row = _row(p_tops[tile], q_tops[tile], p_log_sums[tile], q_log_sums[tile], rate)
+        loss, drift, centre = new_sum(tiles), new_sum(tiles), new_sum(tiles)
+        for at in tile:
+            loss, drift, centre = _add(at, row, x[at], y[at], loss, drift, centre, shares)
+        losses[tile], drifts[tile] = row_sum(tile, loss), row_sum(tile, drift)
+        centres[tile] = row_sum(tile, centre)
 
 
 def _kl_slopes(
@@ -276,15 +306,15 @@ def _plain_slopes(g: Value, row: _Row, x: Value, y: Value, kl: Value) -> tuple[V
 
 @traced
 def _slopes(
-    g: Value, row: _Row, x: Value, y: Value, p_whole: Value, q_whole: Value, middle: bool
+    g: Value, row: _Row, x: Value, y: Value, p_whole: Value, q_whole: Value, shares: Shares
 ) -> tuple[Value, Value]:
-    if not middle:
+    if shares[0] is None:
         return _kl_slopes(g, row, x, y, p_whole, q_whole)
     log_p, log_q, delta = _logs(row, x, y)
-    p_side, q_side, _, _ = _to_middle(delta)
+    p_side, q_side, _, _ = _to_middle(delta, shares)
     return (
-        _by(times(0.5 * g, p_side - p_whole), root_exp(log_p)),
-        _by(times(0.5 * g, q_side - q_whole), root_exp(log_q)),
+        _by(times(shares[0] * g, p_side - p_whole), root_exp(log_p)),
+        _by(times(shares[1] * g, q_side - q_whole), root_exp(log_q)),
     )
 
 
@@ -292,17 +322,18 @@ def _slopes(
 def _backward(
     tiles: Tiles, x: View, y: View, mask: View, g: View, p_tops: View, q_tops: View,
     p_log_sums: View, q_log_sums: View, p_wholes: View, q_wholes: View, dx: View, dy: View,
-    rate: Value, scale: Value, middle: bool,
+    rate: Value, scale: Value, p_share: Value, q_share: Value,
 ) -> None:  # fmt: skip
+    shares = p_share, q_share
     for tile in tiles:
         kept, upstream = _kept(tile, mask), g[tile] * scale * rate
         if any_lane(kept):
             stage(tile, x, y)
             row = _row(p_tops[tile], q_tops[tile], p_log_sums[tile], q_log_sums[tile], rate)
             p_whole, q_whole = p_wholes[tile], q_wholes[tile]
-            if any_lane(_still_open(tile, kept, _stands(p_whole, row, middle))):
+            if any_lane(_still_open(tile, kept, _stands(p_whole, row, shares))):
                 for at in tile:
-                    by_x, by_y = _slopes(upstream, row, x[at], y[at], p_whole, q_whole, middle)
+                    by_x, by_y = _slopes(upstream, row, x[at], y[at], p_whole, q_whole, shares)
                     dx[at], dy[at] = where(kept, by_x, 0.0), where(kept, by_y, 0.0)
             else:
                 for at in tile:
@@ -321,12 +352,26 @@ def _classes_second(logits: Array) -> Array:
     return logits
 
 
+def _constants(host: Host, options: Options) -> tuple[Any, Shares]:
+    rate = quotient(host, 1.0, options.temperature)
+    if options.divergence != "jensen_shannon":
+        return rate, (None, None)
+    return rate, (options.beta, difference(host, 1.0, options.beta))
+
+
 def forward(host: Host, arrays: Arrays, results: Arrays, options: Options) -> None:
     logits = map(_classes_second, in_order(arrays, options))
     out, statistics = results[0] if options.reduction == "none" else None, results[1:][:STATISTICS]
-    rate, middle = quotient(host, 1.0, options.temperature), options.divergence == "jensen_shannon"
-    totals = _forward(host, *logits, arrays[2], out, *statistics, rate, middle)
+    rate, shares = _constants(host, options)
+    totals = _forward(host, *logits, arrays[2], out, *statistics, rate, *shares)
     finish_rows(host, totals, results, options.reduction)
+
+
+def parts(host: Host, arrays: Arrays, known: Arrays, sums: Arrays, options: Options) -> None:
+    """For a part of each row, and the first four statistics of the whole: its `sums` of the
+    divergence, of q − p and of KL(p‖m). Those of a masked row may be anything."""
+    rate, shares = _constants(host, options)
+    _parts(host, *in_order(arrays, options), *known, *sums, rate, *shares)
 
 
 def backward(
@@ -334,5 +379,5 @@ def backward(
 ) -> None:
     logits, slopes = (map(_classes_second, in_order(a, options)) for a in (arrays, gradients))
     scale = share_and_mean(host, saved, options.reduction)[0]
-    rate, middle = quotient(host, 1.0, options.temperature), options.divergence == "jensen_shannon"
-    _backward(host, *logits, arrays[2], g, *saved[:STATISTICS], *slopes, rate, scale, middle)
+    rate, shares = _constants(host, options)
+    _backward(host, *logits, arrays[2], g, *saved[:STATISTICS], *slopes, rate, scale, *shares)

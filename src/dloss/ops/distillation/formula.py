@@ -1,5 +1,5 @@
 """For p = softmax(teacher / T) and q = softmax(student / T): KL(p‖q), KL(q‖p), or their
-Jensen-Shannon divergence ½·KL(p‖m) + ½·KL(q‖m) with m = (p + q) / 2.
+Jensen-Shannon divergence β·KL(p‖m) + (1−β)·KL(q‖m) with m = β·p + (1−β)·q.
 
 KL(p‖q) is summed as Σ p·(e^δ − 1 − δ) with δ = log(q / p). That adds Σ q − Σ p = 0, and leaves no
 negative term. A mean divides by the number of tokens that the mask keeps.
@@ -15,13 +15,14 @@ from dloss.core.primitives import (
     Namespace,
     constant,
     reduce,
-    softplus,
     times,
     total,
     unreduce,
 )
 from dloss.ops.cross_entropy.formula import log_softmax
 from dloss.ops.softmax.formula import excess_series
+
+FAR = 30.0  # Beyond this δ, e^δ outweighs any share, and nothing cancels.
 
 
 class Pair(NamedTuple):
@@ -92,13 +93,16 @@ def _kl(xp: Namespace, pair: Pair) -> Array:
     return _sum(xp, xp.where(near, p * small * small * series, q - p - _weighted(xp, p, delta)))
 
 
-def _to_middle(xp: Namespace, pair: Pair) -> Pair:
-    """p and (p + q) / 2."""
+def _to_middle(xp: Namespace, pair: Pair, own: Any, other: Any) -> Pair:
+    """p and m = own·p + other·q. log(m / p) is a log1p, unless that would overflow or cancel."""
     p, q, delta = pair
-    near = xp.abs(delta) < 1
-    close = xp.log1p(xp.expm1(xp.where(near, delta, 0.0)) / 2)
-    far = softplus(xp, xp.where(delta == math.inf, 0.0, delta)) - math.log(2)
-    return Pair(p, (p + q) / 2, xp.where(near, close, xp.where(delta == math.inf, delta, far)))
+    step = other * xp.expm1(xp.where(delta < FAR, delta, 0.0))
+    near = (delta < FAR) & (step > -0.5)
+    finite = xp.where(near | (delta == math.inf), 0.0, delta)
+    ratio = xp.exp(xp.where(finite > 0, -finite, finite))
+    far = xp.log(xp.where(finite > 0, other + own * ratio, own + other * ratio))
+    far = far + xp.where((finite > 0) | (delta == math.inf), delta, 0.0)
+    return Pair(p, own * p + other * q, xp.where(near, xp.log1p(xp.where(near, step, 0.0)), far))
 
 
 def _by_first(xp: Namespace, pair: Pair) -> Array:
@@ -117,10 +121,10 @@ def _read(
     return _pair(xp, teacher, student, options.temperature), xp.count_nonzero(kept)
 
 
-def _divergence(xp: Namespace, pair: Pair, divergence: str) -> Array:
+def _divergence(xp: Namespace, pair: Pair, divergence: str, beta: Any) -> Array:
     if divergence == "jensen_shannon":
-        both = _kl(xp, _to_middle(xp, pair)) + _kl(xp, _to_middle(xp, pair.swapped()))
-        return both[..., 0] / 2
+        of_p = beta * _kl(xp, _to_middle(xp, pair, beta, 1 - beta))
+        return (of_p + (1 - beta) * _kl(xp, _to_middle(xp, pair.swapped(), 1 - beta, beta)))[..., 0]
     return _kl(xp, pair if divergence == "forward_kl" else pair.swapped())[..., 0]
 
 
@@ -135,26 +139,27 @@ def split(arrays: Arrays, options: Any) -> Split:
 
 def forward(xp: Namespace, student: Array, teacher: Array, mask: Array, options: Any) -> Array:
     pair, count = _read(xp, student, teacher, mask, options)
-    return reduce(xp, _divergence(xp, pair, options.divergence), options.reduction, count)
+    losses = _divergence(xp, pair, options.divergence, options.beta)
+    return reduce(xp, losses, options.reduction, count)
 
 
 def backward(
     xp: Namespace, g: Array, student: Array, teacher: Array, mask: Array, options: Any
 ) -> tuple[Callable[[], Array] | None, ...]:
     pair, count = _read(xp, student, teacher, mask, options)
-    g = unreduce(xp, g, options.reduction, count)
+    g, beta = unreduce(xp, g, options.reduction, count), options.beta
     factor = (g if mask is None else xp.where(mask != 0, g, 0.0))[..., None] / options.temperature
 
-    def by(pair: Pair, is_first: bool) -> Array:
+    def by(pair: Pair, is_first: bool, own: Any, other: Any) -> Array:
         """The gradient of the logits of `pair.p`."""
         if options.divergence == "jensen_shannon":
-            slope = _by_first(xp, _to_middle(xp, pair)) / 2
+            slope = own * _by_first(xp, _to_middle(xp, pair, own, other))
         else:
             slope = _by_first(xp, pair) if is_first else -_difference(xp, pair)
         return times(xp, factor, slope)
 
     return (
-        lambda: by(pair.swapped(), options.divergence == "reverse_kl"),
-        lambda: by(pair, options.divergence == "forward_kl"),
+        lambda: by(pair.swapped(), options.divergence == "reverse_kl", 1 - beta, beta),
+        lambda: by(pair, options.divergence == "forward_kl", beta, 1 - beta),
         None,
     )

@@ -9,16 +9,18 @@ import triton
 import triton.language as tl
 
 from dloss.core.operator import Arrays
-from dloss.gpu.math import INF, clamp, log, log1p_ratio, nan_where, root_exp, times
+from dloss.gpu.math import INF, clamp, log, nan_where, root_exp, times
 from dloss.gpu.programs import Buffer, recorded
 from dloss.gpu.softmax import below, load_logits
 from dloss.gpu.sums import Outcome, outcome_of, report, shared, summing
 from dloss.gpu.tiles import Classes, Tiles
 from dloss.gpu.views import ABSENT, Span, Tile, Value, View, further, load, locate, row_sum, store
 from dloss.ops.distillation import STATISTICS, Options, in_order
+from dloss.ops.distillation.formula import FAR
 from dloss.ops.softmax.excess_gpu import excess
 
 _TILE, _WARPS = 2048, 4  # With half the elements a thread, ptxas saves registers and spills.
+_FAR, _LEAST_RATIO = tl.constexpr(FAR), tl.constexpr(math.exp(-FAR))
 _SAVED = "p_tops", "q_tops", "p_log_sums", "q_log_sums", "p_wholes", "q_wholes"
 
 
@@ -73,27 +75,58 @@ def _terms(row: _Row, x: Value, y: Value, rate: Value) -> tuple[Value, Value, Va
 
 
 @triton.jit
-def _to_middle(delta: Value) -> tuple[Value, Value, Value, Value]:
+def _log1p(x: Value) -> Value:
+    whole = 1.0 + x
+    return log(whole) + (x - (whole - 1.0)) * tl.maximum(1.0 - x, 0.0)
+
+
+@triton.jit
+def _to_middle(delta: Value, p_share: Value, q_share: Value) -> tuple[Value, Value, Value, Value]:
     """log(p/m) and log(q/m); then a class's divergence and q − p, over the larger of p and q."""
-    size = tl.abs(delta)
+    size, rises = tl.abs(delta), delta > 0.0
     near, h = size < 1.0, root_exp(-size)
     ratio = h * h
     fall = tl.where(near, size - excess(-size), 1.0 - ratio)
-    argument = tl.where(near, fall * fall, fall) / tl.where(near, 4.0 * ratio, 1.0 + ratio)
-    logarithm = argument * log1p_ratio(argument)
-    larger = tl.where(near, 0.5 * (size - logarithm), logarithm)
-    smaller, rises = larger - size, delta > 0.0
-    close = 0.25 * (fall * size - (1.0 + ratio) * logarithm)
-    term = tl.where(near, close, 0.5 * (larger + times(ratio, smaller)))
+    major, minor = tl.where(rises, q_share, p_share), tl.where(rises, p_share, q_share)
+    larger = _log1p(minor * fall / (major + minor * ratio))
+    smaller = tl.minimum(_FAR - size, 0.0) - _log1p(major * fall / tl.maximum(ratio, _LEAST_RATIO))
+    close = major * excess(-larger) + minor * ratio * excess(-smaller)
+    term = tl.where(near, close, major * larger + minor * times(ratio, smaller))
     p_side, q_side = tl.where(rises, smaller, larger), tl.where(rises, larger, smaller)
     return p_side, q_side, term, tl.where(rises, fall, -fall)
+
+
+@triton.jit
+def _sums(
+    span: Span, tile: Tile, x: View, y: View, kept: Value, row: _Row, pieces: Value, rate: Value,
+    p_share: Value, q_share: Value,
+) -> tuple[Value, Value, Value]:  # fmt: skip
+    """The divergence, Σ (q − p), and KL(p‖m)."""
+    zero = tl.zeros(tile.rows.shape, tl.float64)
+    loss, drift, centre = zero, zero, zero
+    for i in range(pieces):
+        piece = further(span, tile, i)
+        p_root, q_root, delta = _terms(row, load(x, piece, kept), load(y, piece, kept), rate)
+        if p_share is not None:
+            p_side, _, term, difference = _to_middle(delta, p_share, q_share)
+            root = clamp(p_root, q_root, None)
+            centre += _sum(piece, times(p_side, p_root) * p_root)
+            term, difference = term * root * root, difference * root * root
+        else:
+            p, q, near = p_root * p_root, q_root * q_root, tl.abs(delta) < 1.0
+            moment = times(delta, p_root) * p_root
+            term = tl.where(near, p * excess(delta), (q - p) - moment)
+            difference = tl.where(near, term + moment, q - p)
+        loss, drift = loss + _sum(piece, term), drift + _sum(piece, difference)
+    return loss, drift, centre
 
 
 @triton.jit
 def _forward(
     span: Span, x: View, y: View, mask: View, out: View, p_tops: View, q_tops: View,
     p_log_sums: View, q_log_sums: View, p_wholes: View, q_wholes: View, outcome: Outcome,
-    pieces: Value, rate: Value, MIDDLE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    pieces: Value, rate: Value, p_share: Value, q_share: Value,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     tile = locate(span, ROWS, COLUMNS)
     kept, zero = _kept(mask, tile), tl.zeros((ROWS, 1), tl.float64)
@@ -105,39 +138,44 @@ def _forward(
         q_top, q_sum = _include(piece, load_logits(y, piece, kept), q_top, q_sum, rate)
     row = _Row(p_top, q_top, _log_sum(p_top, p_sum), _log_sum(q_top, q_sum))
 
-    loss, drift, centre = zero, zero, zero
-    for i in range(pieces):
-        piece = further(span, tile, i)
-        p_root, q_root, delta = _terms(row, load(x, piece, kept), load(y, piece, kept), rate)
-        if MIDDLE:
-            p_side, _, term, difference = _to_middle(delta)
-            root = clamp(p_root, q_root, None)
-            centre += _sum(piece, times(p_side, p_root) * p_root)
-            term, difference = term * root * root, difference * root * root
-        else:
-            p, q, near = p_root * p_root, q_root * q_root, tl.abs(delta) < 1.0
-            moment = times(delta, p_root) * p_root
-            term = tl.where(near, p * excess(delta), (q - p) - moment)
-            difference = tl.where(near, term + moment, q - p)
-        loss, drift = loss + _sum(piece, term), drift + _sum(piece, difference)
-
-    value = clamp((loss - drift * drift * (0.125 if MIDDLE else 0.5)).to(tl.float32), 0.0, None)
+    loss, drift, centre = _sums(span, tile, x, y, kept, row, pieces, rate, p_share, q_share)
+    curvature = 0.5 if p_share is None else 0.5 * p_share * q_share
+    value = clamp((loss - drift * drift * curvature).to(tl.float32), 0.0, None)
     value = tl.where(kept, value, 0.0)
     store(out, tile, value)
     store(p_tops, tile, p_top)
     store(q_tops, tile, q_top)
     store(p_log_sums, tile, row.p_log_sum)
     store(q_log_sums, tile, row.q_log_sum)
-    store(p_wholes, tile, centre.to(tl.float32) if MIDDLE else value)
-    store(q_wholes, tile, (2.0 * loss - centre if MIDDLE else drift).to(tl.float32))
+    store(p_wholes, tile, value if p_share is None else centre.to(tl.float32))
+    q_whole = drift if p_share is None else (loss - p_share * centre) / q_share
+    store(q_wholes, tile, q_whole.to(tl.float32))
     report(outcome, tile.rows, value, tl.where(kept, 1.0, 0.0))
+
+
+@triton.jit
+def _parts(
+    span: Span, x: View, y: View, mask: View, p_tops: View, q_tops: View, p_log_sums: View,
+    q_log_sums: View, losses: View, drifts: View, centres: View, pieces: Value, rate: Value,
+    p_share: Value, q_share: Value, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    tile = locate(span, ROWS, COLUMNS)
+    row = _Row(
+        load(p_tops, tile), load(q_tops, tile), load(p_log_sums, tile), load(q_log_sums, tile)
+    )
+    kept = _kept(mask, tile)
+    loss, drift, centre = _sums(span, tile, x, y, kept, row, pieces, rate, p_share, q_share)
+    store(losses, tile, loss.to(tl.float32))
+    store(drifts, tile, drift.to(tl.float32))
+    store(centres, tile, centre.to(tl.float32))
 
 
 @triton.jit
 def _backward(
     span: Span, x: View, y: View, mask: View, g: View, p_tops: View, q_tops: View,
     p_log_sums: View, q_log_sums: View, p_wholes: View, q_wholes: View, dx: View, dy: View,
-    count: Value, rate: Value, MIDDLE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    count: Value, rate: Value, p_share: Value, q_share: Value,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     tile = locate(span, ROWS, COLUMNS)
     kept, upstream = _kept(mask, tile), shared(load(g, tile), count) * rate
@@ -146,10 +184,10 @@ def _backward(
     )
     p_whole, q_whole = load(p_wholes, tile), load(q_wholes, tile)
     p_root, q_root, delta = _terms(row, load(x, tile, kept), load(y, tile, kept), rate)
-    if MIDDLE:
-        p_side, q_side, _, _ = _to_middle(delta)
-        by_x = times(times(0.5 * upstream, p_side - p_whole), p_root) * p_root
-        by_y = times(times(0.5 * upstream, q_side - q_whole), q_root) * q_root
+    if p_share is not None:
+        p_side, q_side, _, _ = _to_middle(delta, p_share, q_share)
+        by_x = times(times(p_share * upstream, p_side - p_whole), p_root) * p_root
+        by_y = times(times(q_share * upstream, q_side - q_whole), q_root) * q_root
     else:
         delta -= q_whole
         gp, gq = upstream * p_root * p_root, upstream * q_root * q_root
@@ -162,7 +200,7 @@ def _backward(
 def _tiles(arrays: Arrays, saved: Arrays, options: Options, per_row: dict, **full: object) -> Tiles:
     x, y = in_order(arrays, options)
     classes = Classes(x.ndim - 1, x.ndim)
-    per_row = {"mask": arrays[2], **dict(zip(_SAVED, saved[:STATISTICS], strict=True)), **per_row}
+    per_row = {"mask": arrays[2], **dict(zip(_SAVED, saved, strict=False)), **per_row}
     views: dict = {"x": x, "y": y, **full} | {
         name: classes.per_row(a) for name, a in per_row.items()
     }
@@ -171,23 +209,34 @@ def _tiles(arrays: Arrays, saved: Arrays, options: Options, per_row: dict, **ful
 
 def _constants(options: Options) -> dict:
     middle = options.divergence == "jensen_shannon"
-    return {"rate": 1 / options.temperature, "MIDDLE": middle, "num_warps": _WARPS}
+    p, q = (options.beta, 1 - options.beta) if middle else (None, None)
+    return {"rate": 1 / options.temperature, "p_share": p, "q_share": q, "num_warps": _WARPS}
+
+
+def _walk(kernel: Value, tiles: Tiles, options: Options, **more: object) -> None:
+    """Launch a program for each tile of whole rows."""
+    columns, rows, *_ = tiles.plan.lengths
+    span: Value = tiles.plan.span
+    whole_rows = span if span.axis0 is ABSENT else span._replace(axis0=1)
+    tiles.queue.launch(
+        kernel, math.prod(tiles.plan.counts[1:]), span=whole_rows, pieces=tiles.pieces,
+        ROWS=rows, COLUMNS=columns, **tiles.views, **_constants(options), **more,
+    )  # fmt: skip
 
 
 @recorded
 def forward(arrays: Arrays, results: Arrays, options: Options) -> None:
     loss, *saved = results
     tiles = _tiles(arrays, saved, options, {"out": loss if options.reduction == "none" else None})
-    columns, rows, *_ = tiles.plan.lengths
-    span: Value = tiles.plan.span
-    whole_rows = span if span.axis0 is ABSENT else span._replace(axis0=1)
-    programs = math.prod(tiles.plan.counts[1:])
     outcome = outcome_of(options.reduction, loss, *saved[STATISTICS:])
-    with summing(outcome, programs, loss.queue) as outcome:
-        loss.queue.launch(
-            _forward, programs, span=whole_rows, outcome=outcome, pieces=tiles.pieces,
-            ROWS=rows, COLUMNS=columns, **tiles.views, **_constants(options),
-        )  # fmt: skip
+    with summing(outcome, math.prod(tiles.plan.counts[1:]), loss.queue) as outcome:
+        _walk(_forward, tiles, options, outcome=outcome)
+
+
+@recorded
+def parts(arrays: Arrays, known: Arrays, sums: Arrays, options: Options) -> None:
+    named = dict(zip(("losses", "drifts", "centres"), sums, strict=True))
+    _walk(_parts, _tiles(arrays, known, options, named), options)
 
 
 @recorded

@@ -17,7 +17,7 @@ from dloss.core.lean import nan_of, or_nan_, without_nan_
 from dloss.core.operator import Arrays, Call
 from dloss.core.primitives import Array
 from dloss.ops.distillation import in_order
-from dloss.ops.distillation.formula import exact_difference
+from dloss.ops.distillation.formula import FAR, exact_difference
 from dloss.ops.softmax.formula import excess_series
 
 _NOTES = 7  # the tops of p and q, their sums, their KLs, and the offset of δ
@@ -69,16 +69,22 @@ def _kl(p: Tensor, q: Tensor, delta: Tensor, series: Arrays) -> Tensor:
     return near.mul_(small).mul_(small).mul_(p).sum(-1, keepdim=True) - direct
 
 
-def _to_middle(delta: Tensor) -> tuple[Tensor, Tensor]:
-    """log(m / p) and log(m / q), for m = (p + q) / 2."""
-    short = delta.mul(0.5).tanh_().abs_().log1p_()
-    return delta.clamp(min=0).sub_(short), delta.clamp(max=0).add_(short).neg_()
+def _to_middle(delta: Tensor, beta: float) -> tuple[Tensor, Tensor]:
+    """log(m / p) and log(m / q), for m = β·p + (1−β)·q. Of the two log1p in each, one is 0."""
+    rise, drop = delta.clamp(min=0), delta.clamp(max=0).neg_()
+
+    def side(up: Tensor, down: Tensor, own: float, other: float) -> Tensor:
+        gain = up.clamp(max=FAR).expm1_().mul_(other).log1p_().add_(up.sub(FAR).clamp_(min=0))
+        fall = down.neg().expm1_().mul_(-other)
+        return gain.sub_(fall.div_(down.neg().exp_().mul_(other).add_(own)).log1p_())
+
+    return side(rise, drop, beta, 1 - beta), side(drop, rise, 1 - beta, beta)
 
 
 def _losses(
     series: Arrays, student: Tensor, teacher: Tensor, mask: Array, options: Any
 ) -> tuple[Tensor, Tensor]:
-    a, b = in_order((student, teacher), options)
+    (a, b), beta = in_order((student, teacher), options), options.beta
     both, tops, delta = _unscaled(a, b, options)
     sums = or_nan_(both.sum(-1, keepdim=True) - 1, tops) + 1
     p, q = both.div_(sums)
@@ -89,9 +95,9 @@ def _losses(
         offset = _difference(p, q, delta).sum(-1, keepdim=True).log1p_()
         delta -= offset
     if options.divergence == "jensen_shannon":
-        middle, logs = (p + q).mul_(0.5), _to_middle(delta)
+        middle, logs = p.mul(beta).add_(q, alpha=1 - beta), _to_middle(delta, beta)
         kls = _kl(p, middle, logs[0], series), _kl(q, middle, logs[1], series)
-        loss = (kls[0] + kls[1]) / 2
+        loss = beta * kls[0] + (1 - beta) * kls[1]
     else:
         loss = _kl(p, q, delta, series)
         kls = loss, loss
@@ -125,9 +131,9 @@ def _slopes(
         return in_order((None, q.sub_(p).mul_(g)), options)
     delta.sub_((sums[1] / sums[0]).log_()).sub_(offset[0])
     if jensen:
-        logs = _to_middle(delta)
-        da = _by_first(p, logs[0], kls[0], g / 2) if wants_a else None
-        db = _by_first(q, logs[1], kls[1], g / 2) if wants_b else None
+        logs = _to_middle(delta, options.beta)
+        da = _by_first(p, logs[0], kls[0], g * options.beta) if wants_a else None
+        db = _by_first(q, logs[1], kls[1], g * (1 - options.beta)) if wants_b else None
     else:
         db = _difference(p, q, delta).mul_(g) if wants_b else None
         da = _by_first(p, delta, kls[0], g) if wants_a else None

@@ -15,6 +15,7 @@ from dloss.core.primitives import (
     arange,
     as_index,
     cast,
+    constant,
     is_fixed_at,
     times,
     total,
@@ -142,7 +143,10 @@ def backward(
 
     def dw() -> Array:
         gain = g.surprise if options.surprise else xp.zeros_like(g.surprise)
-        return times(xp, gain, rows.log_whole - rows.fall)
+        # Where a caller drops a masked class's infinite slope, autodiff must not make it NaN.
+        masked, each = rows.fall == -math.inf, rows.log_whole + rows.finite_gaps()
+        endless = times(xp, constant(xp, gain), xp.full_like(gain, math.inf))
+        return xp.where(masked, endless, times(xp, gain, each))
 
     return dz, None, dw, None
 

@@ -12,7 +12,6 @@ from dloss.core.errors import BadType
 from dloss.core.operator import Call, Operator, replaced
 from dloss.heads import driver
 from dloss.heads import linear as heads
-from dloss.heads.cross_entropy import formula
 from dloss.torch import bridge, operands, routes, schedules
 from dloss.torch.linear import matmul
 from dloss.torch.linear.curvature import Chunked
@@ -23,6 +22,21 @@ def defined(op: Any) -> Operator:
     op = driver.driven(op, driver.Driver(op.formula.objective, matmul.choose), Chunked)
     bridge.register(op)
     return op
+
+
+def as_tensor(value: Any, head: Any) -> Any:
+    """For an argument that may be a single number. That does not widen the work to float64."""
+    if not isinstance(head, Tensor):
+        return value
+    work = getattr(torch, checks.work_dtype(head))
+    if isinstance(value, Tensor):
+        return value.to(work) if value.dtype == torch.float64 and value.ndim == 0 else value
+    return head.new_ones((), dtype=work) * value if isinstance(value, (int, float)) else value
+
+
+def as_scale(value: Any, head: Any) -> Any:
+    is_array = isinstance(value, Tensor) and (value.ndim > 0 or value.requires_grad)
+    return as_tensor(value, head) if is_array else schedules.number(value)
 
 
 def prepare(op: Operator, call: Call, settings: Any, dtype: torch.dtype | None) -> Call:
@@ -64,10 +78,11 @@ def with_ahead(call: Call) -> Call:
     return call.op.driver.plan(call, [trained(a) for a in call.arrays], fixed)
 
 
-def can_stay_sharded(call: Call) -> bool:
-    """Whether a cross entropy can leave its classes sharded."""
-    _, head, _, target, w = call.arrays
-    return head.ndim == 2 and not formula.is_soft(target) and not trained(w)
+def trains_only_features(call: Call) -> bool:
+    """And runs as two passes, not as a formula that PyTorch differentiates or stores."""
+    if routes.transformed() or routes.exporting() or torch.jit.is_tracing():
+        return False
+    return trained(call.arrays[0]) and not any(trained(a) for a in call.arrays[1:])
 
 
 def _in_blocks(call: Call) -> bool:

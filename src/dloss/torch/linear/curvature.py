@@ -40,7 +40,7 @@ class Chunked(Operator):
         objective = self.driver.objective(xp, arrays, options, work)
         shared = [i for i in range(len(arrays)) if i not in objective.by_token]
         # Class weights also have a gradient through a mean's divisor, which no chunk knows.
-        if tokens <= size or any(wanted[i] for i in shared if i >= 3 * objective.heads):
+        if tokens <= size or any(wanted[i] for i in shared if self.arrays[i] == "weight"):
             return whole(xp, g, arrays, options, wanted)
         from torch.utils.checkpoint import checkpoint
 
@@ -64,7 +64,8 @@ class Chunked(Operator):
             )  # fmt: skip
             for i, before in parts.items():
                 before.append(before.pop() + found[i] if before and i in shared else found[i])
+        whole_of = {i: some[0] if i in shared else torch.cat(some) for i, some in parts.items()}
         return [
-            torch.cat(parts[i]).reshape(a.shape).to(a.dtype) if i in parts else None
+            whole_of[i].reshape(a.shape).to(a.dtype) if i in parts else None
             for i, a in enumerate(arrays)
         ]

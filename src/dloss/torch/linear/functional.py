@@ -1,4 +1,4 @@
-"""The losses of a linear head. docs/language-models.md defines them."""
+"""The losses of a linear head. docs/language-models.md and docs/retrieval.md define them."""
 
 from typing import Any, NamedTuple
 
@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from torch.fx import Proxy
 
-from dloss.core.operator import Call
+from dloss.core.operator import Call, replaced
+from dloss.heads import binary_cross_entropy as _binary
 from dloss.heads import cross_entropy as _cross_entropy
 from dloss.heads import distillation as linear_distillation
 from dloss.heads import log_probs as _log_probs
@@ -16,12 +17,13 @@ from dloss.torch.overrides import dispatch, overridden
 from dloss.torch.schedules import number
 
 _CROSS_ENTROPY = calls.defined(_cross_entropy.OP)
+_BINARY = calls.defined(_binary.OP)
 _LOG_PROBS = calls.defined(_log_probs.OP)
 _DISTILLATION = calls.defined(linear_distillation.OP)
 
 
 class LogProbs(NamedTuple):
-    """One number a token in each. An ignored token has 0, 0, 0 and −1."""
+    """One number a token in each, or K in `log_prob`. An ignored token has 0, 0, 0 and −1."""
 
     log_prob: Tensor
     entropy: Tensor
@@ -44,10 +46,11 @@ def linear_cross_entropy(
     ignore_index: int | None = None,
     label_smoothing: float = 0.0,
     options: Any = None,
-    logit_scale: float = 1.0,
+    logit_scale: float | Tensor = 1.0,
     softcap: float | None = None,
     z_loss: float = 0.0,
     dtype: torch.dtype | None = None,
+    exclude: Tensor | None = None,
 ) -> Tensor:
     """`cross_entropy` of y = softcap·tanh(logit_scale·(input·linear_weightᵀ + bias) / softcap).
 
@@ -55,12 +58,17 @@ def linear_cross_entropy(
     of tokens at a time, or `options.batch_chunk_size` of a `torch.nn.LinearCrossEntropyOptions`.
     `z_loss` adds that many times logsumexp(y)² to each token's loss. `dtype` is the loss's:
     torch.float32 keeps a bfloat16 model's loss unrounded, as autocast does.
+
+    `logit_scale` may be a tensor, with one number or one for each token, and has a gradient.
+    `exclude` [..., K] lists classes to take out of each token's softmax. Negative ids are padding,
+    and the token's own target stays.
     """
     if overridden(input, linear_weight, target, linear_bias, weight):
         return dispatch(linear_cross_entropy, locals())
     call = _cross_entropy.bind(
         input, linear_weight, target, linear_bias, weight, reduction, ignore_index,
-        number(label_smoothing), number(logit_scale), number(softcap), number(z_loss),
+        number(label_smoothing), calls.as_scale(logit_scale, input), number(softcap),
+        number(z_loss), exclude,
     )  # fmt: skip
     return _run(calls.prepare(_CROSS_ENTROPY, call, options, dtype))
 
@@ -72,24 +80,59 @@ def linear_log_probs(
     *,
     linear_bias: Tensor | None = None,
     ignore_index: int = -100,
-    logit_scale: float = 1.0,
+    logit_scale: float | Tensor = 1.0,
     softcap: float | None = None,
     options: Any = None,
+    exclude: Tensor | None = None,
 ) -> LogProbs:
     """Each target's log-probability, with its token's entropy, log-sum-exp and likeliest class.
 
-    The logits are those of `linear_cross_entropy`. The first three results have gradients, and are
-    float32 or wider.
+    The logits are those of `linear_cross_entropy`. `target` is [...], or [..., K] for K ids a
+    token, and `log_prob` has its shape. The first three results have gradients, and are float32 or
+    wider.
     """
     if isinstance(input, Proxy):  # A subclass could not rebuild the named tuple.
         return dispatch(linear_log_probs, locals())
     call = _log_probs.bind(
         input, linear_weight, target, linear_bias, ignore_index,
-        number(logit_scale), number(softcap),
+        calls.as_scale(logit_scale, input), number(softcap), exclude,
     )  # fmt: skip
-    value = _run(calls.prepare(_LOG_PROBS, call, options, None))
-    log_prob, entropy, logsumexp = (value[..., i].clone() for i in range(3))
-    return LogProbs(log_prob, entropy, logsumexp, value[..., 3].long() - 1)
+    call, several = calls.prepare(_LOG_PROBS, call, options, None), target.ndim == input.ndim
+    if several or not calls.trains_only_features(call):
+        first = value = _run(call)
+    else:
+        # The log-probability's gradient can be made ahead. The others come from a second call,
+        # which has nothing to do unless a gradient reaches it.
+        first = _run(Call(call.op, call.arrays, replaced(call.options, only_log_prob=True)))
+        value = _run(Call(call.op, (*call.arrays[:-1], first.detach()), call.options))
+    log_prob = first[..., :-3] if several else first[..., 0]
+    entropy, logsumexp, argmax = value[..., -3], value[..., -2], value[..., -1]
+    return LogProbs(log_prob.clone(), entropy.clone(), logsumexp.clone(), argmax.long() - 1)
+
+
+def linear_binary_cross_entropy(
+    input: Tensor,
+    linear_weight: Tensor,
+    positives: Tensor,
+    *,
+    linear_bias: Tensor | float | None = None,
+    pos_weight: Tensor | float | None = None,
+    reduction: str = "mean",
+    options: Any = None,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    """`binary_cross_entropy_with_logits` of input·linear_weightᵀ + bias, against a 0/1 target.
+
+    `input` is [..., D] and `linear_weight` [C, D]. `positives` [..., K] lists the classes whose
+    target is 1, with negative ids as padding. The bias and `pos_weight` are [C] or single numbers.
+    "mean" divides by tokens × C, and "none" gives each token's sum over the classes. `options` and
+    `dtype` are as for `linear_cross_entropy`.
+    """
+    if overridden(input, linear_weight, positives, linear_bias, pos_weight):
+        return dispatch(linear_binary_cross_entropy, locals())
+    bias, factor = calls.as_tensor(linear_bias, input), calls.as_tensor(pos_weight, input)
+    call = _binary.bind(input, linear_weight, positives, bias, factor, reduction)
+    return _run(calls.prepare(_BINARY, call, options, dtype))
 
 
 def linear_distillation_loss(
@@ -106,16 +149,24 @@ def linear_distillation_loss(
     reduction: str = "mean",
     options: Any = None,
     dtype: torch.dtype | None = None,
+    beta: float = 0.5,
+    student_logit_scale: float | Tensor = 1.0,
+    student_softcap: float | None = None,
+    teacher_logit_scale: float | Tensor = 1.0,
+    teacher_softcap: float | None = None,
 ) -> Tensor:
     """`distillation_loss` from each model's hidden states [..., D] and head [C, D].
 
-    The two widths D may differ. `options` and `dtype` are as for `linear_cross_entropy`.
+    The two widths D may differ. Each side's scale and softcap apply before `temperature`. They,
+    `options` and `dtype` are as for `linear_cross_entropy`.
     """
     if overridden(student_input, student_weight, teacher_input, teacher_weight):
         return dispatch(linear_distillation_loss, locals())
     call = linear_distillation.bind(
         (student_input, student_weight, student_bias),
         (teacher_input, teacher_weight, teacher_bias),
-        mask, divergence, number(temperature), reduction,
+        mask, divergence, number(temperature), reduction, number(beta),
+        calls.as_scale(student_logit_scale, student_input), number(student_softcap),
+        calls.as_scale(teacher_logit_scale, teacher_input), number(teacher_softcap),
     )  # fmt: skip
     return _run(calls.prepare(_DISTILLATION, call, options, dtype))

@@ -28,7 +28,23 @@ _OF_SCORES = "cross_entropy", "nll_loss"
 _BY_TOKEN = (
     *("input", "target", "mask", "path_table", "path_code"),
     *("student_logits", "teacher_logits", "student_input", "teacher_input"),
+    *("positives", "exclude", "known"),
 )
+_HEADS = "linear_weight", "student_weight", "teacher_weight"
+_BY_CLASS = (*_HEADS, "linear_bias", "student_bias", "teacher_bias", "pos_weight")
+
+
+def _shift(name: str, a: Any, x: Tensor) -> int | None:
+    """0 for an array that begins with the axes of tokens, as `Layout.local` takes it."""
+    each = name.endswith("scales") and a is not None and a.shape == x.shape[:-1]
+    return 0 if each or name in _BY_TOKEN else None
+
+
+def _class_axis(call: Call, name: str, a: Any) -> int | None:
+    """In an array of a linear loss, if it is cut with the head. Class weights stay whole."""
+    if a is not None and name in _BY_CLASS and a.shape[:1] == call.arrays[1].shape[:1]:
+        return 0
+    return a.ndim - 1 if name == "target" and a.is_floating_point() else None
 
 
 def _divisor(call: Call, own: Call) -> Tensor | int:
@@ -39,12 +55,16 @@ def _divisor(call: Call, own: Call) -> Tensor | int:
         return elementwise.count(xp, [a if a is None else a.detach() for a in own.arrays], options)
     if op.formula is elementwise:
         return x.shape[0] if options.reduction == "batchmean" else x.numel()
+    if "positives" in arrays:
+        return math.prod(x.shape[:-1]) * call.arrays[1].shape[0]
     if target is None:
         return math.prod(x.shape[:-1]) if mask is None else mask.count_nonzero()
     if op.name not in (*_OF_SCORES, "linear_cross_entropy"):
         wide = target if target.is_floating_point() else target.long()
         return (wide != options.ignore_index).sum()
     classes = x.shape[labels.class_axis(x)] if op.name in _OF_SCORES else call.arrays[1].shape[0]
+    if target.is_floating_point():
+        return call.arrays[op.arrays.index("target")].numel() // classes
     w = None if arrays["weight"] is None else arrays["weight"].double()
     count = _linear.formula.divisor(xp, target, w, classes, options.ignore_index)
     return torch.as_tensor(count, device=target.device)
@@ -84,8 +104,11 @@ def _vocabulary(call: Call) -> int | None:
         if other.is_floating_point() or calls.trained(call.arrays[2]):
             return None
         found = cuts(x, [labels.class_axis(x)])
-    elif call.op.name == "linear_cross_entropy" and calls.can_stay_sharded(call):
-        found = cuts(other, [0])
+    elif call.op.name in operators.LINEAR:
+        arrays = dict(zip(call.op.arrays, call.arrays, strict=True))
+        if other.ndim != 2 or calls.trained(arrays.get("weight")):
+            return None
+        found = {i: 0 for name in _HEADS for i in cuts(arrays.get(name), [0])}
     else:
         return None
     if not found or routes.transformed():
@@ -96,10 +119,10 @@ def _vocabulary(call: Call) -> int | None:
 def loss(call: Call, whole: Whole) -> Tensor:
     (op, arrays, options), vocabulary = call, _vocabulary(call)
     if vocabulary is not None:
-        return _by_class(call, whole, vocabulary)
+        return (_of_head if op.driver else _of_logits)(call, whole, vocabulary)
     layout, own = Layout(arrays, _free_axes(call)), []
     for name, a in zip(op.arrays, arrays, strict=True):
-        shift = 0 if name in _BY_TOKEN else None
+        shift = _shift(name, a, arrays[0])
         if op.formula is elementwise and a is not None:
             shift = a.ndim - arrays[0].ndim
         own.append(layout.local(a, None, shift))
@@ -108,22 +131,31 @@ def loss(call: Call, whole: Whole) -> Tensor:
 
 
 @private.outside_graph
-def _by_class(call: Call, whole: Whole, vocabulary: int) -> Tensor:
-    layout = Layout(call.arrays, _free_axes(call), vocabulary)
-    x, *heads, target, w = call.arrays
-    axis = 0 if heads else labels.class_axis(x)
-    own = (
-        layout.local(x, None if heads else axis, 0),
-        *(layout.local(a, 0) for a in heads),
-        *(layout.local(target, None, 0), layout.local(w)),
-    )
-    place = 1 if heads else 0
-    shard = _shard(layout, call.arrays[place].shape[axis])
-    _check_alike(shard, own[place].shape[axis], own[-2])
-    if heads:
-        part = Call(operators.LINEAR_CROSS_ENTROPY, own, shard.added_to(call.options))
-        return _joined(layout, call, part, lambda part: run(calls.with_ahead(part)))
-    work = checks.work_dtype(x, w)
+def _of_head(call: Call, whole: Whole, vocabulary: int) -> Tensor:
+    (op, arrays, options), layout = call, Layout(call.arrays, _free_axes(call), vocabulary)
+    own = {
+        name: layout.local(a, _class_axis(call, name, a), _shift(name, a, arrays[0]))
+        for name, a in zip(op.arrays, arrays, strict=True)
+    }
+    (x, head, *_), shard = own.values(), _shard(layout, arrays[1].shape[0])
+    ids = own.get("target", own.get("positives"))
+    _check_alike(shard, len(head), x if ids is None or ids.is_floating_point() else ids)
+    sharded = operators.LINEAR[op.name]
+
+    def loss_of(part: Call) -> Tensor:
+        own_classes = Call(sharded, part.arrays, sharded.options(*part.options, *shard))
+        return run(calls.with_ahead(own_classes))
+
+    return _joined(layout, call, Call(op, tuple(own.values()), options), loss_of)
+
+
+@private.outside_graph
+def _of_logits(call: Call, whole: Whole, vocabulary: int) -> Tensor:
+    (x, target, w), layout = call.arrays, Layout(call.arrays, _free_axes(call), vocabulary)
+    axis, work, op = labels.class_axis(x), checks.work_dtype(x, w), operators.CROSS_ENTROPY
+    own = layout.local(x, axis, 0), layout.local(target, None, 0), layout.local(w)
+    shard = _shard(layout, x.shape[axis])
+    _check_alike(shard, own[0].shape[axis], own[1])
 
     def loss_of(part: Call) -> Tensor:
         z, label, weights = part.arrays
@@ -131,7 +163,7 @@ def _by_class(call: Call, whole: Whole, vocabulary: int) -> Tensor:
             **part.options._asdict(), logit_scale=1.0, softcap=None, z_loss=0.0, matmul=work
         )
         flat = z.movedim(axis, -1).reshape(label.numel(), shard.width), label.reshape(-1), weights
-        loss = whole(Call(operators.CROSS_ENTROPY, flat, shard.added_to(plain)))
+        loss = whole(Call(op, flat, op.options(*plain, *shard)))
         return loss.view(label.shape) if part.options.reduction == "none" else loss
 
     return _joined(layout, call, Call(call.op, own, call.options), loss_of)
@@ -145,18 +177,24 @@ def _shard(layout: Layout, classes: int) -> operators.Shard:
     return operators.Shard(group, classes, first, min(widest, classes - first), widest)
 
 
-def _check_alike(shard: operators.Shard, held: int, target: Tensor) -> None:
-    """Other tokens on another process, as under FSDP, would give a wrong loss or a deadlock."""
-    flat = target.reshape(-1).long()
-    checksum = (flat * torch.arange(1, len(flat) + 1, device=flat.device)).sum()
-    facts = [checksum, *(flat.new_full((), n) for n in (len(flat), held != shard.width))]
-    found = operators.gather(shard.group, torch.stack(facts))
+def _check_alike(shard: operators.Shard, held: int, tokens: Tensor) -> None:
+    """Other tokens on another process, as under FSDP, would give a wrong loss or a deadlock.
+
+    The `tokens` are their ids, or else their features, which may differ by rounding.
+    """
+    exact = not tokens.is_floating_point()
+    flat = tokens.reshape(-1) if exact else tokens.detach()[..., :1].nan_to_num(0, 0, 0).reshape(-1)
+    terms = flat.double() * torch.arange(1, len(flat) + 1, device=flat.device)
+    sizes = [terms.new_full((), n) for n in (len(flat), held != shard.width)]
+    facts = torch.stack([terms.sum(), terms.norm() * (2.0**-40 if exact else 2.0**-6), *sizes])
+    sums, slacks, counts, miscut = operators.gather(shard.group, facts).unbind(1)
+    alike = (sums - sums[0]).abs() <= slacks.max()
     for fine, message in (
-        (~found[:, 2].any(), "shards must be cut as by torch.chunk, which is DTensor's rule"),
+        (~miscut.any(), "shards must be cut as by torch.chunk, which is DTensor's rule"),
         (
-            (found == found[0]).all(),
-            "target differs between the processes that share a vocabulary; "
-            "they must all hold the same tokens",
+            (alike & (counts == counts[0])).all(),
+            f"{'target' if exact else 'input'} differs between the processes that share a "
+            "vocabulary; they must all hold the same tokens",
         ),
     ):
         if not fine.is_cpu:

@@ -1,6 +1,5 @@
-"""The two cross entropies on one process's classes. Processes exchange five numbers a token."""
+"""The operators on one process's classes: every linear loss, and cross entropy of logits."""
 
-import functools
 import types
 import typing
 from collections.abc import Sequence
@@ -14,9 +13,8 @@ from dloss.core import labels
 from dloss.core.engines import Framework
 from dloss.core.operator import Arrays, Call, Operator, Result
 from dloss.core.primitives import Namespace
-from dloss.heads import cross_entropy as linear_cross_entropy
-from dloss.heads import driver
-from dloss.heads.cross_entropy.shards import Sharded
+from dloss.heads import binary_cross_entropy, cross_entropy, distillation, driver, log_probs
+from dloss.heads.cross_entropy.formula import CrossEntropy
 from dloss.heads.engines import Passes
 from dloss.torch import private
 from dloss.torch.bridge import register
@@ -30,14 +28,6 @@ class Shard(NamedTuple):
     width: int
     widest: int
 
-    def added_to(self, options: linear_cross_entropy.Options) -> Any:
-        return Options._make((*options, *self))
-
-
-# An operator's options are flat, since they become the arguments of torch.ops.dloss.
-_FIELDS = typing.get_type_hints(linear_cross_entropy.Options) | typing.get_type_hints(Shard)
-Options: Any = NamedTuple("Options", list(_FIELDS.items()))  # type: ignore[misc]
-
 
 def gather(group: str, own: Tensor) -> Tensor:
     """Every process's tensor, stacked in the order of their ranks."""
@@ -47,8 +37,16 @@ def gather(group: str, own: Tensor) -> Tensor:
     return stacked
 
 
-def _objective(xp: Namespace, arrays: Arrays, options: Any, dtype: Any) -> Sharded:
-    return Sharded(functools.partial(gather, options.group), xp, arrays, options, dtype)
+def _with_shard(options: type) -> type:
+    """What `heads.shards` needs. It is flat, since its fields are arguments in torch.ops.dloss."""
+    fields = typing.get_type_hints(options) | typing.get_type_hints(Shard)
+    flat: Any = NamedTuple("Options", list(fields.items()))  # type: ignore[misc]
+
+    class Options(flat):
+        def gather(self, own: Tensor) -> Tensor:
+            return gather(self.group, own)
+
+    return Options
 
 
 def _refuse(*_: Any) -> NoReturn:
@@ -65,11 +63,11 @@ _ALL = slice(None)
 class _OfLogits:
     """The two passes over logits [N, width] that the caller holds."""
 
-    def _objective(self, xp: Namespace, call: Call, engine: str) -> Sharded:
+    def _objective(self, xp: Namespace, call: Call, engine: str) -> CrossEntropy:
         z, target, w = call.arrays
         if engine == "cpu":
-            _check_labels(xp, target, w, call.options)
-        return _objective(xp, (z, None, None, target, w), call.options, torch.float64)
+            labels.check_range(xp, target, call.options.classes, call.options.ignore_index)
+        return CrossEntropy(xp, (z, None, None, target, w, None, None), call.options, torch.float64)
 
     def forward(self, framework: Framework, call: Call, engine: str, tensors: bool) -> list[Tensor]:
         objective = self._objective(framework.xp, call, engine)
@@ -87,18 +85,9 @@ class _OfLogits:
     ) -> list[Any]:  # fmt: skip
         objective, passes = self._objective(framework.xp, call, engine), Passes(framework, engine)
         top, root, mass = objective.widened(saved[0])
-        g, rooms = (
-            objective.widened(objective.upstream(objective.spread(g))),
-            [True, None, None, None],
-        )
-        return objective.backward(passes, call.arrays[:1], _ALL, (top, root, None, mass), g, rooms)[
-            :3
-        ]
-
-
-def _check_labels(xp: Namespace, *arguments: Any) -> None:
-    *_, target, _, options = arguments
-    labels.check_range(xp, target, options.classes, options.ignore_index)
+        g, rooms = objective.widened(objective.upstream(objective.spread(g))), [True, *[None] * 4]
+        found = objective.backward(passes, call.arrays[:1], _ALL, (top, root, None, mass), g, rooms)
+        return found[:3]
 
 
 def _results(arrays: Arrays, options: Any) -> list[Result]:
@@ -111,17 +100,20 @@ CROSS_ENTROPY = Operator(
     "sharded_cross_entropy",
     __name__,
     ("input", "target", "weight"),
-    Options,
+    _with_shard(cross_entropy.Options),
     _results,
     _NO_FORMULA,
     driver=_OfLogits(),
 )
-LINEAR_CROSS_ENTROPY = driver.driven(
-    linear_cross_entropy.OP,
-    driver.Driver(_objective, matmul.choose),
-    name="sharded_linear_cross_entropy",
-    options=Options,
-    formula=_NO_FORMULA,
-    check_indices=_check_labels,
-)
-register(CROSS_ENTROPY, LINEAR_CROSS_ENTROPY)
+# By the name of the operator that has all the classes.
+LINEAR = {
+    op.name: driver.driven(
+        op,
+        driver.Driver(op.formula.objective, matmul.choose),
+        name=f"sharded_{op.name}",
+        options=_with_shard(op.options),
+        formula=_NO_FORMULA,
+    )
+    for op in (cross_entropy.OP, log_probs.OP, binary_cross_entropy.OP, distillation.OP)
+}
+register(CROSS_ENTROPY, *LINEAR.values())
