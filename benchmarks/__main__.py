@@ -6,7 +6,18 @@ import sys
 
 from benchmarks import HAS_PADDLE, RESULTS
 
-NAMES = ("cpu", "sweep", "scaling", "formula", "lm", "transformers", "jax", "paddle", "onnx")
+NAMES = (
+    "cpu",
+    "sweep",
+    "scaling",
+    "formula",
+    "lm",
+    "retrieval",
+    "transformers",
+    "jax",
+    "paddle",
+    "onnx",
+)
 
 parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
 parser.add_argument("names", nargs="*", default=NAMES, help=f"default: {' '.join(NAMES)}")

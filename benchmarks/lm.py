@@ -23,15 +23,15 @@ TURN = 0.5  # seconds: a quick step repeats, as in training, on the pages that i
 OURS, PINNED = "dloss", "dloss, DLOSS_MATMUL=torch"
 
 
-def _step(function: Callable[..., Tensor], *args: Tensor) -> Step:
+def step(function: Callable[..., Tensor], *args: Tensor) -> Step:
     leaves = [a for a in args if a.requires_grad]
     return lambda: (loss := function(*args), *torch.autograd.grad(loss, leaves))
 
 
-def _pinned(step: Step) -> object:
+def _pinned(run: Step) -> object:
     os.environ["DLOSS_MATMUL"] = "torch"
     try:
-        return step()
+        return run()
     finally:
         del os.environ["DLOSS_MATMUL"]
 
@@ -45,13 +45,13 @@ def _head(tokens: int, width: int, classes: int, **kind: object) -> tuple[Tensor
     )
 
 
-def _check(ours: Step, theirs: Step, tolerance: float) -> None:
+def check(ours: Step, theirs: Step, tolerance: float) -> None:
     """Refuse to time a wrong result."""
     for a, b in zip(ours(), theirs(), strict=True):
         assert (a.float() - b.float()).norm() <= tolerance * b.float().norm()
 
 
-def _times(title: str, steps: Mapping[str, Step], rounds: int) -> dict[str, float]:
+def times(title: str, steps: Mapping[str, Step], rounds: int) -> dict[str, float]:
     ms = timing.medians(steps, rounds, TURN)
     print(f"\n{title}")
     for name, time in ms.items():
@@ -59,12 +59,12 @@ def _times(title: str, steps: Mapping[str, Step], rounds: int) -> dict[str, floa
     return ms
 
 
-def _target(what: str, met: bool) -> None:
+def target(what: str, met: bool) -> None:
     print(f"  {what}: {'met' if met else 'MISSED'}", flush=True)
 
 
-def _unfused(x: Tensor, w: Tensor, target: Tensor) -> Tensor:
-    return F.cross_entropy(F.linear(x, w), target)
+def _unfused(x: Tensor, w: Tensor, labels: Tensor) -> Tensor:
+    return F.cross_entropy(F.linear(x, w), labels)
 
 
 def _linear_steps(*args: Tensor) -> dict[str, Step]:
@@ -76,10 +76,10 @@ def _linear_steps(*args: Tensor) -> dict[str, Step]:
     for size in CHUNKS if hasattr(F, "linear_cross_entropy") else ():  # It came with 2.13.
         options = torch.nn.LinearCrossEntropyOptions(batch_chunk_size=size, chunking_method=None)
         functions[f"torch chunked, {size}"] = partial(F.linear_cross_entropy, options=options)
-    return {name: _step(function, *args) for name, function in functions.items()}
+    return {name: step(function, *args) for name, function in functions.items()}
 
 
-def _bare_matmuls(x: Tensor, w: Tensor) -> dict[str, Step]:
+def bare_matmuls(x: Tensor, w: Tensor) -> dict[str, Step]:
     """The three products whole, into memory that is already mapped."""
     tensors = x.detach(), w.detach(), x.new_zeros(len(x), len(w)), x.detach() * 0, w.detach() * 0
 
@@ -96,28 +96,28 @@ def _bare_matmuls(x: Tensor, w: Tensor) -> dict[str, Step]:
 
 
 def linear(dtype: torch.dtype, rounds: int) -> None:
-    x, w, target = _head(TOKENS, WIDTH, CLASSES, dtype=dtype)
-    steps, bare = _linear_steps(x, w, target), _bare_matmuls(x, w)
-    _check(steps[OURS], steps["torch.compile"], 1e-5 if dtype == torch.float32 else 2e-2)
+    x, w, labels = _head(TOKENS, WIDTH, CLASSES, dtype=dtype)
+    steps, bare = _linear_steps(x, w, labels), bare_matmuls(x, w)
+    check(steps[OURS], steps["torch.compile"], 1e-5 if dtype == torch.float32 else 2e-2)
     extra = {PINNED: partial(_pinned, steps[OURS])} if dtype == torch.float32 else {}
     title = f"linear_cross_entropy, {TOKENS}×{WIDTH}×{CLASSES}, {dtype}"
-    ms = _times(title, steps | extra | bare, rounds)
+    ms = times(title, steps | extra | bare, rounds)
     over = ms[OURS] / min(ms[name] for name in bare)
     speedup = min(ms[name] for name in steps if name != OURS) / ms[OURS]
-    _target(f"{over:.2f}× its three matmuls at their fastest (target 1.25)", over <= 1.25)
-    _target(f"{speedup:.2f}× as fast as the best peer (target 1)", speedup >= 1)
+    target(f"{over:.2f}× its three matmuls at their fastest (target 1.25)", over <= 1.25)
+    target(f"{speedup:.2f}× as fast as the best peer (target 1)", speedup >= 1)
 
 
 def memory() -> None:
     print(f"\nlinear_cross_entropy's memory beyond inputs and gradients, N×{WIDTH}×{CLASSES}")
     for dtype in torch.float32, torch.bfloat16:
-        _step(L.linear_cross_entropy, *_head(256, WIDTH, CLASSES, dtype=dtype))()  # compiles
+        step(L.linear_cross_entropy, *_head(256, WIDTH, CLASSES, dtype=dtype))()  # compiles
         for tokens in TOKENS, 10 * TOKENS:
-            x, w, target = _head(tokens, WIDTH, CLASSES, dtype=dtype)
-            peak = peak_mib(_step(L.linear_cross_entropy, x, w, target))
+            x, w, labels = _head(tokens, WIDTH, CLASSES, dtype=dtype)
+            peak = peak_mib(step(L.linear_cross_entropy, x, w, labels))
             if peak is not None:
                 mib = peak - (x.nbytes + w.nbytes) / 2**20
-                _target(f"N {tokens}, {dtype}: {mib:.0f} MiB (target 256)", mib <= 256)
+                target(f"N {tokens}, {dtype}: {mib:.0f} MiB (target 256)", mib <= 256)
 
 
 def _forward_kl(student: Tensor, teacher: Tensor) -> Tensor:
@@ -149,17 +149,18 @@ def distillation(rounds: int) -> None:
             "torch eager": peer,
             "torch.compile": torch.compile(peer, fullgraph=True, dynamic=False),
         }
-        steps = {name: _step(f, student, teacher) for name, f in functions.items()}
-        _check(steps[OURS], steps["torch.compile"], 1e-3)
-        ms = _times(
+        steps = {name: step(f, student, teacher) for name, f in functions.items()}
+        check(steps[OURS], steps["torch.compile"], 1e-3)
+        ms = times(
             f"distillation_loss, 512×{CLASSES}, {divergence}, {distance} logits", steps, rounds
         )
         speedup = min(ms[name] for name in steps if name != OURS) / ms[OURS]
-        _target(f"{speedup:.2f}× as fast as the best peer (target 3)", speedup >= 3)
+        target(f"{speedup:.2f}× as fast as the best peer (target 3)", speedup >= 3)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def main(about: str | None, cases: Mapping[str, Callable[[int], None]]) -> None:
+    """Run the cases that the command line chooses. Each is given its rounds."""
+    parser = argparse.ArgumentParser(description=about)
     parser.add_argument("words", nargs="*", help="run only cases with one of these in their name")
     parser.add_argument("--rounds", type=int, default=3, help="turns that each rival gets")
     args = parser.parse_args()
@@ -167,19 +168,21 @@ def main() -> None:
     if hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:THREADS])
     torch.set_num_threads(THREADS)
-    cases = {
-        "linear float32": partial(linear, torch.float32, args.rounds),
-        "linear bfloat16": partial(linear, torch.bfloat16, args.rounds),
-        "memory": memory,
-        "distillation": partial(distillation, args.rounds),
-    }
     chosen = [run for name, run in cases.items() if any(w in name for w in args.words or [""])]
     if not chosen:
         parser.error(f"no case has any of {args.words} in its name; there are {list(cases)}")
     with threadpoolctl.threadpool_limits(THREADS, "blas"):
         for run in chosen:
-            run()
+            run(args.rounds)
 
 
 if __name__ == "__main__":
-    main()
+    main(
+        __doc__,
+        {
+            "linear float32": partial(linear, torch.float32),
+            "linear bfloat16": partial(linear, torch.bfloat16),
+            "memory": lambda _: memory(),
+            "distillation": distillation,
+        },
+    )

@@ -322,6 +322,16 @@ for divergence, name in ("forward_kl", "teacher_logits"), ("jensen_shannon", "st
             | {name: np.c_[np.full((3, 100), -inf), logits(r, 3, 33)], "mask": np.full(3, True)}
         ),
     )
+for beta in 0.02, 0.9:
+    add(
+        f"jensen_shannon with a share of {beta}",
+        lambda r, beta=beta: dict(
+            student_logits=np.c_[TAILS, np.zeros(19), np.full(19, -inf)] * 0.75,
+            teacher_logits=np.c_[np.ones(19), np.roll(TAILS, 1), TAILS] * 0.75,
+            divergence="jensen_shannon", beta=beta, reduction="none",
+        ),
+        dtypes=("float32",) if beta > 0.5 else ("float64", "float32"),
+    )  # fmt: skip
 add(
     "frozen teacher of large logits",
     lambda r: two_models(r, 2, 1031, teacher_logits=logits(r, 2, 1031) + 1e4, reduction="sum"),

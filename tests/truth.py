@@ -191,7 +191,7 @@ def kl_div(input, target, reduction="mean", log_target=False):
 
 def distillation_loss(
     student_logits, teacher_logits, divergence="forward_kl", temperature=1.0, mask=None,
-    reduction="mean",
+    reduction="mean", beta=0.5,
 ):  # fmt: skip
     kept = np.full(student_logits.shape[:-1], True) if mask is None else np.asarray(mask != 0, bool)
     rate, kept = 1 / mp.mpf(temperature), kept[..., None]
@@ -210,9 +210,10 @@ def distillation_loss(
     if divergence == "jensen_shannon":
         high, low = np.maximum(*logs), np.minimum(*logs)
         apart = np.where(high == -mp.inf, ZERO, low - high)
-        log_m = high + log1p(expm1(apart) / 2)
+        beta = ONE * mp.mpf(beta)
+        log_m = high + log1p(expm1(apart) * np.where(logs[0] == high, 1 - beta, beta))
         (first, by_p), (second, by_q) = (kl(each, log_m) for each in logs)
-        loss, by_p, by_q = (a.by(ONE / 2) for a in (first + second, by_p, by_q))
+        loss, by_p, by_q = first.by(beta) + second.by(1 - beta), by_p.by(beta), by_q.by(1 - beta)
     else:
         (loss, by_p), by_q = kl(*logs), terms(exp(logs[1]), -exp(logs[0]))
     value, share = _reduced(loss.where(kept).sum(-1), reduction, int(kept.sum()))

@@ -19,7 +19,11 @@ def test_close_logits(divergence, classes):
     close_logits.check(divergence, classes, DEVICE)
 
 
-@calls.every_call
+def test_close_logits_with_a_small_share():
+    close_logits.check("jensen_shannon", 45, DEVICE, beta=1e-3)
+
+
+@pytest.mark.parametrize("name", [*calls.CALLS, *calls.MORE])
 def test_linear_loss(name):
     calls.check(name, F32, device=DEVICE)
 
@@ -84,6 +88,20 @@ def test_a_label_out_of_range_gives_nan(label):
         assert value.isnan().tolist() == dx.isnan().all(1).tolist() == [False, True, False]
 
 
+def test_a_listed_id_out_of_range_gives_nan_unless_its_gradient_is_0():
+    x, w, _ = (a.to(DEVICE) for a in calls.head(F32, tokens=(3,)))
+    listed = torch.tensor([[4, -1], [2, 133], [133, 0]], device=DEVICE)
+    x, target, g = x.requires_grad_(), listed[:, 0] % 5, torch.tensor([2.0, -3, 0], device=DEVICE)
+    for value in (
+        L.linear_binary_cross_entropy(x, w, listed, reduction="none"),
+        L.linear_cross_entropy(x, w, target, exclude=listed, reduction="none"),
+        L.linear_log_probs(x, w, target, exclude=listed).log_prob,
+    ):
+        (dx,) = torch.autograd.grad(value, x, g)
+        assert value.isnan().tolist() == [False, True, True]
+        assert dx[0].isfinite().all() and dx[1].isnan().all() and not dx[2].any()
+
+
 CALLS = {
     "plain": lambda: L.linear_cross_entropy(leaf(8192, 4096), leaf(131072, 4096), labels(8192)),
     "unaligned": lambda: L.linear_cross_entropy(leaf(8192, 768), leaf(50257, 768), labels(8192)),
@@ -92,6 +110,11 @@ CALLS = {
         label_smoothing=0.1, softcap=30.0, z_loss=1e-4,
     ),
     "log-probabilities": lambda: L.linear_log_probs(leaf(64, 8), leaf(8192, 8), labels(64)).entropy,
+    "excluded": lambda: L.linear_cross_entropy(
+        leaf(64, 8), leaf(8192, 8), labels(64), logit_scale=leaf(64), exclude=labels(64, 4),
+        softcap=30.0,
+    ),
+    "binary": lambda: L.linear_binary_cross_entropy(leaf(64, 8), leaf(8192, 8), labels(64, 4)),
     "KL": lambda: L.distillation_loss(leaf(32768, 131072), leaf(32768, 131072)),
     "Jensen-Shannon": lambda: L.distillation_loss(
         leaf(3, 5, 50257, dtype=F32), leaf(3, 5, 50257), divergence="jensen_shannon",

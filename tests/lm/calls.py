@@ -218,7 +218,8 @@ def _two_transforms(m, x, w, b, teacher_x, teacher_w, teacher_b, scale):
     return m.linear_distillation_loss(
         x, w, teacher_x, teacher_w, student_bias=b, teacher_bias=teacher_b, options=CHUNKS,
         mask=TARGET.to(x.device) >= 0, divergence="jensen_shannon", beta=0.2, temperature=0.8,
-        student_logit_scale=scale, student_softcap=4.0, teacher_logit_scale=0.6, teacher_softcap=3.0,
+        student_logit_scale=scale, student_softcap=4.0, teacher_logit_scale=0.6,
+        teacher_softcap=3.0,
     )  # fmt: skip
 
 

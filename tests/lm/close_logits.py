@@ -12,14 +12,14 @@ every_divergence = pytest.mark.parametrize(
 )
 
 
-def check(divergence, classes, device="cpu", dtype=torch.float32):
+def check(divergence, classes, device="cpu", dtype=torch.float32, **options):
     # mpmath is slow, so a long row repeats a short one. That leaves every divergence as it is.
     copies = max(1, classes // 45)
     teacher = (3 * randn(0, 5, classes // copies)).to(dtype)
     distances = torch.tensor([0, 2.0**-18, 2.0**-13, 2.0**-6, 0.5])[:, None]
     student = (teacher + distances * randn(1, *teacher.shape)).to(dtype)
     student[2] += 3
-    options = dict(divergence=divergence, temperature=1.5, reduction="none")
+    options |= dict(divergence=divergence, temperature=1.5, reduction="none")
     value, pullback = truth.distillation_loss(
         *map(truth.exact, (student.numpy(), teacher.numpy())), **options
     )

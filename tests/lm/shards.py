@@ -1,5 +1,6 @@
 """What each process of a gloo group runs: sharded losses against the one-process result."""
 
+import collections
 import datetime
 import itertools
 import json
@@ -17,6 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import dloss
 import dloss.torch as L
+from dloss.torch.sharded import dtensors
 from tests.lm import calls
 from tests.losses import robust
 from tests.torch.test_operands import LOSSES
@@ -66,6 +68,100 @@ def of_head(mesh, classes=133, dtype=F32, features=None, wanted=None, **options)
 
     x = arrays[0].clone() if features is None else spread(mesh, arrays[0], features)
     compare(call, arrays, [x, *(spread(mesh, a, Shard(0)) for a in arrays[1:])], dtype, wanted)
+
+
+def by_class(mesh, arrays, classes=calls.CLASSES):
+    """Those that have one row or number for each class are sharded."""
+    return [spread(mesh, a, Shard(0)) if a.shape[:1] == (classes,) else a.clone() for a in arrays]
+
+
+def on_shards(call):
+    """`call`, which must not gather a head."""
+
+    def checked(*arrays):
+        with pytest.MonkeyPatch.context() as patch:
+            ran, of_head = [], dtensors._of_head
+            patch.setattr(dtensors, "_of_head", lambda *a: ran.append(a) or of_head(*a))
+            value = call(L, *arrays)
+        assert ran or not any(isinstance(a, DTensor) for a in arrays)
+        return value
+
+    return checked
+
+
+def of_call(mesh, name, dtype=F32, wanted=None):
+    call, make = (calls.CALLS | calls.MORE)[name]
+    arrays = make(dtype)
+    if name == "everything_excluded":  # Class weights with a gradient would gather the head.
+        wanted = [0, 1, 2, 4]
+    compare(on_shards(call), arrays, by_class(mesh, arrays), dtype, wanted)
+
+
+def probabilities(mesh):
+    def call(m, x, w, b, t):
+        return m.linear_cross_entropy(
+            x, w, t, linear_bias=b, options=calls.CHUNKS, **calls.EVERYTHING
+        )
+
+    for dtype in F32, torch.float16:
+        arrays = [*calls.head(dtype), calls.randn(3, *calls.TOKENS, 133).softmax(-1).to(dtype)]
+        for t in arrays[3].clone(), spread(mesh, arrays[3], Shard(2)):
+            compare(on_shards(call), arrays, [*by_class(mesh, arrays[:3]), t], dtype)
+
+
+def every_loss(m, x, w, b, classes=calls.CLASSES):
+    ids, teacher = calls.ids(3, classes=classes), (x.sin(), w)
+    losses = [
+        m.linear_binary_cross_entropy(x, w, ids, linear_bias=-1.0, pos_weight=2.0),
+        m.linear_cross_entropy(x, w, calls.labels(classes), linear_bias=b, exclude=ids, z_loss=0.1),
+        calls.joined(m.linear_log_probs(x, w, ids, linear_bias=b)).mean(),
+    ]
+    for divergence in "reverse_kl", "jensen_shannon":
+        options = dict(student_bias=b, teacher_bias=b, divergence=divergence, beta=0.7)
+        losses.append(m.linear_distillation_loss(x, w, *teacher, **options))
+    return torch.stack(losses)
+
+
+def every_loss_with_an_empty_shard(mesh):
+    arrays = calls.head(F32, classes=1)
+    compare(on_shards(partial(every_loss, classes=1)), arrays, by_class(mesh, arrays, 1))
+
+
+def a_masked_shard(mesh):
+    x, w, b = calls.head(F32)
+    b[:67] = -math.inf
+
+    def call(m, x, w, b):
+        found = m.linear_log_probs(x, w, calls.IDS.abs() % 60 + 70, linear_bias=b)
+        assert torch.equal(whole(found.argmax), calls.logits(*map(whole, (x, w, b))).argmax(-1))
+        options = dict(student_bias=b, teacher_bias=b, reduction="none")
+        return (
+            calls.joined(found) + m.linear_distillation_loss(x, w, x.sin(), w, **options)[..., None]
+        )
+
+    compare(on_shards(call), [x, w, b], by_class(mesh, [x, w, b]))
+
+
+def a_close_student(mesh):
+    """Each shard's rounding must not swamp a divergence of 1e-9."""
+    x, w = torch.ones(1, 1), 3 * calls.randn(0, 133, 1).float()
+    student = w + 2.0**-14 * calls.randn(1, 133, 1).float()
+    for divergence in "forward_kl", "jensen_shannon":
+        call = partial(
+            L.linear_distillation_loss, x, teacher_input=x, teacher_weight=w, divergence=divergence
+        )
+        compare(call, [student], by_class(mesh, [student]))
+
+
+def every_loss_of_sharded_tokens(mesh):
+    grid = init_device_mesh("cpu", (2, mesh.size() // 2))
+    for call, make in (
+        (every_loss, calls.head),
+        *map(calls.MORE.get, ["two_transforms", "several_excluded"]),
+    ):
+        x, *others = arrays = make(F32)
+        x = spread(grid, x, Shard(0), Replicate())
+        compare(on_shards(call), arrays, [x, *by_class(grid, others)])
 
 
 def empty_shard(mesh):
@@ -246,6 +342,9 @@ def on_triton(mesh):
         of_head(mesh, **calls.EVERYTHING)
         hard_rows(mesh)
         empty_shard(mesh)
+        every_loss_with_an_empty_shard(mesh)
+        a_masked_shard(mesh)
+        of_call(mesh, "two_transforms")
 
 
 def refusals(mesh):
@@ -255,6 +354,10 @@ def refusals(mesh):
         L.linear_cross_entropy(x, w, calls.TARGET.abs() + 33)
     with pytest.raises(ValueError, match="target differs between the processes"):
         L.linear_cross_entropy(x, w, calls.TARGET.roll(dist.get_rank()))
+    with pytest.raises(ValueError, match="input differs between the processes"):
+        L.linear_distillation_loss(x.roll(dist.get_rank(), 0), w, x, w)
+    with pytest.raises(IndexError, match="positives.* 0 to 132"):
+        L.linear_binary_cross_entropy(x, w, calls.IDS + 1)
     with pytest.raises(NotImplementedError, match="higher derivatives"):
         torch.autograd.grad(L.linear_cross_entropy(x, w, calls.TARGET), w, create_graph=True)
 
@@ -283,24 +386,85 @@ CHECKS = {
     "replicated features": partial(of_head, features=Replicate(), **calls.EVERYTHING),
     "sequence-parallel features": partial(of_head, features=Shard(1), reduction="none"),
     "frozen head": partial(of_head, wanted=[0]),
+    "frozen head's log-probabilities": partial(of_call, name="capped_log_probs", wanted=[0]),
+    **{
+        name: partial(of_call, name=name)
+        for name in ("log_probs", "forward_kl", "reverse_kl", "jensen_shannon", *calls.MORE)
+    },
 } | {
     check.__name__.replace("_", " "): check
     for check in (
         empty_shard, hard_rows, no_logits_travel, sharded_tokens, gathered_forms, on_triton,
         refusals, second_derivatives, compiled, under_autocast, any_placement, dropout_masks,
-        one_graph_of_sharded_tokens,
+        one_graph_of_sharded_tokens, probabilities, every_loss_with_an_empty_shard, a_masked_shard,
+        a_close_student,
     )
 }  # fmt: skip
 
 
-def main(rank, directory):
+def exchanged(step):
+    """The bytes that this process gives to each kind of collective, as gloo reports them."""
+    with torch.profiler.profile(record_shapes=True) as profile:
+        step()
+    sizes, found = {"float": 4, "double": 8}, collections.Counter()
+    for event in profile.profiler.kineto_results.events():
+        if event.name().startswith("gloo:"):
+            found[event.name()[5:]] += math.prod(event.shapes()[0]) * sizes[event.dtypes()[0]]
+    return found
+
+
+def bytes_follow_the_formula(mesh):
+    """That of docs/sharding.md, with its letters."""
+    D, K = 6, 3
+    for (B, S), N, C in ((1, 4), 10, 1000), ((2, 2), 7, 400):
+        grid = init_device_mesh("cpu", (B, S))
+        x, w, _ = calls.head(F32, 0, D, C, (B * N,))
+        x = spread(grid, x, Shard(0), Replicate()).requires_grad_()
+        w = spread(grid, w, Shard(0)).requires_grad_()
+        ids = calls.ids(K, classes=C, tokens=(B * N,)).abs()
+        target, teacher = ids[:, 0], (x.detach().sin(), w.detach())
+        for k, loss, *arguments, options in [
+            (3, L.linear_cross_entropy, target, dict(exclude=ids)),
+            (5, L.linear_cross_entropy, target, dict(label_smoothing=0.1)),
+            (1, L.linear_binary_cross_entropy, ids, {}),
+            (6, L.linear_distillation_loss, *teacher, {}),
+            (7, L.linear_distillation_loss, *teacher, dict(divergence="jensen_shannon")),
+            (5, L.linear_log_probs, target, {}),
+            (5 + K, L.linear_log_probs, ids, {}),
+        ]:
+
+            def step(loss=loss, arguments=arguments, options=options, x=x, w=w):
+                value = loss(x, w, *arguments, options=calls.chunks(4), **options)
+                value = value[0] if isinstance(value, tuple) else value
+                found = torch.autograd.grad(value.to_local().sum(), (x, w))
+                assert all(d.to_local().sum().isfinite() for d in found)  # It waits for them.
+
+            found = exchanged(step)
+            assert found.pop("all_gather") == 4 * k * N + 32, (k, found)
+            scalars = found.pop("all_reduce") - 4 * (N * D + (B > 1) * C // S * D)
+            assert scalars in ((0, 4, 8) if B > 1 else (0,)) and not found, (k, scalars, found)
+
+
+OF_FOUR = {
+    "bytes follow the formula": bytes_follow_the_formula,
+    "tokens and classes both sharded": every_loss_of_sharded_tokens,
+    "four shards of three classes": lambda mesh: compare(
+        on_shards(partial(every_loss, classes=3)),
+        arrays := calls.head(F32, classes=3),
+        [arrays[0].clone(), *by_class(mesh, arrays[1:], 3)],
+    ),
+}
+BY_SIZE = {2: CHECKS, 4: OF_FOUR}
+
+
+def main(rank, directory, size):
     """Write each check's failure, or None."""
     torch.set_num_threads(1)
     dist.init_process_group(
-        "gloo", Path(directory, "store").as_uri(), datetime.timedelta(seconds=240), 2, rank
+        "gloo", Path(directory, "store").as_uri(), datetime.timedelta(seconds=240), size, rank
     )
-    mesh, failures = init_device_mesh("cpu", (2,)), dict.fromkeys(CHECKS)
-    for name, check in CHECKS.items():
+    mesh, failures = init_device_mesh("cpu", (size,)), dict.fromkeys(BY_SIZE[size])
+    for name, check in BY_SIZE[size].items():
         try:
             check(mesh)
         except (Exception, pytest.fail.Exception):

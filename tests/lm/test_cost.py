@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import threadpoolctl
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 import dloss.torch as L
 from dloss.heads import chunks, sweep
@@ -13,6 +14,7 @@ from dloss.heads import matmul as blocks
 from dloss.torch.linear import matmul
 from tests.lm import calls
 from tests.lm.calls import CLASSES, TARGET, WIDTH
+from tests.lm.test_modes import compiling
 
 BF16, F16, F32, F64 = torch.bfloat16, torch.float16, torch.float32, torch.float64
 CPU = torch.device("cpu")
@@ -41,6 +43,8 @@ def products(monkeypatch):
         ("each_token", [0, 1], 4),
         ("each_token", [0], 2),
         ("log_probs", [0, 1], 4),
+        ("log_probs", [0], 4),  # with gradients for the entropy too
+        ("excluded", [0, 1], 3),
         ("forward_kl", [0, 1], 3 + 5 / WIDTH),
     ],
 )
@@ -48,6 +52,21 @@ def test_only_kept_tokens_and_wanted_gradients_cost_matmuls(products, name, want
     calls.check(name, F32, wanted)
     one = int((TARGET >= 0).sum()) * WIDTH * CLASSES
     assert sum(map(math.prod, products)) == round(matmuls * one)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_frozen_heads_log_probabilities_take_two_matmuls(products, compiled):
+    def call(m, x, w, b):
+        found = m.linear_log_probs(x, w, TARGET, linear_bias=b, softcap=3.0, options=calls.CHUNKS)
+        return found[0] * found[1].detach()
+
+    ours = compiling(backend="aot_eager")(call) if compiled else call
+    arrays, one = calls.head(F32), int((TARGET >= 0).sum()) * WIDTH * CLASSES
+    calls.assert_close(calls.results(ours, L, arrays, [0]), calls.expected(call, arrays, [0]), F32)
+    assert sum(map(math.prod, products)) == 2 * one
+    with FlopCounterMode(display=False) as counter:
+        calls.results(call, L, arrays, [0])
+    assert counter.get_total_flops() == 2 * 2 * TARGET.numel() * WIDTH * CLASSES
 
 
 def test_no_gradient_is_made_under_no_grad(products):

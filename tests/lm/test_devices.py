@@ -17,7 +17,7 @@ from dloss.heads import chunks
 from dloss.torch import routes
 from dloss.torch.linear import matmul
 from tests.lm import calls
-from tests.lm.calls import CALLS, each_function, every_call
+from tests.lm.calls import CALLS, each_function
 
 BF16, F16, F32, F64 = torch.bfloat16, torch.float16, torch.float32, torch.float64
 TOKENS, WIDTH, CLASSES = 16384, 64, 65536
@@ -52,10 +52,10 @@ def makes_float64(func, args, results):
     return any(a.dtype == F64 for a in results)
 
 
-@every_call
+@pytest.mark.parametrize("name", [*CALLS, *calls.MORE])
 @pytest.mark.parametrize("dtype", [F32, F16], ids=str)
 def test_no_float64_and_no_value_is_read(name, dtype):
-    call, make = CALLS[name]
+    call, make = (CALLS | calls.MORE)[name]
     leaves = [a.to("meta").requires_grad_() for a in make(dtype)]
     with Watch(makes_float64) as watch:
         value = call(L, *leaves)
@@ -81,6 +81,22 @@ def large(function, x, w, size=None):
             x, w, target, linear_bias=w[:, 0], weight=w[:, 1].detach(), label_smoothing=0.1,
             softcap=30.0, z_loss=1e-4, options=options,
         )  # fmt: skip
+    if function == "probabilities":
+        t = x.new_empty(2, len(x) // 2 + 1, len(w))[:, 1:]  # Shifted, it cannot be flattened.
+        return L.linear_cross_entropy(
+            x.view(2, -1, WIDTH),
+            w,
+            t,
+            weight=w[:, 1].detach(),
+            label_smoothing=0.1,
+            options=options,
+        )
+    if function == "binary":
+        return L.linear_binary_cross_entropy(x, w, target[:, None], options=options)
+    if function == "lists":
+        ids = target[:, None].expand(-1, 8)
+        found = L.linear_log_probs(x, w, ids, exclude=ids, logit_scale=x[:, 0], options=options)
+        return found.log_prob.sum()
     if function == "log-probabilities":
         return L.linear_log_probs(x, w, target, options=options).entropy.sum()
     return L.linear_distillation_loss(
@@ -97,7 +113,10 @@ def meta_head(dtype, tokens=TOKENS):
 
 @pytest.mark.parametrize(
     ("function", "dtype"),
-    [("cross entropy", BF16), ("cross entropy", F64), ("log-probabilities", F32)],
+    [
+        *[("cross entropy", BF16), ("cross entropy", F64), ("log-probabilities", F32)],
+        *[("binary", F32), ("lists", F32)],
+    ],
     ids=str,
 )
 def test_the_logits_never_exist(function, dtype):
@@ -105,6 +124,14 @@ def test_the_logits_never_exist(function, dtype):
     with Watch() as watch:
         large(function, *meta_head(dtype, tokens)).backward()
     assert chunks.GPU_BUDGET / 4 < watch.peak < 1.5 * chunks.GPU_BUDGET
+
+
+def test_probabilities_are_never_copied():
+    tokens = 2048
+    with Watch() as watch:
+        large("probabilities", *meta_head(F16, tokens), size=tokens // 4).backward()
+    target = 2 * tokens * CLASSES
+    assert target < watch.peak < 2 * target
 
 
 @pytest.mark.parametrize("dtype", [BF16, F16], ids=str)

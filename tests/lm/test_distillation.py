@@ -34,6 +34,11 @@ def test_close_logits_in_float64(divergence):
     close_logits.check(divergence, 45, dtype=torch.float64)
 
 
+@pytest.mark.parametrize("beta", [1e-4, 0.3, 0.999])
+def test_close_logits_with_any_share(beta):
+    close_logits.check("jensen_shannon", 45, beta=beta)
+
+
 @every_divergence
 def test_never_negative(divergence):
     teacher = 3 * randn(0, 3000, 37).float()

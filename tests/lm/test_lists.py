@@ -127,8 +127,7 @@ def test_an_ignored_token_may_exclude_every_class_and_have_any_scale(backend):
 
 
 def test_a_masked_class_adds_nothing_to_the_scales_gradient(backend):
-    call, make = MORE["several_excluded"]
-    x, w, b, scale = make(F32)
+    x, w, b, scale = MORE["several_excluded"][1](F32)
     unused = [c for c in range(CLASSES) if c not in IDS][::2]
 
     def call(m, x, w, b, scale):
@@ -212,7 +211,8 @@ def test_a_new_scale_or_temperature_needs_no_new_graph(shape):
     x, w, _ = head(F32)
 
     def loss(m, scale, temperature):
-        return m.linear_cross_entropy(x, w, TARGET, logit_scale=scale, exclude=EXCLUDE) + m.linear_distillation_loss(
+        first = m.linear_cross_entropy(x, w, TARGET, logit_scale=scale, exclude=EXCLUDE)
+        return first + m.linear_distillation_loss(
             x, w, x.sin(), w, divergence="jensen_shannon", temperature=temperature,
             beta=1 / (1 + temperature), teacher_logit_scale=temperature, student_logit_scale=scale,
         )  # fmt: skip
@@ -222,7 +222,7 @@ def test_a_new_scale_or_temperature_needs_no_new_graph(shape):
         for v in 0.5, 1.0, 3.0:
             arrays = [v * (1 + calls.randn(0, *shape).abs().float()), torch.tensor(v + 0.25)]
             got = calls.results(compiled, L, arrays, [0])
-            true = calls.expected(lambda m, s: loss(m, s.double(), v + 0.25), arrays[:1])
+            true = calls.expected(lambda m, s, v=v: loss(m, s.double(), v + 0.25), arrays[:1])
             torch.testing.assert_close(got, true, rtol=1e-4, atol=1e-6, check_dtype=False)
 
 

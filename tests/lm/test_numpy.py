@@ -1,9 +1,9 @@
 """The linear losses on NumPy arrays, against PyTorch's unfused ones."""
 
+import inspect
 import subprocess
 import sys
 import tracemalloc
-from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import dloss
+from dloss.heads import matmul
 from tests.lm import calls
 from tests.lm.calls import CALLS
 
@@ -19,11 +20,6 @@ DTYPES = {
     torch.float32: np.float32,
     torch.float16: np.float16,
     torch.bfloat16: ml_dtypes.bfloat16,
-}
-ARGNUMS = {
-    "linear_cross_entropy": (0, 1, 3),
-    "linear_log_probs": (0, 1, 3),
-    "linear_distillation_loss": (0, 1, 4, 2, 3, 5),
 }
 
 
@@ -37,35 +33,50 @@ def tensor(a):
     return torch.from_numpy(np.array(a, np.float64))
 
 
-class Recorder(SimpleNamespace):
-    """In place of `dloss.torch`, it notes the same call for NumPy."""
+class Noted(Exception):
+    pass
+
+
+class Recorder:
+    """In place of `dloss.torch`, it stops a call and gives its arguments by name."""
 
     def __getattr__(self, name):
         def note(*args, options, **kwargs):
-            self.name, self.args = name, [array(a) for a in args]
-            self.kwargs = {key: array(a) for key, a in kwargs.items()}
-            self.kwargs["chunk_size"] = options.batch_chunk_size
-            return [torch.zeros(())] * 4
+            function = getattr(dloss, name)
+            bound = inspect.signature(function).bind(
+                *args, **kwargs, chunk_size=options.batch_chunk_size
+            )
+            raise Noted(function, bound.arguments)
 
         return note
 
 
 def check(name, dtype):
-    (call, make), noted = CALLS[name], Recorder()
+    call, make = (CALLS | calls.MORE)[name]
     arrays = make(dtype)
-    call(noted, *arrays)
-    function, argnums = getattr(dloss, noted.name), ARGNUMS[noted.name][: len(arrays)]
-    value, pullback = dloss.vjp(function, *noted.args, argnums=argnums, **noted.kwargs)
-    np.testing.assert_equal(function(*noted.args, **noted.kwargs), value)
-    value = tensor(value[:3] if isinstance(value, tuple) else value)
+    with pytest.raises(Noted) as noted:
+        call(Recorder(), *arrays)
+    function, given = noted.value.args
+    places = {
+        id(given.get(name)): i for i, name in enumerate(inspect.signature(function).parameters)
+    }
+    given = {name: array(a) for name, a in given.items()}
+    found, pullback = dloss.vjp(function, **given, argnums=[places[id(a)] for a in arrays])
+    np.testing.assert_equal(function(**given), found)
+    several = "several" in name
+    if several:
+        value = calls.joined([tensor(a) for a in found])
+    else:
+        value = tensor(found[:3] if isinstance(found, tuple) else found)
     for gain in 1.0, -0.25:
-        gradients = pullback(gain * calls.upstream(value).numpy())
+        g = gain * calls.upstream(value).numpy()
+        gradients = pullback((g[..., :-2], g[..., -2], g[..., -1]) if several else g)
         assert {a.dtype for a in gradients} == {np.dtype(DTYPES[dtype])}
         true = calls.expected(call, arrays, gain=gain)
         calls.assert_close([value, *map(tensor, gradients)], true, dtype)
 
 
-@calls.every_call
+@pytest.mark.parametrize("name", [*CALLS, *calls.MORE])
 @pytest.mark.parametrize("backend", ["auto", "formula"])
 def test_equals_the_unfused_loss(name, backend):
     with dloss.backend(backend):
@@ -73,7 +84,7 @@ def test_equals_the_unfused_loss(name, backend):
         check(name, torch.float64)
 
 
-@pytest.mark.parametrize("name", ["plain", "log_probs", "forward_kl"])
+@pytest.mark.parametrize("name", ["plain", "log_probs", "forward_kl", "several", "scalar_bias"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_half_precision(name, dtype):
     check(name, dtype)
@@ -110,6 +121,20 @@ def test_value_and_grad_reaches_targets_and_class_weights(backend, soft):
     true = terms.sum() / 9 if soft else terms[kept].sum() / weight[target[kept]].sum()
     true = true.detach(), *torch.autograd.grad(true, leaves)
     calls.assert_close([tensor(a) for a in (value, *gradients)], true, torch.float64)
+
+
+def test_a_frozen_head_takes_two_matmuls_unless_the_entropy_has_a_gradient(monkeypatch):
+    x, w, _ = calls.head(torch.float64)
+    count, run = [], matmul.Matmul.__call__
+    monkeypatch.setattr(matmul.Matmul, "__call__", lambda *a: count.append(1) or run(*a))
+    for others, matmuls in (0, 2), (1, 4):
+        count.clear()
+        g = calls.randn(0, 3, *calls.TOKENS) * torch.tensor([1, others, others])[:, None, None]
+        dx = dloss.vjp(dloss.linear_log_probs, *map(array, (x, w, calls.TARGET)))[1](g.numpy())
+        leaf = x.clone().requires_grad_()
+        true = torch.autograd.grad(calls.log_probs(leaf, w, calls.TARGET)[:3], leaf, list(g))
+        calls.assert_close([tensor(dx)], true, torch.float64)
+        assert len(count) == matmuls
 
 
 def test_the_logits_never_exist():

@@ -37,7 +37,8 @@ def rows_of(xp: Namespace, a: Array, tokens: Any) -> Array:
     in_memory = isinstance(a, np.ndarray) or hasattr(a, "is_contiguous")
     if a.ndim <= 2 or not in_memory or is_dense(a):
         return matrix(xp, a)[tokens]
-    flat, index = arange(xp, math.prod(a.shape[:-1]), a)[tokens], []
+    flat = arange(xp, math.prod(a.shape[:-1]), a)[tokens]
+    index: list[Array] = []
     for size in reversed(a.shape[:-1]):
         flat, index = flat // size, [flat % size, *index]
     return a[tuple(index)]

@@ -56,7 +56,8 @@ def check_transform(
     name = f"{prefix}logit_scale"
     cap = None if softcap is None else checks.check_positive(f"{prefix}softcap", softcap)
     in_numpy = isinstance(x, np.ndarray) and isinstance(logit_scale, np.ndarray)
-    if in_numpy or getattr(logit_scale, "ndim", 0) or getattr(logit_scale, "requires_grad", False):
+    has_axes = getattr(logit_scale, "ndim", 0) > 0
+    if in_numpy or has_axes or getattr(logit_scale, "requires_grad", False):
         check_one_or_each(name, logit_scale, checks.FLOATS, x.shape[:-1], "token")
         return logit_scale, 1.0, cap
     return None, checks.check_positive(name, logit_scale), cap

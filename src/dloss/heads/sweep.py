@@ -89,7 +89,7 @@ class _Products:
             if found is not None and lift is not None and not (i == 1 and self.rounded):
                 found /= lift
         (dx, dw, db), head = self.sums, self.head
-        if db is not None and math.prod(head.bias.shape) == 1:
+        if db is not None and head.bias is not None and math.prod(head.bias.shape) == 1:
             db = total(self.framework.xp, db, 1)
         pairs: Any = zip((dx, dw, db), (head.x, head.weight, head.bias), strict=True)
         return [None if found is None else found.reshape(a.shape) for found, a in pairs]

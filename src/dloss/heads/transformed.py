@@ -85,12 +85,14 @@ class Transformed(Objective):
         applies them for less, unless they must come `outside` it."""
         scale, cap = self.options.logit_scale, self.options.softcap
         outside = outside or self.given[place] is not None or self.exclude is not None
-        self.transform(*((scale, cap) if outside else (1.0, None)), place)
+        self.transform(scale if outside else 1.0, cap if outside else None, place)
         return (1.0, None) if outside else (scale, cap)
 
     def _constant(self, number: Any) -> Array:
         work = dtype_in(self.xp, self.work)
-        return self.widened(self.xp.zeros((), dtype=work, device=device(self.given[0])) + number)
+        return self.widened(
+            self.xp.zeros((1, 1), dtype=work, device=device(self.given[0])) + number
+        )
 
     def steepest(self) -> Any:
         """The largest dy/dz of a transform, or 1."""

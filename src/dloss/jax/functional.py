@@ -85,15 +85,18 @@ def distillation_loss(
     temperature: Number = 1.0,
     mask: ArrayLike | None = None,
     reduction: str = "mean",
+    beta: float = 0.5,
 ) -> jax.Array:
     """A divergence between the softmaxes of two models' [..., C] logits, each over `temperature`.
 
     It is "forward_kl", KL(teacher‖student); "reverse_kl"; or "jensen_shannon", and is not
-    multiplied by the temperature's square. Tokens where `mask` is 0 are left out.
+    multiplied by the temperature's square. Tokens where `mask` is 0 are left out. `beta` is the
+    teacher's share of Jensen-Shannon's mixture.
     """
     s, temperature = as_array(student_logits), as_number("temperature", temperature)
     t, mask = as_array(teacher_logits, s), as_array(mask)
-    return run(distillation.bind(s, t, mask, divergence, temperature, reduction), class_axis=-1)
+    call = distillation.bind(s, t, mask, divergence, temperature, reduction, beta)
+    return run(call, class_axis=-1)
 
 
 def hsigmoid_loss(

@@ -37,6 +37,7 @@ from dloss.torch.linear.functional import (
     linear_distillation_loss,
     linear_log_probs,
 )
+from dloss.torch.linear.module import LinearCrossEntropyLoss
 from dloss.torch.modules import BCEWithLogitsLoss, CrossEntropyLoss, Dropout, KLDivLoss, NLLLoss
 
 # isort: split
@@ -58,6 +59,7 @@ __all__ = [
     "Dropout",
     "HSigmoid",
     "KLDivLoss",
+    "LinearCrossEntropyLoss",
     "LogProbs",
     "NLLLoss",
     "binary_cross_entropy_with_logits",

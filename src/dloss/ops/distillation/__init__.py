@@ -11,6 +11,7 @@ from dloss.ops.distillation import formula
 
 DIVERGENCES = ("forward_kl", "reverse_kl", "jensen_shannon")
 STATISTICS = 6  # saved for each row
+FAR = 60.0  # Past this log-ratio, the mixture is its larger term. Its exponential fits float32.
 _LEAST_SHARE = 1e-6  # At 0, Jensen-Shannon would be 0 for any two models.
 
 

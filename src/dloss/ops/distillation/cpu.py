@@ -36,8 +36,7 @@ from dloss.cpu.sums import Sum, in_row, new_row_total, new_sum, report, row_max,
 from dloss.cpu.tracing import traced
 from dloss.cpu.values import Value, branch, constant
 from dloss.cpu.views import View, prefetch
-from dloss.ops.distillation import STATISTICS, Options, in_order
-from dloss.ops.distillation.formula import FAR
+from dloss.ops.distillation import FAR, STATISTICS, Options, in_order
 from dloss.ops.softmax.excess_cpu import excess
 
 # The sums give a KL within about 2e-7·(1 + both log-sums): good enough above this part of that.

@@ -22,7 +22,7 @@ from dloss.core.primitives import (
 from dloss.ops.cross_entropy.formula import log_softmax
 from dloss.ops.softmax.formula import excess_series
 
-FAR = 30.0  # Beyond this δ, e^δ outweighs any share, and nothing cancels.
+_NEAR = 16.0  # Beyond this δ, e^δ outweighs any share, and nothing cancels.
 
 
 class Pair(NamedTuple):
@@ -96,8 +96,8 @@ def _kl(xp: Namespace, pair: Pair) -> Array:
 def _to_middle(xp: Namespace, pair: Pair, own: Any, other: Any) -> Pair:
     """p and m = own·p + other·q. log(m / p) is a log1p, unless that would overflow or cancel."""
     p, q, delta = pair
-    step = other * xp.expm1(xp.where(delta < FAR, delta, 0.0))
-    near = (delta < FAR) & (step > -0.5)
+    step = other * xp.expm1(xp.where(delta < _NEAR, delta, 0.0))
+    near = (delta < _NEAR) & (step > -0.5)
     finite = xp.where(near | (delta == math.inf), 0.0, delta)
     ratio = xp.exp(xp.where(finite > 0, -finite, finite))
     far = xp.log(xp.where(finite > 0, other + own * ratio, own + other * ratio))

@@ -15,8 +15,7 @@ from dloss.gpu.softmax import below, load_logits
 from dloss.gpu.sums import Outcome, outcome_of, report, shared, summing
 from dloss.gpu.tiles import Classes, Tiles
 from dloss.gpu.views import ABSENT, Span, Tile, Value, View, further, load, locate, row_sum, store
-from dloss.ops.distillation import STATISTICS, Options, in_order
-from dloss.ops.distillation.formula import FAR
+from dloss.ops.distillation import FAR, STATISTICS, Options, in_order
 from dloss.ops.softmax.excess_gpu import excess
 
 _TILE, _WARPS = 2048, 4  # With half the elements a thread, ptxas saves registers and spills.
@@ -89,7 +88,7 @@ def _to_middle(delta: Value, p_share: Value, q_share: Value) -> tuple[Value, Val
     fall = tl.where(near, size - excess(-size), 1.0 - ratio)
     major, minor = tl.where(rises, q_share, p_share), tl.where(rises, p_share, q_share)
     larger = _log1p(minor * fall / (major + minor * ratio))
-    smaller = tl.minimum(_FAR - size, 0.0) - _log1p(major * fall / tl.maximum(ratio, _LEAST_RATIO))
+    smaller = -tl.maximum(size - _FAR, 0.0) - _log1p(major * fall / tl.maximum(ratio, _LEAST_RATIO))
     close = major * excess(-larger) + minor * ratio * excess(-smaller)
     term = tl.where(near, close, major * larger + minor * times(ratio, smaller))
     p_side, q_side = tl.where(rises, smaller, larger), tl.where(rises, larger, smaller)

@@ -16,8 +16,8 @@ from dloss.core.framework import Framework
 from dloss.core.lean import nan_of, or_nan_, without_nan_
 from dloss.core.operator import Arrays, Call
 from dloss.core.primitives import Array
-from dloss.ops.distillation import in_order
-from dloss.ops.distillation.formula import FAR, exact_difference
+from dloss.ops.distillation import FAR, in_order
+from dloss.ops.distillation.formula import exact_difference
 from dloss.ops.softmax.formula import excess_series
 
 _NOTES = 7  # the tops of p and q, their sums, their KLs, and the offset of δ

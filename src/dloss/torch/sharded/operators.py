@@ -43,7 +43,7 @@ def _with_shard(options: type) -> type:
     flat: Any = NamedTuple("Options", list(fields.items()))  # type: ignore[misc]
 
     class Options(flat):
-        def gather(self, own: Tensor) -> Tensor:
+        def gather(self: Any, own: Tensor) -> Tensor:
             return gather(self.group, own)
 
     return Options
