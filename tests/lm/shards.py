@@ -21,6 +21,7 @@ import dloss.torch as L
 from dloss.torch.sharded import dtensors
 from tests.lm import calls
 from tests.losses import robust
+from tests.processes import ROOT
 from tests.torch.test_operands import LOSSES
 
 F32 = torch.float32
@@ -337,6 +338,25 @@ def second_derivatives(mesh):
     calls.assert_close(*found, F32)
 
 
+def negatives_from_other_processes(mesh):
+    """The recipe as its page has it, under DistributedDataParallel."""
+    page, recipe = (ROOT / "docs" / "retrieval.md").read_text("utf-8"), {"torch": torch, "L": L}
+    exec(next(code for code in page.split("```") if "def across_processes" in code)[6:], recipe)
+    pairs, found = calls.randn(0, 2, 6, 5).float(), []
+    for together in False, True:
+        torch.manual_seed(0)
+        encoder = torch.nn.Linear(5, 3)
+        if together:
+            queries, documents = encoder(pairs)
+            loss = calls.cross_entropy(queries, documents, torch.arange(6), logit_scale=20.0)
+        else:
+            parallel = torch.nn.parallel.DistributedDataParallel(encoder)
+            loss = recipe["across_processes"](*parallel(pairs.chunk(2, 1)[dist.get_rank()]), mesh)
+        loss.backward(torch.tensor(-1.5))
+        found.append([p.grad.double() for p in encoder.parameters()])
+    calls.assert_close(*found, F32)
+
+
 def on_triton(mesh):
     with dloss.backend("triton"):
         of_head(mesh, **calls.EVERYTHING)
@@ -397,7 +417,7 @@ CHECKS = {
         empty_shard, hard_rows, no_logits_travel, sharded_tokens, gathered_forms, on_triton,
         refusals, second_derivatives, compiled, under_autocast, any_placement, dropout_masks,
         one_graph_of_sharded_tokens, probabilities, every_loss_with_an_empty_shard, a_masked_shard,
-        a_close_student,
+        a_close_student, negatives_from_other_processes,
     )
 }  # fmt: skip
 

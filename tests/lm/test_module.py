@@ -42,7 +42,7 @@ def test_the_base_for_older_releases_is_made_alike():
     )
     assert ours == theirs
     ours, theirs = (
-        kind(4, 7, out_features=(2,), weight=torch.ones(7), **OPTIONS) for kind in kinds
+        kind(4, 7, out_features=(2,), weight=torch.ones(7).double(), **OPTIONS) for kind in kinds
     )
     ours.load_state_dict(theirs.state_dict())
     assert vars(ours).keys() == vars(theirs).keys()
