@@ -13,6 +13,7 @@ NAMES = (
     "formula",
     "lm",
     "retrieval",
+    "deferred",
     "transformers",
     "jax",
     "paddle",

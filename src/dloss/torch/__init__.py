@@ -19,6 +19,8 @@ if _typing.TYPE_CHECKING:  # Of two imports of one name, mypy believes the first
 from torch.nn import functional as _stock
 from torch.nn.functional import *  # type: ignore[assignment]  # noqa: F403
 
+from dloss.torch.deferred.product import deferred_linear
+from dloss.torch.deferred.sources import NotFusedWarning
 from dloss.torch.functional import (
     binary_cross_entropy_with_logits,
     cross_entropy,
@@ -37,6 +39,7 @@ from dloss.torch.linear.functional import (
     linear_distillation_loss,
     linear_log_probs,
 )
+from dloss.torch.linear.mapping import linear_map
 from dloss.torch.linear.module import LinearCrossEntropyLoss
 from dloss.torch.modules import BCEWithLogitsLoss, CrossEntropyLoss, Dropout, KLDivLoss, NLLLoss
 
@@ -62,8 +65,10 @@ __all__ = [
     "LinearCrossEntropyLoss",
     "LogProbs",
     "NLLLoss",
+    "NotFusedWarning",
     "binary_cross_entropy_with_logits",
     "cross_entropy",
+    "deferred_linear",
     "distillation_loss",
     "dropout",
     "hsigmoid_loss",
@@ -72,6 +77,7 @@ __all__ = [
     "linear_cross_entropy",
     "linear_distillation_loss",
     "linear_log_probs",
+    "linear_map",
     "nll_loss",
     "sigmoid_focal_loss",
 ]
