@@ -150,6 +150,18 @@ def test_the_likeliest_of_several_ids_keeps_its_small_results(backend):
     )
 
 
+@pytest.mark.parametrize("name", ["binary", "scalar_bias"])
+@pytest.mark.parametrize("dtype", [F32, torch.float16], ids=str)
+def test_binary_in_tiles_of_some_classes(backend, monkeypatch, name, dtype):
+    monkeypatch.setattr(chunks, "span", lambda head: 50)
+    monkeypatch.setattr(chunks, "_BLOCK", 150)
+    calls.check(name, dtype)
+    monkeypatch.setattr(calls, "CHUNKS", None)  # One chunk can round the head's gradient at once.
+    calls.check(name, dtype)
+    call, make = MORE[name]
+    assert torch.equal(call(L, *make(dtype)), calls.results(call, L, make(dtype))[0])
+
+
 def test_binary_tails(backend):
     x = torch.tensor([[40.0], [-40.0]], requires_grad=True)
     w, positives = torch.tensor([[1.0], [-1.0]]), torch.tensor([[0, 0], [-1, 1]])

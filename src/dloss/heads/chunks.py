@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,9 @@ _ALIGN = 64  # Matmuls are fastest on multiples of this many rows, and on a GPU 
 _BLOCK = 2**19  # logits that a CPU's cache holds, with the formula's arrays of their size
 _BLOCKS = 16  # in a chunk, so that those arrays together take less memory than it does
 _SCRATCH = 4  # arrays of a block's size that an objective may make beside the kernels
+# The side of a tile of logits, in which a CPU's matmuls ran fastest. Wide features get more classes,
+# since each tile adds to their gradient.
+_TILE, _CLASSES_A_FEATURE = 2048, 16
 
 BYTES = {"float64": 8, "float32": 4, "bfloat16": 2, "float16": 2}
 
@@ -111,16 +114,28 @@ def most_tokens(logits: int, features: int, cpu: bool, overhead: int = 0) -> int
     return most if cpu else max(most, min(GPU_TOKENS, GPU_BUDGET // max(1, logits)))
 
 
-def _most(heads: Sequence[Head], wanted: Sequence[bool], by_blocks: bool = False) -> int:
+def _most(
+    heads: Sequence[Head], wanted: Sequence[bool], scratch: bool = False, span: int = 0
+) -> int:
     overhead = sum([head.overhead(wanted[3 * i :]) for i, head in enumerate(heads)])
     features = sum([head.x.shape[-1] for head in heads])
-    scratch = by_blocks * _SCRATCH * heads[0].width * BYTES[heads[0].work] // _BLOCKS
-    return most_tokens(row_bytes(heads) + scratch, features, on_cpu(heads[0].x), overhead)
+    heads = [replace(head, width=span) for head in heads] if span else heads
+    extra = scratch * _SCRATCH * heads[0].width * BYTES[heads[0].work] // _BLOCKS
+    most = most_tokens(row_bytes(heads) + extra, features, on_cpu(heads[0].x), overhead)
+    return min(most, _TILE) if span else most
 
 
-def size(call: Call, wanted: Sequence[bool], tokens: int, by_blocks: bool = False) -> int:
-    """Equal chunks of `tokens`, within the budget."""
-    most = call.options.chunk or _most(heads_of(call.arrays, call.options), wanted, by_blocks)
+def span(head: Head) -> int:
+    """The classes of a tile, for a loss that is a sum over them; or 0 for all."""
+    classes = max(_TILE, _CLASSES_A_FEATURE * head.x.shape[-1])
+    return classes if on_cpu(head.x) and classes < head.width else 0
+
+
+def size(
+    call: Call, wanted: Sequence[bool], tokens: int, scratch: bool = False, span: int = 0
+) -> int:
+    """Equal chunks of `tokens`, within the budget. It may leave room for an objective's `scratch`."""
+    most = call.options.chunk or _most(heads_of(call.arrays, call.options), wanted, scratch, span)
     if most < _ALIGN or call.options.chunk:
         return most
     chunks = max(1, -(-tokens // (most - most % _ALIGN)))

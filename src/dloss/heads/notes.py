@@ -16,9 +16,8 @@ _lock = threading.Lock()
 @dataclass(eq=False)
 class Notes:
     size: int = 0  # of a chunk. A later sweep must cut alike, to find the same logits.
-    known: list[Any] = field(
-        default_factory=list
-    )  # what was measured of each chunk, or block of one
+    span: int = 0  # the classes of a tile, if not all
+    known: list[Any] = field(default_factory=list)  # what was measured of each block of tokens
     logits: list[Array] = field(default_factory=list)  # each head's, if they are kept
     sums: dict[int, Array] = field(default_factory=dict)  # the gradients made ahead
     claim: tuple[Hashable, int] = (None, 0)  # the weights that those two wait for, and their bytes

@@ -31,6 +31,7 @@ class Objective:
     moving: tuple[int, ...] = ()  # those whose gradients `gradients` needs
 
     by_blocks = False  # whether it makes arrays of the logits' size, so takes a part of a chunk
+    by_class = False  # whether its values are sums over the classes, and it saves nothing
     shard = shards.Whole()
 
     kept: Array = None  # which rows count, if not all
@@ -90,6 +91,17 @@ class Objective:
         """The gradients of a chunk's logits and then of its part of `arrays`, where there are
         `rooms` for them. `g` is the upstream gradient of every token's values."""
         return engine.backward(self.call(logits, tokens), saved, g[tokens], rooms)
+
+    def both(
+        self, engine: Engine, logits: Arrays, tokens: Tokens, g: Array, rooms: Sequence[Any]
+    ) -> tuple[list[Array], list[Any]]:
+        """The results of `forward` and of `backward`, which may share some work."""
+        known = self.forward(engine, logits, tokens)
+        return known, self.backward(engine, logits, tokens, known[1:], g, rooms)
+
+    def of_classes(self, classes: slice) -> "Objective":
+        """For the logits of only these, if it is a sum `by_class`."""
+        raise NotImplementedError
 
     def rooms(self, wanted: Sequence[bool]) -> list[Any]:
         """Those of `arrays`, for the call's gradients that are `wanted`."""

@@ -1,11 +1,14 @@
 """One pass over the tokens, a chunk at a time: logits, loss, and on request the gradients.
 
-A chunk's gradient overwrites its logits, and goes straight into the two other matmuls.
+A chunk's gradient overwrites its logits, and goes straight into the two other matmuls. Where the
+loss is a sum over the classes, a chunk comes in tiles of some classes, which stay in cache.
 """
 
+import itertools
 import math
+import dataclasses
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from dloss.core.engines import Framework
 from dloss.core.operator import Call, Result
@@ -50,25 +53,28 @@ class _Products:
             for a, dtype, want in zip((self.x, self.weight, self.bias), dtypes, wanted, strict=True)
         ]
 
-    def room(self, tokens: int) -> Array:
-        return _empty(self.framework, (tokens, self.head.columns), self.head.dtype, self.x)
+    def room(self, tokens: int, span: int = 0) -> Array:
+        shape = tokens, min(span or self.head.columns, self.head.columns)
+        return _empty(self.framework, shape, self.head.dtype, self.x)
 
     def select(self, tokens: Tokens, kept: Array) -> None:
         xp, x = self.framework.xp, self.x[tokens]
         x = x if kept is None else xp.where(kept[tokens, None], x, 0.0)  # It may hold anything.
         self.features = self.matmul.operand(cast(xp, x, self.dtype))
 
-    def within(self, room: Array) -> Array:
-        return room[: len(self.features), : len(self.weight)]
+    def within(self, room: Array, classes: slice) -> Array:
+        return room[: len(self.features), : classes.stop - classes.start]
 
-    def project(self, logits: Array) -> None:
-        self.matmul(self.features, self.weight.T, logits, self.bias)
+    def project(self, logits: Array, classes: slice) -> None:
+        bias = None if self.bias is None else self.bias[:, classes]
+        self.matmul(self.features, self.weight[classes].T, logits, bias)
 
-    def collect(self, tokens: Tokens, slopes: Array, lift: Array) -> None:
+    def collect(self, tokens: Tokens, classes: slice, slopes: Array, lift: Array) -> None:
         dx, dw, db = self.sums
+        dw, db = None if dw is None else dw[classes], None if db is None else db[:, classes]
         if dx is not None:
             part = dx[tokens]
-            self.matmul(slopes, self.weight, part)
+            self.matmul(slopes, self.weight[classes], part, part if classes.start else None)
             if not isinstance(tokens, slice):
                 dx[tokens] = part
         if dw is not None and lift is not None and self.rounded:
@@ -82,7 +88,7 @@ class _Products:
         if db is not None:
             ones = self.framework.xp.ones((1, len(slopes)), dtype=self.dtype, device=device(db))
             self.matmul(ones, slopes, db, db if self.started else None)
-        self.started = True
+        self.started = self.started or classes.stop == len(self.weight)
 
     def gradients(self, lift: Array) -> list[Any]:
         for i, found in enumerate(self.sums):
@@ -123,6 +129,23 @@ def _lift(xp: Namespace, g: Array, reach: Any) -> Array:
     return 2.0 ** xp.where(xp.abs(power) < 100, power, xp.where(power < 0, -100.0, 100.0))
 
 
+class _Tile(NamedTuple):
+    tokens: Tokens
+    classes: slice
+    logits: list[Array]  # each head's
+    objective: Objective  # of those classes
+
+
+class _Known(list[list[Array]]):
+    """Each block's values, and what else its forward pass saved."""
+
+    def add(self, tile: _Tile, blocks: list[list[Array]]) -> None:
+        if not tile.classes.start:
+            return self.extend(blocks)
+        for before, block in zip(self[len(self) - len(blocks) :], blocks, strict=True):
+            before[0] = before[0] + block[0]
+
+
 class Sweep:
     """`notes` give the size of its chunks, or get one that leaves room for the `due` gradients."""
 
@@ -140,7 +163,10 @@ class Sweep:
             self.chosen = None if self.kept.all() else self.xp.nonzero(self.kept)[0]
             self.kept = None
         self.count = self.heads[0].tokens if self.chosen is None else len(self.chosen)
-        notes.size = notes.size or chunks.size(call, due, self.count, objective.by_blocks)
+        if not notes.size:
+            notes.span = chunks.span(self.heads[0]) if objective.by_class else 0
+            scratch = objective.by_blocks or objective.by_class
+            notes.size = chunks.size(call, due, self.count, scratch, notes.span)
 
     def _products(self, wanted: Sequence[bool], final: bool) -> list[_Products]:
         return [
@@ -154,37 +180,33 @@ class Sweep:
             for i, head in enumerate(self.heads)
         ]
 
-    def _chunks(
+    def _tiles(
         self, heads: Sequence[_Products], rooms: Sequence[Array], made: bool
-    ) -> Iterator[tuple[Tokens, list[Array]]]:
-        """Each one's tokens and logits, unless those are `made` already."""
+    ) -> Iterator[_Tile]:
+        """It makes each one's logits, unless those are `made` already."""
+        width = len(heads[0].weight)
+        spans = chunks.cuts(width, self.notes.span or max(1, width))
         for cut in chunks.cuts(self.count, self.notes.size):
-            tokens, logits = cut if self.chosen is None else self.chosen[cut], []
-            for head, room in zip(heads, rooms, strict=True):
+            tokens = cut if self.chosen is None else self.chosen[cut]
+            for head in heads:
                 head.select(tokens, self.kept)
-                logits.append(head.within(room))
-                if not made:
-                    head.project(logits[-1])
-            yield tokens, logits
+            for classes in spans:
+                logits = [h.within(room, classes) for h, room in zip(heads, rooms, strict=True)]
+                for head, z in zip(heads, () if made else logits, strict=False):
+                    head.project(z, classes)
+                own = self.objective.of_classes(classes) if len(spans) > 1 else self.objective
+                yield _Tile(tokens, classes, logits, own)
 
-    def _blocks(self, tokens: Tokens, logits: list[Array]) -> Iterator[tuple[Any, Tokens, Any]]:
-        """The parts of a chunk that the engine takes: their rows in it, tokens and logits."""
+    def _blocks(self, tile: _Tile) -> list[tuple[slice, Tokens]]:
+        """The parts of a tile that the engine takes: their rows in it, and their tokens."""
         if not (self.by_formula or self.objective.by_blocks):
-            yield slice(None), tokens, logits
-            return
-        size = chunks.block(self.heads[0], min(self.notes.size, self.count), not self.by_formula)
-        for cut in chunks.cuts(len(logits[0]), size):
-            if isinstance(tokens, slice):
-                own = slice(tokens.start + cut.start, tokens.start + cut.stop)
-            else:
-                own = tokens[cut]
-            yield cut, own, [z[cut] for z in logits]
-
-    def _known(self, i: int, logits: list[Array], tokens: Tokens) -> list[Array]:
-        """A block's values and what else the first sweep saved of it."""
-        if i == len(self.notes.known):
-            self.notes.known.append(self.objective.forward(self.engine, logits, tokens))
-        return self.notes.known[i]
+            return [(slice(None), tile.tokens)]
+        head = dataclasses.replace(self.heads[0], width=self.notes.span or self.heads[0].width)
+        size = chunks.block(head, min(self.notes.size, self.count), not self.by_formula)
+        cuts, tokens = chunks.cuts(len(tile.logits[0]), size), tile.tokens
+        if not isinstance(tokens, slice):
+            return [(cut, tokens[cut]) for cut in cuts]
+        return [(cut, slice(tokens.start + cut.start, tokens.start + cut.stop)) for cut in cuts]
 
     def values(self) -> Array:
         """Each row's, once it has run."""
@@ -201,10 +223,11 @@ class Sweep:
         """Find the values alone. To `keep` the logits for `run`, they must be a single chunk."""
         heads = self._products([False] * 3 * len(self.heads), False)
         size = self.heads[0].tokens if keep else min(self.notes.size, self.count)
-        rooms = [head.room(size) for head in heads]
-        for chunk in self._chunks(heads, rooms, made=False):
-            for _, tokens, logits in self._blocks(*chunk):
-                self._known(len(self.notes.known), logits, tokens)
+        rooms, known = [head.room(size, self.notes.span) for head in heads], _Known()
+        for tile in self._tiles(heads, rooms, made=False):
+            blocks = [([z[cut] for z in tile.logits], tokens) for cut, tokens in self._blocks(tile)]
+            known.add(tile, [tile.objective.forward(self.engine, *block) for block in blocks])
+        self.notes.known = known
         return rooms if keep else []
 
     def run(
@@ -222,25 +245,35 @@ class Sweep:
             lift = _lift(xp, g, objective.reach())
             g = g * lift
         upstream, others = objective.widened(objective.upstream(g)), objective.rooms(wanted)
-        rooms = kept or [head.room(min(self.notes.size, self.count)) for head in heads]
-        parts, blocks = _Parts(xp, objective), 0
-        for chunk, logits in self._chunks(heads, rooms, made=bool(kept)):
+        size = min(self.notes.size, self.count)
+        rooms = kept or [head.room(size, self.notes.span) for head in heads]
+        parts, known, earlier = _Parts(xp, objective), _Known(), itertools.cycle(self.notes.known)
+        for tile in self._tiles(heads, rooms, made=bool(kept)):
             slopes: list[Any] = [
-                (z if owned else head.within(head.room(len(z)))) if head.wanted else None
-                for head, z in zip(heads, logits, strict=True)
+                (z if owned else head.within(head.room(len(z)), tile.classes))
+                if head.wanted
+                else None
+                for head, z in zip(heads, tile.logits, strict=True)
             ]
-            for cut, tokens, block in self._blocks(chunk, logits):
-                saved, blocks = self._known(blocks, block, tokens)[1:], blocks + 1
+            measured = []
+            for cut, tokens in self._blocks(tile):
+                given = self.engine, [z[cut] for z in tile.logits], tokens
                 out: list[Any] = [None if dz is None else dz[cut] for dz in slopes]
-                found = objective.backward(
-                    self.engine, block, tokens, saved, upstream, out + others
-                )
+                if self.notes.known:  # A sum over the classes saves nothing, so any block's serves.
+                    found = tile.objective.backward(
+                        *given, next(earlier)[1:], upstream, out + others
+                    )
+                else:
+                    new, found = tile.objective.both(*given, upstream, out + others)
+                    measured.append(new)
                 for room, dz in zip(out, found, strict=False):
                     if room is not dz:
                         room[...] = dz
                 parts.add(tokens, found[len(heads) :])
+            known.add(tile, measured)
             for head, dz in zip(heads, slopes, strict=True):
-                head.collect(chunk, dz, lift)
+                head.collect(tile.tokens, tile.classes, dz, lift)
+        self.notes.known = self.notes.known or known
         sums = dict(enumerate(found for head in heads for found in head.gradients(lift)))
         if any(wanted[len(sums) :]):
             for i, make in objective.gradients(g, self.values(), parts.sums).items():

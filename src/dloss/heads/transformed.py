@@ -129,8 +129,23 @@ class Transformed(Objective):
         self, engine: Engine, logits: Arrays, tokens: Tokens, saved: Arrays, g: Array,
         rooms: Sequence[Any],
     ) -> list[Any]:  # fmt: skip
-        calls, inner, scales = self._calls(logits, tokens), list(rooms), list(rooms[-self.heads :])
+        calls = self._calls(logits, tokens)
+        return self._pull(engine, calls, _applied(engine, calls, logits), tokens, saved, g, rooms)
+
+    def both(
+        self, engine: Engine, logits: Arrays, tokens: Tokens, g: Array, rooms: Sequence[Any]
+    ) -> tuple[list[Array], list[Any]]:
+        calls = self._calls(logits, tokens)
         seen = _applied(engine, calls, logits)
+        known = self.measure(engine, seen, tokens)
+        return known, self._pull(engine, calls, seen, tokens, known[1:], g, rooms)
+
+    def _pull(
+        self, engine: Engine, calls: Sequence[Call | None], seen: Arrays, tokens: Tokens,
+        saved: Arrays, g: Array, rooms: Sequence[Any],
+    ) -> list[Any]:  # fmt: skip
+        """The operator's gradients overwrite the logits that it has `seen`, if those are copies."""
+        inner, scales = list(rooms), list(rooms[-self.heads :])
         pulled = [
             (i, call)
             for i, call in enumerate(calls)

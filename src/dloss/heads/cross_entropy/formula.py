@@ -26,7 +26,7 @@ from dloss.core.primitives import (
 from dloss.heads import chunks, ids, shards
 from dloss.heads.engines import Engine
 from dloss.heads.linear import matrix
-from dloss.heads.objective import Tokens
+from dloss.heads.objective import Objective, Tokens
 from dloss.heads.transformed import Transformed
 from dloss.ops import softmax
 
@@ -173,6 +173,8 @@ class CrossEntropy(Transformed):
 class Spatial(CrossEntropy):
     """A head of [C, d1, ..., D] gives each token a row of logits for each place along d1, ...
     Those rows do not lie side by side in its logits."""
+
+    both = Objective.both
 
     def kept_tokens(self) -> Array:
         if self.kept is None:
