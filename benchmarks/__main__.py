@@ -12,6 +12,7 @@ NAMES = (
     "scaling",
     "formula",
     "lm",
+    "retrieval",
     "deferred",
     "transformers",
     "trl",

@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from dloss.core import checks
 from dloss.core.operator import Arrays, Call
-from dloss.core.primitives import Array
+from dloss.core.primitives import Array, Namespace, arange
+from dloss.heads.linear import matrix
 
 # Bytes for logits and copies. With the matmuls' own blocks, working memory stays under 256 MiB.
 BUDGET = 208 << 20
@@ -18,6 +19,10 @@ GPU_TOKENS, GPU_BUDGET = 4096, 1 << 30
 _ALIGN = 64  # Matmuls are fastest on multiples of this many rows, and on a GPU of columns too.
 _BLOCK = 2**19  # logits that a CPU's cache holds, with the formula's arrays of their size
 _BLOCKS = 16  # in a chunk, so that those arrays together take less memory than it does
+_SCRATCH = 4  # arrays of a block's size that an objective may make beside the kernels
+# The side of a tile of logits, in which a CPU's matmuls ran fastest. Wide features get more classes,
+# since each tile adds to their gradient.
+_TILE, _CLASSES_A_FEATURE = 2048, 16
 
 BYTES = {"float64": 8, "float32": 4, "bfloat16": 2, "float16": 2}
 
@@ -28,6 +33,18 @@ def on_cpu(a: Array) -> bool:
 
 def is_dense(a: Array) -> bool:
     return a.flags.c_contiguous if isinstance(a, np.ndarray) else a.is_contiguous()
+
+
+def rows_of(xp: Namespace, a: Array, tokens: Any) -> Array:
+    """Those tokens' rows of [..., C]. Flattening a slice of a larger array would copy all of it."""
+    in_memory = isinstance(a, np.ndarray) or hasattr(a, "is_contiguous")
+    if a.ndim <= 2 or not in_memory or is_dense(a):
+        return matrix(xp, a)[tokens]
+    flat = arange(xp, math.prod(a.shape[:-1]), a)[tokens]
+    index: list[Array] = []
+    for size in reversed(a.shape[:-1]):
+        flat, index = flat // size, [flat % size, *index]
+    return a[tuple(index)]
 
 
 @dataclass(eq=False)  # PyTorch 2.8 cannot compile a named tuple's properties.
@@ -97,25 +114,38 @@ def most_tokens(logits: int, features: int, cpu: bool, overhead: int = 0) -> int
     return most if cpu else max(most, min(GPU_TOKENS, GPU_BUDGET // max(1, logits)))
 
 
-def _most(heads: Sequence[Head], wanted: Sequence[bool]) -> int:
+def _most(
+    heads: Sequence[Head], wanted: Sequence[bool], scratch: bool = False, span: int = 0
+) -> int:
     overhead = sum([head.overhead(wanted[3 * i :]) for i, head in enumerate(heads)])
     features = sum([head.x.shape[-1] for head in heads])
-    return most_tokens(row_bytes(heads), features, on_cpu(heads[0].x), overhead)
+    heads = [replace(head, width=span) for head in heads] if span else heads
+    extra = scratch * _SCRATCH * heads[0].width * BYTES[heads[0].work] // _BLOCKS
+    most = most_tokens(row_bytes(heads) + extra, features, on_cpu(heads[0].x), overhead)
+    return min(most, _TILE) if span else most
 
 
-def size(call: Call, wanted: Sequence[bool], tokens: int) -> int:
-    """Equal chunks of `tokens`, within the budget."""
-    most = call.options.chunk or _most(heads_of(call.arrays, call.options), wanted)
+def span(head: Head) -> int:
+    """The classes of a tile, for a loss that is a sum over them; or 0 for all."""
+    classes = max(_TILE, _CLASSES_A_FEATURE * head.x.shape[-1])
+    return classes if on_cpu(head.x) and classes < head.width else 0
+
+
+def size(
+    call: Call, wanted: Sequence[bool], tokens: int, scratch: bool = False, span: int = 0
+) -> int:
+    """Equal chunks of `tokens`, within the budget. It may leave room for an objective's `scratch`."""
+    most = call.options.chunk or _most(heads_of(call.arrays, call.options), wanted, scratch, span)
     if most < _ALIGN or call.options.chunk:
         return most
     chunks = max(1, -(-tokens // (most - most % _ALIGN)))
     return max(1, _round_up(-(-tokens // chunks)))
 
 
-def block(head: Head, chunk: int) -> int:
-    """The tokens of a chunk that the formula takes at a time."""
+def block(head: Head, chunk: int, kernels: bool = False) -> int:
+    """The tokens of a chunk that the formula takes at a time, or an objective with `kernels`."""
     cached = max(1, _BLOCK // max(1, head.width))
-    return cached if on_cpu(head.x) else max(cached, -(-chunk // _BLOCKS))
+    return cached if on_cpu(head.x) and not kernels else max(cached, -(-chunk // _BLOCKS))
 
 
 def cuts(count: int, size: int) -> list[slice]:

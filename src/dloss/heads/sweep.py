@@ -1,14 +1,18 @@
 """One pass over the tokens, a chunk at a time: logits, loss, and on request the gradients.
 
-A chunk's gradient overwrites its logits, and goes straight into the two other matmuls.
+A chunk's gradient overwrites its logits, and goes straight into the two other matmuls. Where the
+loss is a sum over the classes, a chunk comes in tiles of some classes, which stay in cache.
 """
 
+import itertools
+import math
+import dataclasses
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from dloss.core.engines import Framework
 from dloss.core.operator import Call, Result
-from dloss.core.primitives import Array, Namespace, cast, device
+from dloss.core.primitives import Array, Namespace, cast, device, total
 from dloss.heads import chunks, engines
 from dloss.heads.linear import dtype_in, matrix
 from dloss.heads.matmul import Matmul
@@ -38,7 +42,10 @@ class _Products:
         xp, self.dtype = framework.xp, dtype_in(framework.xp, head.dtype)
         self.x = matrix(xp, head.x)
         self.weight = matmul.operand(cast(xp, matrix(xp, head.weight), self.dtype))
-        self.bias = None if head.bias is None else cast(xp, head.bias, self.dtype).reshape(1, -1)
+        self.bias = None
+        if head.bias is not None:  # It may be a single number.
+            bias = cast(xp, head.bias, self.dtype).reshape(1, -1)
+            self.bias = xp.broadcast_to(bias, (1, len(self.weight)))
         self.wanted, self.rounded, self.started = any(wanted), rounded, False
         dtypes = head.work, head.dtype if rounded else head.work, head.work
         self.sums: list[Any] = [
@@ -46,25 +53,28 @@ class _Products:
             for a, dtype, want in zip((self.x, self.weight, self.bias), dtypes, wanted, strict=True)
         ]
 
-    def room(self, tokens: int) -> Array:
-        return _empty(self.framework, (tokens, self.head.columns), self.head.dtype, self.x)
+    def room(self, tokens: int, span: int = 0) -> Array:
+        shape = tokens, min(span or self.head.columns, self.head.columns)
+        return _empty(self.framework, shape, self.head.dtype, self.x)
 
     def select(self, tokens: Tokens, kept: Array) -> None:
         xp, x = self.framework.xp, self.x[tokens]
         x = x if kept is None else xp.where(kept[tokens, None], x, 0.0)  # It may hold anything.
         self.features = self.matmul.operand(cast(xp, x, self.dtype))
 
-    def within(self, room: Array) -> Array:
-        return room[: len(self.features), : len(self.weight)]
+    def within(self, room: Array, classes: slice) -> Array:
+        return room[: len(self.features), : classes.stop - classes.start]
 
-    def project(self, logits: Array) -> None:
-        self.matmul(self.features, self.weight.T, logits, self.bias)
+    def project(self, logits: Array, classes: slice) -> None:
+        bias = None if self.bias is None else self.bias[:, classes]
+        self.matmul(self.features, self.weight[classes].T, logits, bias)
 
-    def collect(self, tokens: Tokens, slopes: Array, lift: Array) -> None:
+    def collect(self, tokens: Tokens, classes: slice, slopes: Array, lift: Array) -> None:
         dx, dw, db = self.sums
+        dw, db = None if dw is None else dw[classes], None if db is None else db[:, classes]
         if dx is not None:
             part = dx[tokens]
-            self.matmul(slopes, self.weight, part)
+            self.matmul(slopes, self.weight[classes], part, part if classes.start else None)
             if not isinstance(tokens, slice):
                 dx[tokens] = part
         if dw is not None and lift is not None and self.rounded:
@@ -78,20 +88,62 @@ class _Products:
         if db is not None:
             ones = self.framework.xp.ones((1, len(slopes)), dtype=self.dtype, device=device(db))
             self.matmul(ones, slopes, db, db if self.started else None)
-        self.started = True
+        self.started = self.started or classes.stop == len(self.weight)
 
     def gradients(self, lift: Array) -> list[Any]:
-        for i, total in enumerate(self.sums):
-            if total is not None and lift is not None and not (i == 1 and self.rounded):
-                total /= lift
-        pairs: Any = zip(self.sums, (self.head.x, self.head.weight, self.head.bias), strict=True)
-        return [None if total is None else total.reshape(a.shape) for total, a in pairs]
+        for i, found in enumerate(self.sums):
+            if found is not None and lift is not None and not (i == 1 and self.rounded):
+                found /= lift
+        (dx, dw, db), head = self.sums, self.head
+        if db is not None and head.bias is not None and math.prod(head.bias.shape) == 1:
+            db = total(self.framework.xp, db, 1)
+        pairs: Any = zip((dx, dw, db), (head.x, head.weight, head.bias), strict=True)
+        return [None if found is None else found.reshape(a.shape) for found, a in pairs]
+
+
+class _Parts:
+    """The gradients of an objective's `arrays`, as the blocks give them."""
+
+    def __init__(self, xp: Namespace, objective: Objective) -> None:
+        self.xp, self.objective, self.rows = xp, objective, 0
+        self.sums: dict[int, Array] = {}
+
+    def add(self, tokens: Tokens, parts: Sequence[Array]) -> None:
+        start = self.rows
+        for i, part in enumerate(parts):
+            if part is not None and i in self.objective.shared:
+                self.sums[i] = self.sums[i] + part if i in self.sums else part
+            elif part is not None:
+                if i not in self.sums:
+                    shape = self.objective.rows, *part.shape[1:]
+                    self.sums[i] = self.xp.zeros(shape, dtype=part.dtype, device=device(part))
+                self.rows = start + len(part)  # A token may have several.
+                self.sums[i][slice(start, self.rows) if isinstance(tokens, slice) else tokens] = (
+                    part
+                )
 
 
 def _lift(xp: Namespace, g: Array, reach: Any) -> Array:
     """A power of two that moves the slopes to the top of float16's range, whatever `g` is."""
     power = xp.floor(xp.log2(_LIFT / (xp.max(xp.where(xp.isfinite(g), xp.abs(g), 0.0)) * reach)))
     return 2.0 ** xp.where(xp.abs(power) < 100, power, xp.where(power < 0, -100.0, 100.0))
+
+
+class _Tile(NamedTuple):
+    tokens: Tokens
+    classes: slice
+    logits: list[Array]  # each head's
+    objective: Objective  # of those classes
+
+
+class _Known(list[list[Array]]):
+    """Each block's values, and what else its forward pass saved."""
+
+    def add(self, tile: _Tile, blocks: list[list[Array]]) -> None:
+        if not tile.classes.start:
+            return self.extend(blocks)
+        for before, block in zip(self[len(self) - len(blocks) :], blocks, strict=True):
+            before[0] = before[0] + block[0]
 
 
 class Sweep:
@@ -111,7 +163,10 @@ class Sweep:
             self.chosen = None if self.kept.all() else self.xp.nonzero(self.kept)[0]
             self.kept = None
         self.count = self.heads[0].tokens if self.chosen is None else len(self.chosen)
-        notes.size = notes.size or chunks.size(call, due, self.count)
+        if not notes.size:
+            notes.span = chunks.span(self.heads[0]) if objective.by_class else 0
+            scratch = objective.by_blocks or objective.by_class
+            notes.size = chunks.size(call, due, self.count, scratch, notes.span)
 
     def _products(self, wanted: Sequence[bool], final: bool) -> list[_Products]:
         return [
@@ -125,34 +180,33 @@ class Sweep:
             for i, head in enumerate(self.heads)
         ]
 
-    def _chunks(
+    def _tiles(
         self, heads: Sequence[_Products], rooms: Sequence[Array], made: bool
-    ) -> Iterator[tuple[Tokens, list[Array]]]:
-        """Each one's tokens and logits, unless those are `made` already."""
+    ) -> Iterator[_Tile]:
+        """It makes each one's logits, unless those are `made` already."""
+        width = len(heads[0].weight)
+        spans = chunks.cuts(width, self.notes.span or max(1, width))
         for cut in chunks.cuts(self.count, self.notes.size):
-            tokens, logits = cut if self.chosen is None else self.chosen[cut], []
-            for head, room in zip(heads, rooms, strict=True):
+            tokens = cut if self.chosen is None else self.chosen[cut]
+            for head in heads:
                 head.select(tokens, self.kept)
-                logits.append(head.within(room))
-                if not made:
-                    head.project(logits[-1])
-            yield tokens, logits
+            for classes in spans:
+                logits = [h.within(room, classes) for h, room in zip(heads, rooms, strict=True)]
+                for head, z in zip(heads, () if made else logits, strict=False):
+                    head.project(z, classes)
+                own = self.objective.of_classes(classes) if len(spans) > 1 else self.objective
+                yield _Tile(tokens, classes, logits, own)
 
-    def _blocks(self, tokens: Tokens, logits: list[Array]) -> Iterator[tuple[Any, Tokens, Any]]:
-        """The parts of a chunk that the engine takes: their rows in it, tokens and logits."""
-        if not self.by_formula:
-            yield slice(None), tokens, logits
-            return
-        size = chunks.block(self.heads[0], min(self.notes.size, self.count))
-        for cut in chunks.cuts(len(logits[0]), size):
-            own = slice(tokens.start + cut.start, tokens.start + cut.stop)
-            yield cut, own, [z[cut] for z in logits]
-
-    def _known(self, i: int, logits: list[Array], tokens: Tokens) -> list[Array]:
-        """A block's values and what else the first sweep saved of it."""
-        if i == len(self.notes.known):
-            self.notes.known.append(self.objective.forward(self.engine, logits, tokens))
-        return self.notes.known[i]
+    def _blocks(self, tile: _Tile) -> list[tuple[slice, Tokens]]:
+        """The parts of a tile that the engine takes: their rows in it, and their tokens."""
+        if not (self.by_formula or self.objective.by_blocks):
+            return [(slice(None), tile.tokens)]
+        head = dataclasses.replace(self.heads[0], width=self.notes.span or self.heads[0].width)
+        size = chunks.block(head, min(self.notes.size, self.count), not self.by_formula)
+        cuts, tokens = chunks.cuts(len(tile.logits[0]), size), tile.tokens
+        if not isinstance(tokens, slice):
+            return [(cut, tokens[cut]) for cut in cuts]
+        return [(cut, slice(tokens.start + cut.start, tokens.start + cut.stop)) for cut in cuts]
 
     def values(self) -> Array:
         """Each row's, once it has run."""
@@ -169,10 +223,11 @@ class Sweep:
         """Find the values alone. To `keep` the logits for `run`, they must be a single chunk."""
         heads = self._products([False] * 3 * len(self.heads), False)
         size = self.heads[0].tokens if keep else min(self.notes.size, self.count)
-        rooms = [head.room(size) for head in heads]
-        for chunk in self._chunks(heads, rooms, made=False):
-            for _, tokens, logits in self._blocks(*chunk):
-                self._known(len(self.notes.known), logits, tokens)
+        rooms, known = [head.room(size, self.notes.span) for head in heads], _Known()
+        for tile in self._tiles(heads, rooms, made=False):
+            blocks = [([z[cut] for z in tile.logits], tokens) for cut, tokens in self._blocks(tile)]
+            known.add(tile, [tile.objective.forward(self.engine, *block) for block in blocks])
+        self.notes.known = known
         return rooms if keep else []
 
     def run(
@@ -190,33 +245,40 @@ class Sweep:
             lift = _lift(xp, g, objective.reach())
             g = g * lift
         upstream, others = objective.widened(objective.upstream(g)), objective.rooms(wanted)
-        rooms = kept or [head.room(min(self.notes.size, self.count)) for head in heads]
-        parts: dict[int, list[Array]] = {i: [] for i, room in enumerate(others) if room}
-        blocks = 0
-        for chunk, logits in self._chunks(heads, rooms, made=bool(kept)):
+        size = min(self.notes.size, self.count)
+        rooms = kept or [head.room(size, self.notes.span) for head in heads]
+        parts, known, earlier = _Parts(xp, objective), _Known(), itertools.cycle(self.notes.known)
+        for tile in self._tiles(heads, rooms, made=bool(kept)):
             slopes: list[Any] = [
-                (z if owned else head.within(head.room(len(z)))) if head.wanted else None
-                for head, z in zip(heads, logits, strict=True)
+                (z if owned else head.within(head.room(len(z)), tile.classes))
+                if head.wanted
+                else None
+                for head, z in zip(heads, tile.logits, strict=True)
             ]
-            for cut, tokens, block in self._blocks(chunk, logits):
-                saved, blocks = self._known(blocks, block, tokens)[1:], blocks + 1
+            measured = []
+            for cut, tokens in self._blocks(tile):
+                given = self.engine, [z[cut] for z in tile.logits], tokens
                 out: list[Any] = [None if dz is None else dz[cut] for dz in slopes]
-                found = objective.backward(
-                    self.engine, block, tokens, saved, upstream, out + others
-                )
+                if self.notes.known:  # A sum over the classes saves nothing, so any block's serves.
+                    found = tile.objective.backward(
+                        *given, next(earlier)[1:], upstream, out + others
+                    )
+                else:
+                    new, found = tile.objective.both(*given, upstream, out + others)
+                    measured.append(new)
                 for room, dz in zip(out, found, strict=False):
                     if room is not dz:
                         room[...] = dz
-                for i, before in parts.items():
-                    part = found[len(heads) + i]
-                    before.append(before.pop() + part if before and i in objective.shared else part)
+                parts.add(tokens, found[len(heads) :])
+            known.add(tile, measured)
             for head, dz in zip(heads, slopes, strict=True):
-                head.collect(chunk, dz, lift)
-        sums = dict(enumerate(total for head in heads for total in head.gradients(lift)))
+                head.collect(tile.tokens, tile.classes, dz, lift)
+        self.notes.known = self.notes.known or known
+        sums = dict(enumerate(found for head in heads for found in head.gradients(lift)))
         if any(wanted[len(sums) :]):
-            whole = {i: xp.concat(some) for i, some in parts.items()}
-            makers = objective.gradients(g, self.values(), whole)
-            for i, make in makers.items():
+            for i, make in objective.gradients(g, self.values(), parts.sums).items():
                 if wanted[i]:
-                    sums[i] = make() if lift is None else make() / lift
-        return {i: total for i, total in sums.items() if total is not None}
+                    sums[i] = make()
+                if wanted[i] and lift is not None:
+                    sums[i] /= lift
+        return {i: found for i, found in sorted(sums.items()) if found is not None}

@@ -34,11 +34,13 @@ from dloss.torch.functional import (
 from dloss.torch.hsigmoid import HSigmoid
 from dloss.torch.linear.functional import (
     LogProbs,
+    linear_binary_cross_entropy,
     linear_cross_entropy,
     linear_distillation_loss,
     linear_log_probs,
 )
 from dloss.torch.linear.mapping import linear_map
+from dloss.torch.linear.module import LinearCrossEntropyLoss
 from dloss.torch.modules import BCEWithLogitsLoss, CrossEntropyLoss, Dropout, KLDivLoss, NLLLoss
 
 # isort: split
@@ -60,6 +62,7 @@ __all__ = [
     "Dropout",
     "HSigmoid",
     "KLDivLoss",
+    "LinearCrossEntropyLoss",
     "LogProbs",
     "NLLLoss",
     "NotFusedWarning",
@@ -70,6 +73,7 @@ __all__ = [
     "dropout",
     "hsigmoid_loss",
     "kl_div",
+    "linear_binary_cross_entropy",
     "linear_cross_entropy",
     "linear_distillation_loss",
     "linear_log_probs",
