@@ -13,7 +13,13 @@ from dloss.jax.functional import (
     kl_div,
     nll_loss,
 )
-from dloss.jax.linear import linear_cross_entropy
+from dloss.jax.linear.functional import (
+    LogProbs,
+    linear_cross_entropy,
+    linear_distillation_loss,
+    linear_log_probs,
+)
+from dloss.jax.linear.mapping import linear_map
 from dloss.jax.optax_losses import (
     kl_divergence,
     sigmoid_binary_cross_entropy,
@@ -23,6 +29,7 @@ from dloss.jax.optax_losses import (
 )
 
 __all__ = [
+    "LogProbs",
     "binary_cross_entropy_with_logits",
     "cross_entropy",
     "distillation_loss",
@@ -31,6 +38,9 @@ __all__ = [
     "kl_div",
     "kl_divergence",
     "linear_cross_entropy",
+    "linear_distillation_loss",
+    "linear_log_probs",
+    "linear_map",
     "nll_loss",
     "sigmoid_binary_cross_entropy",
     "sigmoid_focal_loss",

@@ -1,0 +1,169 @@
+"""Run a linear loss's `Objective`, or any other function of a head's logits, as a sweep."""
+
+import functools
+import math
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from dloss.core import checks
+from dloss.core.backends import choice
+from dloss.core.operator import Arrays, Call, Operator
+from dloss.core.primitives import divide
+from dloss.heads.formula import features
+from dloss.heads.linear import matrix
+from dloss.jax import bridge
+from dloss.jax.absorbing import product
+from dloss.jax.linear import primitive
+from dloss.jax.linear.sweep import CLASSES, Body, Names, Sweep, retyped, varying
+from dloss.jax.numbers import for_formula, split
+from dloss.jax.sharding import with_shardings_inferred
+
+
+def project(x: jax.Array, weight: jax.Array, bias: Any, matmul: str, dtype: Any) -> jax.Array:
+    """A chunk's logits. float16 is widened, since it has too little range for their gradient."""
+    matmul = "float32" if matmul == "float16" else matmul
+    operands = x.astype(matmul), matrix(jnp, weight).astype(matmul)
+    z = jnp.einsum("nd,cd->nc", *operands, preferred_element_type=dtype)
+    return z if bias is None else z + bias.reshape(1, -1).astype(dtype)
+
+
+def _names(prefix: str, shape: Sequence[int], tokens: Names, classes: int | None) -> Names:
+    """The last axis that has the size of the `classes` is taken for theirs."""
+    names = [*tokens, *(f"{prefix}_{k}" for k in range(len(tokens), len(shape)))]
+    if len(shape) > len(tokens) and shape[-1] == classes:
+        names[-1] = CLASSES
+    return tuple(names)
+
+
+def sweep_of(
+    body: Body, arrays: Arrays, heads: int, by_token: Collection[int], chunk: int | None
+) -> Sweep:
+    """For a `body` that gives results for each token. The `arrays` that are not None are the
+    sweep's, and begin with each head's features, weight and bias."""
+    shape, classes = arrays[0].shape[:-1], arrays[1].shape[0]
+    tokens = tuple(f"token{k}" for k in range(len(shape)))
+    inputs, types = {}, {}
+    for i, a in enumerate(arrays):
+        if a is None:
+            continue
+        names = _names(
+            f"in{i}", a.shape, tokens if i in by_token else (), classes if i >= 3 * heads else None
+        )
+        inputs[i] = (CLASSES, *names[1:]) if i < 3 * heads and i % 3 else names
+        types[i] = retyped(jax.typeof(a), (1, *a.shape[len(shape) :]) if i in by_token else a.shape)
+
+    places, count = list(inputs), len(arrays)
+
+    def whole(*given: jax.Array) -> Sequence[jax.Array]:
+        return body(*map(dict(zip(places, given, strict=True)).get, range(count)))
+
+    found = jax.make_jaxpr(whole)(*types.values()).out_avals
+    results = tuple(retyped(r, (*shape, *r.shape[1:])) for r in found)
+    outputs = tuple(_names(f"out{i}", r.shape, tokens, classes) for i, r in enumerate(results))
+    wide = jnp.dtype(checks.work_dtype(*arrays[: 3 * heads])).itemsize
+    logit_bytes = wide * heads * math.prod(arrays[1].shape[1:-1])
+    width = sum(arrays[3 * i].shape[-1] for i in range(heads))
+    return Sweep(whole, tokens, tuple(inputs.values()), outputs, results, logit_bytes, width, chunk)
+
+
+def alike(arrays: Arrays) -> list[Any]:
+    """Inside `shard_map`, a replicated array's gradient is then summed once, after the loop."""
+    types = [jax.typeof(a) for a in arrays if a is not None]
+    return [None if a is None else varying(a, types) for a in arrays]
+
+
+class _Engine(NamedTuple):
+    """What an objective runs its operator on. JAX differentiates that, so nothing is saved."""
+
+    backend: str
+
+    def forward(self, call: Call) -> list[jax.Array]:
+        return [bridge.run(call, class_axis=-1, backend=self.backend)]
+
+
+class _Loss(NamedTuple):
+    """All that is static in a call. Its `arrays` are the operator's, and then its numbers."""
+
+    op: Operator
+    options: Any
+    numbers: tuple[str, ...]
+    backend: str
+
+    def objective(self, arrays: Arrays) -> Any:
+        own = arrays[: len(self.op.arrays)]
+        work, given = checks.work_dtype(*own), zip(self.numbers, arrays[len(own) :], strict=True)
+        options = for_formula(self.options, dict(given), work)
+        with jax.numpy_rank_promotion("allow"):
+            return self.op.formula.objective(jnp, own, options, jnp.dtype(work))
+
+    def terms(self, *chunk: Any) -> list[jax.Array]:
+        """The unreduced loss of a chunk."""
+        objective, options = self.objective(chunk), self.options
+        matmuls = [
+            getattr(options, name) for name in ("matmul", "teacher_matmul")[: objective.heads]
+        ]
+        logits = [
+            project(
+                features(objective, chunk[3 * i]),
+                *chunk[3 * i + 1 : 3 * i + 3],
+                matmul,
+                objective.dtype,
+            )
+            for i, matmul in enumerate(matmuls)
+        ]
+        with jax.numpy_rank_promotion("allow"):
+            values = objective.forward(_Engine(self.backend), logits, slice(0, len(chunk[0])))[0]
+            losses = objective.masked(objective.losses(values))
+        if objective.valid is not None:  # An upstream gradient of 0 must mask a bad label's NaN.
+            losses = product(losses, objective.valid) + 0 * objective.valid
+        unreduced = self.op.results(
+            chunk[: len(self.op.arrays)], options._replace(reduction="none")
+        )
+        return [losses.reshape(unreduced[0].shape)]
+
+    def count(self, arrays: Arrays, by_token: Collection[int]) -> jax.Array:
+        """A mean's divisor, token by token: joining sharded axes would gather the labels."""
+
+        def one(*own: Any) -> Any:
+            own = tuple(
+                a[None] if a is not None and i in by_token else a for i, a in enumerate(own)
+            )
+            return jnp.asarray(self.objective(own).count(), float)
+
+        for _ in arrays[0].shape[:-1]:
+            one = jax.vmap(one, [0 if i in by_token else None for i in range(len(arrays))])
+        return one(*arrays).sum()
+
+    def value(self, *arrays: Any) -> jax.Array:
+        objective, options = self.objective(arrays), self.options
+        by_token, alone = objective.by_token, arrays[0].ndim == 1
+        arrays = tuple(
+            a[None] if alone and a is not None and i in by_token else a
+            for i, a in enumerate(alike(arrays))
+        )
+        sweep = sweep_of(self.terms, arrays, objective.heads, by_token, options.chunk)
+        reduced = options.reduction != "none"
+        (loss,) = primitive.run(
+            primitive.summed(sweep) if reduced else sweep, *jax.tree.leaves(arrays)
+        )
+        if options.reduction == "mean":
+            loss = divide(jnp, loss, self.count(arrays, by_token), math.nan)
+        return (loss[0] if alone and not reduced else loss).astype(options.dtype)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _run(loss: _Loss, *arrays: Any) -> jax.Array:
+    kept = range(arrays[0].ndim - 1 if loss.options.reduction == "none" else 0)
+    return with_shardings_inferred(loss.value, arrays, kept)
+
+
+def run(call: Call) -> jax.Array:
+    """A linear loss's value, under any transformation and on any mesh."""
+    options, numbers = split(call.options)
+    bridge.check_indices(call)
+    return _run(
+        _Loss(call.op, options, tuple(numbers), choice.name), *call.arrays, *numbers.values()
+    )

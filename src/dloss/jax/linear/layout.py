@@ -1,0 +1,87 @@
+"""Which axes of a mesh split which axes of a sweep.
+
+Only tokens, batches and classes are ever split. A split width would leave each device a part of
+every logit to add up, so such an array is gathered before the loop.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from jax.sharding import Mesh, PartitionSpec
+
+from dloss.jax.linear.sweep import CLASSES, Names, Sweep
+
+Axes = tuple[str, ...]  # of a mesh
+Layout = dict[str, Axes]  # by the name of an array's axis
+
+
+def _primes(n: int) -> list[int]:
+    """Its factors, largest first."""
+    least = next((p for p in range(2, n + 1) if n % p == 0), None)
+    return [] if least is None else [*_primes(n // least), least]
+
+
+def finest_mesh(devices: Sequence[Any], sizes: Iterable[int]) -> Mesh:
+    """A mesh of these `sizes` with every axis factored. XLA may use a part of an axis, and a
+    program's own mesh may be unknown."""
+    shape = [p for size in sizes for p in _primes(size)]
+    return Mesh(np.reshape(devices, shape), tuple(f"dloss{i}" for i in range(len(shape))))
+
+
+def layout_of(mesh: Mesh, names: Names, sharding: Any) -> Layout:
+    """Read from where the first device's neighbours start. A misreading only costs a reshard."""
+    parts = sharding.devices_indices_map((mesh.size,) * len(names))
+    neighbours = np.eye(mesh.devices.ndim, dtype=int)
+    blocks = {
+        axis: parts[mesh.devices[tuple(step)]]
+        for axis, step in zip(mesh.axis_names, neighbours, strict=True)
+    }
+    layout = {}
+    for k, name in enumerate(names):
+        starts = {axis: block[k].start for axis, block in blocks.items() if block[k].start}
+        layout[name] = tuple(sorted(starts, key=starts.__getitem__, reverse=True))
+    return layout
+
+
+def shares(mesh: Any, axes: Iterable[str]) -> int:
+    return math.prod(mesh.shape[axis] for axis in axes)
+
+
+def spec(layout: Layout, names: Names) -> PartitionSpec:
+    return PartitionSpec(*(layout.get(name) or None for name in names))
+
+
+def _granted(mesh: Any, sizes: dict[str, int], claims: Iterable[tuple[str, str]]) -> Layout:
+    """Each axis of the mesh goes to the first name that claims it, and that it divides."""
+    layout: Layout = {}
+    for name, axis in claims:
+        axes = (*layout.get(name, ()), axis)
+        if (
+            all(axis not in taken for taken in layout.values())
+            and sizes[name] % shares(mesh, axes) == 0
+        ):
+            layout[name] = axes
+    return layout
+
+
+def choose(
+    sweep: Sweep, mesh: Any, arrays: Sequence[Any], given: Sequence[Layout], by_class: bool
+) -> Layout:
+    """What the arrays have, as far as it can stay. Their other axes of the mesh take tokens."""
+    rows, sizes = (*sweep.batches, *sweep.tokens), sweep.sizes(arrays)
+    held = [(name, axis) for layout in given for name, axes in layout.items() for axis in axes]
+    of_rows = [(name, axis) for name, axis in held if name in rows]
+    of_classes = [(name, axis) for name, axis in held if name == CLASSES and by_class]
+    spare = [(name, axis) for _, axis in held for name in rows]
+
+    def memory(layout: Layout) -> int:
+        return sum(
+            math.prod(sizes[name] // shares(mesh, layout.get(name, ())) for name in names)
+            for names in sweep.inputs
+        )
+
+    # If one axis splits both tokens and classes, the smaller arrays are gathered.
+    orders = of_rows + of_classes, of_classes + of_rows
+    return min((_granted(mesh, sizes, claims + spare) for claims in orders), key=memory)

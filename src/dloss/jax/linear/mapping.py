@@ -1,0 +1,88 @@
+"""Any function of a head's logits, a chunk of tokens at a time."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
+from jax.sharding import NamedSharding, PartitionSpec
+from jax.typing import ArrayLike
+
+from dloss.core import checks
+from dloss.core.errors import BadType, BadValue
+from dloss.heads import linear as heads
+from dloss.jax import bridge
+from dloss.jax.linear import driver, primitive
+from dloss.jax.linear.sweep import retyped
+from dloss.jax.sharding import mesh_of, with_shardings_inferred
+
+
+def _check_tokens(name: str, tree: Any, tokens: tuple[int, ...], why: str) -> None:
+    for path, a in jax.tree.leaves_with_path(tree):
+        if a.shape[: len(tokens)] != tokens:
+            raise BadValue(f"{name}{jax.tree_util.keystr(path)} has shape {a.shape}; {why}")
+
+
+def linear_map(
+    fn: Callable[..., Any],
+    input: ArrayLike,
+    weight: ArrayLike,
+    *per_token: Any,
+    bias: ArrayLike | None = None,
+    chunk_size: int | None = None,
+) -> Any:
+    """`fn(input·weightᵀ + bias, *per_token)`, with the logits of only a chunk of tokens at a time.
+
+    `input` is [..., D], `weight` [C, D] and `bias` [C]. Each of `per_token` is an array, or a tree
+    of them, that begins with the axes `...`. `fn` takes logits [n, C] in float32 or wider and those
+    arrays' n rows, and returns an array or a tree of arrays with n rows, each of which depends only
+    on its own token. The result is that tree, with `...` in place of n. Everything is
+    differentiable, including what `fn` closes over. A chunk has at most `chunk_size` tokens.
+    """
+    if not callable(fn):
+        raise BadType(f"fn must be a function of the logits, got {type(fn).__name__}")
+    x = bridge.as_array(input)
+    w, b = (bridge.as_array(a, x) for a in (weight, bias))
+    matmul = heads.check_head(x, w, b, ("input", "weight", "bias"))
+    heads.check_matrix("weight", w)
+    chunk, tokens = heads.check_chunk("chunk_size", chunk_size), x.shape[:-1]
+    per_token = jax.tree.map(jnp.asarray, per_token)
+    _check_tokens("per_token", per_token, tokens, f"expected it to begin with the tokens' {tokens}")
+    given, tree = jax.tree.flatten(per_token)
+    x, w, b, *given = driver.alike([x, w, b, *given])
+    work, mesh = checks.work_dtype(x, w, b), mesh_of([x, w, b, *given])
+
+    # Only a trace finds what `fn` closes over. That of one token serves a chunk of any size.
+    types = [
+        retyped(jax.typeof(x), (1, len(w)), work),
+        *(retyped(jax.typeof(a), (1, *a.shape[len(tokens) :])) for a in given),
+    ]
+    traced, results = jax.make_jaxpr(lambda z, *a: fn(z, *tree.unflatten(a)), return_shape=True)(
+        *types
+    )
+    why = "expected a result for each token, and fn was given the logits of one"
+    _check_tokens("fn's result", results, (1,), why)
+    jaxpr, count, closed = traced.jaxpr, len(given), [jnp.asarray(a) for a in traced.consts]
+
+    def rows(z: jax.Array, own: Any, consts: Any) -> list[jax.Array]:
+        one = jaxpr_as_fun(ClosedJaxpr(jaxpr, consts))
+        return jax.vmap(lambda *row: [a[0] for a in one(*(a[None] for a in row))])(z, *own)
+
+    def body(x: jax.Array, w: jax.Array, b: Any, *others: jax.Array) -> list[jax.Array]:
+        arguments = driver.project(x, w, b, matmul, work), others[:count], others[count:]
+        if mesh is None or not mesh.explicit_axes:
+            return rows(*arguments)
+        whole = NamedSharding(mesh, PartitionSpec())
+        return jax.sharding.explicit_axes(rows, axes=mesh.explicit_axes, in_sharding=whole)(
+            *arguments
+        )
+
+    def mapped(*arrays: Any) -> list[jax.Array]:
+        by_token = {0, *range(3, 3 + count)}
+        arrays = tuple(a[None] if i in by_token and not tokens else a for i, a in enumerate(arrays))
+        sweep = driver.sweep_of(body, arrays, 1, by_token, chunk)
+        return [a if tokens else a[0] for a in primitive.run(sweep, *jax.tree.leaves(arrays))]
+
+    found = with_shardings_inferred(mapped, (x, w, b, *given, *closed), range(len(tokens)))
+    return jax.tree.unflatten(jax.tree.structure(results), found)

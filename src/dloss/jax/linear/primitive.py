@@ -1,0 +1,172 @@
+"""A sweep as a JAX primitive. Its tangent, its transpose and its batches are sweeps too.
+
+So the loop is written only when the program is compiled, and each device's share is known.
+"""
+
+import functools
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from dloss.core.operator import Arrays
+from dloss.jax.absorbing import product
+from dloss.jax.linear import devices
+from dloss.jax.linear.sweep import Sweep, retyped, widened, zeros
+
+
+def run(sweep: Sweep, *arrays: jax.Array) -> list[jax.Array]:
+    return _PRIMITIVE.bind(*arrays, sweep=sweep)
+
+
+def summed(sweep: Sweep) -> Sweep:
+    """The sum of a sweep's one result. In `shard_map` its arrays must all vary alike."""
+    return replace(
+        sweep,
+        body=lambda *chunk: [sweep.body(*chunk)[0].sum()],
+        outputs=((),),
+        results=(retyped(sweep.results[0], ()),),
+        terms=sweep,
+    )
+
+
+def _pick(items: Sequence[Any], places: Iterable[int]) -> tuple[Any, ...]:
+    return tuple(items[i] for i in places)
+
+
+def _with(items: Sequence[Any], changes: Mapping[int, Any]) -> list[Any]:
+    return [changes.get(i, item) for i, item in enumerate(items)]
+
+
+def _jvp_ahead(sweep: Sweep, arrays: Arrays, tangents: dict[int, jax.Array]) -> Any:
+    """A scalar's gradient can be made while the logits exist, which saves one matmul of four.
+
+    It waits in float32 or wider, so that the upstream gradient meets it before it is rounded.
+    """
+    moving = list(tangents)
+
+    def body(*chunk: jax.Array) -> list[jax.Array]:
+        given = {i: chunk[i].astype(widened(chunk[i].dtype)) for i in moving}
+        value, slopes = jax.value_and_grad(lambda new: sweep.body(*_with(chunk, new))[0])(given)
+        return [value, *_pick(slopes, moving)]
+
+    types = [retyped(jax.typeof(a), a.shape, widened(a.dtype)) for a in _pick(arrays, moving)]
+    outputs, results = ((), *_pick(sweep.inputs, moving)), (*sweep.results, *types)
+    ahead = replace(sweep, body=body, outputs=outputs, results=results, terms=None)
+    value, *slopes = run(ahead, *arrays)
+    pairs = zip(tangents.values(), slopes, strict=True)
+    terms = (product(t.astype(value.dtype), d.astype(value.dtype)).sum() for t, d in pairs)
+    return [value], [functools.reduce(jnp.add, terms)]
+
+
+def _jvp(arrays: Arrays, tangents: Sequence[Any], sweep: Sweep) -> Any:
+    given = {i: t for i, t in enumerate(tangents) if type(t) is not ad.Zero}
+    if sweep.terms is not None:
+        return _jvp_ahead(sweep, arrays, given)
+    moving, count = list(given), len(arrays)
+    floats = [i for i, r in enumerate(sweep.results) if jnp.issubdtype(r.dtype, jnp.inexact)]
+
+    def body(*chunk: jax.Array) -> Sequence[jax.Array]:
+        def values(*new: jax.Array) -> Sequence[jax.Array]:
+            changed = _with(chunk[:count], dict(zip(moving, new, strict=True)))
+            return _pick(sweep.body(*changed), floats)
+
+        return jax.jvp(values, _pick(chunk, moving), chunk[count:])[1]
+
+    tangent = replace(
+        sweep,
+        body=body,
+        inputs=sweep.inputs + _pick(sweep.inputs, moving),
+        outputs=_pick(sweep.outputs, floats),
+        results=_pick(sweep.results, floats),
+    )
+    found = dict(zip(floats, run(tangent, *arrays, *given.values()), strict=True))
+    return run(sweep, *arrays), _with([ad.Zero(r.to_tangent_aval()) for r in sweep.results], found)
+
+
+def _transpose(cotangents: Sequence[Any], *arrays: Any, sweep: Sweep) -> list[Any]:
+    """It makes each chunk's logits again."""
+    linear = {i: a.aval for i, a in enumerate(arrays) if ad.is_undefined_primal(a)}
+    known = [i for i in range(len(arrays)) if i not in linear]
+    used = [i for i, g in enumerate(cotangents) if type(g) is not ad.Zero]
+    inputs = _pick(sweep.inputs, known) + _pick(sweep.outputs, used)
+    nothing = [None] * len(arrays)
+
+    def body(*chunk: jax.Array) -> Sequence[jax.Array]:
+        def values(new: dict[int, jax.Array]) -> Sequence[jax.Array]:
+            return _pick(
+                sweep.body(*_with(nothing, dict(zip(known, chunk, strict=False)) | new)), used
+            )
+
+        sizes = {
+            name: n
+            for names, a in zip(inputs, chunk, strict=True)
+            for name, n in zip(sweep.in_chunk(names), a.shape, strict=True)
+        }
+        shapes = {i: map(sizes.get, sweep.in_chunk(sweep.inputs[i])) for i in linear}
+        like = {i: zeros(retyped(aval, shapes[i])) for i, aval in linear.items()}
+        return _pick(jax.linear_transpose(values, like)(chunk[len(known) :])[0], linear)
+
+    if not used:
+        return nothing
+    outputs, results = _pick(sweep.inputs, linear), tuple(linear.values())
+    transposed = replace(sweep, body=body, inputs=inputs, outputs=outputs, results=results)
+    found = run(transposed, *_pick(arrays, known), *_pick(cotangents, used))
+    return _with(nothing, dict(zip(linear, found, strict=True)))
+
+
+def _inserted(items: tuple[Any, ...], place: int | None, item: Any) -> tuple[Any, ...]:
+    return items if place is None else (*items[:place], item, *items[place:])
+
+
+def _batch(arrays: Arrays, axes: Sequence[int | None], sweep: Sweep) -> Any:
+    if sweep.terms is not None:  # Made ahead, each slice would have a gradient of the weight.
+        (terms,), (axis,) = _batch(arrays, axes, sweep.terms)
+        return [terms.sum([i for i in range(terms.ndim) if i != axis])], [0]
+    name, lead = f"batch{len(sweep.tokens) + len(sweep.batches)}", len(sweep.tokens)
+    batched = {i: k for i, k in enumerate(axes) if k is not None}
+    size = next(arrays[i].shape[k] for i, k in batched.items())
+    if all(map(sweep.by_token, (*_pick(sweep.inputs, batched), *sweep.outputs))):
+        # The slices are just more tokens.
+        ins = [0 if sweep.by_token(names) else None for names in sweep.inputs]
+        outs, changed = [0] * len(sweep.outputs), replace(sweep, tokens=(name, *sweep.tokens))
+    else:
+        ins = [
+            lead * sweep.by_token(sweep.inputs[i]) if i in batched else None
+            for i in range(len(axes))
+        ]
+        outs = [lead * sweep.by_token(names) for names in sweep.outputs]
+        seen = [tuple(k and 1 for k in places) for places in (ins, outs)]
+        body = jax.vmap(lambda *chunk: tuple(sweep.body(*chunk)), *seen)
+        changed = replace(sweep, body=body, batches=(*sweep.batches, name))
+    changed.inputs = tuple(map(_inserted, sweep.inputs, ins, [name] * len(ins)))
+    changed.outputs = tuple(map(_inserted, sweep.outputs, outs, [name] * len(outs)))
+    changed.results = tuple(
+        retyped(r, _inserted(r.shape, k, size)) for r, k in zip(sweep.results, outs, strict=True)
+    )
+
+    def placed(a: jax.Array, old: int | None, new: int | None) -> jax.Array:
+        if new is None:
+            return a
+        return jnp.broadcast_to(a, (size, *a.shape)) if old is None else jnp.moveaxis(a, old, new)
+
+    return run(changed, *map(placed, arrays, axes, ins)), outs
+
+
+def _impl(*arrays: jax.Array, sweep: Sweep) -> list[jax.Array]:
+    with jax.disable_jit(False):
+        return jax.jit(functools.partial(run, sweep))(*arrays)
+
+
+_PRIMITIVE = Primitive("dloss_sweep")
+_PRIMITIVE.multiple_results = True
+_PRIMITIVE.def_impl(_impl)
+_PRIMITIVE.def_abstract_eval(lambda *_, sweep: sweep.results)
+mlir.register_lowering(_PRIMITIVE, devices.lower)
+ad.primitive_jvps[_PRIMITIVE] = _jvp
+ad.primitive_transposes[_PRIMITIVE] = _transpose
+batching.primitive_batchers[_PRIMITIVE] = _batch

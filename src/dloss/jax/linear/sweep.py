@@ -1,0 +1,148 @@
+"""A function of a chunk of tokens, and the loop that runs it on all of one device's."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import NamedSharding, PartitionSpec
+
+from dloss.core import checks
+from dloss.core.operator import Arrays
+from dloss.heads.chunks import most_tokens
+
+CLASSES = "classes"
+# Each chunk reads the weight and adds to its gradient, which a chunk of few tokens cannot repay.
+_LEAST_TOKENS = 128
+_COPIES = 3  # of each logit: XLA holds it, its gradient and a transposed copy
+
+Names = tuple[
+    str, ...
+]  # of an array's axes. Axes of one name have one size, and are sharded alike.
+Body = Callable[..., Sequence[jax.Array]]
+
+
+def retyped(aval: Any, shape: Iterable[int], dtype: Any = None) -> Any:
+    """A type that varies inside `shard_map` as `aval` does, and is otherwise not sharded."""
+    sharding = NamedSharding(aval.sharding.mesh, PartitionSpec())
+    return aval.update(shape=tuple(shape), dtype=dtype, sharding=sharding)
+
+
+def varying(a: jax.Array, like: Iterable[Any]) -> jax.Array:
+    """`a`, as one that differs between the devices of `shard_map` if any of these types does."""
+    axes = {axis for aval in like for axis in aval.manual_axis_type.varying}
+    missing = axes - jax.typeof(a).manual_axis_type.varying
+    return jax.lax.pcast(a, tuple(sorted(missing)), to="varying")
+
+
+def zeros(aval: Any) -> jax.Array:
+    return varying(jnp.zeros(aval.shape, aval.dtype), [aval])
+
+
+def widened(dtype: Any) -> Any:
+    """What a sum is kept in."""
+    return (
+        jnp.promote_types(dtype, "float32") if checks.dtype_name(dtype) in checks.FLOATS else dtype
+    )
+
+
+def _settings() -> tuple[Any, ...]:
+    return jax.config.jax_enable_x64, jax.config.jax_default_matmul_precision
+
+
+@dataclass(eq=False)
+class Sweep:
+    """An array either begins with the axes of `tokens`, which `body` sees as one, or has none.
+
+    A result without them is the sum of every chunk's.
+    """
+
+    body: Body  # It is traced late, once a device's share is known, so it may hold no tracer.
+    tokens: Names
+    inputs: tuple[Names, ...]
+    outputs: tuple[Names, ...]
+    results: tuple[Any, ...]  # their types
+    logit_bytes: int  # for each token and class
+    features: int
+    chunk: int | None  # the most tokens at a time, if not as many as the memory budget allows
+    batches: Names = ()  # the axes that vmap has added. A result that lacks one is summed over it.
+    terms: "Sweep | None" = None  # that of each token's loss, if the one result is their sum
+    settings: tuple[Any, ...] = field(default_factory=_settings)
+
+    def __repr__(self) -> str:
+        return f"{self.inputs} -> {self.outputs}"
+
+    def by_token(self, names: Names) -> bool:
+        return names[: len(self.tokens)] == self.tokens
+
+    def in_chunk(self, names: Names) -> Names:
+        return names[len(self.tokens) - 1 :] if self.by_token(names) else names
+
+    def chunk_type(self, aval: Any, names: Names, size: int) -> Any:
+        rest = aval.shape[len(self.tokens) :]
+        return retyped(aval, (size, *rest) if self.by_token(names) else aval.shape)
+
+    def sizes(self, arrays: Arrays) -> dict[str, int]:
+        pairs = zip(self.inputs, arrays, strict=True)
+        return {name: n for names, a in pairs for name, n in zip(names, a.shape, strict=True)}
+
+    @contextlib.contextmanager
+    def as_called(self) -> Iterator[None]:
+        """The caller's settings are gone by the time that a program is compiled."""
+        x64, precision = self.settings
+        with jax.enable_x64(x64), jax.default_matmul_precision(precision):
+            yield
+
+    def most_tokens(self, sizes: dict[str, int]) -> int:
+        if self.chunk:
+            return self.chunk
+        batch = math.prod(sizes.get(name, 1) for name in self.batches)
+        logits = _COPIES * self.logit_bytes * sizes[CLASSES]
+        most = most_tokens(batch * logits, batch * self.features, jax.default_backend() == "cpu")
+        return max(most, _LEAST_TOKENS // max(1, batch))
+
+
+def _chunk_size(count: int, most: int) -> int:
+    """One that divides `count` if that takes few more chunks, since a rest is compiled apart."""
+    fewest = -(-count // most)
+    chunks = next((n for n in range(fewest, fewest * 3 // 2 + 1) if count % n == 0), fewest)
+    return -(-count // chunks)
+
+
+def loop(sweep: Sweep, body: Body, arrays: Arrays) -> list[jax.Array]:
+    """The results on these arrays, whose sums are not yet rounded."""
+    sizes, lead = sweep.sizes(arrays), len(sweep.tokens)
+    tokens = [sizes[name] for name in sweep.tokens]
+    count, each = math.prod(tokens), [sweep.by_token(names) for names in sweep.outputs]
+    flat = [
+        (a.reshape(count, *a.shape[lead:]), True) if sweep.by_token(names) else (a, False)
+        for a, names in zip(arrays, sweep.inputs, strict=True)
+    ]
+
+    def step(first: Any, size: int, before: Arrays) -> list[jax.Array]:
+        chunk = (jax.lax.dynamic_slice_in_dim(a, first, size) if cut else a for a, cut in flat)
+        return [
+            jax.lax.dynamic_update_slice_in_dim(old, new, first, 0) if cut else old + new
+            for old, new, cut in zip(before, body(*chunk), each, strict=True)
+        ]
+
+    def empty(aval: Any, names: Names) -> jax.Array:
+        shape = [sizes.get(name, n) for name, n in zip(names, aval.shape, strict=True)]
+        if sweep.by_token(names):
+            return zeros(retyped(aval, (count, *shape[lead:])))
+        return zeros(retyped(aval, shape, widened(aval.dtype)))
+
+    found = list(map(empty, sweep.results, sweep.outputs))
+    if not isinstance(count, int):  # Export has left it open.
+        found = step(0, count, found)
+    elif count:
+        size = _chunk_size(count, sweep.most_tokens(sizes))
+        steps, rest = divmod(count, size)
+        found = jax.lax.fori_loop(0, steps, lambda i, old: step(i * size, size, old), found)
+        found = step(count - rest, rest, found) if rest else found
+    return [
+        a.reshape(*tokens, *a.shape[1:]) if cut else a for a, cut in zip(found, each, strict=True)
+    ]
