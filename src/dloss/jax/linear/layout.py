@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
-from jax.sharding import Mesh, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
 from dloss.jax.linear.sweep import CLASSES, Names, Sweep
 
@@ -23,16 +23,16 @@ def _primes(n: int) -> list[int]:
     return [] if least is None else [*_primes(n // least), least]
 
 
-def finest_mesh(devices: Sequence[Any], sizes: Iterable[int]) -> Mesh:
+def finest_mesh(sizes: Iterable[int]) -> AbstractMesh:
     """A mesh of these `sizes` with every axis factored. XLA may use a part of an axis, and a
     program's own mesh may be unknown."""
     shape = [p for size in sizes for p in _primes(size)]
-    return Mesh(np.reshape(devices, shape), tuple(f"dloss{i}" for i in range(len(shape))))
+    return AbstractMesh(tuple(shape), tuple(f"dloss{i}" for i in range(len(shape))))
 
 
-def layout_of(mesh: Mesh, names: Names, sharding: Any) -> Layout:
+def layout_of(mesh: Mesh, names: Names, array: Any) -> Layout:
     """Read from where the first device's neighbours start. A misreading only costs a reshard."""
-    parts = sharding.devices_indices_map((mesh.size,) * len(names))
+    parts = array.sharding.devices_indices_map((mesh.size,) * len(names))
     neighbours = np.eye(mesh.devices.ndim, dtype=int)
     blocks = {
         axis: parts[mesh.devices[tuple(step)]]
@@ -49,8 +49,27 @@ def shares(mesh: Any, axes: Iterable[str]) -> int:
     return math.prod(mesh.shape[axis] for axis in axes)
 
 
-def spec(layout: Layout, names: Names) -> PartitionSpec:
-    return PartitionSpec(*(layout.get(name) or None for name in names))
+def own_sizes(mesh: Any, layout: Layout, sizes: dict[str, int]) -> dict[str, int]:
+    return {name: n // shares(mesh, layout.get(name, ())) for name, n in sizes.items()}
+
+
+def spec(names: Names, *layouts: Layout) -> PartitionSpec:
+    """That of an array which is split by each of the `layouts` in turn."""
+    axes = (tuple(axis for layout in layouts for axis in layout.get(name, ())) for name in names)
+    return PartitionSpec(*(some or None for some in axes))
+
+
+def summed_axes(layout: Layout, names: Names) -> set[str]:
+    """The axes of the mesh along which the devices' results are to be added."""
+    return {axis for name, axes in layout.items() if name not in (*names, CLASSES) for axis in axes}
+
+
+def scattered(mesh: Mesh, layout: Layout, names: Names, result: Any) -> Layout:
+    """Those of them along which the sum is wanted in parts, as FSDP wants a gradient."""
+    wanted, summed = layout_of(mesh, names, result), summed_axes(layout, names)
+    claims = [(name, axis) for name in names for axis in wanted[name] if axis in summed]
+    sizes = dict(zip(names, result.shape, strict=True))
+    return _granted(mesh, own_sizes(mesh, layout, sizes), claims)
 
 
 def _granted(mesh: Any, sizes: dict[str, int], claims: Iterable[tuple[str, str]]) -> Layout:
@@ -77,10 +96,8 @@ def choose(
     spare = [(name, axis) for _, axis in held for name in rows]
 
     def memory(layout: Layout) -> int:
-        return sum(
-            math.prod(sizes[name] // shares(mesh, layout.get(name, ())) for name in names)
-            for names in sweep.inputs
-        )
+        own = own_sizes(mesh, layout, sizes)
+        return sum(math.prod(own[name] for name in names) for names in sweep.inputs)
 
     # If one axis splits both tokens and classes, the smaller arrays are gathered.
     orders = of_rows + of_classes, of_classes + of_rows

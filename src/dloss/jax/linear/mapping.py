@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, Jaxpr, jaxpr_as_fun, subjaxprs
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
@@ -22,6 +22,11 @@ def _check_tokens(name: str, tree: Any, tokens: tuple[int, ...], why: str) -> No
     for path, a in jax.tree.leaves_with_path(tree):
         if a.shape[: len(tokens)] != tokens:
             raise BadValue(f"{name}{jax.tree_util.keystr(path)} has shape {a.shape}; {why}")
+
+
+def _calls_python(jaxpr: Jaxpr) -> bool:
+    own = any(step.primitive.name.endswith(("callback", "debug_print")) for step in jaxpr.eqns)
+    return own or any(map(_calls_python, subjaxprs(jaxpr)))
 
 
 def linear_map(
@@ -82,6 +87,7 @@ def linear_map(
         by_token = {0, *range(3, 3 + count)}
         arrays = tuple(a[None] if i in by_token and not tokens else a for i, a in enumerate(arrays))
         sweep = driver.sweep_of(body, arrays, 1, by_token, chunk)
+        sweep.calls_python = _calls_python(jaxpr)
         return [a if tokens else a[0] for a in primitive.run(sweep, *jax.tree.leaves(arrays))]
 
     found = with_shardings_inferred(mapped, (x, w, b, *given, *closed), range(len(tokens)))

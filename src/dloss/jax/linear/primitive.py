@@ -107,8 +107,11 @@ def _transpose(cotangents: Sequence[Any], *arrays: Any, sweep: Sweep) -> list[An
             for names, a in zip(inputs, chunk, strict=True)
             for name, n in zip(sweep.in_chunk(names), a.shape, strict=True)
         }
-        shapes = {i: map(sizes.get, sweep.in_chunk(sweep.inputs[i])) for i in linear}
-        like = {i: zeros(retyped(aval, shapes[i])) for i, aval in linear.items()}
+        like = {}
+        for i, aval in linear.items():
+            names = sweep.in_chunk(sweep.inputs[i])
+            shape = aval.shape[aval.ndim - len(names) :]
+            like[i] = zeros(retyped(aval, map(sizes.get, names, shape)))
         return _pick(jax.linear_transpose(values, like)(chunk[len(known) :])[0], linear)
 
     if not used:

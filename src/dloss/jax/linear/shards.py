@@ -13,7 +13,7 @@ from jax import lax
 from jax.extend import core
 
 _CALLS = {"jit", "closed_call", "remat2", "checkpoint", "custom_jvp_call", "custom_vjp_call"}
-_MOVES = {"reshard", "sharding_constraint"}  # On one device they do nothing.
+_MOVES = {"reshard", "sharding_constraint", "device_put", "pvary"}  # no work for one device
 _ELEMENTWISE = """
     abs acos add add_any and asin atan atan2 cbrt ceil clamp convert_element_type copy cos cosh
     digamma div dloss_product eq erf erf_inv erfc exp exp2 expm1 floor ge gt integer_pow is_finite
@@ -38,21 +38,20 @@ class Part(NamedTuple):
     axis: int | None = None  # along which this device has only its classes
 
 
-def _retraced(value: Any) -> Any:
-    """A parameter without the mesh that it was traced on, if it holds a loop's or a branch's."""
-    if isinstance(value, core.ClosedJaxpr):
+def _unsharded(value: Any) -> Any:
+    """A step's parameter, without the mesh that it was traced on."""
+    if isinstance(value, core.Jaxpr):
+        return _unsharded(core.ClosedJaxpr(value, ())).jaxpr
+    if isinstance(value, core.ClosedJaxpr):  # a loop's body, say
         types = [jax.core.ShapedArray(a.shape, a.dtype, a.weak_type) for a in value.in_avals]
         ins, outs = [None] * len(types), [None] * len(value.out_avals)
         return jax.make_jaxpr(lambda *arrays: Classes(0, ()).run(value, arrays, ins, outs))(*types)
-    return tuple(map(_retraced, value)) if type(value) is tuple else value
+    return None if isinstance(value, jax.sharding.NamedSharding) else value
 
 
 def _bind(step: Any, *arrays: Any, **changes: Any) -> Any:
-    params = {
-        name: None if isinstance(value, jax.sharding.NamedSharding) else _retraced(value)
-        for name, value in step.params.items()
-    }
-    return step.primitive.bind(*arrays, **step.primitive.get_bind_params(params | changes))
+    params = jax.tree.map(_unsharded, step.params) | changes
+    return step.primitive.bind(*arrays, **step.primitive.get_bind_params(params))
 
 
 def _without(axis: int, removed: Sequence[int]) -> int:

@@ -1,6 +1,7 @@
 """A function of a chunk of tokens, and the loop that runs it on all of one device's."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -70,6 +71,7 @@ class Sweep:
     chunk: int | None  # the most tokens at a time, if not as many as the memory budget allows
     batches: Names = ()  # the axes that vmap has added. A result that lacks one is summed over it.
     terms: "Sweep | None" = None  # that of each token's loss, if the one result is their sum
+    calls_python: bool = False  # as `jax.debug.print` does
     settings: tuple[Any, ...] = field(default_factory=_settings)
 
     def __repr__(self) -> str:
@@ -80,10 +82,6 @@ class Sweep:
 
     def in_chunk(self, names: Names) -> Names:
         return names[len(self.tokens) - 1 :] if self.by_token(names) else names
-
-    def chunk_type(self, aval: Any, names: Names, size: int) -> Any:
-        rest = aval.shape[len(self.tokens) :]
-        return retyped(aval, (size, *rest) if self.by_token(names) else aval.shape)
 
     def sizes(self, arrays: Arrays) -> dict[str, int]:
         pairs = zip(self.inputs, arrays, strict=True)
@@ -96,20 +94,24 @@ class Sweep:
         with jax.enable_x64(x64), jax.default_matmul_precision(precision):
             yield
 
-    def most_tokens(self, sizes: dict[str, int]) -> int:
-        if self.chunk:
-            return self.chunk
-        batch = math.prod(sizes.get(name, 1) for name in self.batches)
+    def _most_tokens(self, sizes: dict[str, int]) -> int:
+        batch = math.prod(sizes[name] for name in self.batches)
         logits = _COPIES * self.logit_bytes * sizes[CLASSES]
         most = most_tokens(batch * logits, batch * self.features, jax.default_backend() == "cpu")
         return max(most, _LEAST_TOKENS // max(1, batch))
 
-
-def _chunk_size(count: int, most: int) -> int:
-    """One that divides `count` if that takes few more chunks, since a rest is compiled apart."""
-    fewest = -(-count // most)
-    chunks = next((n for n in range(fewest, fewest * 3 // 2 + 1) if count % n == 0), fewest)
-    return -(-count // chunks)
+    def chunks(self, sizes: dict[str, int]) -> dict[int, int]:
+        """How many there are of each size, for a device whose axes have these `sizes`."""
+        count = math.prod(sizes[name] for name in self.tokens)
+        if not all(isinstance(n, int) for n in sizes.values()):  # Export has left one open.
+            return {count: 1}
+        if count == 0:
+            return {}
+        # A rest is compiled apart, so a few more chunks are worth having none.
+        fewest = -(-count // (self.chunk or self._most_tokens(sizes)))
+        number = next((n for n in range(fewest, fewest * 3 // 2 + 1) if count % n == 0), fewest)
+        size = -(-count // number)
+        return {size: count // size} | ({count % size: 1} if count % size else {})
 
 
 def loop(sweep: Sweep, body: Body, arrays: Arrays) -> list[jax.Array]:
@@ -122,7 +124,8 @@ def loop(sweep: Sweep, body: Body, arrays: Arrays) -> list[jax.Array]:
         for a, names in zip(arrays, sweep.inputs, strict=True)
     ]
 
-    def step(first: Any, size: int, before: Arrays) -> list[jax.Array]:
+    def step(start: int, size: int, i: Any, before: Arrays) -> list[jax.Array]:
+        first = start + i * size
         chunk = (jax.lax.dynamic_slice_in_dim(a, first, size) if cut else a for a, cut in flat)
         return [
             jax.lax.dynamic_update_slice_in_dim(old, new, first, 0) if cut else old + new
@@ -135,14 +138,10 @@ def loop(sweep: Sweep, body: Body, arrays: Arrays) -> list[jax.Array]:
             return zeros(retyped(aval, (count, *shape[lead:])))
         return zeros(retyped(aval, shape, widened(aval.dtype)))
 
-    found = list(map(empty, sweep.results, sweep.outputs))
-    if not isinstance(count, int):  # Export has left it open.
-        found = step(0, count, found)
-    elif count:
-        size = _chunk_size(count, sweep.most_tokens(sizes))
-        steps, rest = divmod(count, size)
-        found = jax.lax.fori_loop(0, steps, lambda i, old: step(i * size, size, old), found)
-        found = step(count - rest, rest, found) if rest else found
+    found, start = list(map(empty, sweep.results, sweep.outputs)), 0
+    for size, number in sweep.chunks(sizes).items():
+        found = jax.lax.fori_loop(0, number, functools.partial(step, start, size), found)
+        start += number * size
     return [
         a.reshape(*tokens, *a.shape[1:]) if cut else a for a, cut in zip(found, each, strict=True)
     ]
