@@ -16,9 +16,9 @@ def mesh_of(arrays: Arrays) -> Any:
 
 
 def with_shardings_inferred(
-    function: Callable[..., Any], arrays: Arrays, kept: Iterable[int]
-) -> Any:
-    """Call `function`, whose results are sharded as the axes `kept` of the first array are.
+    function: Callable[..., jax.Array], arrays: Arrays, kept: Iterable[int]
+) -> jax.Array:
+    """Call `function`, whose result is sharded as the axes `kept` of the first array are.
 
     Explicit axes would have every gather in a formula name its result's sharding. A negative axis
     in `kept` is one that the first array lacks.

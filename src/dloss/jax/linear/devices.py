@@ -14,7 +14,7 @@ import numpy as np
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from jax.interpreters import mlir
-from jax.sharding import AbstractMesh, Mesh, NamedSharding
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from dloss.jax.linear import layout as layouts
 from dloss.jax.linear.layout import Layout
@@ -68,7 +68,18 @@ class _Share:
         return list(map(self._added, found, self.sweep.outputs, self.scattered, self.sweep.results))
 
 
+def _resharded(a: jax.Array, spec: PartitionSpec) -> jax.Array:
+    """Along the explicit axes in `spec`. XLA sees to the automatic ones."""
+    mesh = jax.typeof(a).sharding.mesh
+    if not mesh.explicit_axes:
+        return a
+    groups = (some if isinstance(some, tuple) else (some,) for some in spec)
+    kept = (tuple(axis for axis in some if axis in mesh.explicit_axes) or None for some in groups)
+    return jax.sharding.reshard(a, NamedSharding(mesh, PartitionSpec(*kept)))
+
+
 def _whole(sweep: Sweep, *arrays: jax.Array) -> list[jax.Array]:
+    arrays = tuple(_resharded(a, PartitionSpec()) for a in arrays)
     found = loop(sweep, sweep.body, arrays)
     return [a.astype(r.dtype) for a, r in zip(found, sweep.results, strict=True)]
 
@@ -117,14 +128,15 @@ def _by_tokens(site: _Site, *arrays: jax.Array) -> Any:
     sweep, mesh = site.sweep, site.context
     axes = tuple(axis for axis in mesh.axis_names if axis not in mesh.manual_axes)
     layout = layouts.choose(sweep, mesh, arrays, [{sweep.tokens[0]: axes}], by_class=False)
+    ins = tuple(layouts.spec(names, layout) for names in sweep.inputs)
     return jax.shard_map(
         _Share(site, mesh, layout, [{}] * len(sweep.outputs)),
         mesh=mesh,
-        in_specs=tuple(layouts.spec(names, layout) for names in sweep.inputs),
+        in_specs=ins,
         out_specs=[layouts.spec(names, layout) for names in sweep.outputs],
         axis_names=set(axes),
         check_vma=False,
-    )(*arrays)
+    )(*map(_resharded, arrays, ins))
 
 
 def lower(ctx: Any, *values: Any, sweep: Sweep) -> Any:
@@ -145,5 +157,9 @@ def lower(ctx: Any, *values: Any, sweep: Sweep) -> Any:
         ctx = ctx.replace(module_context=module.replace(axis_context=named))
     elif layouts.shares(site.context, site.context.manual_axes) < site.context.size:
         function = functools.partial(_by_tokens, site)
-    with sweep.as_called():
-        return mlir.lower_fun(function)(ctx, *values)
+
+    def typed(*arrays: jax.Array) -> list[jax.Array]:
+        return list(map(_resharded, function(*arrays), (r.sharding.spec for r in sweep.results)))
+
+    with sweep.as_called(), jax.sharding.use_abstract_mesh(known or AbstractMesh((), ())):
+        return mlir.lower_fun(typed)(ctx, *values)

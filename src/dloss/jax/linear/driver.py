@@ -61,7 +61,8 @@ def sweep_of(
         return body(*map(dict(zip(places, given, strict=True)).get, range(count)))
 
     found = jax.make_jaxpr(whole)(*types.values()).out_avals
-    results = tuple(retyped(r, (*shape, *r.shape[1:])) for r in found)
+    spec = jax.typeof(arrays[0]).sharding.spec[:-1]
+    results = tuple(retyped(r, (*shape, *r.shape[1:]), spec=spec) for r in found)
     outputs = tuple(_names(f"out{i}", r.shape, tokens, classes) for i, r in enumerate(results))
     wide = jnp.dtype(checks.work_dtype(*arrays[: 3 * heads])).itemsize
     logit_bytes = wide * heads * math.prod(arrays[1].shape[1:-1])
@@ -124,7 +125,7 @@ class _Loss(NamedTuple):
         )
         return [losses.reshape(unreduced[0].shape)]
 
-    def count(self, arrays: Arrays, by_token: Collection[int]) -> jax.Array:
+    def count(self, by_token: Collection[int], *arrays: Any) -> jax.Array:
         """A mean's divisor, token by token: joining sharded axes would gather the labels."""
 
         def one(*own: Any) -> Any:
@@ -137,27 +138,25 @@ class _Loss(NamedTuple):
             one = jax.vmap(one, [0 if i in by_token else None for i in range(len(arrays))])
         return one(*arrays).sum()
 
-    def value(self, *arrays: Any) -> jax.Array:
-        objective, options = self.objective(arrays), self.options
-        by_token, alone = objective.by_token, arrays[0].ndim == 1
-        arrays = tuple(
-            a[None] if alone and a is not None and i in by_token else a
-            for i, a in enumerate(alike(arrays))
-        )
-        sweep = sweep_of(self.terms, arrays, objective.heads, by_token, options.chunk)
-        reduced = options.reduction != "none"
-        (loss,) = primitive.run(
-            primitive.summed(sweep) if reduced else sweep, *jax.tree.leaves(arrays)
-        )
-        if options.reduction == "mean":
-            loss = divide(jnp, loss, self.count(arrays, by_token), math.nan)
-        return (loss[0] if alone and not reduced else loss).astype(options.dtype)
-
 
 @functools.partial(jax.jit, static_argnums=0)
 def _run(loss: _Loss, *arrays: Any) -> jax.Array:
-    kept = range(arrays[0].ndim - 1 if loss.options.reduction == "none" else 0)
-    return with_shardings_inferred(loss.value, arrays, kept)
+    options, alone = loss.options, arrays[0].ndim == 1
+    objective = loss.objective(jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), arrays))
+    by_token = objective.by_token
+    arrays = tuple(
+        a[None] if alone and a is not None and i in by_token else a
+        for i, a in enumerate(alike(arrays))
+    )
+    sweep = sweep_of(loss.terms, arrays, objective.heads, by_token, options.chunk)
+    if options.reduction == "none":
+        (terms,) = primitive.run(sweep, *jax.tree.leaves(arrays))
+        return (terms[0] if alone else terms).astype(options.dtype)
+    (total,) = primitive.run(primitive.summed(sweep), *jax.tree.leaves(arrays))
+    if options.reduction == "mean":
+        count = with_shardings_inferred(functools.partial(loss.count, by_token), arrays, ())
+        total = divide(jnp, total, count, math.nan)
+    return total.astype(options.dtype)
 
 
 def run(call: Call) -> jax.Array:

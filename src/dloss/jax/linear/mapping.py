@@ -6,7 +6,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, Jaxpr, jaxpr_as_fun, subjaxprs
-from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
 from dloss.core import checks
@@ -15,7 +14,6 @@ from dloss.heads import linear as heads
 from dloss.jax import bridge
 from dloss.jax.linear import driver, primitive
 from dloss.jax.linear.sweep import retyped
-from dloss.jax.sharding import mesh_of, with_shardings_inferred
 
 
 def _check_tokens(name: str, tree: Any, tokens: tuple[int, ...], why: str) -> None:
@@ -56,7 +54,7 @@ def linear_map(
     _check_tokens("per_token", per_token, tokens, f"expected it to begin with the tokens' {tokens}")
     given, tree = jax.tree.flatten(per_token)
     x, w, b, *given = driver.alike([x, w, b, *given])
-    work, mesh = checks.work_dtype(x, w, b), mesh_of([x, w, b, *given])
+    work = checks.work_dtype(x, w, b)
 
     # Only a trace finds what `fn` closes over. That of one token serves a chunk of any size.
     types = [
@@ -70,25 +68,14 @@ def linear_map(
     _check_tokens("fn's result", results, (1,), why)
     jaxpr, count, closed = traced.jaxpr, len(given), [jnp.asarray(a) for a in traced.consts]
 
-    def rows(z: jax.Array, own: Any, consts: Any) -> list[jax.Array]:
-        one = jaxpr_as_fun(ClosedJaxpr(jaxpr, consts))
-        return jax.vmap(lambda *row: [a[0] for a in one(*(a[None] for a in row))])(z, *own)
-
     def body(x: jax.Array, w: jax.Array, b: Any, *others: jax.Array) -> list[jax.Array]:
-        arguments = driver.project(x, w, b, matmul, work), others[:count], others[count:]
-        if mesh is None or not mesh.explicit_axes:
-            return rows(*arguments)
-        whole = NamedSharding(mesh, PartitionSpec())
-        return jax.sharding.explicit_axes(rows, axes=mesh.explicit_axes, in_sharding=whole)(
-            *arguments
-        )
+        one = jaxpr_as_fun(ClosedJaxpr(jaxpr, others[count:]))
+        rows = jax.vmap(lambda *row: [a[0] for a in one(*(a[None] for a in row))])
+        return rows(driver.project(x, w, b, matmul, work), *others[:count])
 
-    def mapped(*arrays: Any) -> list[jax.Array]:
-        by_token = {0, *range(3, 3 + count)}
-        arrays = tuple(a[None] if i in by_token and not tokens else a for i, a in enumerate(arrays))
-        sweep = driver.sweep_of(body, arrays, 1, by_token, chunk)
-        sweep.calls_python = _calls_python(jaxpr)
-        return [a if tokens else a[0] for a in primitive.run(sweep, *jax.tree.leaves(arrays))]
-
-    found = with_shardings_inferred(mapped, (x, w, b, *given, *closed), range(len(tokens)))
+    x, *given = (a if tokens else a[None] for a in (x, *given))
+    arrays = x, w, b, *given, *closed
+    sweep = driver.sweep_of(body, arrays, 1, {0, *range(3, 3 + count)}, chunk)
+    sweep.calls_python = _calls_python(jaxpr)
+    found = [a if tokens else a[0] for a in primitive.run(sweep, *jax.tree.leaves(arrays))]
     return jax.tree.unflatten(jax.tree.structure(results), found)

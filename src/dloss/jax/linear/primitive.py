@@ -54,7 +54,7 @@ def _jvp_ahead(sweep: Sweep, arrays: Arrays, tangents: dict[int, jax.Array]) -> 
         value, slopes = jax.value_and_grad(lambda new: sweep.body(*_with(chunk, new))[0])(given)
         return [value, *_pick(slopes, moving)]
 
-    types = [retyped(jax.typeof(a), a.shape, widened(a.dtype)) for a in _pick(arrays, moving)]
+    types = [jax.typeof(a).update(dtype=widened(a.dtype)) for a in _pick(arrays, moving)]
     outputs, results = ((), *_pick(sweep.inputs, moving)), (*sweep.results, *types)
     ahead = replace(sweep, body=body, outputs=outputs, results=results, terms=None)
     value, *slopes = run(ahead, *arrays)
@@ -126,13 +126,15 @@ def _inserted(items: tuple[Any, ...], place: int | None, item: Any) -> tuple[Any
     return items if place is None else (*items[:place], item, *items[place:])
 
 
-def _batch(arrays: Arrays, axes: Sequence[int | None], sweep: Sweep) -> Any:
+def _batch(axis: Any, arrays: Arrays, axes: Sequence[int | None], sweep: Sweep) -> Any:
+    if all(k is None for k in axes):
+        return run(sweep, *arrays), [None] * len(sweep.outputs)
     if sweep.terms is not None:  # Made ahead, each slice would have a gradient of the weight.
-        (terms,), (axis,) = _batch(arrays, axes, sweep.terms)
-        return [terms.sum([i for i in range(terms.ndim) if i != axis])], [0]
+        (terms,), (kept,) = _batch(axis, arrays, axes, sweep.terms)
+        return [terms.sum([k for k in range(terms.ndim) if k != kept])], [0]
     name, lead = f"batch{len(sweep.tokens) + len(sweep.batches)}", len(sweep.tokens)
     batched = {i: k for i, k in enumerate(axes) if k is not None}
-    size = next(arrays[i].shape[k] for i, k in batched.items())
+    size, spec = axis.size, axis.explicit_mesh_axis
     if all(map(sweep.by_token, (*_pick(sweep.inputs, batched), *sweep.outputs))):
         # The slices are just more tokens.
         ins = [0 if sweep.by_token(names) else None for names in sweep.inputs]
@@ -149,7 +151,8 @@ def _batch(arrays: Arrays, axes: Sequence[int | None], sweep: Sweep) -> Any:
     changed.inputs = tuple(map(_inserted, sweep.inputs, ins, [name] * len(ins)))
     changed.outputs = tuple(map(_inserted, sweep.outputs, outs, [name] * len(outs)))
     changed.results = tuple(
-        retyped(r, _inserted(r.shape, k, size)) for r, k in zip(sweep.results, outs, strict=True)
+        retyped(r, _inserted(r.shape, k, size), spec=_inserted(tuple(r.sharding.spec), k, spec))
+        for r, k in zip(sweep.results, outs, strict=True)
     )
 
     def placed(a: jax.Array, old: int | None, new: int | None) -> jax.Array:
@@ -172,4 +175,4 @@ _PRIMITIVE.def_abstract_eval(lambda *_, sweep: sweep.results)
 mlir.register_lowering(_PRIMITIVE, devices.lower)
 ad.primitive_jvps[_PRIMITIVE] = _jvp
 ad.primitive_transposes[_PRIMITIVE] = _transpose
-batching.primitive_batchers[_PRIMITIVE] = _batch
+batching.fancy_primitive_batchers[_PRIMITIVE] = _batch

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.extend import core
 
@@ -84,7 +85,9 @@ class Classes:
         values = dict(zip([*jaxpr.constvars, *jaxpr.invars], given, strict=True))
 
         def read(v: Any) -> Any:
-            return Part(v.val) if isinstance(v, core.Literal) else values[v]
+            return (
+                Part(np.asarray(v.val, v.aval.dtype)) if isinstance(v, core.Literal) else values[v]
+            )
 
         for step in jaxpr.eqns:
             try:

@@ -26,9 +26,9 @@ Names = tuple[
 Body = Callable[..., Sequence[jax.Array]]
 
 
-def retyped(aval: Any, shape: Iterable[int], dtype: Any = None) -> Any:
-    """A type that varies inside `shard_map` as `aval` does, and is otherwise not sharded."""
-    sharding = NamedSharding(aval.sharding.mesh, PartitionSpec())
+def retyped(aval: Any, shape: Iterable[int], dtype: Any = None, spec: Iterable[Any] = ()) -> Any:
+    """A type that varies inside `shard_map` as `aval` does. `spec` has its explicit axes."""
+    sharding = NamedSharding(aval.sharding.mesh, PartitionSpec(*spec))
     return aval.update(shape=tuple(shape), dtype=dtype, sharding=sharding)
 
 
