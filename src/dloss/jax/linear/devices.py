@@ -1,12 +1,12 @@
 """Compile a sweep so that each device loops over its own share, and the sums meet after the loop.
 
-XLA's partitioner would add up the devices' gradients inside the loop. Under automatic axes only XLA
-knows how the arrays are sharded, so it is asked to call back, with `custom_partitioning`.
+XLA's partitioner would add up the devices' gradients inside the loop. Explicit axes show in the
+arrays' types. Only XLA knows of automatic ones, so it calls back, through `custom_partitioning`.
 """
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -21,6 +21,8 @@ from dloss.jax.linear.layout import Layout
 from dloss.jax.linear.shards import Classes, NeedsAllClasses
 from dloss.jax.linear.sweep import CLASSES, Names, Sweep, loop, retyped, zeros
 
+_NO_MESH = AbstractMesh((), ())
+
 
 class _Site(NamedTuple):
     """A sweep, where a program calls it."""
@@ -31,15 +33,27 @@ class _Site(NamedTuple):
 
 
 class _Share:
-    """One device's part of a sweep. Of each sum it keeps a part along the `scattered` axes."""
+    """One device's part of a sweep, for arrays that are `given` and results that are `wanted` in
+    these layouts. It takes them as `ins` and gives them as `outs`."""
 
-    def __init__(self, site: _Site, mesh: Any, layout: Layout, scattered: Sequence[Layout]) -> None:
-        self.site, self.sweep, self.layout, self.scattered = site, site.sweep, layout, scattered
-        sizes = self.sweep.sizes(site.types)
+    def __init__(
+        self, site: _Site, mesh: Any, given: Sequence[Layout], wanted: Sequence[Layout],
+        by_class: bool,
+    ) -> None:  # fmt: skip
+        self.site, self.sweep, sweep = site, site.sweep, site.sweep
+        sizes = sweep.sizes(site.types)
+        self.layout = layout = layouts.choose(sweep, mesh, sizes, given, by_class)
+        scattered = functools.partial(layouts.scattered, mesh, layout)
+        self.parts = list(map(scattered, sweep.outputs, sweep.results, wanted))
+        self.ins = tuple(layouts.spec(names, layout) for names in sweep.inputs)
+        self.outs = [
+            layouts.spec(names, layout, parts)
+            for names, parts in zip(sweep.outputs, self.parts, strict=True)
+        ]
         self.classes, own = sizes[CLASSES], layouts.own_sizes(mesh, layout, sizes)
         self.bodies = {
-            size: self._traced(own | {CLASSES: self.classes, self.sweep.tokens[-1]: size})
-            for size in self.sweep.chunks(own)
+            size: self._traced(own | {CLASSES: self.classes, sweep.tokens[-1]: size})
+            for size in sweep.chunks(own)
         }
 
     def _traced(self, sizes: dict[str, int]) -> ClosedJaxpr:
@@ -65,7 +79,15 @@ class _Share:
 
     def __call__(self, *arrays: jax.Array) -> list[jax.Array]:
         found = loop(self.sweep, self._body, arrays)
-        return list(map(self._added, found, self.sweep.outputs, self.scattered, self.sweep.results))
+        return list(map(self._added, found, self.sweep.outputs, self.parts, self.sweep.results))
+
+
+def _shared(trace: Callable[[_Share], Any], *arguments: Any) -> Any:
+    """`trace` of a share that leaves the classes split, if its body allows that."""
+    try:
+        return trace(_Share(*arguments, by_class=True))
+    except NeedsAllClasses:
+        return trace(_Share(*arguments, by_class=False))
 
 
 def _resharded(a: jax.Array, spec: PartitionSpec) -> jax.Array:
@@ -73,93 +95,80 @@ def _resharded(a: jax.Array, spec: PartitionSpec) -> jax.Array:
     mesh = jax.typeof(a).sharding.mesh
     if not mesh.explicit_axes:
         return a
-    groups = (some if isinstance(some, tuple) else (some,) for some in spec)
-    kept = (tuple(axis for axis in some if axis in mesh.explicit_axes) or None for some in groups)
+    groups = map(layouts.axes_of, spec)
+    kept = (tuple(axis for axis in axes if axis in mesh.explicit_axes) or None for axes in groups)
     return jax.sharding.reshard(a, NamedSharding(mesh, PartitionSpec(*kept)))
 
 
 def _whole(sweep: Sweep, *arrays: jax.Array) -> list[jax.Array]:
-    arrays = tuple(_resharded(a, PartitionSpec()) for a in arrays)
-    found = loop(sweep, sweep.body, arrays)
+    found = loop(sweep, sweep.body, [_resharded(a, PartitionSpec()) for a in arrays])
     return [a.astype(r.dtype) for a, r in zip(found, sweep.results, strict=True)]
 
 
-def _partitioned(site: _Site, mesh: Mesh, arrays: Any, results: Any, by_class: bool) -> Any:
-    """What `custom_partitioning` asks for: a mesh, a device's function, and its shardings."""
-    sweep = site.sweep
-    given = list(map(functools.partial(layouts.layout_of, mesh), sweep.inputs, arrays))
-    layout = layouts.choose(sweep, mesh, arrays, given, by_class)
-    parts = list(map(functools.partial(layouts.scattered, mesh, layout), sweep.outputs, results))
-    ins = tuple(NamedSharding(mesh, layouts.spec(names, layout)) for names in sweep.inputs)
-    outs = [
-        NamedSharding(mesh, layouts.spec(names, layout, some))
-        for names, some in zip(sweep.outputs, parts, strict=True)
-    ]
-    own = [
-        jax.ShapeDtypeStruct(sharding.shard_shape(a.shape), a.dtype)
-        for sharding, a in zip(ins, arrays, strict=True)
-    ]
-    share = _Share(site, mesh, layout, parts)
-    jaxpr = jax.make_jaxpr(share, axis_env=list(mesh.shape.items()))(*own)
-    return mesh, jaxpr_as_fun(jaxpr), outs, ins
-
-
 def _by_callback(site: _Site, mesh: Mesh, *arrays: jax.Array) -> Any:
-    sweep = site.sweep
+    sweep, read = site.sweep, functools.partial(layouts.from_devices, mesh)
+
+    def trace(share: _Share) -> Any:
+        ins, outs = jax.tree.map(functools.partial(NamedSharding, mesh), (share.ins, share.outs))
+        own = [
+            jax.ShapeDtypeStruct(sharding.shard_shape(a.shape), a.dtype)
+            for sharding, a in zip(ins, site.types, strict=True)
+        ]
+        jaxpr = jax.make_jaxpr(share, axis_env=list(mesh.shape.items()))(*own)
+        return mesh, jaxpr_as_fun(jaxpr), outs, ins
 
     def partition(_: Any, arrays: Any, results: Any) -> Any:
-        with jax.sharding.use_abstract_mesh(AbstractMesh((), ())), sweep.as_called():
-            try:
-                return _partitioned(site, mesh, arrays, results, by_class=True)
-            except NeedsAllClasses:
-                return _partitioned(site, mesh, arrays, results, by_class=False)
+        given, wanted = map(read, sweep.inputs, arrays), map(read, sweep.outputs, results)
+        with jax.sharding.use_abstract_mesh(_NO_MESH), sweep.as_called():
+            return _shared(trace, site, mesh, list(given), list(wanted))
 
     # JAX's persistent cache cannot see into a callback. The same loop, unused, tells it what runs.
     with jax.sharding.use_abstract_mesh(site.context):
         _whole(sweep, *map(zeros, site.types))
-    call = custom_partitioning(lambda *_: [zeros(aval) for aval in sweep.results])
+    call = custom_partitioning(lambda *_: list(map(zeros, sweep.results)))
     sides = (", ".join(map(" ".join, names)) for names in (sweep.inputs, sweep.outputs))
     call.def_partition(partition, decode_shardings=False, sharding_rule=" -> ".join(sides))
     return call(*arrays)
 
 
-def _by_tokens(site: _Site, *arrays: jax.Array) -> Any:
-    """Where XLA cannot call back, every axis of the mesh takes tokens."""
+def _by_types(site: _Site, *arrays: jax.Array) -> Any:
+    """Any automatic axes take tokens."""
     sweep, mesh = site.sweep, site.context
-    axes = tuple(axis for axis in mesh.axis_names if axis not in mesh.manual_axes)
-    layout = layouts.choose(sweep, mesh, arrays, [{sweep.tokens[0]: axes}], by_class=False)
-    ins = tuple(layouts.spec(names, layout) for names in sweep.inputs)
-    return jax.shard_map(
-        _Share(site, mesh, layout, [{}] * len(sweep.outputs)),
-        mesh=mesh,
-        in_specs=ins,
-        out_specs=[layouts.spec(names, layout) for names in sweep.outputs],
-        axis_names=set(axes),
-        check_vma=False,
-    )(*map(_resharded, arrays, ins))
+    given = [*map(layouts.from_type, sweep.inputs, site.types), {"": mesh.auto_axes}]
+
+    def trace(share: _Share) -> Any:
+        free = {*mesh.auto_axes, *mesh.explicit_axes}
+        mapped = jax.shard_map(
+            share, mesh=mesh, in_specs=share.ins, out_specs=share.outs, axis_names=free,
+            check_vma=False,
+        )  # fmt: skip
+        return mapped(*map(_resharded, arrays, share.ins))
+
+    wanted = list(map(layouts.from_type, sweep.outputs, sweep.results))
+    return _shared(trace, site, mesh, given, wanted)
 
 
 def lower(ctx: Any, *values: Any, sweep: Sweep) -> Any:
     module, types = ctx.module_context, ctx.avals_in
     meshes = (jax.sharding.get_abstract_mesh(), *(aval.sharding.mesh for aval in types))
-    known = next((mesh for mesh in meshes if not mesh.empty), None)
+    known = next((mesh for mesh in meshes if not mesh.empty), _NO_MESH)
     count = getattr(module.axis_context, "num_devices", 1)  # Inside shard_map there is none.
-    finest = layouts.finest_mesh(known.axis_sizes if known else [count])
-    site = _Site(sweep, types, known or finest)
-    devices = module.backend.devices()[:count] if module.backend else []
+    finest = layouts.finest_mesh(known.axis_sizes or [count])
+    mesh = finest if known.empty else known
+    site, devices = _Site(sweep, types, mesh), module.backend.devices() if module.backend else []
     can_call_back = not (module.lowering_parameters.for_export or sweep.calls_python)
     function = functools.partial(_whole, sweep)
-    if 1 < count == len(devices) and can_call_back:
-        mesh = Mesh(np.reshape(devices, finest.axis_sizes), finest.axis_names)
-        function = functools.partial(_by_callback, site, mesh)
+    if can_call_back and 1 < count <= len(devices) and layouts.shares(mesh, mesh.auto_axes) > 1:
+        numbered = Mesh(np.reshape(devices[:count], finest.axis_sizes), finest.axis_names)
+        function = functools.partial(_by_callback, site, numbered)
         # JAX names the devices only to primitives of its own. Any will do, to number the shards.
-        named = dataclasses.replace(module.axis_context, device_assignment=tuple(devices))
+        named = dataclasses.replace(module.axis_context, device_assignment=tuple(devices[:count]))
         ctx = ctx.replace(module_context=module.replace(axis_context=named))
-    elif layouts.shares(site.context, site.context.manual_axes) < site.context.size:
-        function = functools.partial(_by_tokens, site)
+    elif layouts.shares(mesh, mesh.auto_axes + mesh.explicit_axes) > 1:
+        function = functools.partial(_by_types, site)
 
     def typed(*arrays: jax.Array) -> list[jax.Array]:
         return list(map(_resharded, function(*arrays), (r.sharding.spec for r in sweep.results)))
 
-    with sweep.as_called(), jax.sharding.use_abstract_mesh(known or AbstractMesh((), ())):
+    with sweep.as_called(), jax.sharding.use_abstract_mesh(known):
         return mlir.lower_fun(typed)(ctx, *values)

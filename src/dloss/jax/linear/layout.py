@@ -30,7 +30,16 @@ def finest_mesh(sizes: Iterable[int]) -> AbstractMesh:
     return AbstractMesh(tuple(shape), tuple(f"dloss{i}" for i in range(len(shape))))
 
 
-def layout_of(mesh: Mesh, names: Names, array: Any) -> Layout:
+def axes_of(entry: Any) -> Axes:
+    """Those in one place of a `PartitionSpec`."""
+    return entry if isinstance(entry, tuple) else () if entry is None else (entry,)
+
+
+def from_type(names: Names, aval: Any) -> Layout:
+    return dict(zip(names, map(axes_of, aval.sharding.spec), strict=True))
+
+
+def from_devices(mesh: Mesh, names: Names, array: Any) -> Layout:
     """Read from where the first device's neighbours start. A misreading only costs a reshard."""
     parts = array.sharding.devices_indices_map((mesh.size,) * len(names))
     neighbours = np.eye(mesh.devices.ndim, dtype=int)
@@ -64,9 +73,9 @@ def summed_axes(layout: Layout, names: Names) -> set[str]:
     return {axis for name, axes in layout.items() if name not in (*names, CLASSES) for axis in axes}
 
 
-def scattered(mesh: Mesh, layout: Layout, names: Names, result: Any) -> Layout:
-    """Those of them along which the sum is wanted in parts, as FSDP wants a gradient."""
-    wanted, summed = layout_of(mesh, names, result), summed_axes(layout, names)
+def scattered(mesh: Any, layout: Layout, names: Names, result: Any, wanted: Layout) -> Layout:
+    """Those of them along which the sum is `wanted` in parts, as FSDP wants a gradient."""
+    summed = summed_axes(layout, names)
     claims = [(name, axis) for name in names for axis in wanted[name] if axis in summed]
     sizes = dict(zip(names, result.shape, strict=True))
     return _granted(mesh, own_sizes(mesh, layout, sizes), claims)
@@ -86,10 +95,10 @@ def _granted(mesh: Any, sizes: dict[str, int], claims: Iterable[tuple[str, str]]
 
 
 def choose(
-    sweep: Sweep, mesh: Any, arrays: Sequence[Any], given: Sequence[Layout], by_class: bool
+    sweep: Sweep, mesh: Any, sizes: dict[str, int], given: Sequence[Layout], by_class: bool
 ) -> Layout:
     """What the arrays have, as far as it can stay. Their other axes of the mesh take tokens."""
-    rows, sizes = (*sweep.batches, *sweep.tokens), sweep.sizes(arrays)
+    rows = (*sweep.batches, *sweep.tokens)
     held = [(name, axis) for layout in given for name, axes in layout.items() for axis in axes]
     of_rows = [(name, axis) for name, axis in held if name in rows]
     of_classes = [(name, axis) for name, axis in held if name == CLASSES and by_class]
