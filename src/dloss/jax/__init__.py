@@ -15,6 +15,7 @@ from dloss.jax.functional import (
 )
 from dloss.jax.linear.functional import (
     LogProbs,
+    linear_binary_cross_entropy,
     linear_cross_entropy,
     linear_distillation_loss,
     linear_log_probs,
@@ -37,6 +38,7 @@ __all__ = [
     "hsigmoid_loss",
     "kl_div",
     "kl_divergence",
+    "linear_binary_cross_entropy",
     "linear_cross_entropy",
     "linear_distillation_loss",
     "linear_log_probs",

@@ -21,6 +21,10 @@ from dloss.jax.linear.sweep import CLASSES, Body, Names, Sweep, retyped, varying
 from dloss.jax.numbers import for_formula, split
 from dloss.jax.sharding import with_shardings_inferred
 
+# Of a chunk's logits, XLA holds them, their gradient and a transposed copy; and about twice that
+# if they go through more than one operator.
+_COPIES, MOST_COPIES = 3, 6
+
 
 def project(x: jax.Array, weight: jax.Array, bias: Any, matmul: str, dtype: Any) -> jax.Array:
     """A chunk's logits. float16 is widened, since it has too little range for their gradient."""
@@ -30,42 +34,41 @@ def project(x: jax.Array, weight: jax.Array, bias: Any, matmul: str, dtype: Any)
     return z if bias is None else z + bias.reshape(1, -1).astype(dtype)
 
 
-def _names(prefix: str, shape: Sequence[int], tokens: Names, classes: int | None) -> Names:
-    """The last axis that has the size of the `classes` is taken for theirs."""
-    names = [*tokens, *(f"{prefix}_{k}" for k in range(len(tokens), len(shape)))]
-    if len(shape) > len(tokens) and shape[-1] == classes:
-        names[-1] = CLASSES
-    return tuple(names)
+def _names(
+    place: str, shape: Sequence[int], tokens: Names, classes: int, axis: int | None
+) -> Names:
+    """Its `axis` is taken for that of the `classes` if it has their size. A mistake is harmless."""
+    others = [f"{place}_{k}" for k in range(len(tokens), len(shape))]
+    if others and axis is not None and shape[axis] == classes:
+        others[axis] = CLASSES
+    return (*tokens, *others)
 
 
 def sweep_of(
-    body: Body, arrays: Arrays, heads: int, by_token: Collection[int], chunk: int | None
-) -> Sweep:
-    """For a `body` that gives results for each token. The `arrays` that are not None are the
-    sweep's, and begin with each head's features, weight and bias."""
-    shape, classes = arrays[0].shape[:-1], arrays[1].shape[0]
+    body: Body, arrays: Arrays, heads: int, by_token: Collection[int], copies: int,
+    chunk: int | None,
+) -> Sweep:  # fmt: skip
+    """For a `body` that gives results for each token, and holds so many `copies` of each head's
+    logits. The `arrays` begin with each head's features, weight and bias, and may be None."""
+    shape, classes, count = arrays[0].shape[:-1], arrays[1].shape[0], len(arrays)
     tokens = tuple(f"token{k}" for k in range(len(shape)))
+    class_axes = dict(enumerate([None, 0, 0] * heads))
     inputs, types = {}, {}
     for i, a in enumerate(arrays):
-        if a is None:
-            continue
-        names = _names(
-            f"in{i}", a.shape, tokens if i in by_token else (), classes if i >= 3 * heads else None
-        )
-        inputs[i] = (CLASSES, *names[1:]) if i < 3 * heads and i % 3 else names
-        types[i] = retyped(jax.typeof(a), (1, *a.shape[len(shape) :]) if i in by_token else a.shape)
-
-    places, count = list(inputs), len(arrays)
+        if a is not None:
+            own = tokens if i in by_token else ()
+            inputs[i] = _names(f"in{i}", a.shape, own, classes, class_axes.get(i, -1))
+            types[i] = retyped(jax.typeof(a), (1, *a.shape[len(own) :]) if own else a.shape)
 
     def whole(*given: jax.Array) -> Sequence[jax.Array]:
-        return body(*map(dict(zip(places, given, strict=True)).get, range(count)))
+        return body(*map(dict(zip(inputs, given, strict=True)).get, range(count)))
 
     found = jax.make_jaxpr(whole)(*types.values()).out_avals
     spec = jax.typeof(arrays[0]).sharding.spec[:-1]
     results = tuple(retyped(r, (*shape, *r.shape[1:]), spec=spec) for r in found)
-    outputs = tuple(_names(f"out{i}", r.shape, tokens, classes) for i, r in enumerate(results))
+    outputs = tuple(_names(f"out{i}", r.shape, tokens, classes, -1) for i, r in enumerate(results))
     wide = jnp.dtype(checks.work_dtype(*arrays[: 3 * heads])).itemsize
-    logit_bytes = wide * heads * math.prod(arrays[1].shape[1:-1])
+    logit_bytes = copies * wide * heads * math.prod(arrays[1].shape[1:-1])
     width = sum(arrays[3 * i].shape[-1] for i in range(heads))
     return Sweep(whole, tokens, tuple(inputs.values()), outputs, results, logit_bytes, width, chunk)
 
@@ -148,7 +151,8 @@ def _run(loss: _Loss, *arrays: Any) -> jax.Array:
         a[None] if alone and a is not None and i in by_token else a
         for i, a in enumerate(alike(arrays))
     )
-    sweep = sweep_of(loss.terms, arrays, objective.heads, by_token, options.chunk)
+    copies = MOST_COPIES if objective.by_blocks else _COPIES
+    sweep = sweep_of(loss.terms, arrays, objective.heads, by_token, copies, options.chunk)
     if options.reduction == "none":
         (terms,) = primitive.run(sweep, *jax.tree.leaves(arrays))
         return (terms[0] if alone else terms).astype(options.dtype)

@@ -75,7 +75,7 @@ def linear_map(
 
     x, *given = (a if tokens else a[None] for a in (x, *given))
     arrays = x, w, b, *given, *closed
-    sweep = driver.sweep_of(body, arrays, 1, {0, *range(3, 3 + count)}, chunk)
+    sweep = driver.sweep_of(body, arrays, 1, {0, *range(3, 3 + count)}, driver.MOST_COPIES, chunk)
     sweep.calls_python = _calls_python(jaxpr)
     found = [a if tokens else a[0] for a in primitive.run(sweep, *jax.tree.leaves(arrays))]
     return jax.tree.unflatten(jax.tree.structure(results), found)

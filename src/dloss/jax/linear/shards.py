@@ -20,7 +20,7 @@ _ELEMENTWISE = """
     digamma div dloss_product eq erf erf_inv erfc exp exp2 expm1 floor ge gt integer_pow is_finite
     le lgamma log log1p logistic lt max min mul name ne neg not or pow reduce_precision rem round
     rsqrt select_n sign sin sinh sqrt square stop_gradient sub tan tanh xor
-""".split()  # noqa: SIM905
+"""
 _REDUCTIONS = {
     "reduce_sum": lax.psum,
     "reduce_max": lax.pmax,
@@ -106,17 +106,10 @@ class Classes:
         if any(part is None for part in parts):
             raise NeedsAllClasses
         split = any(part.axis is not None for part in parts)
-        rule: Callable[..., Part] | None = getattr(self, f"_on_{name.replace('-', '_')}", None)
-        rule = (
-            self._elementwise
-            if name in _ELEMENTWISE
-            else self._reduce
-            if name in _REDUCTIONS
-            else rule
-        )
-        # These three make the arrays that have all the classes, so they begin the split.
-        if rule and (split or self.axes and name in ("broadcast_in_dim", "iota", "scatter-add")):
-            return [rule(step, *parts)]
+        rule = _RULES.get(name)
+        # These two make the arrays that have all the classes, so they begin the split.
+        if rule and (split or self.axes and name in ("broadcast_in_dim", "iota")):
+            return [rule(self, step, *parts)]
         if split:
             raise NeedsAllClasses
         return [Part(a) for a in jax.tree.leaves(_bind(step, *(part.array for part in parts)))]
@@ -143,41 +136,41 @@ class Classes:
             return Part(own, _without(x.axis, axes))
         return Part(_REDUCTIONS[step.primitive.name](own, self.axes))
 
-    def _on_argmax(self, step: Any, x: Any, sign: int = 1) -> Part:
+    def _argmax(self, step: Any, x: Any) -> Part:
         own, axes = _bind(step, x.array), step.params["axes"]
         if x.axis not in axes:
             return Part(own, _without(x.axis, axes))
-        best = (jnp.max if sign > 0 else jnp.min)(x.array, x.axis)
+        top, find = (
+            (jnp.max, jnp.argmax) if step.primitive is lax.argmax_p else (jnp.min, jnp.argmin)
+        )
+        best = top(x.array, x.axis)
         tops, places = (
             lax.all_gather(a, self.axes) for a in (best, own + self.first.astype(own.dtype))
         )
-        winner = (jnp.argmax if sign > 0 else jnp.argmin)(tops, 0, keepdims=True)
+        winner = find(tops, 0, keepdims=True)
         return Part(jnp.take_along_axis(places, winner, 0)[0])
 
-    def _on_argmin(self, step: Any, x: Any) -> Part:
-        return self._on_argmax(step, x, -1)
-
-    def _on_broadcast_in_dim(self, step: Any, x: Part) -> Part:
+    def _broadcast_in_dim(self, step: Any, x: Part) -> Part:
         shape, kept = step.params["shape"], step.params["broadcast_dimensions"]
         had = dict(zip(kept, jnp.shape(x.array), strict=True))
         new = [k for k, n in enumerate(shape) if n == self.count and had.get(k, 1) == 1]
         axis = max(new, default=None) if x.axis is None else kept[x.axis]
         return Part(_bind(step, x.array, shape=self._local(shape, axis)), axis)
 
-    def _on_iota(self, step: Any) -> Part:
+    def _iota(self, step: Any) -> Part:
         shape, axis = step.params["shape"], step.params["dimension"]
         if shape[axis] != self.count:
             return Part(_bind(step))
         own = _bind(step, shape=self._local(shape, axis))
         return Part(own + self.first.astype(own.dtype), axis)
 
-    def _on_transpose(self, step: Any, x: Any) -> Part:
+    def _transpose(self, step: Any, x: Any) -> Part:
         return Part(_bind(step, x.array), step.params["permutation"].index(x.axis))
 
-    def _on_squeeze(self, step: Any, x: Any) -> Part:
+    def _squeeze(self, step: Any, x: Any) -> Part:
         return Part(_bind(step, x.array), _without(x.axis, step.params["dimensions"]))
 
-    def _on_reshape(self, step: Any, x: Any) -> Part:
+    def _reshape(self, step: Any, x: Any) -> Part:
         """The classes must stay an axis, with as many elements after it."""
         shape, after = step.params["new_sizes"], math.prod(x.array.shape[x.axis + 1 :])
         found = [
@@ -187,7 +180,7 @@ class Classes:
             raise NeedsAllClasses
         return Part(_bind(step, x.array, new_sizes=self._local(shape, found[0])), found[0])
 
-    def _on_dot_general(self, step: Any, *pair: Any) -> Part:
+    def _dot_general(self, step: Any, *pair: Any) -> Part:
         summed, batch = step.params["dimension_numbers"]
         side = 0 if pair[0].axis is not None else 1
         axis = pair[side].axis
@@ -212,7 +205,7 @@ class Classes:
             column = jnp.clip(column, 0, self.count - 1)
         return whole.at[..., place].set(column - self.first)
 
-    def _on_gather(self, step: Any, x: Any, indices: Part) -> Part:
+    def _gather(self, step: Any, x: Any, indices: Part) -> Part:
         """Each element comes from the device that has it, and is 0 on the others."""
         axes = step.params["dimension_numbers"].start_index_map
         if x.axis not in axes or step.params["slice_sizes"][x.axis] != 1:
@@ -223,13 +216,26 @@ class Classes:
         missing = _bind(step, jnp.zeros(whole.shape, whole.dtype), indices.array)
         return Part((lax.psum(found, self.axes) + missing).astype(whole.dtype))
 
-    def _on_scatter_add(self, step: Any, x: Part, indices: Part, updates: Part) -> Part:
+    def _scatter(self, step: Any, x: Part, indices: Part, updates: Part) -> Part:
         numbers, values = step.params["dimension_numbers"], self._along(updates, None)
-        if x.axis is None:
-            return Part(_bind(step, x.array, self._along(indices, None), values))
         axes = numbers.scatter_dims_to_operand_dims
         if x.axis not in axes or x.axis not in numbers.inserted_window_dims:
             raise NeedsAllClasses
         own = self._own_indices(step, indices, axes.index(x.axis))
         found = _bind(step, x.array, own, values, mode=lax.GatherScatterMode.FILL_OR_DROP)
         return Part(found, x.axis)
+
+
+_RULES: dict[str, Callable[..., Part]] = {
+    **dict.fromkeys(_ELEMENTWISE.split(), Classes._elementwise),
+    **dict.fromkeys(_REDUCTIONS, Classes._reduce),
+    **dict.fromkeys(["argmax", "argmin"], Classes._argmax),
+    **dict.fromkeys(["scatter", "scatter-add", "scatter-max", "scatter-min"], Classes._scatter),
+    "broadcast_in_dim": Classes._broadcast_in_dim,
+    "dot_general": Classes._dot_general,
+    "gather": Classes._gather,
+    "iota": Classes._iota,
+    "reshape": Classes._reshape,
+    "squeeze": Classes._squeeze,
+    "transpose": Classes._transpose,
+}

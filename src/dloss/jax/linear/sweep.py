@@ -18,7 +18,6 @@ from dloss.heads.chunks import most_tokens
 CLASSES = "classes"
 # Each chunk reads the weight and adds to its gradient, which a chunk of few tokens cannot repay.
 _LEAST_TOKENS = 128
-_COPIES = 3  # of each logit: XLA holds it, its gradient and a transposed copy
 
 Names = tuple[
     str, ...
@@ -66,7 +65,7 @@ class Sweep:
     inputs: tuple[Names, ...]
     outputs: tuple[Names, ...]
     results: tuple[Any, ...]  # their types
-    logit_bytes: int  # for each token and class
+    logit_bytes: int  # what the body holds for each token and class
     features: int
     chunk: int | None  # the most tokens at a time, if not as many as the memory budget allows
     batches: Names = ()  # the axes that vmap has added. A result that lacks one is summed over it.
@@ -96,7 +95,7 @@ class Sweep:
 
     def _most_tokens(self, sizes: dict[str, int]) -> int:
         batch = math.prod(sizes[name] for name in self.batches)
-        logits = _COPIES * self.logit_bytes * sizes[CLASSES]
+        logits = self.logit_bytes * sizes[CLASSES]
         most = most_tokens(batch * logits, batch * self.features, jax.default_backend() == "cpu")
         return max(most, _LEAST_TOKENS // max(1, batch))
 
