@@ -84,12 +84,66 @@ def hsigmoid(samples: int, width: int, classes: int) -> Any:
     return J.hsigmoid_loss, theirs, (_normal(samples, width), _labels(classes, samples), *layer)
 
 
+def _head(tokens: int, width: int, classes: int) -> tuple[jax.Array, jax.Array]:
+    return _normal(tokens, width), _normal(classes, width, scale=width**-0.5)
+
+
 def linear(tokens: int, width: int, classes: int) -> Any:
     def theirs(x: jax.Array, weight: jax.Array, labels: jax.Array) -> jax.Array:
         return optax.softmax_cross_entropy_with_integer_labels(x @ weight.T, labels).mean()
 
-    head = _normal(tokens, width), _normal(classes, width, scale=width**-0.5)
-    return J.linear_cross_entropy, theirs, (*head, _labels(classes, tokens))
+    return (
+        J.linear_cross_entropy,
+        theirs,
+        (*_head(tokens, width, classes), _labels(classes, tokens)),
+    )
+
+
+def _policy_loss(logits: jax.Array, labels: jax.Array) -> jax.Array:
+    log_p = jax.nn.log_softmax(logits)
+    entropy = -(jnp.exp(log_p) * log_p).sum(1)
+    return jnp.take_along_axis(log_p, labels[:, None], 1)[:, 0] + 0.1 * entropy
+
+
+def linear_policy(tokens: int, width: int, classes: int, mapped: bool = False) -> Any:
+    def ours(x: jax.Array, weight: jax.Array, labels: jax.Array, gains: jax.Array) -> jax.Array:
+        if mapped:
+            return J.linear_map(_policy_loss, x, weight, labels) @ gains
+        found = J.linear_log_probs(x, weight, labels)
+        return (found.log_prob + 0.1 * found.entropy) @ gains
+
+    def theirs(x: jax.Array, weight: jax.Array, labels: jax.Array, gains: jax.Array) -> jax.Array:
+        return _policy_loss(x @ weight.T, labels) @ gains
+
+    return ours, theirs, (*_head(tokens, width, classes), _labels(classes, tokens), _normal(tokens))
+
+
+def linear_bce(tokens: int, width: int, classes: int) -> Any:
+    def theirs(x: jax.Array, weight: jax.Array, positives: jax.Array) -> jax.Array:
+        target = jnp.zeros((len(x), classes)).at[jnp.arange(len(x))[:, None], positives].set(1)
+        return optax.sigmoid_binary_cross_entropy(x @ weight.T, target).mean()
+
+    arrays = *_head(tokens, width, classes), _labels(classes, tokens, 8)
+    return J.linear_binary_cross_entropy, theirs, arrays
+
+
+def linear_distillation(*shape: int) -> Any:
+    def theirs(x: jax.Array, weight: jax.Array, y: jax.Array, teacher: jax.Array) -> jax.Array:
+        logs = jax.nn.log_softmax(x @ weight.T), jax.nn.log_softmax(y @ teacher.T)
+        return optax.losses.kl_divergence_with_log_targets(*logs).mean()
+
+    return J.linear_distillation_loss, theirs, (*_head(*shape), *_head(*shape))
+
+
+LINEAR = {
+    "linear cross entropy": linear,
+    "linear log-probabilities": linear_policy,
+    "linear BCE": linear_bce,
+    "linear distillation": linear_distillation,
+    "linear map": partial(linear_policy, mapped=True),
+}
+# Tokens, width and classes at which the working memory of each must stay under the limit.
+MEMORY_SHAPES, MOST_MIB = ((8192, 128, 100_000), (81920, 128, 100_000)), 256
 
 
 def _cases() -> Iterator[Case]:
@@ -115,7 +169,8 @@ def _cases() -> Iterator[Case]:
         yield case("dropout", dropout, shape, comparable=False)
     for shape in (8192, 256, 100_000), (32, 10, 10):
         yield case("hsigmoid", hsigmoid, shape, wrt=(0, 2, 3))
-    yield case("linear cross entropy", linear, (2048, 128, 32000), wrt=(0, 1))
+    for name, make in LINEAR.items():
+        yield case(name, make, (2048, 128, 32000), wrt=(0, 1))
 
 
 def _measure(case: Case) -> None:
@@ -143,6 +198,21 @@ def _measure(case: Case) -> None:
     )
 
 
+def _measure_memory(name: str) -> None:
+    """XLA plans a program's memory, so nothing has to run."""
+    found = []
+    for shape in MEMORY_SHAPES:
+        *losses, arrays = LINEAR[name](*shape)
+        programs = (jax.jit(jax.value_and_grad(f, (0, 1))).lower(*arrays).compile() for f in losses)
+        found.append([p.memory_analysis().temp_size_in_bytes / 2**20 for p in programs])
+    for shape, (ours, theirs) in zip(MEMORY_SHAPES, found, strict=True):
+        print(
+            f"{name + ' ' + '×'.join(map(str, shape)):44}scratch {ours:4.0f} MiB, unfused "
+            f"{theirs:6.0f} (target {MOST_MIB}, {'met' if ours < MOST_MIB else 'MISSED'})",
+            flush=True,
+        )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("words", nargs="*", help="run only cases with one of these in their name")
@@ -152,6 +222,9 @@ def main() -> None:
     for case in _cases():
         if not words or any(word in case.name for word in words):
             _measure(case)
+    for name in LINEAR:
+        if not words or any(word in name for word in words):
+            _measure_memory(name)
 
 
 if __name__ == "__main__":

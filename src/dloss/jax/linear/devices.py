@@ -10,11 +10,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from jax.interpreters import mlir
-from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from dloss.jax.linear import layout as layouts
 from dloss.jax.linear.layout import Layout
@@ -40,7 +39,7 @@ class _Share:
         self, site: _Site, mesh: Any, given: Sequence[Layout], wanted: Sequence[Layout],
         by_class: bool,
     ) -> None:  # fmt: skip
-        self.site, self.sweep, sweep = site, site.sweep, site.sweep
+        self.site, self.mesh, self.sweep, sweep = site, mesh, site.sweep, site.sweep
         sizes = sweep.sizes(site.types)
         self.layout = layout = layouts.choose(sweep, mesh, sizes, given, by_class)
         scattered = functools.partial(layouts.scattered, mesh, layout)
@@ -105,10 +104,11 @@ def _whole(sweep: Sweep, *arrays: jax.Array) -> list[jax.Array]:
     return [a.astype(r.dtype) for a, r in zip(found, sweep.results, strict=True)]
 
 
-def _by_callback(site: _Site, mesh: Mesh, *arrays: jax.Array) -> Any:
-    sweep, read = site.sweep, functools.partial(layouts.from_devices, mesh)
+def _by_callback(site: _Site, devices: Sequence[Any], *arrays: jax.Array) -> Any:
+    sweep, count = site.sweep, len(arrays)
 
     def trace(share: _Share) -> Any:
+        mesh = share.mesh
         ins, outs = jax.tree.map(functools.partial(NamedSharding, mesh), (share.ins, share.outs))
         own = [
             jax.ShapeDtypeStruct(sharding.shard_shape(a.shape), a.dtype)
@@ -118,9 +118,10 @@ def _by_callback(site: _Site, mesh: Mesh, *arrays: jax.Array) -> Any:
         return mesh, jaxpr_as_fun(jaxpr), outs, ins
 
     def partition(_: Any, arrays: Any, results: Any) -> Any:
-        given, wanted = map(read, sweep.inputs, arrays), map(read, sweep.outputs, results)
+        shardings = [a.sharding for a in (*arrays, *results)]
+        mesh, found = layouts.from_devices(devices, sweep.inputs + sweep.outputs, shardings)
         with jax.sharding.use_abstract_mesh(_NO_MESH), sweep.as_called():
-            return _shared(trace, site, mesh, list(given), list(wanted))
+            return _shared(trace, site, mesh, found[:count], found[count:])
 
     # JAX's persistent cache cannot see into a callback. The same loop, unused, tells it what runs.
     with jax.sharding.use_abstract_mesh(site.context):
@@ -148,19 +149,29 @@ def _by_types(site: _Site, *arrays: jax.Array) -> Any:
     return _shared(trace, site, mesh, given, wanted)
 
 
+def _can_call_back(site: _Site, module: Any) -> bool:
+    """A callback cannot be exported, nor make another, nor take keys. Its thread has the process's
+    setting of x64."""
+    types = (*site.types, *site.sweep.results)
+    has_keys = any(jax.dtypes.issubdtype(aval.dtype, jax.dtypes.extended) for aval in types)
+    return (
+        not (module.lowering_parameters.for_export or site.sweep.calls_python or has_keys)
+        and site.sweep.x64 == jax.enable_x64.get_global()
+        and jax.config.jax_use_shardy_partitioner
+    )
+
+
 def lower(ctx: Any, *values: Any, sweep: Sweep) -> Any:
     module, types = ctx.module_context, ctx.avals_in
     meshes = (jax.sharding.get_abstract_mesh(), *(aval.sharding.mesh for aval in types))
     known = next((mesh for mesh in meshes if not mesh.empty), _NO_MESH)
     count = getattr(module.axis_context, "num_devices", 1)  # Inside shard_map there is none.
-    finest = layouts.finest_mesh(known.axis_sizes or [count])
-    mesh = finest if known.empty else known
+    mesh = AbstractMesh((count,), ("dloss",)) if known.empty else known
     site, devices = _Site(sweep, types, mesh), module.backend.devices() if module.backend else []
-    can_call_back = not (module.lowering_parameters.for_export or sweep.calls_python)
+    automatic = 1 < count <= len(devices) and layouts.shares(mesh, mesh.auto_axes) > 1
     function = functools.partial(_whole, sweep)
-    if can_call_back and 1 < count <= len(devices) and layouts.shares(mesh, mesh.auto_axes) > 1:
-        numbered = Mesh(np.reshape(devices[:count], finest.axis_sizes), finest.axis_names)
-        function = functools.partial(_by_callback, site, numbered)
+    if automatic and _can_call_back(site, module):
+        function = functools.partial(_by_callback, site, devices[:count])
         # JAX names the devices only to primitives of its own. Any will do, to number the shards.
         named = dataclasses.replace(module.axis_context, device_assignment=tuple(devices[:count]))
         ctx = ctx.replace(module_context=module.replace(axis_context=named))

@@ -17,7 +17,7 @@ from dloss.heads.linear import matrix
 from dloss.jax import bridge
 from dloss.jax.absorbing import product
 from dloss.jax.linear import primitive
-from dloss.jax.linear.sweep import CLASSES, Body, Names, Sweep, retyped, varying
+from dloss.jax.linear.sweep import CLASSES, Body, Names, Sweep, retyped, varying, zeros
 from dloss.jax.numbers import for_formula, split
 from dloss.jax.sharding import with_shardings_inferred
 
@@ -119,7 +119,9 @@ class _Loss(NamedTuple):
             for i, matmul in enumerate(matmuls)
         ]
         with jax.numpy_rank_promotion("allow"):
-            values = objective.forward(_Engine(self.backend), logits, slice(0, len(chunk[0])))[0]
+            values = objective.forward(_Engine(self.backend), logits, slice(0, chunk[0].shape[0]))[
+                0
+            ]
             losses = objective.masked(objective.losses(values))
         if objective.valid is not None:  # An upstream gradient of 0 must mask a bad label's NaN.
             losses = product(losses, objective.valid) + 0 * objective.valid
@@ -145,7 +147,7 @@ class _Loss(NamedTuple):
 @functools.partial(jax.jit, static_argnums=0)
 def _run(loss: _Loss, *arrays: Any) -> jax.Array:
     options, alone = loss.options, arrays[0].ndim == 1
-    objective = loss.objective(jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), arrays))
+    objective = loss.objective(jax.tree.map(lambda a: zeros(jax.typeof(a)), arrays))
     by_token = objective.by_token
     arrays = tuple(
         a[None] if alone and a is not None and i in by_token else a

@@ -5,11 +5,11 @@ every logit to add up, so such an array is gathered before the loop.
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
-from jax.sharding import AbstractMesh, Mesh, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from dloss.jax.linear.sweep import CLASSES, Names, Sweep
 
@@ -17,17 +17,13 @@ Axes = tuple[str, ...]  # of a mesh
 Layout = dict[str, Axes]  # by the name of an array's axis
 
 
-def _primes(n: int) -> list[int]:
-    """Its factors, largest first."""
-    least = next((p for p in range(2, n + 1) if n % p == 0), None)
-    return [] if least is None else [*_primes(n // least), least]
-
-
-def finest_mesh(sizes: Iterable[int]) -> AbstractMesh:
-    """A mesh of these `sizes` with every axis factored. XLA may use a part of an axis, and a
-    program's own mesh may be unknown."""
-    shape = [p for size in sizes for p in _primes(size)]
-    return AbstractMesh(tuple(shape), tuple(f"dloss{i}" for i in range(len(shape))))
+def _factorings(n: int) -> Iterator[tuple[int, ...]]:
+    """Its prime factors, in each order."""
+    if n == 1:
+        yield ()
+    for p in range(2, n + 1):
+        if n % p == 0 and all(p % q for q in range(2, p)):
+            yield from ((p, *rest) for rest in _factorings(n // p))
 
 
 def axes_of(entry: Any) -> Axes:
@@ -39,9 +35,9 @@ def from_type(names: Names, aval: Any) -> Layout:
     return dict(zip(names, map(axes_of, aval.sharding.spec), strict=True))
 
 
-def from_devices(mesh: Mesh, names: Names, array: Any) -> Layout:
-    """Read from where the first device's neighbours start. A misreading only costs a reshard."""
-    parts = array.sharding.devices_indices_map((mesh.size,) * len(names))
+def _on_mesh(mesh: Mesh, names: Names, sharding: Any) -> Layout:
+    """Read from where the first device's neighbours start."""
+    parts = sharding.devices_indices_map((mesh.size,) * len(names))
     neighbours = np.eye(mesh.devices.ndim, dtype=int)
     blocks = {
         axis: parts[mesh.devices[tuple(step)]]
@@ -52,6 +48,22 @@ def from_devices(mesh: Mesh, names: Names, array: Any) -> Layout:
         starts = {axis: block[k].start for axis, block in blocks.items() if block[k].start}
         layout[name] = tuple(sorted(starts, key=starts.__getitem__, reverse=True))
     return layout
+
+
+def from_devices(
+    devices: Sequence[Any], names: Sequence[Names], shardings: Sequence[Any]
+) -> tuple[Mesh, list[Layout]]:
+    """A mesh that has these shardings, and their layouts. XLA does not name the program's own mesh,
+    and may use a part of an axis, so this one's axes are primes. If none fits, XLA reshards."""
+    for shape in _factorings(len(devices)):
+        mesh = Mesh(np.reshape(devices, shape), tuple(f"dloss{k}" for k in range(len(shape))))
+        found = [_on_mesh(mesh, *pair) for pair in zip(names, shardings, strict=True)]
+        if all(
+            NamedSharding(mesh, spec(own, layout)).is_equivalent_to(sharding, len(own))
+            for own, layout, sharding in zip(names, found, shardings, strict=True)
+        ):
+            break
+    return mesh, found
 
 
 def shares(mesh: Any, axes: Iterable[str]) -> int:

@@ -58,7 +58,7 @@ def linear_map(
 
     # Only a trace finds what `fn` closes over. That of one token serves a chunk of any size.
     types = [
-        retyped(jax.typeof(x), (1, len(w)), work),
+        retyped(jax.typeof(x), (1, w.shape[0]), work),
         *(retyped(jax.typeof(a), (1, *a.shape[len(tokens) :])) for a in given),
     ]
     traced, results = jax.make_jaxpr(lambda z, *a: fn(z, *tree.unflatten(a)), return_shape=True)(

@@ -49,10 +49,6 @@ def widened(dtype: Any) -> Any:
     )
 
 
-def _settings() -> tuple[Any, ...]:
-    return jax.config.jax_enable_x64, jax.config.jax_default_matmul_precision
-
-
 @dataclass(eq=False)
 class Sweep:
     """An array either begins with the axes of `tokens`, which `body` sees as one, or has none.
@@ -71,7 +67,8 @@ class Sweep:
     batches: Names = ()  # the axes that vmap has added. A result that lacks one is summed over it.
     terms: "Sweep | None" = None  # that of each token's loss, if the one result is their sum
     calls_python: bool = False  # as `jax.debug.print` does
-    settings: tuple[Any, ...] = field(default_factory=_settings)
+    x64: bool = field(default_factory=lambda: jax.enable_x64.value)
+    precision: Any = field(default_factory=lambda: jax.default_matmul_precision.value)
 
     def __repr__(self) -> str:
         return f"{self.inputs} -> {self.outputs}"
@@ -89,8 +86,7 @@ class Sweep:
     @contextlib.contextmanager
     def as_called(self) -> Iterator[None]:
         """The caller's settings are gone by the time that a program is compiled."""
-        x64, precision = self.settings
-        with jax.enable_x64(x64), jax.default_matmul_precision(precision):
+        with jax.enable_x64(self.x64), jax.default_matmul_precision(self.precision):
             yield
 
     def _most_tokens(self, sizes: dict[str, int]) -> int:
