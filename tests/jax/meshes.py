@@ -17,7 +17,7 @@ from tests import processes
 from tests.jax import compiled, heads
 from tests.jax.heads import ARRAYS, CALLS, CLASSES, PLAIN, WIDTH, assert_close, step, truth
 
-CHUNK, TOKENS = 3, math.prod(heads.TOKENS)
+CHUNK, TOKENS = 6, math.prod(heads.TOKENS)
 FUSED = heads.fused(CHUNK)
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
 # The sizes of the axes "data" and "model"; and how the features and the head are split.
@@ -56,12 +56,12 @@ def wanted(name):
 
 def assert_divided(program, matmuls):
     """Each device does its quarter, and they exchange no logits, nor any gradient of a head in the
-    loop. No size here is another's multiple, so a shape tells what an array holds."""
+    loop. Only the axes of tokens are multiples of 3, so a shape tells what an array holds."""
     assert compiled.matmul_flops(program) == matmuls * 2 * TOKENS * WIDTH * CLASSES / 4
     for exchange in compiled.collectives(program):
         for _, shape in exchange.arrays:
             if any(n % (CLASSES // 4) == 0 for n in shape):
-                assert not exchange.in_loop and math.prod(shape) % CHUNK, exchange
+                assert not exchange.in_loop and math.prod(shape) % 3, exchange
 
 
 def mean(m, x, w, b, gains, ids):

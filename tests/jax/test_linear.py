@@ -130,6 +130,16 @@ def test_an_unused_result_adds_nothing_to_the_gradient():
     assert_close(jax.grad(loss)(X), np.broadcast_to(W.sum(0), X.shape))
 
 
+def test_export_for_any_number_of_tokens():
+    def loss(m, x):
+        rows = m.linear_map(lambda z: jnp.tanh(z).sum(1), x, W)
+        return (rows * rows).mean() + m.linear_cross_entropy(x, W, jnp.ones(x.shape[0], int))
+
+    some = jax.ShapeDtypeStruct(jax.export.symbolic_shape(f"n, {heads.WIDTH}"), X.dtype)
+    exported = jax.export.export(jax.jit(jax.grad(lambda x: loss(J, x))))(some)
+    assert_close(exported.call(X[0, :5]), truth(jax.grad(lambda x: loss(PLAIN, x)), X[0, :5]))
+
+
 def test_the_callers_precision_reaches_the_matmuls():
     def loss(x):
         with jax.default_matmul_precision("highest"):

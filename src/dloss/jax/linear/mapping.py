@@ -15,6 +15,16 @@ from dloss.jax import bridge
 from dloss.jax.linear import driver, primitive
 from dloss.jax.linear.sweep import retyped
 
+# `fn` is traced for this many tokens, and mapped over a chunk. With an axis of size 1 beside the
+# classes, XLA's reductions take twice as long on a CPU.
+_GROUP = 2
+
+
+def _filled(a: jax.Array) -> jax.Array:
+    """With its last token repeated, up to whole groups."""
+    missing = -a.shape[0] % _GROUP
+    return a if missing == 0 else jnp.concat([a, jnp.broadcast_to(a[-1:], (missing, *a.shape[1:]))])
+
 
 def _check_tokens(name: str, tree: Any, tokens: tuple[int, ...], why: str) -> None:
     for path, a in jax.tree.leaves_with_path(tree):
@@ -56,22 +66,24 @@ def linear_map(
     x, w, b, *given = driver.alike([x, w, b, *given])
     work = checks.work_dtype(x, w, b)
 
-    # Only a trace finds what `fn` closes over. That of one token serves a chunk of any size.
+    # Only a trace finds what `fn` closes over. The size of a chunk is not known yet.
     types = [
-        retyped(jax.typeof(x), (1, w.shape[0]), work),
-        *(retyped(jax.typeof(a), (1, *a.shape[len(tokens) :])) for a in given),
+        retyped(jax.typeof(x), (_GROUP, w.shape[0]), work),
+        *(retyped(jax.typeof(a), (_GROUP, *a.shape[len(tokens) :])) for a in given),
     ]
     traced, results = jax.make_jaxpr(lambda z, *a: fn(z, *tree.unflatten(a)), return_shape=True)(
         *types
     )
-    why = "expected a result for each token, and fn was given the logits of one"
-    _check_tokens("fn's result", results, (1,), why)
+    why = f"expected a result for each token, and fn was given the logits of {_GROUP}"
+    _check_tokens("fn's result", results, (_GROUP,), why)
     jaxpr, count, closed = traced.jaxpr, len(given), [jnp.asarray(a) for a in traced.consts]
 
     def body(x: jax.Array, w: jax.Array, b: Any, *others: jax.Array) -> list[jax.Array]:
-        one = jaxpr_as_fun(ClosedJaxpr(jaxpr, others[count:]))
-        rows = jax.vmap(lambda *row: [a[0] for a in one(*(a[None] for a in row))])
-        return rows(driver.project(x, w, b, matmul, work), *others[:count])
+        rows = driver.project(_filled(x), w, b, matmul, work), *map(_filled, others[:count])
+        size = rows[0].shape[0]
+        groups = (a.reshape(size // _GROUP, _GROUP, *a.shape[1:]) for a in rows)
+        found = jax.vmap(jaxpr_as_fun(ClosedJaxpr(jaxpr, others[count:])))(*groups)
+        return [a.reshape(size, *a.shape[2:])[: x.shape[0]] for a in found]
 
     x, *given = (a if tokens else a[None] for a in (x, *given))
     arrays = x, w, b, *given, *closed
