@@ -15,6 +15,7 @@ from dloss.numpy.functional import (
     sigmoid_focal_loss,
 )
 from dloss.numpy.linear import linear_cross_entropy, linear_distillation_loss, linear_log_probs
+from dloss.numpy.speech import ctc_loss, rnnt_loss
 from dloss.ops.hsigmoid.tree import Tree
 
 __all__ = [
@@ -23,6 +24,7 @@ __all__ = [
     "backend",
     "binary_cross_entropy_with_logits",
     "cross_entropy",
+    "ctc_loss",
     "distillation_loss",
     "dropout",
     "hsigmoid_loss",
@@ -32,6 +34,7 @@ __all__ = [
     "linear_log_probs",
     "nll_loss",
     "pointwise",
+    "rnnt_loss",
     "sigmoid_focal_loss",
     "value_and_grad",
     "vjp",

@@ -15,6 +15,7 @@ if _typing.TYPE_CHECKING:  # Of two imports of one name, mypy believes the first
         nll_loss,
     )
     from dloss.torch.linear.functional import linear_cross_entropy
+    from dloss.torch.speech import ctc_loss
 
 from torch.nn import functional as _stock
 from torch.nn.functional import *  # type: ignore[assignment]  # noqa: F403
@@ -37,6 +38,7 @@ from dloss.torch.linear.functional import (
     linear_log_probs,
 )
 from dloss.torch.modules import BCEWithLogitsLoss, CrossEntropyLoss, Dropout, KLDivLoss, NLLLoss
+from dloss.torch.speech import CTCLoss, RNNTLoss, ctc_loss, rnnt_loss
 
 # isort: split
 # Importing the subpackage took this name. It stays in `sys.modules`, where pickle looks for it.
@@ -53,14 +55,17 @@ if not _typing.TYPE_CHECKING:  # A checker would stop reporting misspelt names.
 
 __all__ = [
     "BCEWithLogitsLoss",
+    "CTCLoss",
     "CrossEntropyLoss",
     "Dropout",
     "HSigmoid",
     "KLDivLoss",
     "LogProbs",
     "NLLLoss",
+    "RNNTLoss",
     "binary_cross_entropy_with_logits",
     "cross_entropy",
+    "ctc_loss",
     "distillation_loss",
     "dropout",
     "hsigmoid_loss",
@@ -69,5 +74,6 @@ __all__ = [
     "linear_distillation_loss",
     "linear_log_probs",
     "nll_loss",
+    "rnnt_loss",
     "sigmoid_focal_loss",
 ]

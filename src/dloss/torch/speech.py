@@ -1,0 +1,143 @@
+"""The speech losses, as functions and modules. docs/speech.md defines them."""
+
+# TorchScript skips a branch only if `is_scripting()` is its whole condition.
+# ruff: noqa: SIM102
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from dloss.core.backends import choice
+from dloss.core.operator import Call
+from dloss.ops import lattice
+from dloss.torch import routes, stock
+from dloss.torch.bridge import _as_loss, register, run_loss
+from dloss.torch.overrides import as_leaf, dispatch, is_leaf, overridden
+
+Lengths = Tensor | Sequence[int] | int
+
+register(lattice.CTC, lattice.RNNT)
+
+
+def _tensor(value: Any) -> Any:
+    """Lengths may be numbers, also symbolic ones, or tensors without axes."""
+    if isinstance(value, Tensor) or value is None:
+        return value
+    if isinstance(value, (tuple, list)) and len(value) and isinstance(value[0], Tensor):
+        return torch.stack([torch.as_tensor(each) for each in value])
+    made = torch.tensor(value, device="cpu")
+    return made if made.numel() else made.long()
+
+
+def _beside(scores: Any, *indices: Any) -> list[Any]:
+    """Labels and lengths may lie on any device."""
+    if not isinstance(scores, Tensor):
+        return list(indices)
+    return [a.to(scores.device) if isinstance(a, Tensor) else a for a in indices]
+
+
+def _run(call: Call) -> Tensor:
+    """A device without the kernels borrows the CPU's: the formula launches dozens at every frame."""
+    x = call.arrays[0]
+    if isinstance(x, Tensor) and choice.name == "auto" and not (x.is_cpu or x.is_meta):
+        if routes.engine_for("auto", call) == "formula":
+            there = tuple([None if a is None else a.cpu() for a in call.arrays])
+            return run_loss(Call(call.op, there, _as_loss(call).options)).to(x.device)
+    return run_loss(call)
+
+
+@stock.scripted_as(F.ctc_loss)
+def ctc_loss(
+    log_probs: Tensor,
+    targets: Tensor,
+    input_lengths: Lengths,
+    target_lengths: Lengths,
+    blank: int = 0,
+    reduction: str = "mean",
+    zero_infinity: bool = False,
+) -> Tensor:
+    """−log Σ exp(a path's scores), over the paths that spell the target.
+
+    `log_probs` is [T, N, C] or [T, C], and need not be normalised. `targets` is [N, S], or all the
+    labels end to end; the lengths are [N]. "mean" divides each loss by its target's length first.
+    A sample with no path has an infinite loss, or 0 with `zero_infinity`, and no gradient.
+    """
+    if overridden(log_probs, targets, input_lengths, target_lengths):
+        return dispatch(ctc_loss, locals())
+    if isinstance(targets, Tensor) and targets.is_floating_point():  # PyTorch takes those too.
+        targets = targets.long()
+    frames, lengths, longest = _tensor(input_lengths), _tensor(target_lengths), None
+    if isinstance(lengths, Tensor) and not routes.watched() and routes.plain([lengths]):
+        longest = lattice.longest_of(targets, lengths)
+    given = _beside(log_probs, targets, frames, lengths)
+    reduction = "mean" if reduction == "elementwise_mean" else reduction
+    return _run(lattice.bind_ctc(log_probs, *given, blank, reduction, zero_infinity, longest))
+
+
+def rnnt_loss(
+    logits: Tensor,
+    targets: Tensor,
+    logit_lengths: Lengths,
+    target_lengths: Lengths,
+    blank: int = -1,
+    clamp: float = -1,
+    reduction: str = "mean",
+    fused_log_softmax: bool = True,
+) -> Tensor:
+    """The transducer's −log P(targets), for `logits` [N, T, U + 1, C] and `targets` [N, U].
+
+    The lengths are [N]. A positive `clamp` bounds each sample's gradient. Without
+    `fused_log_softmax`, the logits are log-probabilities already. "mean" is over the batch.
+    """
+    if overridden(logits, targets, logit_lengths, target_lengths):
+        return dispatch(rnnt_loss, locals())
+    given = _beside(logits, targets, _tensor(logit_lengths), _tensor(target_lengths))
+    call = lattice.bind_rnnt(logits, *given, blank, clamp, reduction, fused_log_softmax)
+    if call.options.clamp is not None and torch.is_grad_enabled():
+        if routes.choose(call.arrays, routes.engine_for(choice.name, call)) == routes.AUTODIFF:
+            raise RuntimeError(
+                "clamp changes only the hand-written backward pass, which cannot run under "
+                "torch.func or forward mode, or on tensor subclasses; leave it at -1"
+            )
+    return _run(call)
+
+
+class CTCLoss(nn.CTCLoss):
+    """See `ctc_loss`."""
+
+    def forward(
+        self, log_probs: Tensor, targets: Tensor, input_lengths: Tensor, target_lengths: Tensor
+    ) -> Tensor:
+        if not torch.jit.is_scripting():
+            if is_leaf(self, log_probs):
+                return as_leaf(self, log_probs, targets, input_lengths, target_lengths)
+        return ctc_loss(
+            log_probs, targets, input_lengths, target_lengths, self.blank, self.reduction,
+            self.zero_infinity,
+        )  # fmt: skip
+
+
+class RNNTLoss(nn.Module):
+    """See `rnnt_loss`."""
+
+    def __init__(
+        self,
+        blank: int = -1,
+        clamp: float = -1.0,
+        reduction: str = "mean",
+        fused_log_softmax: bool = True,
+    ) -> None:
+        super().__init__()
+        self.blank, self.clamp = blank, clamp
+        self.reduction, self.fused_log_softmax = reduction, fused_log_softmax
+
+    def forward(
+        self, logits: Tensor, targets: Tensor, logit_lengths: Lengths, target_lengths: Lengths
+    ) -> Tensor:
+        return rnnt_loss(
+            logits, targets, logit_lengths, target_lengths, self.blank, self.clamp, self.reduction,
+            self.fused_log_softmax,
+        )  # fmt: skip
