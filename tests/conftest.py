@@ -35,6 +35,8 @@ EXHAUSTIVE = [
     "onnx/test_training.py::test_onnx_node_cases*",
     "ops/test_properties.py::test_any_layout*",
     "ops/test_properties.py::test_the_contract_holds*",
+    "speech/*::test_sweep*",
+    "speech/test_lattices.py::test_five_thousand*",
     "testing/test_operators.py::*",
     "testing/test_zoo.py::*",
     "torch/test_compile.py::test_one_graph_serves*",

@@ -15,7 +15,7 @@ from dloss.numpy.functional import (
     sigmoid_focal_loss,
 )
 from dloss.numpy.linear import linear_cross_entropy, linear_distillation_loss, linear_log_probs
-from dloss.numpy.speech import ctc_loss, rnnt_loss
+from dloss.numpy.speech import ctc_loss, linear_rnnt_loss, rnnt_loss
 from dloss.ops.hsigmoid.tree import Tree
 
 __all__ = [
@@ -32,6 +32,7 @@ __all__ = [
     "linear_cross_entropy",
     "linear_distillation_loss",
     "linear_log_probs",
+    "linear_rnnt_loss",
     "nll_loss",
     "pointwise",
     "rnnt_loss",

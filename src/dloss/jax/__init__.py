@@ -21,10 +21,12 @@ from dloss.jax.optax_losses import (
     softmax_cross_entropy,
     softmax_cross_entropy_with_integer_labels,
 )
+from dloss.jax.speech import ctc_loss
 
 __all__ = [
     "binary_cross_entropy_with_logits",
     "cross_entropy",
+    "ctc_loss",
     "distillation_loss",
     "dropout",
     "hsigmoid_loss",

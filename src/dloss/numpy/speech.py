@@ -3,8 +3,11 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
+from dloss.heads import joiner, matmul
 from dloss.numpy.bridge import Bound, as_array, as_floats, operator
 from dloss.ops import lattice
+
+_JOINER = joiner.operator(matmul.choose)
 
 
 def _integers(**arrays: ArrayLike) -> list[np.ndarray]:
@@ -55,3 +58,27 @@ def rnnt_loss(
     (x,) = as_floats(logits=logits)
     given = _integers(targets=targets, logit_lengths=logit_lengths, target_lengths=target_lengths)
     return Bound(lattice.bind_rnnt(x, *given, blank, clamp, reduction, fused_log_softmax))
+
+
+@operator
+def linear_rnnt_loss(
+    encoder: ArrayLike,
+    predictor: ArrayLike,
+    weight: ArrayLike,
+    targets: ArrayLike,
+    logit_lengths: ArrayLike,
+    target_lengths: ArrayLike,
+    *,
+    bias: ArrayLike | None = None,
+    activation: str = "tanh",
+    blank: int = -1,
+    reduction: str = "mean",
+) -> Bound:
+    """`rnnt_loss` of activation(encoder[:, :, None] + predictor[:, None])·weightᵀ + bias.
+
+    `encoder` is [N, T, D], `predictor` [N, U + 1, D] and `weight` [C, D]. `activation` is "tanh" or
+    "relu". The logits exist only a chunk at a time.
+    """
+    *floats, b = as_floats(encoder=encoder, predictor=predictor, weight=weight, bias=bias)
+    given = _integers(targets=targets, logit_lengths=logit_lengths, target_lengths=target_lengths)
+    return Bound(joiner.bind(_JOINER, *floats, *given, b, activation, blank, reduction))

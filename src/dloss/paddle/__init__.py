@@ -14,11 +14,13 @@ from dloss.paddle.functional import (
 )
 from dloss.paddle.layers import HSigmoidLoss
 from dloss.paddle.softmax import cross_entropy
+from dloss.paddle.speech import ctc_loss
 
 __all__ = [
     "HSigmoidLoss",
     "binary_cross_entropy_with_logits",
     "cross_entropy",
+    "ctc_loss",
     "dropout",
     "hsigmoid_loss",
     "kl_div",

@@ -22,6 +22,7 @@ abs, any, log, sign = map(_lifted, (paddle.abs, paddle.any, paddle.log, paddle.s
 isinf, isnan, moveaxis = map(_lifted, (paddle.isinf, paddle.isnan, paddle.moveaxis))
 broadcast_to, floor, sqrt = map(_lifted, (paddle.broadcast_to, paddle.floor, paddle.sqrt))
 zeros_like, ones_like = _lifted(paddle.zeros_like), _lifted(paddle.ones_like)
+max = _lifted(paddle.max)
 reshape = Array.reshape
 
 
@@ -101,5 +102,13 @@ def zeros(shape: Sequence[int], dtype: Any, device: Any) -> Array:
     return Array(paddle.zeros(shape, dtype, device=device))
 
 
-def full_like(x: Array, number: int) -> Array:
+def full_like(x: Array, number: float) -> Array:
     return zeros_like(x) + number
+
+
+def concat(arrays: Sequence[Array], axis: int) -> Array:
+    return Array(paddle.concat([a.tensor for a in arrays], axis))
+
+
+def unstack(x: Array) -> list[Array]:
+    return [Array(row) for row in paddle.unbind(x.tensor)]

@@ -38,7 +38,7 @@ from dloss.torch.linear.functional import (
     linear_log_probs,
 )
 from dloss.torch.modules import BCEWithLogitsLoss, CrossEntropyLoss, Dropout, KLDivLoss, NLLLoss
-from dloss.torch.speech import CTCLoss, RNNTLoss, ctc_loss, rnnt_loss
+from dloss.torch.speech import CTCLoss, RNNTLoss, ctc_loss, linear_rnnt_loss, rnnt_loss
 
 # isort: split
 # Importing the subpackage took this name. It stays in `sys.modules`, where pickle looks for it.
@@ -73,6 +73,7 @@ __all__ = [
     "linear_cross_entropy",
     "linear_distillation_loss",
     "linear_log_probs",
+    "linear_rnnt_loss",
     "nll_loss",
     "rnnt_loss",
     "sigmoid_focal_loss",

@@ -12,14 +12,16 @@ from torch import Tensor, nn
 
 from dloss.core.backends import choice
 from dloss.core.operator import Call
+from dloss.heads import joiner
 from dloss.ops import lattice
-from dloss.torch import routes, stock
-from dloss.torch.bridge import _as_loss, register, run_loss
+from dloss.torch import bridge, engines, routes, stock
+from dloss.torch.linear import calls, matmul
 from dloss.torch.overrides import as_leaf, dispatch, is_leaf, overridden
 
 Lengths = Tensor | Sequence[int] | int
 
-register(lattice.CTC, lattice.RNNT)
+_JOINER = joiner.operator(matmul.choose)
+bridge.register(lattice.CTC, lattice.RNNT, _JOINER)
 
 
 def _tensor(value: Any) -> Any:
@@ -45,8 +47,8 @@ def _run(call: Call) -> Tensor:
     if isinstance(x, Tensor) and choice.name == "auto" and not (x.is_cpu or x.is_meta):
         if routes.engine_for("auto", call) == "formula":
             there = tuple([None if a is None else a.cpu() for a in call.arrays])
-            return run_loss(Call(call.op, there, _as_loss(call).options)).to(x.device)
-    return run_loss(call)
+            return bridge.run_loss(Call(call.op, there, bridge._as_loss(call).options)).to(x.device)
+    return bridge.run_loss(call)
 
 
 @stock.scripted_as(F.ctc_loss)
@@ -103,6 +105,40 @@ def rnnt_loss(
                 "torch.func or forward mode, or on tensor subclasses; leave it at -1"
             )
     return _run(call)
+
+
+def linear_rnnt_loss(
+    encoder: Tensor,
+    predictor: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    logit_lengths: Lengths,
+    target_lengths: Lengths,
+    *,
+    bias: Tensor | None = None,
+    activation: str = "tanh",
+    blank: int = -1,
+    reduction: str = "mean",
+) -> Tensor:
+    """`rnnt_loss` of activation(encoder[:, :, None] + predictor[:, None])·weightᵀ + bias.
+
+    `encoder` is [N, T, D], `predictor` [N, U + 1, D] and `weight` [C, D]. `activation` is "tanh" or
+    "relu". The logits exist only a chunk at a time, and padding costs no matmul.
+    """
+    if overridden(encoder, predictor, weight, bias, targets):
+        return dispatch(linear_rnnt_loss, locals())
+    given = _beside(encoder, targets, _tensor(logit_lengths), _tensor(target_lengths))
+    call = joiner.bind(
+        _JOINER, encoder, predictor, weight, *given, bias, activation, blank, reduction
+    )
+    call = calls.prepare(_JOINER, call, None, None)
+    if encoder.is_meta:  # It has no lengths to read.
+        return engines.evaluate(call)
+    return (
+        bridge._run(call, joiner.BLOCKS, strict=False)
+        if calls._in_blocks(call)
+        else bridge.run(call)
+    )
 
 
 class CTCLoss(nn.CTCLoss):

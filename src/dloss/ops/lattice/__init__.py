@@ -74,6 +74,12 @@ def check_padded(targets: Array, batch: int, others: str = "") -> None:
         )
 
 
+def check_transducer(batch: int, targets: Array, frames: Array, lengths: Array) -> Arrays:
+    check_padded(targets, batch)
+    frames = check_lengths("logit_lengths", frames, batch)
+    return targets, frames, check_lengths("target_lengths", lengths, batch)
+
+
 def check_blank(blank: int, classes: int) -> int:
     """The transducer's, which may count from the end."""
     blank = checks.check_integer("blank", blank, -classes, classes - 1)
@@ -142,12 +148,7 @@ def bind_rnnt(
     dtype = checks.check_array("logits", logits, checks.FLOATS)
     if logits.ndim != 4 or logits.shape[2] == 0:
         raise BadValue(f"logits has shape {tuple(logits.shape)}; expected [N, T, U + 1, C]")
-    batch = logits.shape[0]
-    check_padded(targets, batch)
-    lengths = (
-        check_lengths("logit_lengths", logit_lengths, batch),
-        check_lengths("target_lengths", target_lengths, batch),
-    )
+    indices = check_transducer(logits.shape[0], targets, logit_lengths, target_lengths)
     clamp = checks.check_number("clamp", clamp, -float("inf"), float("inf"))
     options = Options(
         dtype,
@@ -158,4 +159,4 @@ def bind_rnnt(
         False,
         clamp if clamp > 0 else None,
     )
-    return Call(RNNT, (logits, targets, *lengths, None), options)
+    return Call(RNNT, (logits, *indices, None), options)

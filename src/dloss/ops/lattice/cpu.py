@@ -12,12 +12,12 @@ from dloss.cpu.cursors import Task, filled, inside, vectors_between
 from dloss.cpu.grids import Items
 from dloss.cpu.host import Host
 from dloss.cpu.kernel import kernel
-from dloss.cpu.math import exp, where
+from dloss.cpu.math import exp
 from dloss.cpu.reductions import finish
-from dloss.cpu.sums import fold_lanes, new_row_total, new_sum, report, Sum
+from dloss.cpu.sums import Sum, new_row_total, new_sum, report
 from dloss.cpu.tracing import loop, traced
 from dloss.cpu.values import F64, Int, Value
-from dloss.cpu.views import View, prefetch
+from dloss.cpu.views import View
 from dloss.ops.lattice import Options
 from dloss.ops.lattice.layouts import (
     FAULT,
@@ -180,7 +180,9 @@ def _view(array: Array, shape: Any = None, strides: Any = None, offset: int = 0)
     (address,), ((dtype, own, steps),) = read((array,))
     name = name_of(dtype)
     address += offset and offset * np.dtype(name).itemsize
-    return Raw(address, dtype, tuple(own if shape is None else shape), tuple(strides or steps), array)
+    return Raw(
+        address, dtype, tuple(own if shape is None else shape), tuple(strides or steps), array
+    )
 
 
 class _Views:

@@ -80,6 +80,8 @@ class _Lattice:
         if skipped is not None:
             order = xp.argsort(xp.astype(~self.live, k.dtype), axis=1, stable=True)
             frame = samples.extended(xp, order)
+        if self.is_ctc:  # Its last step reads zeros.
+            frame = xp.where(k < last, frame, -1)
         blanks, labels = (_along(xp, a, frame) for a in self._frame_scores())
         # Elsewhere a state cannot be reached, or cannot reach the end.
         self.band = (u <= k) & (u <= length) & (length - u <= last - k)
@@ -97,7 +99,9 @@ class _Lattice:
         """Each sample's, which is NaN if it is bad. CTC's mean is by label."""
         xp, weights = self.xp, self.xp.ones_like(self.log_sum)
         if self.is_ctc and self.options.reduction == "mean":
-            weights = weights / xp.where(self.lengths > 1, xp.astype(self.lengths, weights.dtype), 1)
+            weights = weights / xp.where(
+                self.lengths > 1, xp.astype(self.lengths, weights.dtype), 1
+            )
         return xp.where(self.bad, math.nan, weights)
 
     def posteriors(self) -> list[Array]:

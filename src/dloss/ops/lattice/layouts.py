@@ -41,10 +41,14 @@ def spread(layout: str, values: Sequence[Any], absent: int) -> tuple[Any, ...]:
     return tuple([values[layout.index(a)] if a in layout else absent for a in TRANSDUCER])
 
 
+def transducer_sizes(batch: int, frames: int, positions: int, classes: int) -> Sizes:
+    return Sizes(batch, frames, positions, classes, positions, frames + positions)
+
+
 def sizes_of(scores: Array, targets: Array, options: Any) -> Sizes:
     batch, frames, rows, classes = spread(options.layout, scores.shape, 1)
     if options.layout == TRANSDUCER:
-        return Sizes(batch, frames, rows, classes, rows, frames + rows)
+        return transducer_sizes(batch, frames, rows, classes)
     longest = targets.shape[-1] if options.longest is None else options.longest
     # Unless it is known, the longest of all the labels end to end is bounded only by the frames.
     if targets.ndim == 1 and options.longest is None:

@@ -77,7 +77,11 @@ def log_sum(
         old, new = 2 * (k & 1), 2 - 2 * (k & 1)
         first, stop = band(k, steps, length)
         for at in vectors_between(task, first, stop):
-            blank, before, label = onward[n, old, at], states[n, old + 1, at], onward[n, old + 1, at]
+            blank, before, label = (
+                onward[n, old, at],
+                states[n, old + 1, at],
+                onward[n, old + 1, at],
+            )
             ready, entering, share, stay = _step(blank, before, label, repeats[n, at], table)
             onward[n, new, at] = ready + table[n, k, 0, at]
             onward[n, new + 1, at] = entering + table[n, k, 1, at]

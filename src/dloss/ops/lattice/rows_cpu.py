@@ -32,7 +32,9 @@ def log_prob(x: Value, top: Value | None, log_whole: Value | None) -> Value:
 
 
 @traced
-def _score(x: View, tile: Cursor, label: Value | None, top: Value, log_whole: Value) -> Value | None:
+def _score(
+    x: View, tile: Cursor, label: Value | None, top: Value, log_whole: Value
+) -> Value | None:
     """A label of −1 is none, and never emitted."""
     if label is None:
         return None

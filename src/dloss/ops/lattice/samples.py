@@ -54,7 +54,9 @@ def read(
 def _check_lengths(xp: Namespace, name: str, lengths: Array, most: int, why: str) -> None:
     if xp.any(bad := _outside(lengths, most)):
         n = int(xp.nonzero(bad)[0][0])
-        raise BadValue(f"{name} is {int(lengths[n])} for sample {n}; allowed are 0 to {most}, {why}")
+        raise BadValue(
+            f"{name} is {int(lengths[n])} for sample {n}; allowed are 0 to {most}, {why}"
+        )
 
 
 def check(

@@ -1,0 +1,213 @@
+"""The joiner's two passes, as `core.engines` calls them. Each makes the logits a chunk at a time.
+
+Forward keeps two log-probabilities of each row, and the lattice turns those into posteriors.
+Backward needs the logits again, but only of the rows that a likely path passes.
+"""
+
+import dataclasses
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from dloss.core import checks
+from dloss.core.engines import Framework
+from dloss.core.operator import Call
+from dloss.core.primitives import Array, cast, device, reduce, total, unreduce
+from dloss.heads import chunks, engines
+from dloss.heads.driver import BLOCKS as BLOCKS
+from dloss.heads.joiner import patches
+from dloss.heads.linear import dtype_in
+from dloss.heads.sweep import ChooseMatmul as ChooseMatmul
+from dloss.ops import lattice, softmax
+from dloss.ops.lattice.formula import own_slope
+from dloss.ops.lattice.layouts import TRANSDUCER
+
+_CPU_ROWS = (
+    4096  # hide the rereading of the weight and its gradient, and more would leave the cache
+)
+_LIFT = 2.0**14  # what the largest float16 slope is scaled to, a quarter of the largest float16
+
+
+class _Sweep:
+    """It reads the lengths and labels on the host, so that padding costs no matmul."""
+
+    def __init__(self, framework: Framework, call: Call, engine: str, choose: ChooseMatmul) -> None:
+        (encoder, predictor, weight, bias, *indices), options = call.arrays, call.options
+        self.framework, self.xp, self.options = framework, framework.xp, options
+        self.engine = engines.Passes(framework, "formula" if engine == BLOCKS else engine)
+        targets, frames, lengths = (
+            np.array(a.tolist(), np.int64).reshape(a.shape) for a in indices
+        )
+        call.op.check_indices(np, *call.arrays[:4], targets, frames, lengths, options)  # type: ignore[misc]
+        self.frames, self.lengths = frames.tolist(), lengths.tolist()
+        self.shape = shape = *encoder.shape[:2], predictor.shape[1]
+        self.labels = np.full(shape[::2], options.blank)  # where there is none
+        for n, length in enumerate(self.lengths):
+            self.labels[n, :length] = targets[n, :length]
+
+        xp, self.work = self.xp, checks.work_dtype(*call.arrays)
+        self.narrow = dtype_in(xp, options.matmul)
+        self.encoder, self.predictor = (self.widened(a) for a in (encoder, predictor))
+        joint = xp.broadcast_to(encoder[:, :, None], (*shape, encoder.shape[2]))
+        head = chunks.Head(joint, weight, bias, options.matmul, len(weight))
+        self.matmul = choose(head)
+        self.weight = self.matmul.operand(cast(xp, weight, self.narrow))
+        self.bias = None if bias is None else cast(xp, bias, self.narrow)[None]
+        on_cpu = chunks.on_cpu(encoder)
+        most = chunks.most_tokens(chunks.row_bytes([head]), encoder.shape[2], on_cpu)
+        most = options.chunk or (min(most, _CPU_ROWS) if on_cpu else most)
+        self.size = max(min(most, int(frames @ (lengths + 1))), shape[2])
+        self.hidden = self.room(encoder.shape[2], self.work)
+        self.logits = self.room(head.columns, options.matmul)[:, : len(weight)]
+
+    def widened(self, a: Array) -> Array:
+        return cast(self.xp, a, getattr(self.xp, self.work))
+
+    def room(self, width: int, dtype: str) -> Array:
+        return self.framework.new(self.encoder, (self.size, width), dtype)
+
+    def zeros(self, *shape: int) -> Array:
+        return self.xp.zeros(shape, dtype=self.encoder.dtype, device=device(self.encoder))
+
+    def chunks(self, wanted: Iterable[patches.Patch]) -> Iterator["_Chunk"]:
+        return (_Chunk(self, chunk) for chunk in patches.packed(wanted, self.size))
+
+
+class _Chunk:
+    """Its rows' activations and logits, and the log-probabilities of their blanks and labels."""
+
+    def __init__(self, sweep: _Sweep, parts: list[tuple[slice, patches.Patch]]) -> None:
+        xp, count, blank = sweep.xp, parts[-1][0].stop, sweep.options.blank
+        self.sweep, self.parts = sweep, parts
+        self.hidden, self.logits = hidden, z = sweep.hidden[:count], sweep.logits[:count]
+        for (n, t, u), sums in self.patches(hidden):
+            xp.add(sweep.encoder[n, t, None], sweep.predictor[n, None, u], out=sums)
+        if sweep.options.activation == "tanh":
+            xp.tanh(hidden, out=hidden)
+        else:
+            xp.maximum(hidden, sweep.zeros(), out=hidden)
+        self.features = cast(xp, hidden, sweep.narrow)
+        sweep.matmul(self.features, sweep.weight.T, z, sweep.bias)
+
+        places = patches.places(parts)
+        indices = np.stack([*places, np.arange(count), sweep.labels[places[0], places[2]]])
+        *self.places, self.rows, self.label = xp.asarray(indices, device=device(z))
+        pair = sweep.widened(xp.stack([z[:, blank], z[self.rows, self.label]], axis=1))
+        # From the likelier of the two, the other's log-probability follows with no cancelling.
+        second = pair[:, 1] > pair[:, 0]
+        arrays = z, xp.where(second, self.label, blank), None, None
+        self.call = Call(softmax.OP, arrays, softmax.Options(sweep.work, 1.0, None))
+        values, *self.saved = sweep.engine.forward(self.call)
+        likelier = xp.where(second, pair[:, 1], pair[:, 0])[:, None]
+        self.scores = values[:, :1] + xp.where(pair == likelier, 0.0, pair - likelier)
+
+    def patches(self, rows: Array) -> Iterator[tuple[patches.Patch, Array]]:
+        """Each with its part of the `rows`, as [frames, positions, features]."""
+        return ((p, rows[at].reshape(*p.shape, rows.shape[1])) for at, p in self.parts)
+
+    def slopes(self, posteriors: Array) -> Array:
+        """The gradient of the logits, in their place. `posteriors` include the upstream factor."""
+        sweep, xp, (blanks, labels) = self.sweep, self.sweep.xp, posteriors.T
+        zeros = xp.zeros_like(blanks)
+        g = xp.stack(list(softmax.Columns(zeros, zeros, blanks + labels, zeros, zeros, zeros)), 1)
+        dz = sweep.engine.backward(self.call, self.saved, g, [self.logits, None, None, None])[0]
+        at_label = own_slope(xp, self.scores[:, 1], labels, blanks)
+        dz[self.rows, self.label] = cast(xp, at_label, dz.dtype)
+        dz[:, sweep.options.blank] = own_slope(xp, self.scores[:, 0], blanks, labels)
+        return dz
+
+    def through_activation(self, slopes: Array) -> None:
+        """In place, and using up the activations."""
+        xp, hidden = self.sweep.xp, self.hidden
+        if self.sweep.options.activation == "tanh":
+            hidden *= hidden
+            hidden *= slopes
+            slopes -= hidden
+        else:
+            slopes *= xp.sign(hidden, out=hidden)
+
+
+@dataclasses.dataclass(frozen=True)
+class Driver:
+    matmul: ChooseMatmul
+
+    def plan(self, call: Call, due: Sequence[bool]) -> Call:
+        """No gradient can be made ahead: each depends on all of its sample's logits."""
+        return call
+
+    def forward(self, framework: Framework, call: Call, engine: str, tensors: bool) -> list[Any]:
+        xp, options = framework.xp, call.options
+        with framework.for_formula():
+            sweep = _Sweep(framework, call, engine, self.matmul)
+            scores = sweep.zeros(*sweep.shape, 2)
+            for chunk in sweep.chunks(patches.unpadded(sweep.frames, sweep.lengths)):
+                scores[*chunk.places] = chunk.scores
+            # To the lattice, these are a transducer of two classes whose every label is 1.
+            arrays = scores, xp.ones_like(call.arrays[4]), *call.arrays[5:], None
+            inner = Call(
+                lattice.RNNT, arrays, lattice.Options(sweep.work, "none", TRANSDUCER, 0, False)
+            )
+            losses, *saved = sweep.engine.forward(inner)
+            slopes = sweep.engine.backward(
+                inner, saved, xp.ones_like(losses), [scores, *[None] * 4]
+            )
+            value = reduce(xp, losses, options.reduction, len(losses))
+            return [xp.astype(xp.asarray(value), dtype_in(xp, options.dtype), copy=True), slopes[0]]
+
+    def backward(
+        self, framework: Framework, call: Call, engine: str, saved: Sequence[Any], g: Array,
+        wanted: Sequence[bool],
+    ) -> list[Any]:  # fmt: skip
+        with framework.for_formula():
+            sweep = _Sweep(framework, call, engine, self.matmul)
+            g = unreduce(framework.xp, sweep.widened(g), call.options.reduction, sweep.shape[0])
+            sums = _gradients(sweep, -saved[0], g + sweep.zeros(sweep.shape[0]), call, wanted)
+            gradients = [None if found is None else framework.empty_like(a) for found, a in sums]
+            for gradient, (found, _) in zip(gradients, sums, strict=True):
+                if found is not None:
+                    framework.put(gradient, ..., found)
+        return [*gradients, None, None, None]
+
+
+def _lift(sweep: _Sweep, g: Array) -> Array:
+    """What moves float16 slopes to the top of their range, whatever `g` is."""
+    xp = sweep.xp
+    largest = xp.max(xp.where(xp.isfinite(g), xp.abs(g), 0.0))
+    return _LIFT / xp.where(largest > 1e-30, largest, 1.0)
+
+
+def _gradients(
+    sweep: _Sweep, posteriors: Array, g: Array, call: Call, wanted: Sequence[bool]
+) -> list[tuple[Any, Array]]:
+    """Each float array with its gradient's sum, or None."""
+    xp, arrays = sweep.xp, call.arrays[:4]
+    lift = _lift(sweep, g) if sweep.options.matmul == "float16" and len(g) else None
+    # Every frame and position has a posterior of 1 or more, beside which these rows are no digit.
+    faint = posteriors[..., 0] + posteriors[..., 1] < xp.finfo(g.dtype).eps ** 2
+    g = (g if lift is None else g * lift)[:, None, None, None]
+    posteriors = xp.where(faint[..., None], 0.0, posteriors * g)
+    needed = patches.unpadded(sweep.frames, sweep.lengths)
+    if chunks.on_cpu(faint):  # Elsewhere, many small patches would cost more than they save.
+        needed = patches.covering(~sweep.framework.numpy(faint), sweep.frames)
+    sums = [
+        sweep.zeros(*a.shape) if want else None for a, want in zip(arrays, wanted, strict=False)
+    ]
+    d_encoder, d_predictor, d_weight, d_bias = sums
+    room = sweep.room(sweep.hidden.shape[1], sweep.work)
+    for chunk in sweep.chunks(needed):
+        dz = chunk.slopes(posteriors[*chunk.places])
+        if d_weight is not None:
+            sweep.matmul(dz.T, chunk.features, d_weight, d_weight)
+        if d_bias is not None:
+            d_bias += total(xp, sweep.widened(dz), 0)
+        if d_encoder is not None or d_predictor is not None:
+            sweep.matmul(dz, sweep.weight, slopes := room[: len(dz)])
+            chunk.through_activation(slopes)
+            for (n, t, u), part in chunk.patches(slopes):
+                if d_encoder is not None:
+                    d_encoder[n, t] += part.sum(1)
+                if d_predictor is not None:
+                    d_predictor[n, u] += part.sum(0)
+    sums = [a if a is None or lift is None else a / lift for a in sums]
+    return list(zip(sums, arrays, strict=True))
