@@ -7,6 +7,7 @@ import sys
 from benchmarks import HAS_PADDLE, RESULTS
 
 NAMES = ("cpu", "sweep", "scaling", "formula", "lm", "transformers", "jax", "paddle", "onnx")
+NAMES += ("speech",)
 
 parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
 parser.add_argument("names", nargs="*", default=NAMES, help=f"default: {' '.join(NAMES)}")

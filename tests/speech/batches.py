@@ -22,13 +22,13 @@ def padded(x, targets, frames, lengths, blank):
     return Batch(x, targets, np.array(frames), np.array(lengths), blank)
 
 
-def small(transducer, classes=5, blank=2, dtype=np.float32):
-    """Repeated labels, an empty target, no frames, and for CTC an exact fit and two with no path."""
+def small(transducer, dtype=np.float32):
+    """Repeated labels, an empty target, no frames; for CTC an exact fit, and some with no path."""
     targets = [[0, 4, 4], [1, 3, 1], [3, 3, 3], [4, 0, 0], [1, 0, 0], [0, 1, 3], [4, 4, 0], [1] * 3]
     frames, lengths = [6, 5, 5, 4, 0, 2, 2, 0], [3, 3, 3, 0, 0, 3, 2, 1]
-    shape = (8, 6, 4, classes) if transducer else (8, 6, classes)
+    shape = (8, 6, 4, 5) if transducer else (8, 6, 5)
     x = (2 * np.random.default_rng(0).standard_normal(shape)).astype(dtype)
-    return padded(x, np.where(np.equal(targets, blank), 2, targets), frames, lengths, blank)
+    return padded(x, targets, frames, lengths, 2)
 
 
 def drawn(transducer, frames, lengths, classes, spread=1.0, dtype=np.float32):

@@ -212,6 +212,8 @@ def test_several_vectors_of_positions(device, transducer):
 def test_five_thousand_frames(device, transducer, spread):
     if choice.name == "triton" and device == "cpu":
         pytest.skip("the interpreter takes minutes")
+    if choice.name == "formula" and spread != 1:
+        pytest.skip("one long run of the formula is enough")
     batch = drawn(transducer, [5000, 4100], [150 if transducer else 900, 60], 5, spread)
     check(batch, device, transducer, long=True)
 

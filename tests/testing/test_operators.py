@@ -27,6 +27,7 @@ ARGUMENTS = {
     "linear_cross_entropy": (X, rng.normal(size=(6, 5)), LABELS),
     "linear_log_probs": (X, rng.normal(size=(6, 5)), LABELS),
     "linear_distillation_loss": (X, rng.normal(size=(6, 5)), T, rng.normal(size=(6, 5))),
+    "ctc_loss": (X, np.array([4, 1]), np.array(3), np.array(2)),
 }
 
 

@@ -86,7 +86,7 @@ def _section(front: Front, show: Callable[[str], None]) -> Json:
     show(_LINE.format("operator", "back end", "result", "error", "ms", "ms", "MiB", "MiB"))
     operators = []
     for row in ROWS:
-        if front.has(row.name):
+        if front.has(row.name) and front.name in (row.only or [front.name]):
             operators.append(_examine(front, row))
             show(_line(operators[-1]))
     for backend, why in dict.fromkeys((o["backend"], o["why"]) for o in operators if o["why"]):

@@ -22,6 +22,7 @@ class Row(NamedTuple):
     hard: tuple[str, ...]  # names of its cases there. Each new option or layout costs a compilation
     timed: Callable[[Size], Arguments]  # its arrays come first, in the operator's order
     plain: Callable[..., Array] | None = None  # (xp, nn, *arrays): for a framework that lacks it
+    only: tuple[str, ...] = ()  # the front ends to examine, if not all that have it
 
 
 @functools.lru_cache(4)
@@ -65,6 +66,15 @@ def _tree(size: Size) -> Arguments:
 def _two_heads(size: Size) -> Arguments:
     x, w, _ = _head(size).values()
     return {"student_input": x, "student_weight": w, "teacher_input": -x, "teacher_weight": w}
+
+
+def _utterances(size: Size) -> Arguments:
+    """Eight, of as many frames as there are rows, with a label to every eighth frame."""
+    classes = size.classes // 8
+    scores = _normal(size.rows, 8 * classes).reshape(-1, 8, classes) - np.float32(np.log(classes))
+    targets = np.random.default_rng(0).integers(1, classes, (8, size.rows // 8))
+    lengths = {"input_lengths": np.full(8, size.rows), "target_lengths": np.full(8, size.rows // 8)}
+    return {"log_probs": scores, "targets": targets} | lengths
 
 
 def _bce(xp: Namespace, nn: Namespace, x: Array, y: Array) -> Array:
@@ -113,6 +123,7 @@ _BCE = "tails", "huge logits", "logits of exactly 0", "infinite logits"
 _CLASSES = "tails", "logits near 200", "equal logits", "masked classes", "whole blocks masked"
 _KL = "tails", "zero targets", "masked classes of probability 0"
 _DISTIL = "tails", "nearly equal logits", "masked classes"
+_CTC = "tails", "repeated labels", "masked classes", "scores that are not normalised"
 ROWS = [
     Row("binary_cross_entropy_with_logits", _BCE, _bits, _bce),
     Row("sigmoid_focal_loss", ("tails", "logits of exactly 0"), _bits, _focal),
@@ -125,4 +136,6 @@ ROWS = [
     Row("linear_cross_entropy", ("tails", "ignored rows, reduction='mean'"), _head, _linear),
     Row("linear_log_probs", ("tails", "ignored rows"), _head, _log_probs),
     Row("linear_distillation_loss", ("tails",), _two_heads, _linear_distil),
+    # In JAX and Paddle it takes logits, and so is not the definition's.
+    Row("ctc_loss", _CTC, _utterances, only=("numpy", "torch")),
 ]

@@ -1,5 +1,7 @@
 """The speech losses on NumPy arrays. docs/speech.md defines them."""
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -10,10 +12,11 @@ from dloss.ops import lattice
 _JOINER = joiner.operator(matmul.choose)
 
 
-def _integers(**arrays: ArrayLike) -> list[np.ndarray]:
-    """NumPy takes an empty list for floats."""
+def _integers(**arrays: ArrayLike) -> tuple[Any, Any, Any]:
+    """The targets and both lengths. NumPy takes an empty list for floats."""
     found = [as_array(name, a) for name, a in arrays.items()]
-    return [a if a is None or a.size else a.astype(np.int64) for a in found]
+    targets, frames, lengths = (a if a is None or a.size else a.astype(np.int64) for a in found)
+    return targets, frames, lengths
 
 
 @operator
@@ -79,6 +82,6 @@ def linear_rnnt_loss(
     `encoder` is [N, T, D], `predictor` [N, U + 1, D] and `weight` [C, D]. `activation` is "tanh" or
     "relu". The logits exist only a chunk at a time.
     """
-    *floats, b = as_floats(encoder=encoder, predictor=predictor, weight=weight, bias=bias)
+    e, p, w, b = as_floats(encoder=encoder, predictor=predictor, weight=weight, bias=bias)
     given = _integers(targets=targets, logit_lengths=logit_lengths, target_lengths=target_lengths)
-    return Bound(joiner.bind(_JOINER, *floats, *given, b, activation, blank, reduction))
+    return Bound(joiner.bind(_JOINER, e, p, w, *given, b, activation, blank, reduction))

@@ -34,15 +34,17 @@ def _tensor(value: Any) -> Any:
     return made if made.numel() else made.long()
 
 
-def _beside(scores: Any, *indices: Any) -> list[Any]:
+def _beside(scores: Any, targets: Any, frames: Any, lengths: Any) -> tuple[Any, Any, Any]:
     """Labels and lengths may lie on any device."""
-    if not isinstance(scores, Tensor):
-        return list(indices)
-    return [a.to(scores.device) if isinstance(a, Tensor) else a for a in indices]
+
+    def moved(a: Any) -> Any:
+        return a.to(scores.device) if isinstance(scores, Tensor) and isinstance(a, Tensor) else a
+
+    return moved(targets), moved(_tensor(frames)), moved(_tensor(lengths))
 
 
 def _run(call: Call) -> Tensor:
-    """A device without the kernels borrows the CPU's: the formula launches dozens at every frame."""
+    """A device without kernels borrows the CPU's: the formula has dozens of launches a frame."""
     x = call.arrays[0]
     if isinstance(x, Tensor) and choice.name == "auto" and not (x.is_cpu or x.is_meta):
         if routes.engine_for("auto", call) == "formula":
@@ -71,10 +73,10 @@ def ctc_loss(
         return dispatch(ctc_loss, locals())
     if isinstance(targets, Tensor) and targets.is_floating_point():  # PyTorch takes those too.
         targets = targets.long()
-    frames, lengths, longest = _tensor(input_lengths), _tensor(target_lengths), None
+    lengths, longest = _tensor(target_lengths), None
     if isinstance(lengths, Tensor) and not routes.watched() and routes.plain([lengths]):
         longest = lattice.longest_of(targets, lengths)
-    given = _beside(log_probs, targets, frames, lengths)
+    given = _beside(log_probs, targets, input_lengths, lengths)
     reduction = "mean" if reduction == "elementwise_mean" else reduction
     return _run(lattice.bind_ctc(log_probs, *given, blank, reduction, zero_infinity, longest))
 
@@ -96,7 +98,7 @@ def rnnt_loss(
     """
     if overridden(logits, targets, logit_lengths, target_lengths):
         return dispatch(rnnt_loss, locals())
-    given = _beside(logits, targets, _tensor(logit_lengths), _tensor(target_lengths))
+    given = _beside(logits, targets, logit_lengths, target_lengths)
     call = lattice.bind_rnnt(logits, *given, blank, clamp, reduction, fused_log_softmax)
     if call.options.clamp is not None and torch.is_grad_enabled():
         if routes.choose(call.arrays, routes.engine_for(choice.name, call)) == routes.AUTODIFF:
@@ -127,7 +129,7 @@ def linear_rnnt_loss(
     """
     if overridden(encoder, predictor, weight, bias, targets):
         return dispatch(linear_rnnt_loss, locals())
-    given = _beside(encoder, targets, _tensor(logit_lengths), _tensor(target_lengths))
+    given = _beside(encoder, targets, logit_lengths, target_lengths)
     call = joiner.bind(
         _JOINER, encoder, predictor, weight, *given, bias, activation, blank, reduction
     )

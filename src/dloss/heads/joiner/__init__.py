@@ -38,7 +38,8 @@ def check_indices(
     xp: Namespace, encoder: Array, predictor: Array, weight: Array, bias: Array, targets: Array,
     frames: Array, lengths: Array, options: Options,
 ) -> None:  # fmt: skip
-    size = layouts.transducer_sizes(*encoder.shape[:2], predictor.shape[1], weight.shape[0])
+    batch, positions, _ = predictor.shape
+    size = layouts.transducer_sizes(batch, encoder.shape[1], positions, weight.shape[0])
     samples.check(xp, size, targets, frames, lengths, formula.settings(options))
 
 

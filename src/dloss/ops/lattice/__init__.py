@@ -1,7 +1,7 @@
 """CTC and the transducer: −log of the sum over a target's alignments, which one lattice holds.
 
 A path takes one step after another, and each emits the blank or the next label. At position u,
-after u labels, it is in one of two states: it has just emitted the blank, or it is emitting label u.
+after u labels, it is in one of two states: it emits the blank, or it emits label u.
 
     blank'[u] = (blank[u] + label[u − 1]) · P(blank)
     label'[u] = (blank[u] + label[u − 1] + label[u]) · P(label u)

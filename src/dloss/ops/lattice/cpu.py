@@ -145,7 +145,7 @@ def _sum(running: Sum) -> Value:
 
 
 @traced
-def _slope(posterior: Value, x: Value | None, top: Value | None, log_whole: Value) -> Value:
+def _slope(posterior: Value, x: Value, top: Value | None, log_whole: Value) -> Value:
     return -posterior if top is None else exp(log_prob(x, top, log_whole)) - posterior
 
 
@@ -154,7 +154,7 @@ def _scatter(
     task: Task, table: View, counts: View, labels: View, kept: View, x: View, tops: View,
     log_wholes: View, g: View, weights: View, dx: View, blank: int,
 ) -> None:  # fmt: skip
-    """CTC's gradient at the blank and the labels. A label's posteriors add up as they are sorted."""
+    """CTC's gradient at the blank and the labels, whose sorted order brings equals together."""
     for n in task:
         steps, length, t = counts[n, 0], counts[n, 1], 0
         factor = factor_of(g[n], weights[n])

@@ -88,8 +88,8 @@ class _Lattice:
         waiting = xp.where(u == length, xp.zeros_like(blanks[:, :1]), -math.inf)
         blanks = xp.where(self.band, blanks, xp.where(k > last, waiting, -math.inf))
         labels = xp.where(self.band & (u < length), labels, -math.inf)
-        scores = [xp.moveaxis(a, 1, 0) for a in (blanks, labels)]
-        ends, self.shares = recursion.forward(xp, *scores, self.repeats)
+        blanks, labels = (xp.moveaxis(a, 1, 0) for a in (blanks, labels))
+        ends, self.shares = recursion.forward(xp, blanks, labels, self.repeats)
         self.is_last = (u == length)[:, 0]
         self.log_sum = xp.sum(xp.where(self.is_last, ends, 0.0), axis=1)
         fits = (length <= last)[:, 0, 0]

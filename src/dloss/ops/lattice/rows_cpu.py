@@ -1,8 +1,9 @@
 """The kernels that walk the rows of classes. The transducer's also reach the table from here."""
 
 import math
+from typing import Any
 
-from dloss.cpu.cursors import Cursor, Tiles, next_tile
+from dloss.cpu.cursors import Cursor, Tiles, filled, next_tile
 from dloss.cpu.grids import Rows
 from dloss.cpu.kernel import kernel
 from dloss.cpu.labels import put_label, with_label
@@ -10,7 +11,7 @@ from dloss.cpu.math import any_lane, at_least, at_most, exp, times, where
 from dloss.cpu.stages import Stage, stage, unstage
 from dloss.cpu.sums import in_row, new_sum
 from dloss.cpu.tracing import traced
-from dloss.cpu.values import Value
+from dloss.cpu.values import Int, Value
 from dloss.cpu.views import View, pick, prefetch
 from dloss.ops.softmax.excess_cpu import excess
 from dloss.ops.softmax.rows_cpu import (
@@ -32,9 +33,7 @@ def log_prob(x: Value, top: Value | None, log_whole: Value | None) -> Value:
 
 
 @traced
-def _score(
-    x: View, tile: Cursor, label: Value | None, top: Value, log_whole: Value
-) -> Value | None:
+def _score(x: View, tile: Cursor, label: Int | None, top: Value, log_whole: Value) -> Any:
     """A label of −1 is none, and never emitted."""
     if label is None:
         return None
@@ -50,7 +49,7 @@ def _log_whole(root: Value) -> Value:
 
 @kernel(_ROWS, integers=("label",))
 def read_rows(
-    tiles: Tiles, x: View, kept: View, tops: View, log_wholes: View, label: View, blank: int,
+    tiles: Tiles, x: View, kept: View, tops: View, log_wholes: View, label: View, blank: Int,
     blanks: View, labels: View,
 ) -> None:  # fmt: skip
     for tile in tiles:
@@ -113,7 +112,7 @@ def _put(dx: View, tile: Cursor, label: Value, own: Value) -> None:
 @kernel(_ROWS, integers=("label",))
 def write_transducer(
     tiles: Tiles, dx: View, x: View, kept: View, tops: View, log_wholes: View, g: View,
-    weights: View, label: View, blank: int, blanks: View, labels: View, clamp: Value,
+    weights: View, label: View, blank: Int, blanks: View, labels: View, clamp: Value,
 ) -> None:  # fmt: skip
     for tile in tiles:
         factor = where(kept[tile] != 0.0, factor_of(g[tile], weights[tile]), 0.0)
@@ -131,7 +130,7 @@ def write_transducer(
             _put(dx, tile, own, at_label)
         else:
             for at in tile:
-                dx[at] = _other(x, at, None, None, factor)
+                dx[at] = filled(tiles, 0.0)
         unstage(tile, dx)
 
 

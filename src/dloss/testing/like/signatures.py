@@ -10,6 +10,8 @@ from dloss.testing.report import UsageError
 
 _ALIASES = {
     "target": ("label", "labels", "targets"),
+    "targets": ("labels", "target"),
+    "target_lengths": ("label_lengths",),
     "linear_weight": ("weight",),
     "linear_bias": ("bias",),
     "weight": ("weights", "class_weight", "class_weights", "ce_weight", "w"),
