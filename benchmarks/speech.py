@@ -95,7 +95,7 @@ def _measured(title: str, steps: Steps, rounds: int = 5) -> dict[str, float]:
     print(f"\n{title}", flush=True)
     ms = timing.medians(steps, rounds, timing.LONG_TURN)
     for name, time in ms.items():
-        print(f"    {name:28}{time:10.1f} ms", flush=True)
+        print(f"    {name:32}{time:10.1f} ms", flush=True)
     return ms
 
 
@@ -104,9 +104,8 @@ def _judge(ms: dict[str, float], ours: str, target: float) -> None:
     if peers:
         peer = min(peers, key=ms.__getitem__)
         ratio = ms[peer] / ms[ours]
-        print(
-            f"{ours}: {ratio:.1f}× {peer} (target {target}, {'met' if ratio >= target else 'MISSED'})"
-        )
+        verdict = "met" if ratio >= target else "MISSED"
+        print(f"{ours}: {ratio:.1f}× {peer} (target {target}, {verdict})")
 
 
 def ctc(names: list[str]) -> None:

@@ -20,6 +20,8 @@ if _typing.TYPE_CHECKING:  # Of two imports of one name, mypy believes the first
 from torch.nn import functional as _stock
 from torch.nn.functional import *  # type: ignore[assignment]  # noqa: F403
 
+from dloss.torch.deferred.product import deferred_linear
+from dloss.torch.deferred.sources import NotFusedWarning
 from dloss.torch.functional import (
     binary_cross_entropy_with_logits,
     cross_entropy,
@@ -37,6 +39,7 @@ from dloss.torch.linear.functional import (
     linear_distillation_loss,
     linear_log_probs,
 )
+from dloss.torch.linear.mapping import linear_map
 from dloss.torch.modules import BCEWithLogitsLoss, CrossEntropyLoss, Dropout, KLDivLoss, NLLLoss
 from dloss.torch.speech import CTCLoss, RNNTLoss, ctc_loss, linear_rnnt_loss, rnnt_loss
 
@@ -62,10 +65,12 @@ __all__ = [
     "KLDivLoss",
     "LogProbs",
     "NLLLoss",
+    "NotFusedWarning",
     "RNNTLoss",
     "binary_cross_entropy_with_logits",
     "cross_entropy",
     "ctc_loss",
+    "deferred_linear",
     "distillation_loss",
     "dropout",
     "hsigmoid_loss",
@@ -73,6 +78,7 @@ __all__ = [
     "linear_cross_entropy",
     "linear_distillation_loss",
     "linear_log_probs",
+    "linear_map",
     "linear_rnnt_loss",
     "nll_loss",
     "rnnt_loss",

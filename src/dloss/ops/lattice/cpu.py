@@ -33,8 +33,7 @@ from dloss.ops.lattice.layouts import (
 from dloss.ops.lattice.recursion_cpu import band, flow_back, log_sum
 from dloss.ops.lattice.rows_cpu import factor_of, log_prob, read_rows, write_ctc, write_transducer
 
-_LANES = 16
-_BY_TABLE = Items(lambda shape: math.prod(shape["table"]), _LANES)
+_BY_TABLE = Items(lambda shape: math.prod(shape["table"]), lanes=16)
 
 
 @loop
@@ -116,7 +115,7 @@ def _real(count: Int) -> Value:
 
 @kernel(
     # A state costs far more than an element, and samples differ in length: so threads share finely.
-    Items(lambda shape: 16 * math.prod(shape["table"]), _LANES),
+    Items(lambda shape: 16 * math.prod(shape["table"])),
     integers=("counts", "repeats"),
 )
 def _solve(
