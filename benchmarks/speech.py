@@ -192,7 +192,14 @@ def main() -> None:
         parser.error(f"there is no part {unknown.pop()!r}")
     if hasattr(os, "sched_setaffinity"):  # JAX takes every core that it can see.
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:THREADS])
-    os.environ["OMP_NUM_THREADS"] = str(THREADS)  # Every framework reads it as it is imported.
+    os.environ["OMP_NUM_THREADS"] = str(THREADS)  # dloss.paddle follows it.
+    if HAS_PADDLE and "ctc" in args.parts:  # Importing it later would leave PyTorch one thread.
+        import paddle
+
+        paddle.base.core.set_num_threads(THREADS)
+    import torch
+
+    torch.set_num_threads(THREADS)
     print(f"Forward plus backward in float32, on {THREADS} threads")
     for name in args.parts:
         parts[name]([args.vocabulary] if args.vocabulary else list(CTC))
