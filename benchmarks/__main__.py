@@ -19,6 +19,7 @@ NAMES = (
     "jax",
     "paddle",
     "onnx",
+    "speech",
 )
 
 parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)

@@ -20,6 +20,7 @@ from dloss.numpy.linear import (
     linear_distillation_loss,
     linear_log_probs,
 )
+from dloss.numpy.speech import ctc_loss, linear_rnnt_loss, rnnt_loss
 from dloss.ops.hsigmoid.tree import Tree
 
 __all__ = [
@@ -28,6 +29,7 @@ __all__ = [
     "backend",
     "binary_cross_entropy_with_logits",
     "cross_entropy",
+    "ctc_loss",
     "distillation_loss",
     "dropout",
     "hsigmoid_loss",
@@ -36,8 +38,10 @@ __all__ = [
     "linear_cross_entropy",
     "linear_distillation_loss",
     "linear_log_probs",
+    "linear_rnnt_loss",
     "nll_loss",
     "pointwise",
+    "rnnt_loss",
     "sigmoid_focal_loss",
     "value_and_grad",
     "vjp",

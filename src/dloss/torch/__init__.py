@@ -15,6 +15,7 @@ if _typing.TYPE_CHECKING:  # Of two imports of one name, mypy believes the first
         nll_loss,
     )
     from dloss.torch.linear.functional import linear_cross_entropy
+    from dloss.torch.speech import ctc_loss
 
 from torch.nn import functional as _stock
 from torch.nn.functional import *  # type: ignore[assignment]  # noqa: F403
@@ -42,6 +43,7 @@ from dloss.torch.linear.functional import (
 from dloss.torch.linear.mapping import linear_map
 from dloss.torch.linear.module import LinearCrossEntropyLoss
 from dloss.torch.modules import BCEWithLogitsLoss, CrossEntropyLoss, Dropout, KLDivLoss, NLLLoss
+from dloss.torch.speech import CTCLoss, RNNTLoss, ctc_loss, linear_rnnt_loss, rnnt_loss
 
 # isort: split
 # Importing the subpackage took this name. It stays in `sys.modules`, where pickle looks for it.
@@ -58,6 +60,7 @@ if not _typing.TYPE_CHECKING:  # A checker would stop reporting misspelt names.
 
 __all__ = [
     "BCEWithLogitsLoss",
+    "CTCLoss",
     "CrossEntropyLoss",
     "Dropout",
     "HSigmoid",
@@ -66,8 +69,10 @@ __all__ = [
     "LogProbs",
     "NLLLoss",
     "NotFusedWarning",
+    "RNNTLoss",
     "binary_cross_entropy_with_logits",
     "cross_entropy",
+    "ctc_loss",
     "deferred_linear",
     "distillation_loss",
     "dropout",
@@ -78,6 +83,8 @@ __all__ = [
     "linear_distillation_loss",
     "linear_log_probs",
     "linear_map",
+    "linear_rnnt_loss",
     "nll_loss",
+    "rnnt_loss",
     "sigmoid_focal_loss",
 ]
