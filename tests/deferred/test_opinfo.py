@@ -1,4 +1,4 @@
-"""Every operator that PyTorch has samples of gives on deferred logits what it gives on real ones."""
+"""Each operator that PyTorch has samples of gives the same on deferred logits as on real ones."""
 
 import itertools
 import warnings

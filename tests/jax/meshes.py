@@ -82,7 +82,9 @@ def test_the_bytes_exchanged_are_those_documented(layout, kind):
         program, got = run(functools.partial(mean, FUSED), shardings)
     assert_close(got, truth(functools.partial(mean, PLAIN), *ARRAYS))
     assert_divided(program, 3)
-    assert all(a.sharding.is_equivalent_to(s, a.ndim) for a, s in zip(got[1], shardings[:2]))
+    assert all(
+        a.sharding.is_equivalent_to(s, a.ndim) for a, s in zip(got[1], shardings[:2], strict=True)
+    )
     (t, v), _, w = LAYOUTS[layout]
     sizes = dict(N=TOKENS, D=WIDTH, C=CLASSES, T=t, V=v, F=t if "data" in w else 1, e=4)
     assert sum(each.bytes for each in compiled.collectives(program)) == documented_bytes(**sizes)
@@ -133,7 +135,9 @@ def test_shard_map(name, matmuls, layout, kind):
         if m is PLAIN:
             parts = (np.split(np.arange(4), LAYOUTS[layout][0][0]) for _ in "xgi")
             x, w, b, gains, ids = arrays
-            return jnp.concat([own(x[i], w, b, gains[j], ids[k]) for i, j, k in zip(*parts)])
+            return jnp.concat(
+                [own(x[i], w, b, gains[j], ids[k]) for i, j, k in zip(*parts, strict=True)]
+            )
         ins = P("data"), P(), P(), P("data"), P("data")
         manual = {"data", "model"} if layout == "batch" else {"data"}
         return jax.shard_map(own, in_specs=ins, out_specs=P("data"), axis_names=manual)(*arrays)

@@ -41,7 +41,7 @@ def policy(outputs):
     entropy = -(log_probs.exp() * log_probs).sum(-1)
     right = outputs.logits.detach().argmax(-1) % 2 == IDS % 2
     return (
-        (right.float() - 0.4) * log_probs.gather(-1, IDS[..., None])[..., 0] + 0.1 * entropy
+        (right.float() - 1.4) * log_probs.gather(-1, IDS[..., None])[..., 0] + 0.1 * entropy
     ).mean()
 
 

@@ -20,7 +20,7 @@ _ALIGN = 64  # Matmuls are fastest on multiples of this many rows, and on a GPU 
 _BLOCK = 2**19  # logits that a CPU's cache holds, with the formula's arrays of their size
 _BLOCKS = 16  # in a chunk, so that those arrays together take less memory than it does
 _SCRATCH = 4  # arrays of a block's size that an objective may make beside the kernels
-# The side of a tile of logits, in which a CPU's matmuls ran fastest. Wide features get more classes,
+# The side of a tile of logits at which a CPU's matmuls are fastest. Wide features get more classes,
 # since each tile adds to their gradient.
 _TILE, _CLASSES_A_FEATURE = 2048, 16
 
@@ -134,7 +134,7 @@ def span(head: Head) -> int:
 def size(
     call: Call, wanted: Sequence[bool], tokens: int, scratch: bool = False, span: int = 0
 ) -> int:
-    """Equal chunks of `tokens`, within the budget. It may leave room for an objective's `scratch`."""
+    """Equal chunks of `tokens`, within the budget, with room for an objective's `scratch`."""
     most = call.options.chunk or _most(heads_of(call.arrays, call.options), wanted, scratch, span)
     if most < _ALIGN or call.options.chunk:
         return most

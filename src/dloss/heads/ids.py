@@ -59,7 +59,7 @@ def scattered(xp: Namespace, values: Array, ids: Array, width: int) -> Array:
         return rows.scatter_add_(1, ids, values) if width else rows
     rows, places = xp.zeros(shape, dtype=values.dtype), (arange(xp, shape[0], ids)[:, None], ids)
     if xp is not np:
-        return rows.at[places].add(values)
+        return (rows.at[places].max if values.dtype == bool else rows.at[places].add)(values)
     np.add.at(rows, places, values)
     return rows
 

@@ -4,9 +4,9 @@ A chunk's gradient overwrites its logits, and goes straight into the two other m
 loss is a sum over the classes, a chunk comes in tiles of some classes, which stay in cache.
 """
 
+import dataclasses
 import itertools
 import math
-import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 

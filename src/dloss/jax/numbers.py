@@ -12,10 +12,8 @@ from dloss.core.errors import BadType
 Number = float | jax.Array  # with no axes
 Numbers = dict[str, Any]  # by their fields in an operator's options
 
-_SCHEDULED = {
-    "clip", "label_smoothing", "logit_scale", "scale", "softcap", "temperature", "threshold",
-    "z_loss",
-}  # fmt: skip
+# How those fields' names end.
+_SCHEDULED = ("beta", "clip", "smoothing", "scale", "softcap", "temperature", "threshold", "z_loss")
 # These turn a feature off or fully on, and keep leaner programs. The last is dropout's p = 1.
 _CONSTANTS = (None, 0, 1, 2**32)
 
@@ -35,7 +33,7 @@ def split(options: Any) -> tuple[Any, Numbers]:
     numbers = {
         name: np.uint32(value) if type(value) is int else value
         for name, value in zip(options._fields, options, strict=True)
-        if name in _SCHEDULED and (isinstance(value, jax.Array) or value not in _CONSTANTS)
+        if name.endswith(_SCHEDULED) and (isinstance(value, jax.Array) or value not in _CONSTANTS)
     }
     return options._replace(**dict.fromkeys(numbers)) if numbers else options, numbers
 

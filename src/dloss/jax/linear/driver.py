@@ -106,22 +106,12 @@ class _Loss(NamedTuple):
     def terms(self, *chunk: Any) -> list[jax.Array]:
         """The unreduced loss of a chunk."""
         objective, options = self.objective(chunk), self.options
-        matmuls = [
-            getattr(options, name) for name in ("matmul", "teacher_matmul")[: objective.heads]
-        ]
-        logits = [
-            project(
-                features(objective, chunk[3 * i]),
-                *chunk[3 * i + 1 : 3 * i + 3],
-                matmul,
-                objective.dtype,
-            )
-            for i, matmul in enumerate(matmuls)
-        ]
+        logits = []
+        for i, name in enumerate(("matmul", "teacher_matmul")[: objective.heads]):
+            (x, weight, bias), matmul = chunk[3 * i : 3 * i + 3], getattr(options, name)
+            logits.append(project(features(objective, x), weight, bias, matmul, objective.dtype))
         with jax.numpy_rank_promotion("allow"):
-            values = objective.forward(_Engine(self.backend), logits, slice(0, chunk[0].shape[0]))[
-                0
-            ]
+            values, *_ = objective.forward(_Engine(self.backend), logits, slice(0, x.shape[0]))
             losses = objective.masked(objective.losses(values))
         if objective.valid is not None:  # An upstream gradient of 0 must mask a bad label's NaN.
             losses = product(losses, objective.valid) + 0 * objective.valid
@@ -130,8 +120,8 @@ class _Loss(NamedTuple):
         )
         return [losses.reshape(unreduced[0].shape)]
 
-    def count(self, by_token: Collection[int], *arrays: Any) -> jax.Array:
-        """A mean's divisor, token by token: joining sharded axes would gather the labels."""
+    def divisor(self, by_token: Collection[int], *arrays: Any) -> jax.Array:
+        """A mean's, token by token: joining sharded axes would gather the labels."""
 
         def one(*own: Any) -> Any:
             own = tuple(
@@ -160,7 +150,7 @@ def _run(loss: _Loss, *arrays: Any) -> jax.Array:
         return (terms[0] if alone else terms).astype(options.dtype)
     (total,) = primitive.run(primitive.summed(sweep), *jax.tree.leaves(arrays))
     if options.reduction == "mean":
-        count = with_shardings_inferred(functools.partial(loss.count, by_token), arrays, ())
+        count = with_shardings_inferred(functools.partial(loss.divisor, by_token), arrays, ())
         total = divide(jnp, total, count, math.nan)
     return total.astype(options.dtype)
 

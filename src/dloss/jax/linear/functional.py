@@ -79,12 +79,12 @@ def linear_cross_entropy(
     of each token's softmax. Negative ids are padding, and the token's own target stays.
     """
     x, head, bias = _head(input, linear_weight, linear_bias)
-    numbers = _numbers(
+    smoothing, scale, cap, z_loss = _numbers(
         label_smoothing=label_smoothing, logit_scale=logit_scale, softcap=softcap, z_loss=z_loss
     )
     call = cross_entropy.bind(
-        x, head, as_array(target), bias, as_array(weight, x), reduction, ignore_index, *numbers,
-        as_array(exclude),
+        x, head, as_array(target), bias, as_array(weight, x), reduction, ignore_index, smoothing,
+        scale, cap, z_loss, as_array(exclude),
     )  # fmt: skip
     return _run(call, chunk_size, dtype)
 

@@ -71,9 +71,8 @@ def linear_map(
         retyped(jax.typeof(x), (_GROUP, w.shape[0]), work),
         *(retyped(jax.typeof(a), (_GROUP, *a.shape[len(tokens) :])) for a in given),
     ]
-    traced, results = jax.make_jaxpr(lambda z, *a: fn(z, *tree.unflatten(a)), return_shape=True)(
-        *types
-    )
+    trace = jax.make_jaxpr(lambda z, *a: fn(z, *jax.tree.unflatten(tree, a)), return_shape=True)
+    traced, results = trace(*types)
     why = f"expected a result for each token, and fn was given the logits of {_GROUP}"
     _check_tokens("fn's result", results, (_GROUP,), why)
     jaxpr, count, closed = traced.jaxpr, len(given), [jnp.asarray(a) for a in traced.consts]

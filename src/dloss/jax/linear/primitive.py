@@ -145,8 +145,8 @@ def _batch(axis: Any, arrays: Arrays, axes: Sequence[int | None], sweep: Sweep) 
             for i in range(len(axes))
         ]
         outs = [lead * sweep.by_token(names) for names in sweep.outputs]
-        seen = [tuple(k and 1 for k in places) for places in (ins, outs)]
-        body = jax.vmap(lambda *chunk: tuple(sweep.body(*chunk)), *seen)
+        in_axes, out_axes = (tuple(k and 1 for k in places) for places in (ins, outs))
+        body = jax.vmap(lambda *chunk: tuple(sweep.body(*chunk)), in_axes, out_axes)
         changed = replace(sweep, body=body, batches=(*sweep.batches, name))
     changed.inputs = tuple(map(_inserted, sweep.inputs, ins, [name] * len(ins)))
     changed.outputs = tuple(map(_inserted, sweep.outputs, outs, [name] * len(outs)))

@@ -19,9 +19,8 @@ CLASSES = "classes"
 # Each chunk reads the weight and adds to its gradient, which a chunk of few tokens cannot repay.
 _LEAST_TOKENS = 128
 
-Names = tuple[
-    str, ...
-]  # of an array's axes. Axes of one name have one size, and are sharded alike.
+# Of an array's axes. Axes of one name have one size, and are sharded alike.
+Names = tuple[str, ...]
 Body = Callable[..., Sequence[jax.Array]]
 
 
