@@ -1,6 +1,7 @@
 """Time the speech losses beside their peers on the CPU: python -m benchmarks.speech [parts]
 
-A peer that is not installed is left out. torchaudio is one: no extra of dloss brings it.
+A peer that is not installed is left out. torchaudio is one: no extra of dloss brings it, and
+docs/speech.md says how to get it.
 """
 
 import argparse
@@ -8,6 +9,7 @@ import functools
 import importlib.util
 import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -134,6 +136,9 @@ def _transducers() -> dict[str, Callable[..., Any]]:
         return {"dloss": dloss.torch.rnnt_loss}
     import torchaudio
 
+    if not any(Path(torchaudio.__file__).parent.glob("lib/libtorchaudio*")):
+        print("\nThis torchaudio lacks its kernels: see docs/speech.md")
+        return {"dloss": dloss.torch.rnnt_loss}
     return {"dloss": dloss.torch.rnnt_loss, "torchaudio": torchaudio.functional.rnnt_loss}
 
 

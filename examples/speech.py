@@ -1,21 +1,26 @@
 """Fine-tune wav2vec2 on your recordings, with dloss's CTC and with PyTorch's side by side.
 
-The folder holds PCM WAV files, each with its transcript beside it: a.wav and a.txt.
+The folder holds WAV files, each with its transcript in UTF-8 beside it: a.wav and a.txt.
 """
 
 import argparse
+import struct
 import time
-import wave
+import unicodedata
+import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from scipy.io import wavfile
 from scipy.signal import resample_poly
 from torch import Tensor
 from transformers import AutoModelForCTC, AutoProcessor
 
 from examples.race import LIBRARIES
+
+SHORTEST, LONGEST = 0.25, 40  # seconds: the memory of attention grows with their square
 
 
 class Utterance(NamedTuple):
@@ -26,34 +31,51 @@ class Utterance(NamedTuple):
 
 def read_sound(path: Path, rate: int) -> np.ndarray:
     """In one channel, at `rate` samples a second."""
-    with wave.open(str(path)) as file:
-        channels, width, own_rate, frames, *_ = file.getparams()
-        raw = np.frombuffer(file.readframes(frames), np.uint8)
-    raw = raw[: len(raw) - len(raw) % (channels * width)].reshape(-1, width)
-    wide = np.zeros((len(raw), 4), np.uint8)  # A sample fills the high bytes of an int32.
-    wide[:, 4 - width :] = raw ^ 0x80 if width == 1 else raw
-    sound = wide.view("<i4").reshape(-1, channels).mean(1) / 2**31
-    if len(sound) < own_rate // 4:
-        raise ValueError("it is shorter than a quarter of a second")
+    with warnings.catch_warnings(action="ignore"):  # of tags, and of a stream's unknown length
+        own_rate, stored = wavfile.read(path)
+    if not SHORTEST * own_rate <= len(stored) <= LONGEST * own_rate:
+        seconds = len(stored) / own_rate
+        raise ValueError(f"it lasts {seconds:.2f} seconds; allowed are {SHORTEST} to {LONGEST}")
+    sound = stored.reshape(len(stored), -1).mean(1, dtype=float)
+    if stored.dtype.kind != "f":
+        sound = sound / 2 ** (8 * stored.itemsize - 1) - (stored.dtype.kind == "u")
+    if not np.isfinite(sound).all():
+        raise ValueError("it holds NaN or an infinity")
     return resample_poly(sound, rate, own_rate).astype(np.float32)
 
 
 def read_labels(path: Path, tokenizer: Any) -> list[int]:
-    """In whichever case the model spells, and without the characters that it lacks."""
-    text, unknown = " ".join(path.read_text("utf-8-sig").split()), tokenizer.unk_token_id
-    spellings = (tokenizer(each).input_ids for each in (text, text.upper(), text.lower()))
-    labels = min(spellings, key=lambda ids: ids.count(unknown))
-    return [i for i in labels if i not in (unknown, tokenizer.pad_token_id)]
+    """In the model's own letters, which may have another case and no accent."""
+    letters = tokenizer.get_vocab()
+    try:
+        text = path.read_text("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path.name} is not UTF-8: {error}") from None
+
+    def spelt(character: str) -> str:
+        for form in character, unicodedata.normalize("NFKD", character)[0]:
+            for cased in form, form.upper(), form.lower():
+                if all(letter in letters for letter in cased):
+                    return cased
+        if character.isalnum():  # It was spoken, so leaving it out would teach the model a mistake.
+            raise ValueError(f"{path.name} has {character!r}, which the model cannot spell")
+        return " "
+
+    text = unicodedata.normalize("NFC", text).replace("’", "'")
+    return tokenizer(" ".join("".join(map(spelt, text)).split())).input_ids
 
 
 def read_folder(parser: argparse.ArgumentParser, folder: Path, processor: Any) -> list[Utterance]:
     found, rate = [], processor.feature_extractor.sampling_rate
-    for path in sorted(p for p in folder.glob("*") if p.suffix.lower() == ".wav"):
+    # macOS leaves a hidden ._a.wav beside each file that it copies.
+    for path in sorted(p for p in folder.glob("[!.]*") if p.suffix.lower() == ".wav"):
         try:
             labels = read_labels(path.with_suffix(".txt"), processor.tokenizer)
             sound = processor.feature_extractor(read_sound(path, rate), sampling_rate=rate)
-        except (OSError, EOFError, ValueError, wave.Error) as error:
-            parser.error(f"cannot use {path}: {str(error) or 'it ends too soon'}")
+        except (OSError, ValueError) as error:
+            parser.error(f"cannot use {path}: {error}")
+        except (struct.error, UnboundLocalError):  # SciPy's, for a header with no sound after it
+            parser.error(f"cannot use {path}: it ends too soon")
         arrays = torch.tensor(sound.input_values[0]), torch.tensor(labels, dtype=torch.int64)
         found.append(Utterance(path.name, *arrays))
     if not found:
@@ -77,7 +99,12 @@ class Trainee:
         labels = [u.labels for u in batch]
         lengths = [len(a) for a in scores], [len(a) for a in labels]
         blank, start = self.model.config.pad_token_id, time.perf_counter()
-        loss = self.ctc_loss(log_probs, torch.cat(labels), *lengths, blank, zero_infinity=True)
+        loss = self.ctc_loss(log_probs, torch.cat(labels), *lengths, blank)
+        if loss.isinf():
+            names = " or ".join(u.name for u in batch)
+            raise SystemExit(
+                f"the transcript of {names} has more letters than its sound has frames"
+            )
         (gradient,) = torch.autograd.grad(loss, log_probs)
         ms = 1e3 * (time.perf_counter() - start)
         log_probs.backward(gradient)

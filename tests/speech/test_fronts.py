@@ -155,18 +155,16 @@ def test_paddle(paddle, backend):
 @pytest.mark.parametrize("reduction", ["none", "mean", "sum"])
 @pytest.mark.parametrize("norm_by_times", [False, True])
 def test_paddle_beside_its_own(paddle, reduction, norm_by_times):
-    from dloss.paddle import ctc_loss
+    from dloss.paddle import CTCLoss
+
+    def results(layer):
+        def loss(*args):
+            return layer(args[4], reduction)(*args[:4], norm_by_times)
+
+        return paddle_results(paddle, loss, batch, G[:3] if reduction == "none" else -0.7)
 
     batch = Batch(*(np.nan_to_num(a[:3]) for a in small(False)[:4]), 2)
-    g, options = (
-        G[:3] if reduction == "none" else -0.7,
-        dict(reduction=reduction, norm_by_times=norm_by_times),
-    )
-    both = (
-        paddle_results(paddle, f, batch, g, **options)
-        for f in (ctc_loss, paddle.nn.functional.ctc_loss)
-    )
-    for a, b in zip(*both, strict=True):
+    for a, b in zip(results(CTCLoss), results(paddle.nn.CTCLoss), strict=True):
         assert_allclose(a, b, 1e-4, 1e-5)
 
 

@@ -14,9 +14,10 @@ from dloss.paddle.functional import (
 )
 from dloss.paddle.layers import HSigmoidLoss
 from dloss.paddle.softmax import cross_entropy
-from dloss.paddle.speech import ctc_loss
+from dloss.paddle.speech import CTCLoss, ctc_loss
 
 __all__ = [
+    "CTCLoss",
     "HSigmoidLoss",
     "binary_cross_entropy_with_logits",
     "cross_entropy",

@@ -1,6 +1,6 @@
 """CTC with Paddle's signature. docs/speech.md defines it."""
 
-from paddle import Tensor
+from paddle import Tensor, nn
 
 from dloss.core import checks
 from dloss.core.primitives import cast, reduce
@@ -44,3 +44,20 @@ def ctc_loss(
     loss = loss.detach() + _per(finite - finite.detach(), frames)
     loss = _per(loss, lengths) if reduction == "mean" else loss
     return cast(xp, reduce(xp, loss, reduction, call.arrays[2].shape[0]), x.dtype).tensor
+
+
+class CTCLoss(nn.CTCLoss):
+    """See `ctc_loss`."""
+
+    def forward(
+        self,
+        log_probs: Tensor,
+        labels: Tensor,
+        input_lengths: Tensor,
+        label_lengths: Tensor,
+        norm_by_times: bool = False,
+    ) -> Tensor:
+        return ctc_loss(
+            log_probs, labels, input_lengths, label_lengths, self.blank, self.reduction,
+            norm_by_times, self.zero_infinity,
+        )  # fmt: skip

@@ -134,13 +134,8 @@ def linear_rnnt_loss(
         _JOINER, encoder, predictor, weight, *given, bias, activation, blank, reduction
     )
     call = calls.prepare(_JOINER, call, None, None)
-    if encoder.is_meta:  # It has no lengths to read.
-        return engines.evaluate(call)
-    return (
-        bridge._run(call, joiner.BLOCKS, strict=False)
-        if calls._in_blocks(call)
-        else bridge.run(call)
-    )
+    # A meta tensor has no lengths to read.
+    return engines.evaluate(call) if encoder.is_meta else calls.run(call)
 
 
 class CTCLoss(nn.CTCLoss):

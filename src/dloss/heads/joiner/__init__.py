@@ -10,8 +10,10 @@ from dloss.core.errors import BadValue
 from dloss.core.operator import Arrays, Call, Operator, Result
 from dloss.core.primitives import Array, Namespace
 from dloss.heads import linear
+from dloss.heads.driver import BLOCKS
 from dloss.heads.joiner import formula
-from dloss.heads.joiner.driver import BLOCKS, ChooseMatmul, Driver
+from dloss.heads.joiner.driver import Driver
+from dloss.heads.sweep import ChooseMatmul
 from dloss.ops import lattice
 from dloss.ops.lattice import layouts, samples
 

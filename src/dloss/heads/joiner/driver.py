@@ -15,17 +15,16 @@ from dloss.core.engines import Framework
 from dloss.core.operator import Call
 from dloss.core.primitives import Array, cast, device, reduce, total, unreduce
 from dloss.heads import chunks, engines
-from dloss.heads.driver import BLOCKS as BLOCKS
+from dloss.heads.driver import BLOCKS
 from dloss.heads.joiner import patches
 from dloss.heads.linear import dtype_in
-from dloss.heads.sweep import ChooseMatmul as ChooseMatmul
+from dloss.heads.sweep import ChooseMatmul
 from dloss.ops import lattice, softmax
 from dloss.ops.lattice.formula import own_slope
 from dloss.ops.lattice.layouts import TRANSDUCER
 
-_CPU_ROWS = (
-    4096  # hide the rereading of the weight and its gradient, and more would leave the cache
-)
+# Enough to hide the rereading of the weight and its gradient. More would leave the cache.
+_CPU_ROWS = 4096
 _LIFT = 2.0**14  # what the largest float16 slope is scaled to, a quarter of the largest float16
 
 
@@ -132,7 +131,7 @@ class _Chunk:
 class Driver:
     matmul: ChooseMatmul
 
-    def plan(self, call: Call, due: Sequence[bool]) -> Call:
+    def plan(self, call: Call, due: Sequence[bool], fixed: bool) -> Call:
         """No gradient can be made ahead: each depends on all of its sample's logits."""
         return call
 

@@ -41,7 +41,7 @@ def results(arrays: Arrays, options: Options) -> list[Result]:
         Result(rows, "uint8"),
         Result((2 if options.normalize else 0, *rows), work),
         Result((batch, size.steps, 2, size.positions), work),
-        Result((batch, 4, size.positions + 1), "float64"),
+        Result((batch, 5, size.positions + 1), "float64"),
         Result((batch,), work),
     )
     unreduced = options.reduction == "none" and "N" in options.layout

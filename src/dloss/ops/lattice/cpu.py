@@ -1,6 +1,7 @@
 """Forward fills the table with scores, and turns those into posteriors. Backward spreads them."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,29 +9,31 @@ import numpy as np
 from dloss.core.operator import Arrays
 from dloss.core.primitives import Array, share
 from dloss.cpu.arguments import Raw, name_of, read
-from dloss.cpu.cursors import Task, filled, inside, vectors_between
+from dloss.cpu.cursors import Cursor, Task, filled, vectors_between
+from dloss.cpu.dtypes import STORAGE, encode
 from dloss.cpu.grids import Items
 from dloss.cpu.host import Host
 from dloss.cpu.kernel import kernel
-from dloss.cpu.math import exp
+from dloss.cpu.math import at_most, exp
 from dloss.cpu.reductions import finish
-from dloss.cpu.sums import Sum, new_row_total, new_sum, report
+from dloss.cpu.sums import new_row_total, report
 from dloss.cpu.tracing import loop, traced
-from dloss.cpu.values import F64, Int, Value
-from dloss.cpu.views import View
+from dloss.cpu.values import F64, Int, Value, emit
+from dloss.cpu.views import View, gather
 from dloss.ops.lattice import Options
 from dloss.ops.lattice.layouts import (
+    CLASS,
     FAULT,
     LABEL,
-    ORDER,
     REPEATS,
+    SLOT,
     TRANSDUCER,
     Saved,
     most_labels,
     sizes_of,
     spread,
 )
-from dloss.ops.lattice.recursion_cpu import band, flow_back, log_sum
+from dloss.ops.lattice.recursion_cpu import flow_back, log_sum, slots_used
 from dloss.ops.lattice.rows_cpu import factor_of, log_prob, read_rows, write_ctc, write_transducer
 
 _BY_TABLE = Items(lambda shape: math.prod(shape["table"]), lanes=16)
@@ -42,6 +45,23 @@ def _start(n: int, lengths: View, joined: int) -> int:
     for i in range(n * joined):
         start += lengths[i]
     return start
+
+
+@loop
+def _list_classes(n: int, labels: View, length: int, positions: int, blank: int) -> None:
+    """Over the labels, of which the list stays one behind."""
+    count, last = 0, blank
+    for u in range(length):
+        label, slot = labels[n, LABEL, u], 0
+        labels[n, CLASS, count] = last
+        while slot <= count and labels[n, CLASS, slot] != label:
+            slot += 1
+        labels[n, SLOT, u] = slot
+        if slot > count:
+            count, last = slot, label
+    labels[n, CLASS, count], labels[n, SLOT, length] = last, 0
+    for u in range(count + 1, positions):
+        labels[n, CLASS, u] = -1
 
 
 @kernel(
@@ -66,12 +86,8 @@ def _read_samples(
         for u in range(positions):
             label = targets[n, start + u] if u < length else -1
             labels[n, LABEL, u], labels[n, REPEATS, u], before = label, int(label == before), label
-        ordered = is_ctc * min(length, positions)
-        for u in range(ordered):
-            label, rank = labels[n, LABEL, u], 0
-            for v in range(ordered):
-                rank += labels[n, LABEL, v] < label + (v < u)
-            labels[n, ORDER, rank] = u
+        if is_ctc:
+            _list_classes(n, labels, min(length, positions - 1), positions, blank)
         steps = 1 if is_ctc else length
         for t in range(most_frames):
             live = t < end
@@ -83,29 +99,45 @@ def _read_samples(
         counts[n, 0], counts[n, 1] = FAULT if bad else steps, length
 
 
-@kernel(_BY_TABLE, integers=("counts", "labels", "kept"))
+def _pointers(x: View, n: Int, t: Int, at: Cursor, classes: View) -> list[Any]:
+    """To a frame's scores of some listed classes. Lanes past the end repeat the last of those."""
+    zero, last = n * 0, at.stop - 1
+    row = replace(x, address=Value(x.pointer(x.offset((n, t, zero, zero)))))
+    slots = (at_most(at.index[0] + lane, last) for lane in range(at.lanes))
+    return [row.pointer(classes[n, zero + CLASS, slot] * x.strides[-1]) for slot in slots]
+
+
+@traced
+def _take(x: View | None, n: Int, t: Int, at: Cursor, classes: View) -> Value | None:
+    return x and x.decoded(gather(_pointers(x, n, t, at, classes), STORAGE[x.dtype]).llvm)
+
+
+@traced
+def _put(x: View, n: Int, t: Int, at: Cursor, classes: View, values: Value) -> None:
+    stored = encode(values, x.dtype)
+    for lane, pointer in reversed(list(enumerate(_pointers(x, n, t, at, classes)))):
+        emit().store(stored.lane(lane).llvm, pointer)
+
+
+@kernel(_BY_TABLE, integers=("counts", "labels", "kept", "slots"))
 def _gather(
-    task: Task, table: View, counts: View, labels: View, kept: View, x: View, tops: View,
-    log_wholes: View, blank: int,
+    task: Task, table: View, counts: View, labels: View, kept: View, slots: View, x: View,
+    tops: View, log_wholes: View,
 ) -> None:  # fmt: skip
-    """CTC's scores. Labels outside the band get the posterior that they keep, 0."""
+    """CTC's scores, by slot."""
     for n in task:
         steps, length, t = counts[n, 0], counts[n, 1], 0
-        for k in range(steps - 1 if length < steps else 0):
+        if length >= steps:
+            continue
+        count = slots_used(n, slots, length)
+        for k in range(steps - 1):
             while not kept[n, t, 0]:
                 t += 1
             top, log_whole = tops[n, t, 0], log_wholes[n, t, 0]
-            score = log_prob(x[n, t, 0, blank], top, log_whole)
-            for at in vectors_between(task, 0, length + 1):
-                table[n, k, 0, at], table[n, k, 1, at] = score, filled(task, 0.0)
-            first, stop = band(k, steps, length)
-            for u in range(first, min(stop, length)):
-                table[n, k, 1, u] = log_prob(x[n, t, 0, labels[n, LABEL, u]], top, log_whole)
-            table[n, k, 1, length] = filled(task, -math.inf)
+            for at in vectors_between(task, 0, count):
+                table[n, k, 0, at] = log_prob(_take(x, n, t, at, labels), top, log_whole)
             t += 1
-        if length < steps:
-            table[n, steps - 1, 0, length] = filled(task, 0.0)
-            table[n, steps - 1, 1, length] = filled(task, -math.inf)
+        table[n, steps - 1, 0, 0] = filled(task, 0.0)
 
 
 @traced
@@ -115,12 +147,12 @@ def _real(count: Int) -> Value:
 
 @kernel(
     # A state costs far more than an element, and samples differ in length: so threads share finely.
-    Items(lambda shape: 16 * math.prod(shape["table"])),
-    integers=("counts", "repeats"),
+    Items(lambda shape: 16 * math.prod(shape["table"]), lanes=16),
+    integers=("counts", "repeats", "slots"),
 )
 def _solve(
-    task: Task, table: View, counts: View, repeats: View, states: View, onward: View,
-    losses: View, weights: View, by_label: int, part: Value, no_path: Value,
+    task: Task, table: View, counts: View, repeats: View, slots: View, states: View,
+    onward: View, losses: View, weights: View, by_label: int, part: Value, no_path: Value,
 ) -> None:  # fmt: skip
     total, faults = new_row_total(task), 0
     for n in task:
@@ -129,9 +161,9 @@ def _solve(
         if steps == FAULT:
             loss, weight, faults = _real(math.nan), _real(math.nan), faults + 1
         elif length < steps:
-            found = log_sum(task, n, steps, length, table, repeats, states, onward)
+            found = log_sum(task, n, steps, length, table, repeats, slots, states, onward)
             if found != -math.inf:
-                flow_back(task, n, steps, length, table, repeats, states, onward)
+                flow_back(task, n, steps, length, table, repeats, slots, states, onward)
                 labels = _real(max(1, by_label * length))
                 loss, weight = (0.0 - found) / labels, part / labels
         losses[n], weights[n], total = loss, weight, total + loss
@@ -139,38 +171,27 @@ def _solve(
 
 
 @traced
-def _sum(running: Sum) -> Value:
-    return running.value(fold=True)
-
-
-@traced
 def _slope(posterior: Value, x: Value, top: Value | None, log_whole: Value) -> Value:
     return -posterior if top is None else exp(log_prob(x, top, log_whole)) - posterior
 
 
-@kernel(_BY_TABLE, integers=("counts", "labels", "kept"))
+@kernel(_BY_TABLE, integers=("counts", "labels", "kept", "slots"))
 def _scatter(
-    task: Task, table: View, counts: View, labels: View, kept: View, x: View, tops: View,
-    log_wholes: View, g: View, weights: View, dx: View, blank: int,
+    task: Task, table: View, counts: View, labels: View, kept: View, slots: View, x: View,
+    tops: View, log_wholes: View, g: View, weights: View, dx: View,
 ) -> None:  # fmt: skip
-    """CTC's gradient at the blank and the labels, whose sorted order brings equals together."""
+    """CTC's gradient at the listed classes."""
     for n in task:
         steps, length, t = counts[n, 0], counts[n, 1], 0
         factor = factor_of(g[n], weights[n])
-        for k in range(steps - 1 if factor != 0.0 else 0):
+        count = slots_used(n, slots, length) if factor != 0.0 and length < steps else 0
+        for k in range(steps - 1 if count else 0):
             while not kept[n, t, 0]:
                 t += 1
-            top, log_whole, blanks = tops[n, t, 0], log_wholes[n, t, 0], new_sum(task)
-            first, stop = band(k, steps, length)
-            for at in vectors_between(task, first, stop):
-                blanks = blanks + inside(at, table[n, k, 0, at])
-            dx[n, t, 0, blank] = factor * _slope(_sum(blanks), x[n, t, 0, blank], top, log_whole)
-            i = 0
-            while i < length:
-                label, posterior = labels[n, LABEL, labels[n, ORDER, i]], _real(0)
-                while i < length and labels[n, LABEL, labels[n, ORDER, i]] == label:
-                    posterior, i = posterior + table[n, k, 1, labels[n, ORDER, i]], i + 1
-                dx[n, t, 0, label] = factor * _slope(posterior, x[n, t, 0, label], top, log_whole)
+            top, log_whole = tops[n, t, 0], log_wholes[n, t, 0]
+            for at in vectors_between(task, 0, count):
+                slope = _slope(table[n, k, 0, at], _take(x, n, t, at, labels), top, log_whole)
+                _put(dx, n, t, at, labels, factor * slope)
             t += 1
 
 
@@ -210,6 +231,13 @@ class _Views:
         step = (*_view(array).strides, 0)[0]
         return _view(array, (self.size.batch, *[1] * axes), (step, *[0] * axes))
 
+    def by_position(self, row: int) -> Raw | None:
+        """One of CTC's rows of `Saved.labels`."""
+        if self.options.layout == TRANSDUCER:
+            return None
+        batch, positions = self.size.batch, self.size.positions
+        return _view(self.saved.labels, (batch, positions), (3 * positions, 1), row * positions)
+
     def transitions(self) -> tuple[Any, ...]:
         """For each row of a transducer: its label, the blank, and their places in the table."""
         batch, frames, _, _, positions, steps = self.size
@@ -229,20 +257,19 @@ def forward(host: Host, arrays: Arrays, results: Arrays, options: Options) -> An
         targets = _view(targets, (size.batch, most), (0, *_view(targets).strides))
     numbers = *size[:5], most, options.blank, int(joined), int(is_ctc)
     _read_samples(host, *labelled, targets, frames, lengths, skipped, *numbers)
-    repeats = None
+    repeats, slots = views.by_position(REPEATS), views.by_position(SLOT)
     if is_ctc:
         if options.normalize:
             read_rows(host, views.rows(x), saved.kept, *views.norms, None, None, None, None)
-        _gather(host, saved.table, *labelled, views.scores(x), *views.norms, options.blank)
-        shape, strides = (size.batch, size.positions), (3 * size.positions, 1)
-        repeats = _view(saved.labels, shape, strides, REPEATS * size.positions)
+        _gather(host, saved.table, *labelled, slots, views.scores(x), *views.norms)
     else:
         read_rows(host, views.rows(x), saved.kept, *views.norms, *views.transitions())
     reduced, mean = options.reduction != "none", options.reduction == "mean"
     totals = _solve(
-        host, saved.table, saved.counts, repeats, saved.states, _view(saved.states, offset=1),
-        None if reduced else results[0], saved.weights, int(mean and is_ctc),
-        share(options.reduction, size.batch), 0.0 if options.zero_infinity else math.inf,
+        host, saved.table, saved.counts, repeats, slots, saved.states,
+        _view(saved.states, offset=1), None if reduced else results[0], saved.weights,
+        int(mean and is_ctc), share(options.reduction, size.batch),
+        0.0 if options.zero_infinity else math.inf,
     )  # fmt: skip
     return finish(host, totals, results[0] if reduced else None, divisor=size.batch if mean else 1)
 
@@ -259,7 +286,7 @@ def backward(
         return
     write_ctc(host, *rows, *factors)
     _scatter(
-        host, saved.table, saved.counts, saved.labels, saved.kept,
+        host, saved.table, saved.counts, saved.labels, saved.kept, views.by_position(SLOT),
         None if x is None else views.scores(x), *views.norms, views.by_sample(g, 0), saved.weights,
-        views.scores(dx), options.blank,
+        views.scores(dx),
     )  # fmt: skip

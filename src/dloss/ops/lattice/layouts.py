@@ -11,6 +11,8 @@ from dloss.core.primitives import Array
 
 TRANSDUCER = "NTUC"
 LABEL, REPEATS, ORDER = range(3)  # the rows of `Saved.labels`
+# For CTC the CPU lists a sample's classes, the blank first and each once. A label has a slot there.
+CLASS, SLOT = LABEL, ORDER
 FAULT = -1  # in place of the steps of a sample whose lengths or labels are bad
 
 
@@ -25,14 +27,14 @@ class Sizes(NamedTuple):
 
 class Saved(NamedTuple):
     counts: Any  # [N, 2]: each sample's steps, and its labels
-    # [N, 3, positions]: each label, then −1; whether it equals the one before; and for CTC, the
-    # positions in the order of their labels
+    # [N, 3, positions]: each label, then −1; whether it equals the one before; and for CTC on a
+    # GPU, the positions in the order of their labels
     labels: Any
     kept: Any  # [N, T, rows]: which rows are no padding
     norms: Any  # [2, N, T, rows]: each row's largest score, and log Σ exp(score − largest)
     # [N, steps, 2, positions]: the scores of the blank and of the label, and then their posteriors
     table: Any
-    states: Any  # the CPU's room for two steps
+    states: Any  # the CPU's room for two steps, and for the sums of a step's slots
     weights: Any  # each sample's in the reduction: 0 if it has no path, and NaN if it is bad
 
 
