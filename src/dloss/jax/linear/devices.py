@@ -83,10 +83,11 @@ class _Share:
 
 def _shared(trace: Callable[[_Share], Any], *arguments: Any) -> Any:
     """`trace` of a share that leaves the classes split, if its body allows that."""
+    share = functools.partial(_Share, *arguments)
     try:
-        return trace(_Share(*arguments, by_class=True))
+        return trace(share(by_class=True))
     except NeedsAllClasses:
-        return trace(_Share(*arguments, by_class=False))
+        return trace(share(by_class=False))
 
 
 def _resharded(a: jax.Array, spec: PartitionSpec) -> jax.Array:
@@ -157,7 +158,7 @@ def _can_call_back(site: _Site, module: Any) -> bool:
     return (
         not (module.lowering_parameters.for_export or site.sweep.calls_python or has_keys)
         and site.sweep.x64 == jax.enable_x64.get_global()
-        and jax.config.jax_use_shardy_partitioner
+        and jax.config.values["jax_use_shardy_partitioner"]
     )
 
 

@@ -85,9 +85,8 @@ class Classes:
         values = dict(zip([*jaxpr.constvars, *jaxpr.invars], given, strict=True))
 
         def read(v: Any) -> Any:
-            return (
-                Part(np.asarray(v.val, v.aval.dtype)) if isinstance(v, core.Literal) else values[v]
-            )
+            aval = v.aval
+            return Part(np.asarray(v.val, aval.dtype)) if isinstance(v, core.Literal) else values[v]
 
         for step in jaxpr.eqns:
             try:

@@ -108,7 +108,7 @@ def _pointers(x: View, n: Int, t: Int, at: Cursor, classes: View) -> list[Any]:
 
 
 @traced
-def _take(x: View | None, n: Int, t: Int, at: Cursor, classes: View) -> Value | None:
+def _take(x: View | None, n: Int, t: Int, at: Cursor, classes: View) -> Any:
     return x and x.decoded(gather(_pointers(x, n, t, at, classes), STORAGE[x.dtype]).llvm)
 
 
