@@ -10,6 +10,7 @@ from torch import Tensor
 
 import dloss.torch as L
 from benchmarks import timing
+from benchmarks.lm import random_head, step, target
 from dloss.doctor.system import peak_mib
 
 Loss = Callable[[Tensor, Tensor], Tensor]
@@ -42,15 +43,6 @@ LOSSES: dict[str, Loss] = {
 }
 
 
-def _head(tokens: int, width: int, classes: int, dtype: torch.dtype) -> tuple[Tensor, ...]:
-    x, w = torch.randn(tokens, width), torch.randn(classes, width) / width**0.5
-    return *[a.to(dtype).requires_grad_() for a in (x, w)], torch.randint(classes, (tokens,))
-
-
-def _step(loss: Callable[..., Tensor], *args: Tensor) -> timing.Step:
-    return lambda: torch.autograd.grad(loss(*args), [a for a in args if a.requires_grad])
-
-
 def _written(loss: Loss, linear: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return lambda x, w, y: loss(linear(x, w).float(), y)
 
@@ -59,26 +51,22 @@ def _mapped(x: Tensor, w: Tensor, y: Tensor) -> Tensor:
     return L.linear_map(partial(L.cross_entropy, reduction="none"), x, w, y).mean()
 
 
-def _verdict(what: str, met: bool) -> None:
-    print(f"  {what}: {'met' if met else 'MISSED'}", flush=True)
-
-
 def speed(dtype: torch.dtype, head: tuple[int, ...], names: list[str], rounds: int) -> None:
-    args = _head(*head, dtype)
-    steps = {"linear_cross_entropy": _step(L.linear_cross_entropy, *args)}
+    args = random_head(*head, dtype=dtype)
+    steps = {"linear_cross_entropy": step(L.linear_cross_entropy, *args)}
     for name in names:
         ours, stock = (
-            _step(_written(LOSSES[name], f), *args) for f in (L.deferred_linear, F.linear)
+            step(_written(LOSSES[name], f), *args) for f in (L.deferred_linear, F.linear)
         )
         for a, b in zip(ours(), stock(), strict=True):  # Refuse to time a wrong result.
             assert (a - b).float().norm() <= 4 * torch.finfo(dtype).eps ** 0.7 * b.float().norm()
         steps |= {name: ours, f"{name}, real logits": stock}
-    ms = timing.medians(steps | {"linear_map": _step(_mapped, *args)}, rounds, 0)
+    ms = timing.medians(steps | {"linear_map": step(_mapped, *args)}, rounds, 0)
     print(f"\n{'×'.join(map(str, head))}, {dtype}")
     for name, time in ms.items():
         print(f"    {name:36}{time:9.0f} ms{time / ms['linear_cross_entropy']:7.2f}×")
     worst = max(ms[name] for name in names) / ms["linear_cross_entropy"]
-    _verdict(f"at most {worst:.2f}× linear_cross_entropy (target 1.5)", worst <= 1.5)
+    target(f"at most {worst:.2f}× linear_cross_entropy (target 1.5)", worst <= 1.5)
 
 
 def _clip(a: Tensor, b: Tensor, scale: Tensor) -> Tensor:
@@ -86,19 +74,12 @@ def _clip(a: Tensor, b: Tensor, scale: Tensor) -> Tensor:
     return F.cross_entropy(z, y) + F.cross_entropy(z.T, y)
 
 
-def _held(title: str, target: int, loss: Callable[..., Tensor], *args: Tensor) -> None:
-    _step(
-        loss,
-        *[
-            a[:64].detach().requires_grad_(a.requires_grad)
-            if a.shape[:1] == args[0].shape[:1]
-            else a
-            for a in args
-        ],
-    )()
-    if (peak := peak_mib(_step(loss, *args))) is not None:
+def _held(title: str, most: int, loss: Callable[..., Tensor], *args: Tensor) -> None:
+    few = [a[:64] if a.shape[:1] == args[0].shape[:1] else a for a in args]
+    step(loss, *few)()  # compiles
+    if (peak := peak_mib(step(loss, *args))) is not None:
         mib = peak - sum(a.nbytes for a in args if a.requires_grad) / 2**20
-        _verdict(f"{title}: {mib:.0f} MiB (target {target})", mib <= target)
+        target(f"{title}: {mib:.0f} MiB (target {most})", mib <= most)
 
 
 def memory(names: list[str]) -> None:
@@ -108,8 +89,8 @@ def memory(names: list[str]) -> None:
     losses = {name: _written(LOSSES[name], L.deferred_linear) for name in names}
     for name, loss in (losses | {"linear_map": _mapped}).items():
         for tokens in 4200, 42000:
-            _held(f"{name}, N {tokens}", 400, loss, *_head(tokens, 64, 50257, torch.float32))
-    a, b, _ = _head(16384, 384, 16384, torch.float32)
+            _held(f"{name}, N {tokens}", 400, loss, *random_head(tokens, 64, 50257))
+    a, b, _ = random_head(16384, 384, 16384)
     _held("CLIP, 16384×384", 256, _clip, a, b, torch.tensor(2.0, requires_grad=True))
 
 

@@ -36,7 +36,9 @@ def _pinned(run: Step) -> object:
         del os.environ["DLOSS_MATMUL"]
 
 
-def _head(tokens: int, width: int, classes: int, **kind: object) -> tuple[Tensor, Tensor, Tensor]:
+def random_head(
+    tokens: int, width: int, classes: int, **kind: object
+) -> tuple[Tensor, Tensor, Tensor]:
     x, w = torch.randn(tokens, width, **kind), torch.randn(classes, width, **kind) / width**0.5
     return (
         x.requires_grad_(),
@@ -96,7 +98,7 @@ def bare_matmuls(x: Tensor, w: Tensor) -> dict[str, Step]:
 
 
 def linear(dtype: torch.dtype, rounds: int) -> None:
-    x, w, labels = _head(TOKENS, WIDTH, CLASSES, dtype=dtype)
+    x, w, labels = random_head(TOKENS, WIDTH, CLASSES, dtype=dtype)
     steps, bare = _linear_steps(x, w, labels), bare_matmuls(x, w)
     check(steps[OURS], steps["torch.compile"], 1e-5 if dtype == torch.float32 else 2e-2)
     extra = {PINNED: partial(_pinned, steps[OURS])} if dtype == torch.float32 else {}
@@ -111,9 +113,9 @@ def linear(dtype: torch.dtype, rounds: int) -> None:
 def memory() -> None:
     print(f"\nlinear_cross_entropy's memory beyond inputs and gradients, N×{WIDTH}×{CLASSES}")
     for dtype in torch.float32, torch.bfloat16:
-        step(L.linear_cross_entropy, *_head(256, WIDTH, CLASSES, dtype=dtype))()  # compiles
+        step(L.linear_cross_entropy, *random_head(256, WIDTH, CLASSES, dtype=dtype))()  # compiles
         for tokens in TOKENS, 10 * TOKENS:
-            x, w, labels = _head(tokens, WIDTH, CLASSES, dtype=dtype)
+            x, w, labels = random_head(tokens, WIDTH, CLASSES, dtype=dtype)
             peak = peak_mib(step(L.linear_cross_entropy, x, w, labels))
             if peak is not None:
                 mib = peak - (x.nbytes + w.nbytes) / 2**20

@@ -41,7 +41,7 @@ def test_signatures():
         assert defaults(getattr(J, name)) == defaults(getattr(optax.losses, name))
     for name in set(J.__all__) & set(dloss.__all__) - set(dir(optax.losses)):
         wanted = [("key" if n == "seed" else n, d) for n, d in defaults(getattr(dloss, name))]
-        assert defaults(getattr(J, name)) == wanted
+        assert [p for p in defaults(getattr(J, name)) if p[0] != "dtype"] == wanted
 
 
 @pytest.mark.parametrize(

@@ -131,7 +131,7 @@ class _Chunk:
 class Driver:
     matmul: ChooseMatmul
 
-    def plan(self, call: Call, due: Sequence[bool], fixed: bool) -> Call:
+    def plan(self, call: Call, due: Sequence[bool], fixed: bool = True) -> Call:
         """No gradient can be made ahead: each depends on all of its sample's logits."""
         return call
 
