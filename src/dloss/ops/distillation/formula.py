@@ -96,7 +96,9 @@ def _kl(xp: Namespace, pair: Pair) -> Array:
 def _to_middle(xp: Namespace, pair: Pair, own: Any, other: Any) -> Pair:
     """p and m = own·p + other·q. log(m / p) is a log1p, unless that would overflow or cancel."""
     p, q, delta = pair
-    step = other * xp.expm1(xp.where(delta < _NEAR, delta, 0.0))
+    bounded = xp.where(delta < _NEAR, delta, 0.0)
+    # Frameworks differentiate expm1 as its value plus 1, which loses a small slope.
+    step = other * xp.where(bounded < -1, xp.exp(bounded) - 1, xp.expm1(bounded))
     near = (delta < _NEAR) & (step > -0.5)
     finite = xp.where(near | (delta == math.inf), 0.0, delta)
     ratio = xp.exp(xp.where(finite > 0, -finite, finite))
