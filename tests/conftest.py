@@ -1,10 +1,14 @@
 import gc
+import os
 from fnmatch import fnmatchcase
 
 import pytest
 from hypothesis import settings
 
-import tests.gpu.device  # noqa: F401  It chooses Triton's interpreter before Triton is imported.
+# Workers share the cores, so a thread that spins would keep another worker's from running.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
+import tests.gpu.device  # noqa: E402, F401  It chooses Triton's interpreter.
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("seeded")
@@ -15,13 +19,15 @@ EXHAUSTIVE = [
     "cpu/test_stages.py::test_staged_rows*",
     "deferred/test_memory.py::*",
     "deferred/test_opinfo.py::*",
-    "doctor/test_doctor.py::test_every_operator*[[]jax]",
+    "doctor/test_doctor.py::test_every_operator*[[][jn]*]",
     "elementwise/test_accuracy.py::test_more_random*",
+    "elementwise/test_transforms.py::test_the_first_call_may*",
     "gpu/test_benchmark.py::test_every_case*",
     *(f"gpu/test_compile.py::*{name}*" for name in ("sm_7", "sm_8", "sm_100", "gfx")),
     "gpu/test_emulated.py::*",
     "gpu/test_layouts.py::test_layout*",
     "gpu/test_layouts.py::test_long_rows_that_cut_vectors*-[36]]",
+    "gpu/test_running.py::test_hsigmoid_gives_the_same_bits*",
     "gpu/test_linear.py::test_kernels_compile*",
     "gpu/test_table.py::test_case_in_tiny_tiles*",
     "jax/test_linear.py::test_four_devices_in*",
@@ -29,9 +35,11 @@ EXHAUSTIVE = [
     "jax/test_linear.py::test_transformations[[][!sj]*",
     "jax/test_table.py::test_other_dtypes*",
     "jax/test_transformations.py::test_sharded_arrays",
+    "jax/test_transformations.py::test_the_persistent_cache*",
     "lm/test_devices.py::test_a_third_derivative*",
     "lm/test_devices.py::test_the_logits_never_exist*",
     "lm/test_distillation.py::test_higher_derivatives*",
+    "lm/test_lists.py::test_half_precision*",
     "lm/test_modes.py::*other_forms*",
     "lm/test_sharded.py::*",
     "onnx/test_export.py::test_export_agrees*-True]",
@@ -40,20 +48,24 @@ EXHAUSTIVE = [
     "onnx/test_training.py::test_onnx_node_cases*",
     "ops/test_properties.py::test_any_layout*",
     "ops/test_properties.py::test_the_contract_holds*",
+    "ops/test_properties.py::test_the_error_of_a_sum*",
     "speech/*::test_sweep*",
     "speech/test_lattices.py::test_five_thousand*",
+    "test_demo.py::test_the_word_model*",
     "testing/test_operators.py::*",
     "testing/test_zoo.py::*",
+    "torch/test_blocks.py::test_no_float64_and_no_wait[[]torch.bfloat16*",
+    "torch/test_compile.py::test_inductor",
     "torch/test_compile.py::test_one_graph_serves*",
     "torch/test_opinfo.py::*",
-    "torch/test_private.py::test_without_each*",
+    "torch/test_private.py::test_with*",
     "torch/test_processes.py::test_any_import_order*",
     "torch/test_processes.py::test_ten_thousand_steps*",
     "torch/test_tensors.py::test_layouts*",
     "transformers/test_distributed.py::*",
     "transformers/test_examples.py::*",
     "transformers/test_families.py::*",
-    "transformers/test_training.py::test_compile_under*bart]",
+    "transformers/test_training.py::test_compile_under*",
 ]
 
 

@@ -217,7 +217,7 @@ def test_flops_are_counted_whichever_is_imported_first():
             L.linear_log_probs(x, torch.ones(3, 2), torch.zeros(9).long()).entropy.sum().backward()
         print(counter.get_total_flops())
     """
-    assert int(run(code)) == 3 * 2 * 9 * 2 * 3  # The backward pass makes the logits again.
+    assert int(run(code)) == 4 * 2 * 9 * 2 * 3  # An entropy's gradient takes two more matmuls.
 
 
 @every_loss
