@@ -55,7 +55,6 @@ EXHAUSTIVE = [
     "testing/test_operators.py::*",
     "testing/test_zoo.py::*",
     "torch/test_blocks.py::test_no_float64_and_no_wait[[]torch.bfloat16*",
-    "torch/test_compile.py::test_inductor",
     "torch/test_compile.py::test_one_graph_serves*",
     "torch/test_opinfo.py::*",
     "torch/test_private.py::test_with*",
