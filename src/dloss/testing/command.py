@@ -2,9 +2,12 @@
 
 import argparse
 import ast
-import contextlib
+import faulthandler
 import functools
 import json
+import multiprocessing
+import os
+import signal
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -12,11 +15,12 @@ from typing import Any
 import numpy as np
 
 from dloss.testing import frameworks, loading
-from dloss.testing.calls.parameters import parameters_of
+from dloss.testing.calls.arguments import parameters_of
 from dloss.testing.calls.precision import PRECISIONS
-from dloss.testing.checking import check_gradients
+from dloss.testing.calls.run import watcher
+from dloss.testing.check import check_gradients
 from dloss.testing.like.definitions import DEFINITIONS
-from dloss.testing.report import Report, UsageError
+from dloss.testing.report import Finding, Report, UsageError
 
 _STATUS = {"passed": 0, "failed": 1, "inconclusive": 3}  # argparse gives 2 for a wrong call.
 _MOST_ELEMENTS = 10**8
@@ -55,7 +59,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add, inputs = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
     add("function", help="FILE.py:NAME or MODULE:NAME")
-    add("--like", metavar="OPERATOR", help=f"one of {', '.join(DEFINITIONS)}")
+    add("--like", metavar="OPERATOR", help=f"FILE.py:NAME of a reference, or one of {', '.join(DEFINITIONS)}")
     inputs(
         "--inputs", metavar="FUNCTION", help="NAME or FILE.py:NAME: it returns a tuple of arguments"
     )
@@ -68,6 +72,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--order", type=int, choices=(1, 2), default=1, help="2 checks second derivatives too")
     add("--seed", type=_seed, default=0, help="of the inputs and the checker's choices")
     add("--strict", action="store_true", help="fail on warnings, such as lost accuracy in a tail")
+    add("--tolerance", type=float, default=0.0, help="a relative error that is meant")
+    add("--timeout", type=float, default=300, metavar="SECONDS", help="for one call (default: 300)")
     add("--json", action="store_true", help="print the report as JSON")
     return parser
 
@@ -81,17 +87,21 @@ def _made_by(options: argparse.Namespace) -> tuple[Any, ...]:
 
 
 def _check(fn: Any, options: argparse.Namespace) -> Report:
+    like = options.like
+    if like and ":" in like:
+        like, _ = loading.function(like, dict(options.set), options.seed)
     check = functools.partial(
         check_gradients,
         fn,
         wrt=options.wrt and [int(w) if w.isdecimal() else w for w in options.wrt],
         order=options.order,
         seed=options.seed,
-        like=options.like,
+        like=like,
+        tolerance=options.tolerance,
         framework=options.framework,
         strict=options.strict,
     )
-    if options.inputs or (options.like and not options.shape):
+    if options.inputs or (isinstance(like, str) and not options.shape):
         args = _made_by(options) if options.inputs else ()
         return check(*args, dtype=options.dtype, device=options.device)
     framework, dtype = frameworks.choose(fn, (), options.framework), options.dtype or "float32"
@@ -102,17 +112,58 @@ def _check(fn: Any, options: argparse.Namespace) -> Report:
         return check(*(framework.make(rng.standard_normal(s), dtype, example) for s in shapes))
 
 
-def main(argv: Sequence[str]) -> int:
-    options = _parser().parse_args(argv)
+def outcome(options: argparse.Namespace) -> Report | str:
+    """The report, or what was wrong with the call."""
     try:
-        with contextlib.redirect_stdout(sys.stderr):  # What the function prints is not the report.
-            fn, source = loading.function(options.function, dict(options.set), options.seed)
-            report = _check(fn, options)
+        fn, source = loading.function(options.function, dict(options.set), options.seed)
+        report = _check(fn, options)
     except (UsageError, ModuleNotFoundError) as error:
-        print(f"dloss check: {error}", file=sys.stderr)
-        return 2
+        return str(error)
     for finding in report.findings + report.warnings:
         if "fn(" in finding.reproduce or "(fn, " in finding.reproduce:
             finding.reproduce = f"{source}\n{finding.reproduce}"
-    print(json.dumps(report.to_dict(), allow_nan=False) if options.json else report)
-    return _STATUS[report.status]
+    return report
+
+
+def _child(options: argparse.Namespace, pipe: Any) -> None:
+    os.dup2(2, 1)  # What the function prints is not the report.
+    faulthandler.enable()
+    watcher.set(lambda *step: pipe.send(step))
+    if isinstance(found := outcome(options), Report):
+        pipe.send((found.status, json.dumps(found.to_dict()) if options.json else str(found), 0))
+    else:
+        pipe.send(found)
+
+
+def _isolated(options: argparse.Namespace) -> tuple[str, str] | str:
+    """The status and the text, from a process that the function may crash or hang."""
+    context = multiprocessing.get_context("spawn")
+    ours, theirs = context.Pipe(duplex=False)
+    (child := context.Process(target=_child, args=(options, theirs))).start()
+    theirs.close()
+    stage, arrays = "import", ""
+    try:
+        while ours.poll(options.timeout):
+            if isinstance(message := ours.recv(), str) or len(message) == 3:
+                child.join(5)
+                return message if isinstance(message, str) else message[:2]
+            stage, arrays = message
+        cause, why = "hang", f"It had not returned after {options.timeout:g} s (--timeout)."
+    except EOFError:
+        child.join(5)
+        code = child.exitcode or 0
+        how = signal.strsignal(-code) if code < 0 else f"exit status {code}"
+        cause, why = "crash", f"It ended the process: {how}."
+    finally:
+        child.kill()
+    report = Report(options.function, options.like or "its own forward")
+    report.findings.append(Finding("value", cause, why, arrays, subject=stage))
+    return report.status, json.dumps(report.to_dict()) if options.json else str(report)
+
+
+def main(argv: Sequence[str]) -> int:
+    if isinstance(found := _isolated(_parser().parse_args(argv)), str):
+        print(f"dloss check: {found}", file=sys.stderr)
+        return 2
+    print(found[1])
+    return _STATUS[found[0]]

@@ -12,7 +12,6 @@ from typing import Any, cast
 
 import numpy as np
 
-from dloss.testing import frameworks
 from dloss.testing.report import UsageError
 
 
@@ -56,11 +55,7 @@ def function(target: str, options: dict[str, Any], seed: int) -> tuple[Any, str]
     fn, source = load(target)
     if inspect.isclass(fn):
         if not hasattr(fn, "backward") or not hasattr(fn, "apply") or hasattr(fn, "parameters"):
-            module = called(target, fn, options, seed)
-            if name := frameworks.of_function(module):  # Its weights may be random.
-                framework = frameworks.named(name)
-                source += f"\n{framework.imports}\n{framework.seeding.format(seed)}"
-            return module, f"{source}\nfn = fn(**{options})"
+            return called(target, fn, options, seed), f"{source}\nfn = fn(**{options})"
         fn, source = cast(Any, fn).apply, f"{source}.apply"
     if options and callable(fn):
         source = f"import functools\n{source}\nfn = functools.partial(fn, **{options})"

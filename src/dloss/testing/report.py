@@ -33,7 +33,7 @@ class Finding:
         lines = [self.message]
         if self.case:
             lines.append(f"tried on: {self.case}")
-        if self.expected is not None:
+        if self.expected is not None and self.got is not None:
             where = f"at {list(self.index)}: " if self.index else ""
             lines.append(where + _figures(self))
         if self.reproduce:

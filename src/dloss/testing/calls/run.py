@@ -1,9 +1,10 @@
 """One call of the function under test, and its backward passes."""
 
 import contextlib
+import contextvars
 import itertools
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -12,6 +13,8 @@ from dloss.testing.calls.subject import Subject
 from dloss.testing.report import UsageError
 
 Values = list[np.ndarray]
+# It is told the stage and the arrays before each pass, which may be the process's last.
+watcher: contextvars.ContextVar[Callable[[str, str], None]] = contextvars.ContextVar("watcher")
 
 
 class Raised(Exception):
@@ -24,29 +27,35 @@ class Raised(Exception):
 
 
 @contextlib.contextmanager
-def _guard(stage: str) -> Iterator[None]:
+def guarded(subject: Subject, values: Values, stage: str) -> Iterator[None]:
+    if watch := watcher.get(None):
+        watch(stage, subject.brief(values))
     try:
-        yield
+        with subject.framework.allow(*[slot.dtype for slot in subject.slots]):
+            yield
     except UsageError:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise Raised(stage, error) from error
 
 
-class Run:
-    """One forward call, on fresh arrays and from the same random state as every other."""
+def arrays_of(subject: Subject, values: Values, layout: str = "") -> list:
+    """Fresh arrays for a call, which starts from the same random state as every other."""
+    subject.session.rewind()
+    subject.session.report.calls += 1
+    make, pairs = subject.framework.make, zip(values, subject.slots, strict=True)
+    return [make(x, slot.dtype, slot.like, "" if slot.held else layout) for x, slot in pairs]
 
+
+class Run:
     def __init__(
         self, subject: Subject, values: Values, layout: str = "", wrt: list[int] | None = None
     ) -> None:
         self.subject, self.values, self.wrt = subject, values, subject.wrt if wrt is None else wrt
-        framework, pairs = subject.framework, zip(values, subject.slots, strict=True)
-        self.arrays = [framework.make(v, slot.dtype, slot.like, layout) for v, slot in pairs]
-        subject.session.rewind()
-        subject.session.report.calls += 1
-        with _guard("forward"):
-            self.outputs, self._pullback = framework.vjp(subject.flat, self.arrays, self.wrt)
-            pieces = [framework.read(out) for out in self.outputs]
+        with guarded(subject, values, "forward"):
+            self.arrays = arrays_of(subject, values, layout)
+            self.outputs, self._pullback = subject.framework.vjp(subject.flat, self.arrays, self.wrt)
+            pieces = [subject.framework.read(out) for out in self.outputs]
         self.shapes = [piece.shape for piece in pieces]
         self.out = pieces[0].ravel() if len(pieces) == 1 else np.concatenate(pieces, axis=None)
 
@@ -57,11 +66,17 @@ class Run:
     def pull(
         self, upstream: np.ndarray, only: int | None = None, keep: bool = False, layout: str = ""
     ) -> dict[int, np.ndarray]:
-        """The gradients by slot, flat, with zeros for one that is missing."""
-        framework = self.subject.framework
-        pairs = zip(self.split(upstream), self.outputs, strict=True)
-        self.upstreams = [framework.make(g, dtype_of(out), out, layout) for g, out in pairs]
-        with _guard("backward"):
+        """The gradients by slot, flat, with zeros for one that is missing.
+
+        In the layout "unused", an output whose upstream gradient is 0 gets none.
+        """
+        framework, pieces = self.subject.framework, self.split(upstream)
+        with guarded(self.subject, self.values, "backward"):
+            self.upstreams = [
+                None if layout == "unused" and not g.any()
+                else framework.make(g, dtype_of(out), framework.dense(out), layout)
+                for g, out in zip(pieces, self.outputs, strict=True)
+            ]  # fmt: skip
             found = dict(zip(self.wrt, self._pullback(self.upstreams, keep), strict=True))
             gradients = {
                 i: np.zeros(self.values[i].shape) if found[i] is None else framework.read(found[i])

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from dloss.core.primitives import Array
-from dloss.testing.calls import trees
+from dloss.testing.calls.arguments import bare, bound_to, leaves
 from dloss.testing.frameworks.base import Framework
 from dloss.testing.report import Report
 
@@ -22,6 +22,7 @@ class Session:
     seed: int
     rng: np.random.Generator
     rewind: Callable[[], None]  # sets every random generator to where each call starts
+    tolerance: float = 0.0  # the relative error that the caller allows
     random: bool = False  # whether the function was seen to draw from them
 
     def note(self, text: str) -> None:
@@ -32,7 +33,7 @@ class Session:
 def _random_state(framework: Framework, arrays: Sequence[Array], fn: Any) -> Callable[[], None]:
     """A function that restores the global generators, and any among the function's arguments."""
     python, numpy, own = random.getstate(), np.random.get_state(), framework.random_state(arrays)
-    others = [*arrays, *trees.leaves([getattr(fn, "args", ()), getattr(fn, "keywords", {})])]
+    others = [*arrays, *bound_to(fn)]
     bits = [(g.bit_generator, g.bit_generator.state) for g in others if hasattr(g, "bit_generator")]
     states = [(g, g.get_state()) for g in others if hasattr(g, "set_state")]
 

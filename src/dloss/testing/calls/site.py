@@ -1,5 +1,6 @@
 """A function at one set of inputs: its value, its gradients, and the sizes that set tolerances."""
 
+import contextlib
 import functools
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from dloss.testing.calls.run import Raised, Run, Values
 from dloss.testing.calls.subject import Subject
 
 _GAIN = 40.0  # about the size of an upstream gradient
+_LARGE = 50_000  # elements, from which on fewer inputs and lines are tried
 
 
 class Domain(NamedTuple):
@@ -50,6 +52,7 @@ class Site:
         home: "Site | None" = None,
         layout: str = "",
         upstream: np.ndarray | None = None,
+        upstream_layout: str = "",
     ) -> None:
         self.subject, self.values, self.case, self.layout = subject, values, case, layout
         self.home, self.rng = home, subject.session.rng
@@ -59,16 +62,21 @@ class Site:
         dtypes = [subject.slots[i].dtype for i in subject.wrt] + [*map(dtype_of, self.run.outputs)]
         self.precision = coarsest(subject.inside, *dtypes)
         self.g = draw_upstream(self.run) if upstream is None else upstream
-        self.gradients = self.run.pull(self.g)
+        self.gradients = self.run.pull(self.g, layout=upstream_layout)
         if upstream is None:
             self._fit_upstream()
+        self.light = bool(subject.first) or max(x.size for x in [*values, self.out]) > _LARGE
         self.jitter: float = home.jitter if home else 0.0  # between calls on the same inputs
         self.jumps: dict[int, float] = home.jumps if home else {}  # a distance that has shown one
         self.steps: dict[tuple[int, bool], float] = {}  # the last that served, by kind of line
         self.output_size = np.array([rms(piece) for piece in self.run.split(self.out)])
         self.slope_size = {i: self._usual_slope(i) for i in self.gradients}
         if home:
-            self.learn_sizes(home)
+            self._learn_sizes(home)
+
+    def name(self, slot: int) -> str:
+        """Its gradient's key in `Report.resolution`."""
+        return self.subject.describe(slot) if self.subject.first else self.subject.slots[slot].name
 
     def _usual_slope(self, slot: int) -> float:
         """A logarithm's slope near 0 says nothing about the rounding of the other entries."""
@@ -91,11 +99,40 @@ class Site:
         if all(np.isfinite(G).all() for G in gradients.values()):
             self.g, self.gradients = self.g * factor, gradients
 
-    def learn_sizes(self, other: "Site") -> None:
+    def _learn_sizes(self, other: "Site") -> None:
         """A result in a tail may be the difference of terms as large as those met elsewhere."""
         if len(other.output_size) == len(self.output_size):
             self.output_size = np.maximum(self.output_size, other.output_size)
         self.slope_size = {i: max(s, other.slope_size[i]) for i, s in self.slope_size.items()}
+
+    def look_inward(self) -> None:
+        """The inputs may all lie in a tail. Drawn in, they show the usual sizes."""
+        far = {i: d.size for i, d in self.domains.items() if d.size > 2}
+        values = [self.rounded(i, x / far[i]) if i in far else x for i, x in enumerate(self.values)]
+        with contextlib.suppress(Raised):
+            # 1/x has no tail, and neither has a large constant.
+            if far and (other := Site(self.subject, values, self.case)).output_size.max() < 1e3:
+                self._learn_sizes(other)
+
+    @functools.cached_property
+    def widened(self) -> "Site | None":
+        """The same in a wider dtype, if the function takes that and computes the same in it."""
+        half = any(PRECISIONS[self.subject.slots[i].dtype].half for i in self.subject.wrt)
+        subject = self.subject.widened("float32" if half else "float64")
+        subject.inside, subject.tolerance = "float64", subject.tolerance + self.precision.eps / 2
+        home = self.home and self.home.widened
+        if self.precision.name == "float64" or (self.home and not home):
+            return None
+        try:
+            if Run(subject, self.values).shapes != self.run.shapes:
+                return None
+            wide = Site(subject, self.values, self.case, home, self.layout, self.g)
+        except Raised:
+            return None
+        wide.domains = self.domains
+        wide._learn_sizes(self)
+        same = home or norm(wide.out - self.out) <= 0.05 * norm(self.output_sizes)
+        return wide if same and wide.precision.eps < self.precision.eps else None
 
     @functools.cached_property
     def domains(self) -> dict[int, Domain]:
@@ -105,18 +142,37 @@ class Site:
         for i, at_home in self.home.domains.items():
             if i not in domains:  # It turned out to have no gradient.
                 continue
-            high = np.inf if at_home.high == 1 < peak(self.values[i]) else at_home.high
-            size = domains[i].size if self.values[i].any() else min(at_home.size, 1)
-            domains[i] = Domain(at_home.low, high, size)
+            x, (low, high, size) = self.values[i], at_home
+            low, high = -np.inf if (x < low).any() else low, np.inf if (x > high).any() else high
+            domains[i] = Domain(low, high, domains[i].size if x.any() else min(size, 1))
         return domains
+
+    @functools.cached_property
+    def output_sizes(self) -> np.ndarray:
+        """For each element of the value, the usual size in its output."""
+        return np.repeat(self.output_size, [piece.size for piece in self.run.split(self.out)])
+
+    @functools.cached_property
+    def grain(self) -> dict[int, np.ndarray]:
+        """The backward's own rounding, which a barely larger upstream gradient draws anew.
+
+        It is all there is to a gradient whose terms cancel.
+        """
+        grain, eps = {i: np.zeros(G.size) for i, G in self.gradients.items()}, self.precision.eps
+        for k in 1 + eps * np.array([3, 7] if self.precision.half else [331, 1777, 4099]):
+            with contextlib.suppress(Raised):
+                again = Run(self.subject, self.values, self.layout).pull(self.g * k)
+                for i, G in self.gradients.items():
+                    off = np.abs(again[i] / k - G) - 2 * eps * np.abs(G)
+                    grain[i] = np.maximum(grain[i], finite(off))
+        return grain
 
     @functools.cached_property
     def _weights(self) -> tuple[np.ndarray, float]:
         """What each output's rounding counts for, and that of one whose rounding hides a change."""
         terms = [norm(finite(G * self.values[i].ravel())) for i, G in self.gradients.items()]
         least = max(norm(np.array(terms)) / (norm(self.g) or 1), self.precision.tiny)
-        counts = [piece.size for piece in self.run.split(self.out)]
-        sizes = np.repeat(np.maximum(self.output_size, least), counts)
+        sizes = np.maximum(self.output_sizes, least)
         return self.g * np.maximum(np.abs(self.out), sizes), peak(self.g * sizes)
 
     def noise(self, changed: np.ndarray) -> float:
@@ -129,14 +185,19 @@ class Site:
         """exp(x − logsumexp(x)) is only as exact as x. Made-up inputs may be ill-conditioned."""
         p, size = self.precision, self.domains[slot].size
         if self.home is None:
-            return max(p.rtol, min(2 * p.eps * size, 0.1))
-        return max(0.1 if p.half else 50 * p.rtol, min(8 * p.eps * size, 0.3))
+            return max(p.rtol, min(2 * p.eps * size, 0.1), self.subject.tolerance)
+        return max(0.1 if p.half else 50 * p.rtol, min(8 * p.eps * size, 0.3), self.subject.tolerance)
 
     def atol(self, slot: int) -> float:
         """The rounding of a gradient's entry that is a difference of terms of the usual size."""
         p, usual = self.precision, self.slope_size[slot] * self._top_upstream
         share = p.eps if p.half else 4 * p.eps if self.home is None else p.rtol
-        return share * usual + p.tiny * (p.eps if p.name == "float16" else 1)
+        own = max(share * usual, self._grain_size[slot]) + self.subject.tolerance * usual
+        return own + p.tiny * (p.eps if p.name == "float16" else 1)
+
+    @functools.cached_property
+    def _grain_size(self) -> dict[int, float]:
+        return {i: (1 if self.precision.half else 4) * rms(a) for i, a in self.grain.items()}
 
     @functools.cached_property
     def _top_upstream(self) -> float:
@@ -156,8 +217,8 @@ class Site:
         except Raised:
             return None
 
-    def resized(self, values: Values) -> "Site":
-        """A site with other shapes, but the same tolerances and domains."""
+    def at(self, values: Values) -> "Site":
+        """A site with other values or shapes, but the same tolerances and domains."""
         other = Site(self.subject, values, self.case, self.home)
         other.domains = self.domains
         return other

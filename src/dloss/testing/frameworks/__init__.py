@@ -1,6 +1,5 @@
 """The little that the checker needs from each framework. None is imported before it is met."""
 
-import functools
 import importlib
 import inspect
 from collections.abc import Callable, Iterable
@@ -10,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from dloss.extras import require
+from dloss.testing.calls.arguments import bare
 from dloss.testing.frameworks.base import Framework
 from dloss.testing.report import UsageError
 
@@ -52,8 +52,7 @@ def of_arrays(leaves: Iterable[Any]) -> str | None:
 
 def of_function(fn: Callable[..., Any]) -> str | None:
     """The framework that `fn` comes from, or else the one that it or its module refers to."""
-    while isinstance(fn, functools.partial):
-        fn = fn.func
+    fn = bare(fn)
     if name := _only(_of_object(fn) | _of_object(getattr(fn, "__self__", None))):
         return name
     fn = inspect.unwrap(fn)

@@ -17,6 +17,10 @@ Pullback = Callable[[Sequence[Array], bool], Sequence[Array]]  # (upstreams, kee
 class Framework(ABC):
     name: str
     array: Any  # its type or types
+    module: Any = ()  # the type of a function that holds parameters
+    # Forward mode, as jvp(fn, arrays, tangents by position), and vmap(fn, axes).
+    jvp: Any = None
+    vmap: Any = None
     layouts: tuple[str, ...] = ()  # of "transposed" and "stepped"; upstreams are also "repeated"
     imports: str
     seeding = "np.random.seed({})"
@@ -50,6 +54,27 @@ class Framework(ABC):
     def recipe(self, call: str, name: str, upstream: str, outer: tuple[str, str] | None) -> str:
         """Source code that sets `grad`: the gradient of `name`, or the `outer` one of that."""
 
+    def preamble(self, dtypes: set[str]) -> str:
+        return self.imports
+
+    def constant(self, value: Any) -> str:
+        """Source code for an argument that is neither a number nor an array, if there is any."""
+        return ""
+
+    def strides(self, array: Array) -> tuple[int, ...] | None:
+        """In elements, unless it is contiguous."""
+        return None
+
+    def strided(self, source: str, shape: Any, strides: Any, like: Array) -> str:
+        return f"{source}.as_strided({list(shape)}, {list(strides)})"
+
+    def dense(self, array: Array) -> Array:
+        return array
+
+    def attached(self, output: Array) -> bool:
+        """Whether autodiff follows it."""
+        return self.wants_gradient(output)
+
     def gradient(self, fn: Flat, arrays: list[Array], upstreams: list[Array], index: int) -> Array:
         """One array's gradient, in a form that `vjp` can differentiate."""
         raise UsageError(f"order=2 needs autodiff, which {self.name} does not have")
@@ -73,14 +98,20 @@ class Framework(ABC):
         """A function that puts those generators back to where they are now."""
         return lambda: None
 
-    def allow(self, dtype: str) -> contextlib.AbstractContextManager[Any]:
-        """A context in which arrays of `dtype` can be made."""
+    def allow(self, *dtypes: str) -> contextlib.AbstractContextManager[Any]:
+        """A context in which arrays of these dtypes can be made."""
         return contextlib.nullcontext()
+
+
+def used(outputs: Sequence[Array], gs: Sequence[Array], attached: Any) -> list[list[Array]]:
+    """The outputs that backward starts from and their upstream gradients, or [] if none."""
+    live = [(out, g) for out, g in zip(outputs, gs, strict=True) if g is not None and attached(out)]
+    return [list(each) for each in zip(*live, strict=True)]
 
 
 def laid_out(xp: Any, x: Array, layout: str) -> Array:
     """The values of `x` with other strides. Gaps hold values that a careless kernel will show."""
-    if not x.ndim or not layout:
+    if not x.ndim or layout in ("", "unused"):
         return x
     if layout == "repeated":
         return xp.broadcast_to(x.reshape([-1])[:1], x.shape)

@@ -12,8 +12,13 @@ from dloss.testing.frameworks.base import Flat, Framework, Pullback
 from dloss.testing.report import UsageError
 
 
+def _of_some(fn: Flat, arrays: list[Any], wrt: Sequence[int]) -> Flat:
+    return lambda *some: fn(*(dict(enumerate(arrays)) | dict(zip(wrt, some, strict=True))).values())
+
+
 class Adapter(Framework):
     name, array, imports = "jax", (jax.Array, np.ndarray), "import jax, jax.numpy as jnp"
+    vmap = staticmethod(jax.vmap)
 
     def read(self, array: Any) -> np.ndarray:
         return np.array(array, np.float64 if jnp.issubdtype(array.dtype, jnp.floating) else None)
@@ -23,11 +28,15 @@ class Adapter(Framework):
         return jax.device_put(np.asarray(value).astype(dtype), like.device if placed else None)
 
     def vjp(self, fn: Flat, arrays: list[Any], wrt: Sequence[int]) -> tuple[list[Any], Pullback]:
-        def of_wanted(*wanted: jax.Array) -> list[jax.Array]:
-            return fn(*(dict(enumerate(arrays)) | dict(zip(wrt, wanted, strict=True))).values())
-
-        outputs, pullback = jax.vjp(of_wanted, *(arrays[i] for i in wrt))
+        outputs, pullback = jax.vjp(_of_some(fn, arrays, wrt), *(arrays[i] for i in wrt))
         return outputs, lambda gs, keep: pullback(list(gs))
+
+    def jvp(self, fn: Flat, arrays: list[Any], tangents: dict[int, Any]) -> list[Any]:
+        wanted = [arrays[i] for i in tangents]
+        return jax.jvp(_of_some(fn, arrays, list(tangents)), wanted, list(tangents.values()))[1]
+
+    def attached(self, output: Any) -> bool:
+        return isinstance(output, jax.core.Tracer)
 
     def gradient(self, fn: Flat, arrays: list[Any], upstreams: list[Any], index: int) -> jax.Array:
         return self.vjp(fn, arrays, [index])[1](upstreams, True)[0]
@@ -42,8 +51,17 @@ class Adapter(Framework):
     def key(self, seed: int) -> jax.Array:
         return jax.random.key(seed)
 
-    def allow(self, dtype: str) -> contextlib.AbstractContextManager[Any]:
-        return jax.enable_x64(True) if dtype == "float64" else contextlib.nullcontext()
+    def allow(self, *dtypes: str) -> contextlib.AbstractContextManager[Any]:
+        return jax.enable_x64(True) if "float64" in dtypes else contextlib.nullcontext()
+
+    def preamble(self, dtypes: set[str]) -> str:
+        return self.imports + '\njax.config.update("jax_enable_x64", True)' * ("float64" in dtypes)
+
+    def constant(self, value: Any) -> str:
+        if not isinstance(value, jax.Array) or not jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
+            return ""
+        data, kind = jax.random.key_data(value).tolist(), str(jax.random.key_impl(value))
+        return f'jax.random.wrap_key_data(jnp.array({data}, "uint32"), impl={kind!r})'
 
     def literal(self, values: str, dtype: str, like: Any, wanted: bool) -> str:
         return f'jnp.array({values}, "{dtype}")'

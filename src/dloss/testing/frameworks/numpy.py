@@ -9,6 +9,7 @@ import numpy as np
 
 import dloss
 from dloss.core.checks import FLOATS, dtype_of
+from dloss.testing.calls.arguments import bare
 from dloss.testing.frameworks.base import Flat, Framework, Pullback, laid_out
 from dloss.testing.report import UsageError
 
@@ -24,10 +25,12 @@ class Adapter(Framework):
     array = (np.ndarray, np.floating)
 
     def prepare(self, fn: Callable[..., Any], pullback: Any) -> Callable[..., Any]:
-        self.extra = "" if pullback is None else ", pullback=pullback"
+        self.extra = self.extra if pullback is None else ", pullback=pullback"
         return _with_pullback(fn, pullback)
 
     def read(self, array: Any) -> np.ndarray:
+        if np.ma.isMaskedArray(array):
+            raise UsageError("masked arrays cannot be checked")
         array = np.asarray(array.to_dense() if isinstance(array, dloss.SparseRows) else array)
         return np.array(array, np.float64 if dtype_of(array) in FLOATS else None, order="C")
 
@@ -39,10 +42,19 @@ class Adapter(Framework):
         outputs: Any = fn(*arrays)
         return outputs, lambda gs, keep: [*map(outputs.pullback(gs).get, wrt)]
 
-    def allow(self, dtype: str) -> Any:
-        if dtype == "bfloat16":
+    def allow(self, *dtypes: str) -> Any:
+        if "bfloat16" in dtypes:
             import ml_dtypes  # noqa: F401  It teaches NumPy the name.
-        return super().allow(dtype)
+        return super().allow()
+
+    def preamble(self, dtypes: set[str]) -> str:
+        return self.imports + ", ml_dtypes" * ("bfloat16" in dtypes)
+
+    def strides(self, array: Any) -> tuple[int, ...] | None:
+        return None if array.flags.c_contiguous else (*np.divmod(array.strides, array.itemsize)[0],)
+
+    def strided(self, source: str, shape: Any, strides: Any, like: Any) -> str:
+        return f"np.lib.stride_tricks.as_strided({source}, {shape}, {like.strides})"
 
     def literal(self, values: str, dtype: str, like: Any, wanted: bool) -> str:
         return f'np.array({values}, "{dtype}")'
@@ -53,17 +65,11 @@ class Adapter(Framework):
         return f"value, pullback = {call}\ngrad = pullback({upstream})"
 
 
-def _is_operator(fn: Callable[..., Any]) -> bool:
-    while isinstance(fn, functools.partial):
-        fn = fn.func
-    return getattr(fn, "__module__", "").startswith("dloss.numpy.")
-
-
 def _with_pullback(
     fn: Callable[..., Any], pullback: Callable[..., Any] | None
 ) -> Callable[..., Any]:
     """`fn` in the one form that the checker calls: it returns (value, pullback)."""
-    if pullback is None and not _is_operator(fn):
+    if pullback is None and not getattr(bare(fn), "__module__", "").startswith("dloss.numpy."):
         return fn
 
     @functools.wraps(fn)

@@ -7,21 +7,22 @@ from typing import Any
 import numpy as np
 import paddle
 
-from dloss.testing.frameworks.base import Flat, Framework, Pullback, laid_out
+from dloss.testing.frameworks.base import Flat, Framework, Pullback, laid_out, used
 from dloss.testing.report import UsageError
 
 
 def _grad(outputs: list[Any], inputs: list[Any], gs: Sequence[Any], **how: bool) -> Any:
-    live = [(out, g) for out, g in zip(outputs, gs, strict=True) if not out.stop_gradient]
-    if not live:
+    if not (live := used(outputs, gs, lambda out: not out.stop_gradient)):
         return [None] * len(inputs)
-    outs, gs = zip(*live, strict=True)
-    return paddle.grad(list(outs), inputs, list(gs), allow_unused=True, **how)
+    return paddle.grad(live[0], inputs, live[1], allow_unused=True, **how)
 
 
 class Adapter(Framework):
     name, array, layouts, imports = "paddle", paddle.Tensor, ("transposed",), "import paddle"
-    seeding = "paddle.seed({})"
+    seeding, module = "paddle.seed({})", paddle.nn.Layer
+
+    def strides(self, array: Any) -> tuple[int, ...] | None:
+        return None if array.is_contiguous() else array.get_strides()
 
     def read(self, array: Any) -> np.ndarray:
         array = array.detach()

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
-from dloss.testing.frameworks.base import Flat, Framework, Pullback, laid_out
+from dloss.testing.frameworks.base import Flat, Framework, Pullback, laid_out, used
 from dloss.testing.report import UsageError
 
 
@@ -24,11 +25,9 @@ class _Fresh(torch.autograd.Function):
 
 
 def _grad(outputs: list[Tensor], inputs: list[Tensor], gs: Sequence[Tensor], **how: bool) -> Any:
-    live = [(out, g) for out, g in zip(outputs, gs, strict=True) if out.requires_grad]
-    if not live:
+    if not (live := used(outputs, gs, lambda out: out.requires_grad)):
         return [None] * len(inputs)
-    outs, gs = zip(*live, strict=True)
-    return torch.autograd.grad(outs, inputs, gs, allow_unused=True, **how)
+    return torch.autograd.grad(live[0], inputs, live[1], allow_unused=True, **how)
 
 
 def _accelerators(arrays: Sequence[Any]) -> set[torch.device]:
@@ -37,10 +36,21 @@ def _accelerators(arrays: Sequence[Any]) -> set[torch.device]:
 
 class Adapter(Framework):
     name, array, layouts, imports = "torch", Tensor, ("transposed", "stepped"), "import torch"
-    seeding = "torch.manual_seed({})"
+    seeding, module, vmap = "torch.manual_seed({})", torch.nn.Module, staticmethod(torch.func.vmap)
+
+    def dense(self, array: Tensor) -> Tensor:
+        if array.is_nested or array.is_meta or hasattr(array, "placements"):
+            raise UsageError("nested, meta and distributed tensors cannot be checked")
+        return array.detach().to_dense()
+
+    def strides(self, array: Tensor) -> tuple[int, ...] | None:
+        return None if array.is_contiguous() else array.stride()
+
+    def constant(self, value: Any) -> str:
+        return repr(value) if isinstance(value, torch.dtype) else ""
 
     def read(self, array: Tensor) -> np.ndarray:
-        array = array.detach().to_dense()
+        array = self.dense(array)
         if not array.is_floating_point():
             return array.cpu().numpy().copy()
         host = np.empty(array.shape)  # NumPy asks for huge pages, which are far quicker to fill.
@@ -49,6 +59,8 @@ class Adapter(Framework):
 
     def make(self, value: np.ndarray, dtype: str, like: Tensor, layout: str = "") -> Tensor:
         source = torch.from_numpy(np.asarray(value))
+        if like is not None and like.layout != torch.strided:
+            raise UsageError(f"its layout is {like.layout}")
         if like is not None and like.shape == source.shape and not layout:
             return torch.empty_like(like, dtype=getattr(torch, dtype)).copy_(source)
         device = None if like is None else like.device
@@ -63,6 +75,13 @@ class Adapter(Framework):
                 arrays[i] = _Fresh.apply(arrays[i])
             outputs = fn(*arrays)
         return outputs, lambda gs, keep: _grad(outputs, leaves, gs, retain_graph=keep)
+
+    def jvp(self, fn: Flat, arrays: list[Tensor], tangents: dict[int, Tensor]) -> list[Tensor]:
+        with forward_ad.dual_level():
+            for i, tangent in tangents.items():
+                arrays[i] = forward_ad.make_dual(arrays[i], tangent)
+            pairs = map(forward_ad.unpack_dual, fn(*arrays))
+            return [torch.zeros_like(out) if t is None else t for out, t in pairs]
 
     def gradient(
         self, fn: Flat, arrays: list[Tensor], upstreams: list[Tensor], index: int

@@ -12,7 +12,7 @@ from dloss.testing.calls.precision import PRECISIONS, norm
 from dloss.testing.calls.run import Raised, Run
 from dloss.testing.calls.session import Session
 from dloss.testing.calls.subject import Subject
-from dloss.testing.faults import wording
+from dloss.testing.findings import record
 from dloss.testing.like import cases, definitions, truth
 from dloss.testing.like.cases import Case
 from dloss.testing.like.signatures import Signature
@@ -102,7 +102,7 @@ class Candidate:
                 self._learn_rate(arguments)
         except Raised as error:
             subject, _ = self.subject(arguments)
-            return wording.exception(subject, subject.given, case.name, error)
+            return record.exception(subject, subject.given, case.name, error)
         return None
 
     def _forward(self, arguments: dict[str, Any]) -> np.ndarray:

@@ -1,16 +1,17 @@
 """Compare one call with the definition, and tell a wrong result from one that is only inexact."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from dloss.testing.calls.precision import PRECISIONS, Precision, peak
+from dloss.testing.calls.precision import PRECISIONS, Precision, finite, peak, rms
 from dloss.testing.calls.run import Values
 from dloss.testing.calls.site import Site
-from dloss.testing.faults import shrink
-from dloss.testing.faults.causes import classify
-from dloss.testing.faults.fault import Fault
+from dloss.testing.findings import record
+from dloss.testing.findings.causes import classify
+from dloss.testing.findings.record import Fault
 from dloss.testing.like import truth
 from dloss.testing.like.definitions import Definition
 
@@ -30,6 +31,22 @@ def _bounds(p: Precision, true: truth.Truth, usual: float, matmul: bool) -> tupl
     rounding = 2 * p.eps if p.half else 16 * _SINGLE.eps
     loose = tight + 1e-5 * true.scale + rounding * (true.scale + usual)
     return loose if matmul else tight, loose
+
+
+def mismatch(site: Site, slot: int | None, expected: np.ndarray, allowed: Any) -> Fault | None:
+    """The worst element of a gradient, or of the value, if any is further off than `allowed`."""
+    p, got = site.precision, site.run.out if slot is None else site.gradients[slot]
+    known = np.abs(expected) < p.largest * (1 - p.eps)
+    error = np.where(known, np.nan_to_num(np.abs(got - expected), nan=np.inf), 0.0)
+    if not (error > allowed).any():
+        return None
+    at, x = int(np.argmax(np.where(error > allowed, error / allowed, 0))), site.values[slot or 0]
+    x = x.ravel() if x.size == got.size else np.full(got.size, np.nan)
+    name = site.subject.slots[slot or 0].name
+    cause, why = classify(name, x[known], expected[known], got[known], allowed[known])
+    if cause == "missing gradient" and slot is None:
+        cause, why = "wrong formula", "It is zero."
+    return Fault(site, slot, cause, why, at, expected[at], got[at])
 
 
 class Comparison:
@@ -65,34 +82,25 @@ class Comparison:
 
     def _judge(self, site: Site, slot: int | None, true: truth.Truth) -> Fault | None:
         p, expected = site.precision, true.value
-        got, gain = (site.run.out, 1.0) if slot is None else (site.gradients[slot], peak(site.g))
+        gain = 1.0 if slot is None else peak(site.g)
         usual = gain * self.usual.setdefault(slot, peak(expected) / (gain or 1))
         tight, loose = _bounds(p, true, usual, self.definition.matmul)
-        known = np.abs(expected) < p.largest * (1 - p.eps)
-        error = np.where(known, np.nan_to_num(np.abs(got - expected), nan=np.inf), 0.0)
+        allowed = site.subject.tolerance * (np.abs(finite(expected)) + rms(finite(expected)))
+        tight, loose = tight + allowed, loose + allowed
         if slot is not None and expected.any():
             name, sharpest = site.subject.slots[slot].name, np.nanmin(loose / np.abs(expected))
             resolution = site.subject.session.report.resolution
             resolution[name] = min(resolution.get(name, 1.0), float(sharpest))
-        if not (error > tight).any():
+        if (inexact := mismatch(site, slot, expected, tight)) is None:
             return None
-        if (error > loose).any():
-            at, source = int(np.argmax(np.where(known, error / loose, 0))), slot or 0
-            x = site.values[source].ravel()
-            x = x if x.size == got.size else np.full(got.size, np.nan)
-            name = site.subject.slots[source].name
-            cause, why = classify(name, x[known], expected[known], got[known], loose[known])
-            if cause == "missing gradient" and slot is None:
-                cause, why = "wrong formula", "It is zero."
-            return Fault(site, slot, cause, why, at, expected[at], got[at])
-        at = int(np.argmax(np.where(known, error / tight, 0)))
         why = "It is close beside the other entries, but has lost its own digits."
-        return Fault(site, slot, "loss of accuracy", why, at, expected[at], got[at], True)
+        inexact = replace(inexact, cause="loss of accuracy", message=why, warning=True)
+        return mismatch(site, slot, expected, loose) or inexact
 
     def smallest(self, fault: Fault) -> Fault:
-        def retry(values: Values, element: int | None) -> Fault | None:
+        def retry(smaller: Site, element: int | None) -> Fault | None:
             try:
-                found = list(self.faults(Site(fault.site.subject, values, fault.site.case)))
+                found = list(self.faults(smaller))
             except (ValueError, IndexError):  # The operator does not take these shapes.
                 return None
             for again in found:
@@ -101,7 +109,7 @@ class Comparison:
                     return again.explained_as(fault)
             return None
 
-        return fault if fault.element is None else shrink.smallest(fault, retry)
+        return fault if fault.element is None else record.smallest(fault, retry)
 
 
 def _bad_mask(site: Site, mask: Any, arguments: dict[str, Any]) -> Fault | None:

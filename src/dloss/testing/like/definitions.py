@@ -14,7 +14,7 @@ from dloss.heads import cross_entropy as linear_cross_entropy
 from dloss.heads import distillation as linear_distillation
 from dloss.heads import log_probs as linear_log_probs
 from dloss.ops import lattice
-from dloss.testing.like import cases, ctc_cases
+from dloss.testing.like import cases
 from dloss.testing.report import UsageError
 
 
@@ -86,7 +86,7 @@ DEFINITIONS = {
         (dloss.hsigmoid_loss, cases.hsigmoid, (*_PAIR, "weight"), ("input", "weight", "bias")),
         (dloss.dropout, cases.dropout, ("input",), ("input",)),
         (dloss.distillation_loss, cases.distillation, _LOGITS, _LOGITS[:1]),
-        (dloss.ctc_loss, ctc_cases.ctc, lattice.CTC.arrays[:4], ("log_probs",)),
+        (dloss.ctc_loss, cases.ctc, lattice.CTC.arrays[:4], ("log_probs",)),
     )
 } | {
     "sigmoid_focal_loss": Definition(_focal, cases.focal, _PAIR, ("input",)),

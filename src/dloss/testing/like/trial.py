@@ -6,13 +6,14 @@ from typing import Any
 from dloss.testing.calls.run import Raised
 from dloss.testing.calls.site import Site
 from dloss.testing.calls.subject import Subject
-from dloss.testing.faults import wording
-from dloss.testing.faults.fault import Fault
+from dloss.testing.findings import record
+from dloss.testing.findings.record import Fault
 from dloss.testing.like import truth
 from dloss.testing.like.candidate import Candidate
 from dloss.testing.like.cases import Case
 from dloss.testing.like.comparing import Comparison
-from dloss.testing.own import habits, search
+from dloss.testing import consistency
+from dloss.testing.own_forward import search
 from dloss.testing.report import UsageError
 
 _MOST = 3  # findings about one result
@@ -90,7 +91,7 @@ class _Trial:
             self.session.note(f"left out {case.name}: {error}")
         elif "exception" not in self.settled:
             self.settled.add("exception")
-            self.report.findings.append(wording.exception(subject, subject.given, case.name, error))
+            self.report.findings.append(record.exception(subject, subject.given, case.name, error))
 
     def _record(self, case: Case, comparison: Comparison, fault: Fault, plain: bool) -> None:
         name = "value" if fault.slot is None else comparison.ours[fault.slot]
@@ -102,7 +103,7 @@ class _Trial:
         if {name, by_cause, by_case} & self.settled:
             return
         known = self.report.warnings if fault.warning else self.report.findings
-        known.append(finding := wording.finding(comparison.smallest(fault)))
+        known.append(finding := record.finding(comparison.smallest(fault)))
         everywhere = fault.warning or fault.cause in ("missing gradient", "NaN")
         self.settled.add(by_cause if everywhere else by_case)
         said = sum(f.subject == finding.subject for f in self.report.findings)
@@ -130,7 +131,7 @@ def check(
     for case in cases[1:]:
         trial.run(case)
     if plain:
-        _check_habits(plain, cases[0].name, order)
+        _check_consistency(plain, cases[0].name, order)
     if not trial.compared and not report.findings:
         report.inconclusive.append("the function refused every input")
 
@@ -147,11 +148,13 @@ def _our_name(candidate: Candidate, which: int | str, cases: list[Case]) -> str:
     return names[which]
 
 
-def _check_habits(subject: Subject, case: str, order: int) -> None:
+def _check_consistency(subject: Subject, case: str, order: int) -> None:
     site = Site(subject, subject.given, case)
     subject.wrt = [i for i in subject.wrt if i in subject.offered and site.gradients[i].any()]
     if not subject.wrt:
         return
-    habits.check(Site(subject, subject.given, case))
+    consistency.check(site := Site(subject, subject.given, case))
+    if not subject.session.report.findings:
+        consistency.check_transforms(site)
     if order == 2 and not subject.session.report.findings:
         search.check_second(subject, case)

@@ -1,5 +1,6 @@
 """The true value and gradients of a call, and how large the terms are that make them."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +19,18 @@ _LOGITS = ("input", "student_logits", "teacher_logits")
 
 class Truth(NamedTuple):
     value: np.ndarray
-    scale: np.ndarray  # what a relative error in every input would do to it, or its own size
+    scale: np.ndarray  # see `sensitivity`
+
+
+def sensitivity(
+    plain: dict[Any, np.ndarray], nudged: Callable[[], dict[Any, np.ndarray]], nudge: float, tries: int
+) -> dict[Any, np.ndarray]:
+    """Each result's own size, or what a relative error of 1 in every input would do to it."""
+    scale = {key: np.abs(a) for key, a in plain.items()}
+    for _ in range(tries):
+        for key, a in nudged().items():
+            scale[key] = np.maximum(scale[key], finite(np.abs(a - plain[key])) / nudge)
+    return scale
 
 
 def is_float(a: Any) -> bool:
@@ -77,7 +89,7 @@ def results(
     plain = _solve(call, list(call.arrays), g, view, mask)
     arrays = [a.astype(np.longdouble) if is_float(a) else a for a in call.arrays]
     true = _solve(call, arrays, g, view, mask) if wide else plain
-    scale, rng = {name: np.abs(a) for name, a in true.items()}, np.random.default_rng(0)
+    rng = np.random.default_rng(0)
 
     def nudged(name: str, a: Any) -> Any:
         if not is_float(a):
@@ -86,10 +98,10 @@ def results(
         size = size * (a != np.round(a)) if name == "target" else size  # Labels are exact.
         return a + _NUDGE * size * rng.uniform(-1, 1, a.shape)
 
-    for _ in range(6):
-        arrays = [*map(nudged, call.op.arrays, call.arrays)]
-        for name, a in _solve(call, arrays, nudged("", g), view, mask).items():
-            scale[name] = np.maximum(scale[name], finite(np.abs(a - plain[name])) / _NUDGE)
+    def again() -> dict[str, np.ndarray]:
+        return _solve(call, [*map(nudged, call.op.arrays, call.arrays)], nudged("", g), view, mask)
+
+    scale = {k: np.maximum(a, np.abs(true[k])) for k, a in sensitivity(plain, again, _NUDGE, 6).items()}
     if call.op.name == "distillation_loss":
         for name, terms in _divergence_terms(call, g).items():
             scale[name] = np.maximum(scale[name], terms)

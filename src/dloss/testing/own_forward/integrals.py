@@ -80,6 +80,10 @@ class Line:
         v = max(abs(x), domain.size) * (1 if up else -1)
         return cls(site, slot, np.array([element]), np.array([v]))
 
+    @property
+    def path(self) -> tuple[int, np.ndarray, np.ndarray, bool]:
+        return self.slot, self.index, self.v, self.random
+
     def part(self, which: slice) -> "Line":
         return Line(self.site, self.slot, self.index[which], self.v[which], self.random)
 
@@ -121,7 +125,12 @@ class Line:
                 changed |= out != first
                 levels.append(site.g @ np.subtract(out, first, out=out))
         s, steps = np.array(slopes), 2 * panels
-        size = norm if self.random else lambda a: float(np.abs(a).sum())
+        # Where a format is coarse, most of its rounding differs from entry to entry and cancels.
+        shared = 0 if self.random else 1 / 3 if site.precision.half and not site.home else 1
+
+        def size(a: np.ndarray) -> float:
+            return shared * float(np.abs(a).sum()) + (1 - shared) * norm(a)
+
         # A forward that stands still may be rounding terms far larger than any that it shows.
         stuck = 100 if not site.precision.half and not np.diff(levels).all() else 1
         window = Window(
@@ -135,3 +144,31 @@ class Line:
             slack=steps * (site.rtol(self.slot) * size(terms) + site.atol(self.slot) * size(step)),
         )
         return window if np.isfinite(window.blur) else None
+
+
+def slope_at(site: Site, slot: int, element: int) -> float | None:
+    """One entry of the gradient, from the forward alone, if that shows it beside the backward's.
+
+    It is taken at the shortest steps that agree: longer ones may pass over a narrow feature.
+    """
+    x, size, got = site.values[slot].ravel(), site.domains[slot].size, site.gradients[slot][element]
+    h = 2 * PRECISIONS[site.subject.slots[slot].dtype].spacing(max(abs(x[element]), size))
+    slopes, noises, best = [], [], None
+    while h <= max(abs(x[element]), size):
+        ends = [site.rounded(slot, x + (np.arange(x.size) == element) * s) for s in (h, -h)]
+        visits = [(y[element], v[0]) for y in ends if (v := site.visit({slot: y}, slot))]
+        (a, first), (b, second) = [*visits, (x[element], site.out), (np.nan, site.out)][:2]
+        slopes.append(site.g @ (first - second) / (a - b))
+        noises.append(site.noise(first != second) / abs(a - b))
+        h *= 2 if site.precision.half else 4
+    if not np.any(slopes):
+        return 0.0
+    for k in range(1, len(slopes) - 1):
+        error = max(np.ptp(slopes[k - 1 : k + 2]) / 2, noises[k] / 4)
+        if best and not error < best[1]:
+            break
+        if error < 0.2 * abs(slopes[k] - (got if np.isfinite(got) else 0)):
+            best = slopes[k], error
+    if best is None:
+        return None
+    return round(float(best[0]), -int(np.floor(np.log10(max(best[1], 1e-6 * abs(best[0]))))))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dloss.testing.own.lines import Line, Window
+from dloss.testing.own_forward.integrals import Line, Window
 
 _LONGEST = 1.0  # step, as a multiple of the input's size
 

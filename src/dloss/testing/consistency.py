@@ -1,42 +1,47 @@
 """What every backward pass owes, whatever it computes. These compare it with itself."""
 
+import itertools
 from collections.abc import Iterator
 
 import numpy as np
 
-from dloss.testing.calls.precision import finite, peak
-from dloss.testing.calls.run import Raised, Run, Values
+from dloss.testing import variations
+from dloss.testing.calls.precision import finite, norm, peak
+from dloss.testing.calls.run import Raised, Run, arrays_of, guarded
 from dloss.testing.calls.site import Site
-from dloss.testing.faults import shrink, wording
-from dloss.testing.faults.fault import Fault
+from dloss.testing.findings import record
+from dloss.testing.findings.record import Fault
 
 Gradients = dict[int, np.ndarray]
 
 
-def _differing(site: Site, expected: np.ndarray, got: np.ndarray) -> int | None:
+def _differing(site: Site, expected: np.ndarray, got: np.ndarray, slot: int | None = None) -> int | None:
     """The element that differs most, if by more than another order of operations explains."""
-    p = site.precision
-    allowed = 4 * p.rtol * (np.abs(expected) + peak(expected)) + p.tiny
+    p, grain = site.precision, 0 if slot is None else peak(site.grain[slot])
+    allowed = 4 * p.rtol * (np.abs(expected) + peak(expected)) + 16 * grain + p.tiny
     off = np.where(np.isfinite(expected), np.nan_to_num(np.abs(got - expected), nan=np.inf), 0)
     return int(off.argmax()) if (off > allowed).any() else None
 
 
 def _compare(
-    site: Site, expected: Gradients, got: Gradients, cause: str, why: str
+    site: Site, expected: Gradients, got: Gradients, cause: str, why: str, exact: bool = False
 ) -> Iterator[Fault]:
+    """Without `exact`, the two were rounded in different ways."""
     for slot in got:
-        if (at := _differing(site, expected[slot], got[slot])) is not None:
+        if (at := _differing(site, expected[slot], got[slot], None if exact else slot)) is not None:
             yield Fault(site, slot, cause, why, at, expected[slot][at], got[slot][at])
 
 
-def _pull(site: Site, g: np.ndarray, layout: str = "") -> Gradients:
-    return Run(site.subject, site.values).pull(g, layout=layout)
+def _with(site: Site, g: np.ndarray, layout: str = "") -> Site:
+    return Site(site.subject, site.values, site.case, None, "", g, layout)
 
 
 def _unchanged(site: Site) -> Iterator[Fault]:
     read, run = site.subject.framework.read, site.run
     for slot, (array, before) in enumerate(zip(run.arrays, site.values, strict=True)):
         after, before = read(array).ravel(), before.ravel()
+        if site.subject.slots[slot].held or after.shape != before.shape:
+            continue
         for at in np.flatnonzero((after != before) & (before == before))[:1].tolist():
             declared = any(out is array for out in run.outputs)
             why = "The function returns it, so that may be meant." if declared else ""
@@ -55,10 +60,10 @@ def _linear(site: Site) -> Iterator[Fault]:
     top = max(map(peak, base.values()))
     factors = [-0.5] if narrow else [-0.5, 2.0**-18, 2.0**10]
     for factor in (f for f in factors if 1e-25 < abs(f) * top < 1e25):
-        other = Site(site.subject, site.values, site.case, upstream=site.g * factor)
+        other = _with(site, site.g * factor)
         scaled = {i: G * factor for i, G in base.items()}
         why = f"The upstream gradient was multiplied by {factor:.3g}, and the gradient "
-        for fault in _compare(other, scaled, other.gradients, "not linear in upstream", why):
+        for fault in _compare(other, scaled, other.gradients, "not linear in upstream", why, True):
             assert fault.slot is not None
             guesses = {1: "did not change.", -factor: "lost its sign.", factor**2: "by its square."}
             before, after = base[fault.slot], other.gradients[fault.slot]
@@ -69,12 +74,21 @@ def _linear(site: Site) -> Iterator[Fault]:
             yield fault
     if site.g.size > 1:
         chosen = site.rng.random(site.g.size) < 0.5
-        first, second = _pull(site, site.g * chosen), _pull(site, site.g * ~chosen)
+        first, second = (_with(site, site.g * part).gradients for part in (chosen, ~chosen))
         why = "The gradients for two parts of the upstream gradient do not add up to the whole."
         for i, G in base.items():
             parts = first[i] + second[i]
-            if peak(G) > peak(first[i]) / 4 and (at := _differing(site, parts, G)) is not None:
+            if peak(G) > peak(first[i]) / 4 and (at := _differing(site, parts, G, i)) is not None:
                 yield Fault(site, i, "not linear in upstream", why, at, parts[at], G[at])
+
+
+def _unused(site: Site) -> Iterator[Fault]:
+    """An output that the loss leaves out may get None for its upstream gradient."""
+    owners = np.repeat(np.arange(len(site.run.shapes)), [*map(np.size, site.run.split(site.g))])
+    why = "The gradient changes when the other outputs are unused, in place of having a zero gradient."
+    for k in np.unique(owners)[:4] if owners.any() and site.subject.framework.module else ():
+        zeros, alone = (_with(site, site.g * (owners == k), how) for how in ("", "unused"))
+        yield from _compare(alone, zeros.gradients, alone.gradients, "unused output", why)
 
 
 def _repeatable(site: Site) -> Iterator[Fault]:
@@ -121,7 +135,8 @@ def _strides(site: Site, random: bool) -> Iterator[Fault]:
     subject = site.subject
     for layout in subject.framework.layouts:
         why = f"The gradient changes when the upstream gradient is {layout} in memory."
-        yield from _compare(site, site.gradients, _pull(site, site.g, layout), "strides", why)
+        other = _with(site, site.g, layout)
+        yield from _compare(other, site.gradients, other.gradients, "strides", why)
         try:
             other = Site(subject, site.values, f"{layout} inputs", None, layout, site.g)
         except Raised as error:
@@ -136,10 +151,10 @@ def _strides(site: Site, random: bool) -> Iterator[Fault]:
             why = f"The value changes when the inputs are {layout} in memory."
             yield Fault(other, None, "strides", why, at, site.out[at], other.run.out[at])
     if subject.framework.layouts and site.g.size > 1 and site.whole:
-        even = Site(subject, site.values, site.case, upstream=np.full_like(site.g, site.g[0]))
+        even, other = (_with(site, 0 * site.g + site.g[0], how) for how in ("", "repeated"))
         why = "The gradient changes when the upstream gradient has stride 0, as it has after sum()."
-        usable = {i: finite(G) for i, G in _pull(site, even.g, "repeated").items()}
-        yield from _compare(even, even.gradients, usable, "strides", why)
+        usable = {i: finite(G) for i, G in other.gradients.items()}
+        yield from _compare(other, even.gradients, usable, "strides", why)
 
 
 def is_random(site: Site) -> bool:
@@ -162,6 +177,7 @@ def _faults(site: Site) -> Iterator[Fault]:
     try:
         yield from _unchanged(site)
         yield from _linear(site)
+        yield from _unused(site)
         yield from _repeatable(site)
         yield from _alone(site)
         yield from _strides(site, is_random(site))
@@ -171,16 +187,65 @@ def _faults(site: Site) -> Iterator[Fault]:
 
 
 def check(site: Site) -> list[int]:
-    """Report bad habits. Return the inputs whose gradients are still worth comparing."""
+    """Report its faults. Return the inputs whose gradients are still worth comparing."""
     open_ = list(site.subject.wrt)
     for fault in _faults(site):
 
-        def retry(values: Values, _: int | None, fault: Fault = fault) -> Fault | None:
-            again = _faults(site.resized(values))
+        def retry(smaller: Site, _: int | None, fault: Fault = fault) -> Fault | None:
+            again = _faults(smaller)
             return next((f for f in again if (f.slot, f.cause) == (fault.slot, fault.cause)), None)
 
         if fault.slot is None or fault.slot in open_ or fault.cause == "changed input":
-            wording.record(fault if fault.element is None else shrink.smallest(fault, retry))
+            record.add(fault if fault.element is None else record.smallest(fault, retry))
         if fault.cause not in ("changed input", "exception"):
             open_ = [i for i in open_ if i != fault.slot]
     return open_
+
+
+def _forward_mode(site: Site) -> Iterator[Fault]:
+    """upstream·(J v), by forward mode, must equal (upstream·J)·v, by the backward."""
+    subject, framework = site.subject, site.subject.framework
+    for (slot, G), signed in itertools.product(site.gradients.items(), (False, True)):
+        own, x = subject.slots[slot], site.values[slot]
+        signs = site.rng.choice([-1, 1], G.size) if signed else np.where(G < 0, -1, 1)
+        v = site.rounded(slot, signs * site.rng.uniform(0.5, 1, G.size))
+        with guarded(subject, site.values, "forward mode"):
+            tangents = {slot: framework.make(v.reshape(x.shape), own.dtype, own.like)}
+            outputs = framework.jvp(subject.flat, arrays_of(subject, site.values), tangents)
+            terms = site.g * np.concatenate([*map(framework.read, outputs)], axis=None)
+        allowed = 4 * site.rtol(slot) * (norm(terms) + norm(G * v) + abs(G @ v) / 8)
+        if abs(terms.sum() - G @ v) > allowed + 16 * site.atol(slot) * norm(v):
+            why = "Along one direction, forward mode gives another slope than the backward."
+            yield Fault(site, slot, "forward mode", why, None, G @ v, terms.sum())
+
+
+def _vmap(site: Site) -> Iterator[Fault]:
+    """A batch of two: along the first axis of every array, and along the last of one."""
+    subject = site.subject
+    for slots, axis in (subject.wrt, 0), (subject.wrt[:1], -1):
+        two = site, site.at([*variations.uneven(site, slots)][-1])
+        axes = tuple(axis if i in slots else None for i in range(len(subject.slots)))
+        each = zip(axes, two[0].values, two[1].values, strict=True)
+        values = [a if at is None else np.stack([a, b], at) for at, a, b in each]
+        run = Run(subject.changed(flat=subject.framework.vmap(subject.flat, axes)), values, "", slots)
+        pieces = [[s.run.split(a) for s, a in zip(two, pair, strict=True)] for pair in ([s.run.out for s in two], [s.g for s in two])]
+        out, g = (np.concatenate([*map(np.stack, zip(*p, strict=True))], axis=None) for p in pieces)
+        why = f"Under vmap along axis {axis}, it differs from that of each sample alone."
+        if out.size != run.out.size or _differing(site, out, run.out) is not None:
+            yield Fault(site, subject.wrt[0], "vmap", why.replace("it differs", "the value differs"))
+            return
+        for i, got in run.pull(g).items():
+            if _differing(site, np.stack([s.gradients[i] for s in two], axis).ravel(), got, i) is not None:
+                yield Fault(site, i, "vmap", why)
+
+
+def check_transforms(home: Site) -> None:
+    """Hold forward mode and vmap to a backward that is right, at inputs that lie on no kink."""
+    framework = home.subject.framework
+    for name, faults in (("forward mode", _forward_mode), ("vmap", _vmap)) if framework.jvp else ():
+        try:
+            site = home.at([*variations.uneven(home, home.subject.wrt)][-1])
+            for fault in faults(site) if site.whole else ():
+                record.add(fault)
+        except Raised as error:
+            home.subject.session.note(f"left out {name}: {str(error)[:100]}")

@@ -1,19 +1,18 @@
 """The two entry points, and the checks of their arguments."""
 
-import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from dloss.testing import frameworks
-from dloss.testing.calls import trees
+from dloss.testing.calls.arguments import bare, bound_to, leaves
 from dloss.testing.calls.precision import PRECISIONS
 from dloss.testing.calls.session import seeded
 from dloss.testing.calls.subject import Subject
 from dloss.testing.like import trial
 from dloss.testing.like.candidate import Candidate
-from dloss.testing.own import search
+from dloss.testing.own_forward import search
 from dloss.testing.report import Report, UsageError
 
 Which = int | str | Sequence[int | str] | None
@@ -31,6 +30,7 @@ def check_gradients(
     dtype: Any = None,
     device: Any = None,
     strict: bool = False,
+    tolerance: float = 0.0,
 ) -> Report:
     """Check the gradients of `fn(*args)` against its own forward, or against a dloss operator.
 
@@ -56,25 +56,31 @@ def check_gradients(
         raise UsageError(f"seed must be an integer from 0 to 2**32 - 1, got {seed!r}")
     if args and (dtype is not None or device is not None):
         raise UsageError("dtype and device are for generated inputs; given ones keep their own")
-    like = getattr(like, "__name__", like)
-    if like is None and not frameworks.of_arrays(trees.leaves(args)):
+    if not isinstance(tolerance, (int, float)) or not 0 <= tolerance < 0.5:
+        raise UsageError(f"tolerance must be from 0 to below 0.5, got {tolerance!r}")
+    is_own = callable(like) and args and not getattr(like, "__module__", "").startswith("dloss.")
+    operator = None if is_own else getattr(like, "__name__", like)
+    if operator is None and not frameworks.of_arrays(leaves(args)):
         raise UsageError("pass the function's arguments, with arrays of one framework, or like=")
-    adapter = frameworks.choose(fn, trees.leaves(args), framework)
+    adapter = frameworks.choose(fn, leaves(args), framework)
     if adapter.name == "numpy" and order == 2:
         raise UsageError("order=2 needs autodiff; check the pullback as a function of its own")
     report = Report(_name(fn), "its own forward")
     fn = adapter.prepare(fn, pullback)
     which = None if wrt is None else _which(wrt)
-    if like is None:
-        with seeded(adapter, report, int(seed), trees.leaves(args), fn) as session:
-            subject = Subject(session, fn, args, {})
+    dtype, example = _dtype(dtype), adapter.example(str(device)) if device else None
+    arrays = [example, *leaves(args)]
+    with adapter.allow(dtype), seeded(adapter, report, int(seed), arrays, fn) as session:
+        session.tolerance = tolerance
+        if operator is not None:
+            trial.check(Candidate(session, fn, str(operator), dtype, example), args, which, order)
+        else:
+            subject, other = Subject(session, fn, args, {}), None
             subject.choose(which)
-            search.check(subject, order)
-    else:
-        dtype, example = _dtype(dtype), adapter.example(str(device)) if device else None
-        leaves = [example, *trees.leaves(args)]
-        with adapter.allow(dtype), seeded(adapter, report, int(seed), leaves, fn) as session:
-            trial.check(Candidate(session, fn, str(like), dtype, example), args, which, order)
+            if callable(like):
+                other = Subject(session, adapter.prepare(like, None), args, {})
+                report.against = _name(like)
+            search.check(subject, order, other)
     if strict:
         report.findings, report.warnings = report.findings + report.warnings, []
     return report
@@ -90,8 +96,7 @@ def assert_gradients(fn: Callable[..., Any], *args: Any, **options: Any) -> Repo
 
 
 def _name(fn: Callable[..., Any]) -> str:
-    while isinstance(fn, functools.partial):
-        fn = fn.func
+    fn = bare(fn)
     name = getattr(fn, "__name__", type(fn).__name__)
     return getattr(getattr(fn, "__self__", None), "__name__", name) if name == "apply" else name
 

@@ -1,15 +1,17 @@
 """Sample a gradient that a line has shown to be wrong, name the cause, and report it."""
 
+import contextlib
+
 import numpy as np
 
-from dloss.testing.calls.run import Values
+from dloss.testing.calls.run import Raised
 from dloss.testing.calls.site import Site
-from dloss.testing.faults import shrink, wording
-from dloss.testing.faults.causes import classify
-from dloss.testing.faults.fault import Fault
-from dloss.testing.own import scenarios
-from dloss.testing.own.lines import Line, Window
-from dloss.testing.own.probes import Verdict, probe, search, sharpest
+from dloss.testing.findings import record
+from dloss.testing.findings.causes import classify
+from dloss.testing.findings.record import Fault
+from dloss.testing.own_forward import directions
+from dloss.testing.own_forward.integrals import Line, Window, slope_at
+from dloss.testing.own_forward.verdicts import Verdict, probe, search, sharpest
 
 
 def _sample(line: Line, w: Window) -> tuple[float, float, float, float]:
@@ -27,7 +29,7 @@ def _right_if_even(site: Site, verdict: Verdict) -> bool:
         return False
     even = Site(site.subject, site.values, site.case, site.home, upstream=site.live * site.g[0])
     line = verdict.line
-    again = [Line(even, line.slot, line.index, line.v), scenarios.anywhere(even, line.slot)]
+    again = [Line(even, line.slot, line.index, line.v), directions.anywhere(even, line.slot)]
     verdicts = [probe(each, split=False) for each in again]
     best = sharpest(verdicts[0].window)
     sharp = best is not None and best.slope > best.blur < abs(verdict.window.error) / 2
@@ -38,9 +40,9 @@ def _diagnose(verdict: Verdict, samples: int) -> Fault:
     line, w = verdict.line, verdict.window
     site, slot = line.site, line.slot
     assert w is not None
-    elements = [e for e in scenarios.elements(site, slot, samples) if e != line.index[0]]
+    elements = [e for e in directions.elements(site, slot, samples) if e != line.index[0]]
     others = [Line.of_element(site, slot, e) for e in elements]
-    others += [scenarios.uphill(site, slot)] if len(line.index) > 1 else []
+    others += [directions.uphill(site, slot)] if len(line.index) > 1 else []
     rows = [_sample(line, w), *(_sample(o, seen) for o in others if (seen := _tightest(o)))]
     x, expected, got, allowed = np.array(rows).T
     cause, message = classify(site.subject.slots[slot].name, x, expected, got, allowed)
@@ -51,43 +53,32 @@ def _diagnose(verdict: Verdict, samples: int) -> Fault:
         message = "It is right only while every output has the same upstream gradient."
     elif site.home is not None and cause != "wrong in a region":
         cause, message = "wrong in a region", "It is right at the given inputs, and wrong here."
-    if len(line.index) > 1:
-        message += f" The figures are mean slopes as {len(line.index)} entries move together."
-        return Fault(site, slot, cause, message, None, expected[0], got[0])
-    element, sign = int(line.index[0]), np.sign(line.v[0])
-    here = site.gradients[slot][element]
-    return Fault(site, slot, cause, message, element, _slope(line, w, here * sign) * sign, here)
+    if len(line.index) == 1:
+        element, values = int(line.index[0]), [x.copy() for x in site.values]
+        values[slot].flat[element] += np.sign(line.v[0]) * w.length / 2
+        values[slot] = site.rounded(slot, values[slot])
+        for there in site, None:  # The fault may begin just beside the site.
+            with contextlib.suppress(Raised):
+                there = there or site.at(values)
+                if (slope := slope_at(there, slot, element)) is not None:
+                    if slope != (here := there.gradients[slot][element]):
+                        return Fault(there, slot, cause, message, element, slope, here)
+    message += f" The figures are mean slopes as {len(line.index)} of its entries move."
+    return Fault(site, slot, cause, message, None, expected[0], got[0])
 
 
-def _slope(line: Line, w: Window, got: float) -> float:
-    """The forward's slope at the line's start: the backward's, plus the error there."""
-    while shorter := line.window(w.h / 4, 4):
-        clear = shorter.noise < 1e-4 * abs(shorter.error * shorter.length)
-        if not clear or shorter.length >= w.length or shorter.h < 1e-5:
-            break
-        w = shorter
-    errors = w.residuals * len(w.residuals) / w.length
-    slope = got + np.polyfit(np.arange(len(errors)) + 0.5, errors, 2)[-1]
-    if not w.changes.any():
-        return 0.0
-    digits = int(np.clip(-np.log10(w.noise / w.length / abs(slope) + 1e-300), 3, 6))
-    return float(f"{slope:.{digits}g}")
-
-
-def convict(verdict: Verdict, light: bool) -> None:
+def convict(verdict: Verdict) -> None:
     site, slot = verdict.line.site, verdict.line.slot
-    fault = _diagnose(verdict, 4 if light else 14)
+    fault = _diagnose(verdict, 4 if site.light else 14)
 
-    def retry(values: Values, element: int | None) -> Fault | None:
-        smaller = site.resized(values)
+    def retry(smaller: Site, element: int | None) -> Fault | None:
         if not smaller.whole or not np.isfinite(smaller.gradients[slot]).all():
             return None
         if element is None:
-            again = probe(scenarios.uphill(smaller, slot))
+            again = probe(directions.uphill(smaller, slot))
         else:
             again = probe(Line.of_element(smaller, slot, element))
-        if not again.guilty or len(again.line.index) > 1:
-            return None
-        return _diagnose(again, 0).explained_as(fault)
+        found = _diagnose(again, 0) if again.guilty else None
+        return found.explained_as(fault) if found and found.element is not None else None
 
-    wording.record(shrink.smallest(fault, retry))
+    record.add(record.smallest(fault, retry))

@@ -6,7 +6,8 @@ import numpy as np
 
 from dloss.testing.calls.precision import PRECISIONS, finite, peak
 from dloss.testing.calls.site import Site
-from dloss.testing.faults.fault import Fault
+from dloss.testing.findings.record import Fault
+from dloss.testing.own_forward.integrals import slope_at
 
 
 class Around(NamedTuple):
@@ -38,7 +39,7 @@ def _moved(site: Site, slot: int, shift: np.ndarray) -> np.ndarray:
     return site.rounded(slot, site.values[slot].ravel() + shift)
 
 
-def wrong_point(site: Site, slot: int) -> Fault | None:
+def wrong_point(slot: int, site: Site, _: object = None) -> Fault | None:
     """An element whose gradient is not between those just beside it."""
     shift, here = _shaken(site, slot, 0.01 if site.precision.half else 1e-3), site.gradients[slot]
     sides = [site.visit({slot: _moved(site, slot, s)}, slot) for s in (shift, -shift)]
@@ -123,7 +124,7 @@ def _confirm(site: Site, slot: int, element: int) -> Fault | None:
     return Fault(site, slot, "wrong at a point", message, element, expected, got)
 
 
-def not_finite(site: Site, slot: int) -> Fault | None:
+def not_finite(slot: int, site: Site, _: object = None) -> Fault | None:
     """A NaN or infinite gradient of a finite value, unless the slope does grow without bound."""
     gradient, x = site.gradients[slot], site.values[slot].ravel()
     bad = ~np.isfinite(gradient) & np.isfinite(x)
@@ -146,7 +147,7 @@ def not_finite(site: Site, slot: int) -> Fault | None:
     message = "The value is finite, and the gradient is not."
     if steep:
         message += " The slope grows without bound towards this point."
-    expected = None if steep or not np.isfinite(close) else near[-1]
+    expected = None if steep else slope_at(site, slot, element)
     warning = site.home is not None and bool(steep or overflow)
     cause = "NaN" if np.isnan(got) else "infinite"
     return Fault(site, slot, cause, message, element, expected, got, warning)
