@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from dloss.cli import main
+from dloss.testing import command
 
 KERNELS = """
 import torch
@@ -36,7 +37,18 @@ def vector():
     return torch.randn(3)
 
 def swamped(x):
-    return x.sin().sum() + 1e9
+    return x.float().sin().sum() + 1e9
+
+def reference(x):
+    return x * x * x
+
+def crashing(x):
+    x = x.clone()
+    x.register_hook(lambda _: __import__("ctypes").string_at(0))
+    return x
+
+def hanging(x):
+    __import__("time").sleep(1000)
 """
 
 
@@ -48,6 +60,13 @@ def kernels(tmp_path, monkeypatch):
     (tmp_path / "broken.py").write_text("raise OSError('no driver')")
 
 
+@pytest.fixture
+def in_process(monkeypatch):
+    """A process of its own would import PyTorch anew."""
+    monkeypatch.setattr(command, "_isolated", command.outcome)
+
+
+@pytest.mark.usefixtures("in_process")
 @pytest.mark.parametrize(
     ("line", "status", "text"),
     [
@@ -58,6 +77,8 @@ def kernels(tmp_path, monkeypatch):
         ("torch.nn.functional:kl_div --like kl_div", 1, "gradient of target: NaN"),
         ("torch.nn:NLLLoss --like nll_loss", 0, "PASSED"),
         ("torch:matmul --shape 2x3 3 --dtype float64", 0, "PASSED"),
+        ("kernels.py:Cube --like kernels.py:reference", 1, "0.666667 times"),
+        ("kernels.py:Cube --like kernels.py:reference --tolerance 0.4", 0, "PASSED"),
         ("kernels.py:swamped", 3, "INCONCLUSIVE"),
         ("kernels.py", 2, "expected FILE.py:NAME"),
         ("absent.py:f", 2, "no file absent.py"),
@@ -84,7 +105,18 @@ def test_json_holds_a_script_that_runs(capsys, line, factor):
     assert names["grad"][*finding["index"]].item() == pytest.approx(finding["got"])
 
 
-def test_the_seed_fixes_the_inputs(capsys):
+@pytest.mark.parametrize(
+    ("line", "subject", "cause"),
+    [("crashing", "backward", "crash"), ("hanging --timeout 1", "forward", "hang")],
+)
+def test_a_crash_or_a_hang_is_a_finding(capsys, line, subject, cause):
+    assert main(["check", *f"kernels.py:{line} --json".split()]) == 1
+    (finding,) = json.loads(capsys.readouterr().out)["findings"]
+    assert (finding["subject"], finding["cause"]) == (subject, cause)
+    assert finding["case"] == "x float32[5, 7]"
+
+
+def test_the_seed_fixes_the_inputs(capsys, in_process):
     def report(seed):
         main(["check", "kernels.py:Cube", "--inputs", "vector", "--seed", seed])
         return capsys.readouterr().out.partition("FAILED")[2]

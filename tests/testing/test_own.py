@@ -37,7 +37,8 @@ def test_the_stated_resolution_is_real(dtype):
 
 
 def test_what_rounding_hides_is_inconclusive():
-    report = check_gradients(lambda x: x.sin().sum() + 1e9, torch.randn(5))
+    assert_gradients(lambda x: x.sin().sum() + 1e9, torch.randn(5))  # It is seen in float64.
+    report = check_gradients(lambda x: x.float().sin().sum() + 1e9, torch.randn(5))
     assert (report.status, report.ok, report.findings) == ("inconclusive", False, [])
     hidden = with_backward(lambda x: x.sin().sum() + 1e9, torch.zeros_like)
     assert not check_gradients(hidden, torch.randn(5)).ok

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from dloss.testing import frameworks
-from dloss.testing.calls.arguments import bare, bound_to, leaves
+from dloss.testing.calls.arguments import bare, leaves
 from dloss.testing.calls.precision import PRECISIONS
 from dloss.testing.calls.session import seeded
 from dloss.testing.calls.subject import Subject

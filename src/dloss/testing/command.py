@@ -23,7 +23,7 @@ from dloss.testing.like.definitions import DEFINITIONS
 from dloss.testing.report import Finding, Report, UsageError
 
 _STATUS = {"passed": 0, "failed": 1, "inconclusive": 3}  # argparse gives 2 for a wrong call.
-_MOST_ELEMENTS = 10**8
+_MOST_ELEMENTS, _IMPORT_SECONDS = 10**8, 300
 
 
 def _shape(text: str) -> tuple[int, ...]:
@@ -59,7 +59,11 @@ def _parser() -> argparse.ArgumentParser:
     )
     add, inputs = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
     add("function", help="FILE.py:NAME or MODULE:NAME")
-    add("--like", metavar="OPERATOR", help=f"FILE.py:NAME of a reference, or one of {', '.join(DEFINITIONS)}")
+    add(
+        "--like",
+        metavar="OPERATOR",
+        help=f"FILE.py:NAME of a reference, or one of {', '.join(DEFINITIONS)}",
+    )
     inputs(
         "--inputs", metavar="FUNCTION", help="NAME or FILE.py:NAME: it returns a tuple of arguments"
     )
@@ -112,43 +116,45 @@ def _check(fn: Any, options: argparse.Namespace) -> Report:
         return check(*(framework.make(rng.standard_normal(s), dtype, example) for s in shapes))
 
 
-def outcome(options: argparse.Namespace) -> Report | str:
-    """The report, or what was wrong with the call."""
+def _shown(report: Report, options: argparse.Namespace) -> tuple[int, str]:
+    return _STATUS[report.status], json.dumps(report.to_dict()) if options.json else str(report)
+
+
+def outcome(options: argparse.Namespace) -> tuple[int, str]:
+    """The exit status, and the report or what was wrong with the call."""
     try:
         fn, source = loading.function(options.function, dict(options.set), options.seed)
         report = _check(fn, options)
     except (UsageError, ModuleNotFoundError) as error:
-        return str(error)
+        return 2, f"dloss check: {error}"
     for finding in report.findings + report.warnings:
         if "fn(" in finding.reproduce or "(fn, " in finding.reproduce:
             finding.reproduce = f"{source}\n{finding.reproduce}"
-    return report
+    return _shown(report, options)
 
 
 def _child(options: argparse.Namespace, pipe: Any) -> None:
     os.dup2(2, 1)  # What the function prints is not the report.
     faulthandler.enable()
     watcher.set(lambda *step: pipe.send(step))
-    if isinstance(found := outcome(options), Report):
-        pipe.send((found.status, json.dumps(found.to_dict()) if options.json else str(found), 0))
-    else:
-        pipe.send(found)
+    pipe.send(outcome(options))
 
 
-def _isolated(options: argparse.Namespace) -> tuple[str, str] | str:
-    """The status and the text, from a process that the function may crash or hang."""
+def _isolated(options: argparse.Namespace) -> tuple[int, str]:
+    """The `outcome`, from a process that the function may crash or hang."""
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe(duplex=False)
     (child := context.Process(target=_child, args=(options, theirs))).start()
     theirs.close()
     stage, arrays = "import", ""
     try:
-        while ours.poll(options.timeout):
-            if isinstance(message := ours.recv(), str) or len(message) == 3:
+        # Importing a framework may take longer than a call is allowed.
+        while ours.poll(max(options.timeout, _IMPORT_SECONDS if stage == "import" else 0)):
+            stage, arrays = ours.recv()
+            if isinstance(stage, int):
                 child.join(5)
-                return message if isinstance(message, str) else message[:2]
-            stage, arrays = message
-        cause, why = "hang", f"It had not returned after {options.timeout:g} s (--timeout)."
+                return stage, arrays
+        cause, why = "hang", "It did not return in time (--timeout)."
     except EOFError:
         child.join(5)
         code = child.exitcode or 0
@@ -158,12 +164,10 @@ def _isolated(options: argparse.Namespace) -> tuple[str, str] | str:
         child.kill()
     report = Report(options.function, options.like or "its own forward")
     report.findings.append(Finding("value", cause, why, arrays, subject=stage))
-    return report.status, json.dumps(report.to_dict()) if options.json else str(report)
+    return _shown(report, options)
 
 
 def main(argv: Sequence[str]) -> int:
-    if isinstance(found := _isolated(_parser().parse_args(argv)), str):
-        print(f"dloss check: {found}", file=sys.stderr)
-        return 2
-    print(found[1])
-    return _STATUS[found[0]]
+    status, text = _isolated(_parser().parse_args(argv))
+    print(text, file=sys.stderr if status == 2 else sys.stdout)
+    return status

@@ -15,7 +15,9 @@ from dloss.testing.findings.record import Fault
 Gradients = dict[int, np.ndarray]
 
 
-def _differing(site: Site, expected: np.ndarray, got: np.ndarray, slot: int | None = None) -> int | None:
+def _differing(
+    site: Site, expected: np.ndarray, got: np.ndarray, slot: int | None = None
+) -> int | None:
     """The element that differs most, if by more than another order of operations explains."""
     p, grain = site.precision, 0 if slot is None else peak(site.grain[slot])
     allowed = 4 * p.rtol * (np.abs(expected) + peak(expected)) + 16 * grain + p.tiny
@@ -85,7 +87,7 @@ def _linear(site: Site) -> Iterator[Fault]:
 def _unused(site: Site) -> Iterator[Fault]:
     """An output that the loss leaves out may get None for its upstream gradient."""
     owners = np.repeat(np.arange(len(site.run.shapes)), [*map(np.size, site.run.split(site.g))])
-    why = "The gradient changes when the other outputs are unused, in place of having a zero gradient."
+    why = "The gradient differs between other outputs that are unused and ones that count 0 times."
     for k in np.unique(owners)[:4] if owners.any() and site.subject.framework.module else ():
         zeros, alone = (_with(site, site.g * (owners == k), how) for how in ("", "unused"))
         yield from _compare(alone, zeros.gradients, alone.gradients, "unused output", why)
@@ -188,16 +190,18 @@ def _faults(site: Site) -> Iterator[Fault]:
 
 def check(site: Site) -> list[int]:
     """Report its faults. Return the inputs whose gradients are still worth comparing."""
-    open_ = list(site.subject.wrt)
+    open_, seen = list(site.subject.wrt), set()
     for fault in _faults(site):
 
         def retry(smaller: Site, _: int | None, fault: Fault = fault) -> Fault | None:
             again = _faults(smaller)
             return next((f for f in again if (f.slot, f.cause) == (fault.slot, fault.cause)), None)
 
-        if fault.slot is None or fault.slot in open_ or fault.cause == "changed input":
+        if (fault.slot, fault.cause == "changed input") not in seen:
             record.add(fault if fault.element is None else record.smallest(fault, retry))
-        if fault.cause not in ("changed input", "exception"):
+        if not fault.warning:
+            seen.add((fault.slot, fault.cause == "changed input"))
+        if "upstream" in fault.cause:  # The others leave a first, plain backward as it is.
             open_ = [i for i in open_ if i != fault.slot]
     return open_
 
@@ -227,15 +231,25 @@ def _vmap(site: Site) -> Iterator[Fault]:
         axes = tuple(axis if i in slots else None for i in range(len(subject.slots)))
         each = zip(axes, two[0].values, two[1].values, strict=True)
         values = [a if at is None else np.stack([a, b], at) for at, a, b in each]
-        run = Run(subject.changed(flat=subject.framework.vmap(subject.flat, axes)), values, "", slots)
-        pieces = [[s.run.split(a) for s, a in zip(two, pair, strict=True)] for pair in ([s.run.out for s in two], [s.g for s in two])]
+        run = Run(
+            subject.changed(flat=subject.framework.vmap(subject.flat, axes)), values, "", slots
+        )
+        pieces = [
+            [s.run.split(a) for s, a in zip(two, pair, strict=True)]
+            for pair in ([s.run.out for s in two], [s.g for s in two])
+        ]
         out, g = (np.concatenate([*map(np.stack, zip(*p, strict=True))], axis=None) for p in pieces)
         why = f"Under vmap along axis {axis}, it differs from that of each sample alone."
         if out.size != run.out.size or _differing(site, out, run.out) is not None:
-            yield Fault(site, subject.wrt[0], "vmap", why.replace("it differs", "the value differs"))
+            yield Fault(
+                site, subject.wrt[0], "vmap", why.replace("it differs", "the value differs")
+            )
             return
         for i, got in run.pull(g).items():
-            if _differing(site, np.stack([s.gradients[i] for s in two], axis).ravel(), got, i) is not None:
+            if (
+                _differing(site, np.stack([s.gradients[i] for s in two], axis).ravel(), got, i)
+                is not None
+            ):
                 yield Fault(site, i, "vmap", why)
 
 

@@ -54,7 +54,9 @@ class Run:
         self.subject, self.values, self.wrt = subject, values, subject.wrt if wrt is None else wrt
         with guarded(subject, values, "forward"):
             self.arrays = arrays_of(subject, values, layout)
-            self.outputs, self._pullback = subject.framework.vjp(subject.flat, self.arrays, self.wrt)
+            self.outputs, self._pullback = subject.framework.vjp(
+                subject.flat, self.arrays, self.wrt
+            )
             pieces = [subject.framework.read(out) for out in self.outputs]
         self.shapes = [piece.shape for piece in pieces]
         self.out = pieces[0].ravel() if len(pieces) == 1 else np.concatenate(pieces, axis=None)

@@ -186,7 +186,9 @@ class Site:
         p, size = self.precision, self.domains[slot].size
         if self.home is None:
             return max(p.rtol, min(2 * p.eps * size, 0.1), self.subject.tolerance)
-        return max(0.1 if p.half else 50 * p.rtol, min(8 * p.eps * size, 0.3), self.subject.tolerance)
+        return max(
+            0.1 if p.half else 50 * p.rtol, min(8 * p.eps * size, 0.3), self.subject.tolerance
+        )
 
     def atol(self, slot: int) -> float:
         """The rounding of a gradient's entry that is a difference of terms of the usual size."""

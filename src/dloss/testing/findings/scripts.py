@@ -110,7 +110,9 @@ class _Script:
         fn = f"functools.partial(fn, {', '.join(self.keywords)})" if self.keywords else "fn"
         self.lines.insert(0, "import dloss.testing" + ", functools" * bool(self.keywords))
         more = self.framework.extra + ", order=2" * bool(self.subject.first)
-        return self.then(f"print(dloss.testing.check_gradients({fn}, {', '.join(self.args)}{more}))")
+        return self.then(
+            f"print(dloss.testing.check_gradients({fn}, {', '.join(self.args)}{more}))"
+        )
 
 
 def of_finding(site: Site, slot: int | None, finding: Finding) -> str:

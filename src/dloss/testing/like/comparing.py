@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from dloss.testing.calls.precision import PRECISIONS, Precision, finite, peak, rms
-from dloss.testing.calls.run import Values
 from dloss.testing.calls.site import Site
 from dloss.testing.findings import record
 from dloss.testing.findings.causes import classify

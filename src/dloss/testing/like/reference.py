@@ -33,7 +33,7 @@ def of_user(subject: Subject, other: Subject) -> Subject:
 
 
 def _truth(site: Site, reference: Subject) -> dict[int | None, Truth]:
-    """The value and the gradients. Each has the size by which the inputs' rounding could move it."""
+    """The value and the gradients, with how far the inputs' rounding could move each."""
     eps = min(PRECISIONS[reference.slots[i].dtype].eps for i in reference.wrt)
     nudge, rng = max(site.precision.eps, 1e-9 if eps < 1e-9 else min(64 * eps, 0.01)), site.rng
 
@@ -57,12 +57,16 @@ def _truth(site: Site, reference: Subject) -> dict[int | None, Truth]:
 
 def _factor(site: Site, slot: int, true: Truth) -> Fault | None:
     """An error that all entries share shows below the rounding of each."""
-    expected, got = (finite(a) / (peak(true.value) or 1) for a in (true.value, site.gradients[slot]))
+    expected, got = (
+        finite(a) / (peak(true.value) or 1) for a in (true.value, site.gradients[slot])
+    )
     if peak(true.value) <= 16 * site.atol(slot):
         return None
     square = expected @ expected
     factor, condition = got @ expected / square, np.abs(expected) @ finite(true.scale) / square
-    limit = max(site.precision.eps, site.precision.rtol / 3) * (1 + condition / peak(true.value) / 2)
+    limit = max(site.precision.eps, site.precision.rtol / 3) * (
+        1 + condition / peak(true.value) / 2
+    )
     limit += 4 * norm((got - factor * expected) * expected) / square + site.subject.tolerance
     resolution, name = site.subject.session.report.resolution, site.name(slot)
     resolution[name] = max(resolution.get(name, 0), float(1.2 * limit + abs(factor - 1)))
@@ -72,7 +76,9 @@ def _factor(site: Site, slot: int, true: Truth) -> Fault | None:
     return Fault(site, slot, "constant factor", why, at, true.value[at], site.gradients[slot][at])
 
 
-def faults(site: Site, reference: Subject, slots: list[int], value: bool = False) -> Iterator[Fault]:
+def faults(
+    site: Site, reference: Subject, slots: list[int], value: bool = False
+) -> Iterator[Fault]:
     """In those gradients, if the values agree. With `value`, it is a fault if they do not."""
     try:
         true = _truth(site, reference)
@@ -88,7 +94,9 @@ def faults(site: Site, reference: Subject, slots: list[int], value: bool = False
         return
     for slot in slots if site.whole else ():
         expected, scale = true[slot]
-        fault = mismatch(site, slot, expected, margin * site.rtol(slot) * scale + 4 * site.atol(slot))
+        fault = mismatch(
+            site, slot, expected, margin * site.rtol(slot) * scale + 4 * site.atol(slot)
+        )
         if fault := fault or (_factor(site, slot, true[slot]) if site.home is None else None):
             yield fault
 
@@ -101,7 +109,9 @@ def compare(home: Site, reference: Subject, slots: list[int], value: bool = Fals
         for fault in list(faults(site, reference, slots, value)):
 
             def retry(smaller: Site, _: int | None, fault: Fault = fault) -> Fault | None:
-                found = faults(smaller, reference, [] if fault.slot is None else [fault.slot], value)
+                found = faults(
+                    smaller, reference, [] if fault.slot is None else [fault.slot], value
+                )
                 return next((f.explained_as(fault) for f in found if f.slot == fault.slot), None)
 
             record.add(record.smallest(fault, retry))

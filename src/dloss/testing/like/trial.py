@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from dloss.testing import consistency
 from dloss.testing.calls.run import Raised
 from dloss.testing.calls.site import Site
 from dloss.testing.calls.subject import Subject
@@ -12,7 +13,6 @@ from dloss.testing.like import truth
 from dloss.testing.like.candidate import Candidate
 from dloss.testing.like.cases import Case
 from dloss.testing.like.comparing import Comparison
-from dloss.testing import consistency
 from dloss.testing.own_forward import search
 from dloss.testing.report import UsageError
 

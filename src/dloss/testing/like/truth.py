@@ -23,7 +23,10 @@ class Truth(NamedTuple):
 
 
 def sensitivity(
-    plain: dict[Any, np.ndarray], nudged: Callable[[], dict[Any, np.ndarray]], nudge: float, tries: int
+    plain: dict[Any, np.ndarray],
+    nudged: Callable[[], dict[Any, np.ndarray]],
+    nudge: float,
+    tries: int,
 ) -> dict[Any, np.ndarray]:
     """Each result's own size, or what a relative error of 1 in every input would do to it."""
     scale = {key: np.abs(a) for key, a in plain.items()}
@@ -101,7 +104,9 @@ def results(
     def again() -> dict[str, np.ndarray]:
         return _solve(call, [*map(nudged, call.op.arrays, call.arrays)], nudged("", g), view, mask)
 
-    scale = {k: np.maximum(a, np.abs(true[k])) for k, a in sensitivity(plain, again, _NUDGE, 6).items()}
+    scale = {
+        k: np.maximum(a, np.abs(true[k])) for k, a in sensitivity(plain, again, _NUDGE, 6).items()
+    }
     if call.op.name == "distillation_loss":
         for name, terms in _divergence_terms(call, g).items():
             scale[name] = np.maximum(scale[name], terms)

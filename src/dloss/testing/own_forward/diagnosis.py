@@ -60,9 +60,9 @@ def _diagnose(verdict: Verdict, samples: int) -> Fault:
         for there in site, None:  # The fault may begin just beside the site.
             with contextlib.suppress(Raised):
                 there = there or site.at(values)
-                if (slope := slope_at(there, slot, element)) is not None:
-                    if slope != (here := there.gradients[slot][element]):
-                        return Fault(there, slot, cause, message, element, slope, here)
+                slope, here = slope_at(there, slot, element), there.gradients[slot][element]
+                if slope is not None and slope != here:
+                    return Fault(there, slot, cause, message, element, slope, here)
     message += f" The figures are mean slopes as {len(line.index)} of its entries move."
     return Fault(site, slot, cause, message, None, expected[0], got[0])
 

@@ -93,8 +93,10 @@ def _home(subject: Subject, case: str) -> Site | None:
 
 
 def _slopes(home: Site, slots: list[int]) -> list[int]:
-    """Try the given inputs, then others, then a wider dtype. Return the gradients that are right."""
-    slots = [i for i in slots if _examine(home, i, True) and _is_right(resolution.measure(home, i), 5)]
+    """Try the given inputs, others, and a wider dtype. Return the gradients that are right."""
+    slots = [
+        i for i in slots if _examine(home, i, True) and _is_right(resolution.measure(home, i), 5)
+    ]
     for site, (_, _, changed, special) in variations.sites(home) if slots else ():
         if not (slots := [i for i in slots if _examine(site, i, special, i in changed)]):
             break
@@ -113,14 +115,13 @@ def _stands(site: Site, slot: int, again: Callable[[Site], object]) -> bool:
 
 
 def _is_right(line: Line | None, tries: int = 4, split: bool = True) -> bool:
-    def again(wide: Site) -> bool:
-        return probe(Line(wide, *verdict.line.path), tries, split).guilty
-
-    if line and (verdict := probe(line, tries, split)).guilty:
-        if _stands(line.site, line.slot, again):
-            diagnosis.convict(verdict)
-            return False
-    return True
+    if not line or not (verdict := probe(line, tries, split)).guilty:
+        return True
+    path = verdict.line.path
+    stands = _stands(line.site, line.slot, lambda s: probe(Line(s, *path), tries, split).guilty)
+    if stands:
+        diagnosis.convict(verdict)
+    return not stands
 
 
 def _examine(site: Site, slot: int, special: bool, changed: bool = True) -> bool:
