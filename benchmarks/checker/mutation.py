@@ -63,7 +63,7 @@ def _values(node: ast.AST) -> Iterator[ast.AST]:
 
 
 def _changes(function: ast.FunctionDef) -> Iterator[tuple[Any, str, ast.expr]]:
-    """Only operations on data count: on what a kernel loads, or on any other function's arguments."""
+    """Only operations on data count: on what a kernel loads, or on another function's arguments."""
     is_kernel = "tl.load" in ast.unparse(function)
     parameters = [a.arg for a in function.args.args]
     data = set() if is_kernel else {p for p in parameters if not p.isupper() or len(p) < 3}

@@ -21,7 +21,7 @@ def function(forward, backward, **rules):
         ctx.save_for_forward(*inputs)
         ctx.set_materialize_grads(False)
 
-    methods = dict(forward=forward, setup_context=setup_context, **rules)
+    methods = dict(forward=lambda *x: forward(*x), setup_context=setup_context, **rules)
     methods["backward"] = lambda ctx, *gs: backward(*gs, *ctx.saved_tensors)
     methods = {name: staticmethod(method) for name, method in methods.items()}
     return type("Custom", (torch.autograd.Function,), methods).apply
@@ -79,8 +79,8 @@ def test_forward_mode_and_vmap_rules():
     jvp, vmap = lambda ctx, t: 2 * t * ctx.saved_tensors[0], lambda _, axes, x: (x * x, axes[0])
     x = torch.randn(3, 3)
     assert not assert_gradients(function(*square, jvp=jvp, vmap=vmap), x).notes
-    assert found(function(*square, jvp=lambda ctx, t: 2 * t), x) == [("x", "forward mode")]
-    assert found(function(*square, vmap=lambda _, axes, x: (x * x, 0)), x) == [("x", "vmap")]
+    assert found(function(*square, jvp=lambda ctx, t: 2 * t), x) == [("arg0", "forward mode")]
+    assert found(function(*square, vmap=lambda _, axes, x: (x * x, 0)), x) == [("arg0", "vmap")]
 
 
 def test_repeated_indices():

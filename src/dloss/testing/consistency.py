@@ -262,4 +262,4 @@ def check_transforms(home: Site) -> None:
             for fault in faults(site) if site.whole else ():
                 record.add(fault)
         except Raised as error:
-            home.subject.session.note(f"left out {name}: {str(error)[:100]}")
+            home.subject.session.note(f"left out {name}, which raised {type(error.error).__name__}")

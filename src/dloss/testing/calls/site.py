@@ -55,7 +55,7 @@ class Site:
         upstream_layout: str = "",
     ) -> None:
         self.subject, self.values, self.case, self.layout = subject, values, case, layout
-        self.home, self.rng = home, subject.session.rng
+        self.home, self.rng, self.upstream_layout = home, subject.session.rng, upstream_layout
         self.run = Run(subject, values, layout)
         self.out, self.live = finite(self.run.out), np.isfinite(self.run.out)
         self.whole = bool(self.live.all())
@@ -161,7 +161,8 @@ class Site:
         grain, eps = {i: np.zeros(G.size) for i, G in self.gradients.items()}, self.precision.eps
         for k in 1 + eps * np.array([3, 7] if self.precision.half else [331, 1777, 4099]):
             with contextlib.suppress(Raised):
-                again = Run(self.subject, self.values, self.layout).pull(self.g * k)
+                run = Run(self.subject, self.values, self.layout)
+                again = run.pull(self.g * k, layout=self.upstream_layout)
                 for i, G in self.gradients.items():
                     off = np.abs(again[i] / k - G) - 2 * eps * np.abs(G)
                     grain[i] = np.maximum(grain[i], finite(off))

@@ -31,7 +31,7 @@ def _grad(outputs: list[Tensor], inputs: list[Tensor], gs: Sequence[Tensor], **h
 
 
 def _accelerators(arrays: Sequence[Any]) -> set[torch.device]:
-    return {a.device for a in arrays if isinstance(a, Tensor) and a.device.type != "cpu"}
+    return {a.device for a in arrays if isinstance(a, Tensor) and not (a.is_cpu or a.is_meta)}
 
 
 class Adapter(Framework):

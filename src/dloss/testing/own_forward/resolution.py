@@ -48,10 +48,10 @@ def _of_zero(home: Site, slot: int) -> float:
     moves = [-x, x + 4 * size, x / 16, x * 4, np.roll(x, 1)]
     visits = [home.visit({slot: home.rounded(slot, y)}, slot) for y in moves]
     swing = max((norm(home.g * (v[0] - home.out)) for v in visits if v), default=0.0)
-    if swing > 0:
-        return 8 * home.noise(home.live) / swing
     # A large output may swallow even a huge move, but not a NaN.
-    swamped = peak(home.out) > 1e3 * max(size, 1)
+    swamped, noise = peak(home.out) > 1e3 * max(size, 1), 16 * home.noise(home.live)
+    if swing > 0:  # It is only rounding for a bias before a normalisation.
+        return noise / swing / 2 if swing > noise or swamped or home.widened else 0.0
     extreme = np.full(x.shape, np.nan if swamped else home.precision.largest**0.45)
     visit = home.visit({slot: home.rounded(slot, extreme)}, slot)
     return 0.0 if (np.array_equal(visit[0], home.out) if visit else not swamped) else np.inf
