@@ -45,10 +45,11 @@ def _unchanged(site: Site) -> Iterator[Fault]:
         if site.subject.slots[slot].held or after.shape != before.shape:
             continue
         for at in np.flatnonzero((after != before) & (before == before))[:1].tolist():
-            declared = any(out is array for out in run.outputs)
-            why = "The function returns it, so that may be meant." if declared else ""
-            why = f"The call wrote into {site.subject.slots[slot].name}. {why}".strip()
-            yield Fault(site, slot, "changed input", why, at, before[at], after[at], declared)
+            is_state = slot in site.subject.floats and slot not in site.subject.wrt
+            meant = is_state or any(out is array for out in run.outputs)
+            why = f"The call wrote into {site.subject.slots[slot].name}."
+            why += " It is returned or has no gradient, so that may be meant." * meant
+            yield Fault(site, slot, "changed input", why, at, before[at], after[at], meant)
     run = Run(site.subject, site.values)
     run.pull(site.g)
     if not np.array_equal(np.concatenate([read(g) for g in run.upstreams], axis=None), site.g):
@@ -156,6 +157,7 @@ def _strides(site: Site, random: bool) -> Iterator[Fault]:
         even, other = (_with(site, 0 * site.g + site.g[0], how) for how in ("", "repeated"))
         why = "The gradient changes when the upstream gradient has stride 0, as it has after sum()."
         usable = {i: finite(G) for i, G in other.gradients.items()}
+        other.grain = {i: even.grain[i] + site.grain[i] + site.atol(i) for i in usable}
         yield from _compare(other, even.gradients, usable, "strides", why)
 
 
@@ -218,7 +220,8 @@ def _forward_mode(site: Site) -> Iterator[Fault]:
             outputs = framework.jvp(subject.flat, arrays_of(subject, site.values), tangents)
             terms = site.g * np.concatenate([*map(framework.read, outputs)], axis=None)
         allowed = 4 * site.rtol(slot) * (norm(terms) + norm(G * v) + abs(G @ v) / 8)
-        if abs(terms.sum() - G @ v) > allowed + 16 * site.atol(slot) * norm(v):
+        allowed += 16 * (site.atol(slot) + site.rounding(slot)) * norm(v)
+        if abs(terms.sum() - G @ v) > allowed:
             why = "Along one direction, forward mode gives another slope than the backward."
             yield Fault(site, slot, "forward mode", why, None, G @ v, terms.sum())
 

@@ -198,6 +198,10 @@ class Site:
         own = max(share * usual, self._grain_size[slot]) + self.subject.tolerance * usual
         return own + p.tiny * (p.eps if p.name == "float16" else 1)
 
+    def rounding(self, slot: int) -> float:
+        """The size of a gradient that is zero but for rounding, as that of a softmax's sum is."""
+        return self.noise(self.live) / self.domains[slot].size / self.values[slot].size ** 0.5
+
     @functools.cached_property
     def _grain_size(self) -> dict[int, float]:
         return {i: (1 if self.precision.half else 4) * rms(a) for i, a in self.grain.items()}

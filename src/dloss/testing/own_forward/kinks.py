@@ -148,6 +148,7 @@ def not_finite(slot: int, site: Site, _: object = None) -> Fault | None:
     if steep:
         message += " The slope grows without bound towards this point."
     expected = None if steep else slope_at(site, slot, element)
-    warning = site.home is not None and bool(steep or overflow)
+    isolated = np.isnan(near).all()  # The value is finite at no point nearby.
+    warning = site.home is not None and bool(steep or overflow or isolated)
     cause = "NaN" if np.isnan(got) else "infinite"
     return Fault(site, slot, cause, message, element, expected, got, warning)

@@ -26,15 +26,10 @@ def measure(home: Site, slot: int) -> Line | None:
         lines += [Line.of_element(home, slot, element) for element in elements]
         windows = [line.window(home.precision.step * k) for line in lines for k in (0.2, 1, 5)]
         least = min([least, *(2 * w.blur / w.slope for w in windows if w and w.slope)])
-    if least > COARSEST and peak(home.gradients[slot]) <= home.atol(slot) + _rounding(home, slot):
+    if least > COARSEST and peak(home.gradients[slot]) <= home.atol(slot) + home.rounding(slot):
         least = _of_zero(home, slot)
     home.subject.session.report.resolution[home.name(slot)] = float(least)
     return accusing
-
-
-def _rounding(home: Site, slot: int) -> float:
-    """The size of a gradient that is zero but for rounding, as that of a softmax's sum is."""
-    return home.noise(home.live) / home.domains[slot].size / home.values[slot].size ** 0.5
 
 
 def _of_zero(home: Site, slot: int) -> float:

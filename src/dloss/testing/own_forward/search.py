@@ -60,9 +60,15 @@ def _check(subject: Subject, case: str, other: Subject | None = None) -> bool:
     accused = [i for i in subject.wrt if {subject.slots[i].name, "value"} & names]
     if coarser := resolution.hidden_precision(home, accused):
         subject.session.note(f"the function is as noisy as {coarser}, and was checked as that")
+        before = any(finding.case.startswith(case) for finding in report.findings[findings:])
         del report.findings[findings:], report.inconclusive[doubts:]
         subject.inside = coarser
-        return _check(subject, case, other)
+        if (right := _check(subject, case, other)) or before:
+            return right
+        del report.findings[findings:]
+        report.inconclusive.append(
+            "the forward has many small jumps; the gradient fits between them, but not across them"
+        )
     return not names
 
 
