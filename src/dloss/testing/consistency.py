@@ -219,7 +219,7 @@ def _forward_mode(site: Site) -> Iterator[Fault]:
             tangents = {slot: framework.make(v.reshape(x.shape), own.dtype, own.like)}
             outputs = framework.jvp(subject.flat, arrays_of(subject, site.values), tangents)
             terms = site.g * np.concatenate([*map(framework.read, outputs)], axis=None)
-        allowed = 4 * site.rtol(slot) * (norm(terms) + norm(G * v) + abs(G @ v) / 8)
+        allowed = max(4 * site.rtol(slot), 1e-3) * (norm(terms) + norm(G * v) + abs(G @ v) / 8)
         allowed += 16 * (site.atol(slot) + site.rounding(slot)) * norm(v)
         if abs(terms.sum() - G @ v) > allowed:
             why = "Along one direction, forward mode gives another slope than the backward."

@@ -129,7 +129,9 @@ def _repeats(line: Line, w: Window) -> bool:
 
 def _shorter(line: Line, h: float, error: float) -> Window | None:
     """A shorter window that agrees sharply. Then the longer one ran over jumps in the forward."""
-    while (h := h / (2 if line.site.precision.half else 4)) > 1e-6:
+    # At the given inputs, the shortest steps could all fit between two roundings of a cast.
+    least = 1e-6 if line.site.home is None else 1e-12
+    while (h := h / (2 if line.site.precision.half else 4)) > least:
         w = line.window(h)
         if w and w.blur < abs(error) / 2:
             return w
