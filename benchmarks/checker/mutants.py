@@ -31,7 +31,7 @@ def _log_p() -> torch.Tensor:
 
 
 def _timm(name: str, helper: str) -> tuple[Any, ...]:
-    return f"timm.layers.activations_me:{name}AutoFn", lambda: [_x(4, 6)], f"{helper}_bwd"
+    return f"timm/layers/activations_me.py:{name}AutoFn", lambda: [_x(4, 6)], f"{helper}_bwd"
 
 
 def _liger(name: str, kind: str, arguments: Any, *helpers: str) -> tuple[Any, ...]:

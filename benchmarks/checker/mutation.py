@@ -4,7 +4,9 @@ import ast
 import copy
 import importlib
 import linecache
+import runpy
 from collections.abc import Iterator
+from importlib.metadata import distribution
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +19,12 @@ class Source:
 
     def __init__(self, target: str, helpers: tuple[str, ...]) -> None:
         module, self.name = target.split(":")
-        self.module = importlib.import_module(module)
-        tree = ast.parse(Path(self.module.__file__ or "").read_text("utf-8"))
+        package, _, file = module.partition("/")  # A file is run without importing its package.
+        if file:
+            self.names = runpy.run_path(str(distribution(package).locate_file(module)))
+        else:
+            self.names = vars(importlib.import_module(module))
+        tree = ast.parse(Path(self.names["__file__"]).read_text("utf-8"))
         names = {self.name, *helpers}
         self.tree = ast.Module([n for n in tree.body if getattr(n, "name", "") in names], [])
         self.helpers = helpers
@@ -28,7 +34,7 @@ class Source:
         text = ast.unparse(tree) + "\n"
         path = f"<mutant {hash(text)}>"
         linecache.cache[path] = len(text), None, text.splitlines(True), path
-        exec(compile(text, path, "exec"), names := dict(vars(self.module)))
+        exec(compile(text, path, "exec"), names := dict(self.names))
         return names[self.name]
 
     def mutants(self) -> Iterator[tuple[str, ast.Module]]:

@@ -55,7 +55,7 @@ def _check(subject: Subject, case: str, other: Subject | None = None) -> bool:
             f"{home.precision.name}; try a wider dtype, fewer elements or an unreduced output"
         )
     if not subject.first and len(report.findings) == findings:
-        consistency.check_transforms(home)
+        consistency.check_transforms(home.widened or home)
     names = {finding.input for finding in report.findings[findings:]}
     accused = [i for i in subject.wrt if {subject.slots[i].name, "value"} & names]
     if coarser := resolution.hidden_precision(home, accused):

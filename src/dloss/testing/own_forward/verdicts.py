@@ -137,6 +137,8 @@ def _shorter(line: Line, h: float, error: float) -> Window | None:
             return w
         if w and w.noise / w.length > abs(error) / 2:
             break
+        if w and w.scatter > 2 * abs(error):  # One jump is in it, which a shorter one will miss.
+            least = max(min(least, h / 8), 1e-12)
     return None
 
 
