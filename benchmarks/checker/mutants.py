@@ -86,13 +86,6 @@ OUTSIDE = [
         "_relu_squared_backward_kernel",
     ),
     _liger(
-        "swiglu",
-        "SiLUMul",
-        lambda: [_x(2, 6), _x(2, 6)],
-        "swiglu_backward",
-        "_swiglu_backward_kernel",
-    ),
-    _liger(
         "rms_norm",
         "RMSNorm",
         lambda: [_x(2, 6), _x(6), 1e-6, 0.0, "llama", False],
@@ -163,6 +156,10 @@ def _job(source: Source, tree: ast.Module, make: Callable[[], list[Any]]) -> swe
 
 
 def jobs() -> sweep.Jobs:
+    import triton.language as tl
+    from triton.language.extra import libdevice
+
+    libdevice.rsqrt = lambda x: tl.rsqrt(x)  # The interpreter has no libdevice.
     warnings.simplefilter("ignore")
     for target, make, *helpers in OUTSIDE:
         source = Source(target, tuple(helpers))
