@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dloss.testing.own.lines import Line, Window
+from dloss.testing.own_forward.integrals import Line, Window
 
 _LONGEST = 1.0  # step, as a multiple of the input's size
 
@@ -129,12 +129,16 @@ def _repeats(line: Line, w: Window) -> bool:
 
 def _shorter(line: Line, h: float, error: float) -> Window | None:
     """A shorter window that agrees sharply. Then the longer one ran over jumps in the forward."""
-    while (h := h / (2 if line.site.precision.half else 4)) > 1e-6:
+    # At the given inputs, the shortest steps could all fit between two roundings of a cast.
+    least = 1e-6 if line.site.home is None else 1e-12
+    while (h := h / (2 if line.site.precision.half else 4)) > least:
         w = line.window(h)
         if w and w.blur < abs(error) / 2:
             return w
         if w and w.noise / w.length > abs(error) / 2:
             break
+        if w and w.scatter > 2 * abs(error):  # One jump is in it, which a shorter one will miss.
+            least = max(min(least, h / 8), 1e-12)
     return None
 
 
