@@ -137,8 +137,14 @@ def test_the_users_reference_and_a_tolerance():
 )
 def test_three_percent_in_bfloat16(fn):
     args = logits(torch.bfloat16)
-    assert_gradients(fn, *args)
-    assert found(with_backward(fn, lambda grad: grad * 1.03), *args)
+
+    def in_no_other_dtype(x, labels):
+        assert x.dtype == torch.bfloat16
+        return fn(x, labels)
+
+    for each in fn, in_no_other_dtype:
+        assert_gradients(each, *args)
+        assert found(with_backward(each, lambda grad: grad * 1.03), *args)
 
 
 def test_shrinking_keeps_to_the_sizes_in_other_arguments():
@@ -164,11 +170,21 @@ def test_an_array_that_it_cannot_handle(make):
     [
         lambda x: F.layer_norm(x[:, :2], [2]),
         lambda x: F.layer_norm(x[:, :1], [1]),
+        lambda x: F.layer_norm(8 * x[:, :1], [1], x[0, 1:2], x[0, 2:3]),
         lambda x: x.softmax(1).sum(1),
+        lambda x: (x - x.mean(1, keepdim=True)).sum(1),
         lambda x: (x + 1e3).var(1),
         lambda x: (x.square().mean(), x.detach().max()),
     ],
-    ids=["two elements", "one", "a true zero", "cancelling terms", "a metric"],
+    ids=[
+        "two elements",
+        "one",
+        "one with weights",
+        "a true zero",
+        "a zero value",
+        "cancelling terms",
+        "a metric",
+    ],
 )
 def test_right_gradients_that_look_wrong(fn):
     assert not found(fn, torch.randn(3, 4))

@@ -221,6 +221,8 @@ def _forward_mode(site: Site) -> Iterator[Fault]:
             terms = site.g * np.concatenate([*map(framework.read, outputs)], axis=None)
         allowed = max(4 * site.rtol(slot), 1e-3) * (norm(terms) + norm(G * v) + abs(G @ v) / 8)
         allowed += 16 * (site.atol(slot) + site.rounding(slot)) * norm(v)
+        # Terms that cancel exactly in one mode show no size. Take their slopes for 1.
+        allowed += 0 if G.any() else 64 * site.precision.eps * norm(site.g) * peak(v)
         if abs(terms.sum() - G @ v) > allowed:
             why = "Along one direction, forward mode gives another slope than the backward."
             yield Fault(site, slot, "forward mode", why, None, G @ v, terms.sum())

@@ -81,13 +81,12 @@ class _Share:
         return list(map(self._added, found, self.sweep.outputs, self.parts, self.sweep.results))
 
 
-def _shared(trace: Callable[[_Share], Any], *arguments: Any) -> Any:
+def _shared(trace: Callable[[_Share], Any], site: _Site, mesh: Any, given: Any, wanted: Any) -> Any:
     """`trace` of a share that leaves the classes split, if its body allows that."""
-    share = functools.partial(_Share, *arguments)
     try:
-        return trace(share(by_class=True))
+        return trace(_Share(site, mesh, given, wanted, by_class=True))
     except NeedsAllClasses:
-        return trace(share(by_class=False))
+        return trace(_Share(site, mesh, given, wanted, by_class=False))
 
 
 def _resharded(a: jax.Array, spec: PartitionSpec) -> jax.Array:

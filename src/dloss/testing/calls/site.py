@@ -154,19 +154,23 @@ class Site:
 
     @functools.cached_property
     def grain(self) -> dict[int, np.ndarray]:
-        """The backward's own rounding, which a barely larger upstream gradient draws anew.
+        """The backward's own rounding, which is all there is to a gradient whose terms cancel.
 
-        It is all there is to a gradient whose terms cancel.
+        Other last bits draw it anew. The inputs all move one way, so no kink lies between them.
         """
-        grain, eps = {i: np.zeros(G.size) for i, G in self.gradients.items()}, self.precision.eps
-        for k in 1 + eps * np.array([3, 7] if self.precision.half else [331, 1777, 4099]):
+        eps, half = self.precision.eps, self.precision.half
+        found = [self.gradients] if half else []
+        for ulps, more in ((0, 3), (0, 7)) if half else ((2, 331), (3, 1777), (5, 4099), (8, 97)):
+            values, k = list(self.values), 1 + eps * more
+            for i in self.subject.wrt:
+                values[i] = self.rounded(i, values[i] * (1 - ulps * eps))
             with contextlib.suppress(Raised):
-                run = Run(self.subject, self.values, self.layout)
+                run = Run(self.subject, values, self.layout)
                 again = run.pull(self.g * k, layout=self.upstream_layout)
-                for i, G in self.gradients.items():
-                    off = np.abs(again[i] / k - G) - 2 * eps * np.abs(G)
-                    grain[i] = np.maximum(grain[i], finite(off))
-        return grain
+                found.append({i: G / k for i, G in again.items()})
+        spread = {i: np.ptp([f[i] for f in found] or [G], 0) for i, G in self.gradients.items()}
+        own = 2 * eps if half else 16 * eps
+        return {i: finite(spread[i] - own * abs(G)).clip(0) for i, G in self.gradients.items()}
 
     @functools.cached_property
     def _weights(self) -> tuple[np.ndarray, float]:
@@ -200,11 +204,16 @@ class Site:
 
     def rounding(self, slot: int) -> float:
         """The size of a gradient that is zero but for rounding, as that of a softmax's sum is."""
-        return self.noise(self.live) / self.domains[slot].size / self.values[slot].size ** 0.5
+        return (
+            self.noise(self.live) / self.domains[slot].size / (self.values[slot].size or 1) ** 0.5
+        )
 
     @functools.cached_property
     def _grain_size(self) -> dict[int, float]:
-        return {i: (1 if self.precision.half else 4) * rms(a) for i, a in self.grain.items()}
+        if self.precision.half:
+            return {i: rms(a) for i, a in self.grain.items()}
+        zeros = {i for i, G in self.gradients.items() if peak(G) <= 8 * self.rounding(i)}
+        return {i: 4 * rms(a) + (i in zeros) * self.rounding(i) for i, a in self.grain.items()}
 
     @functools.cached_property
     def _top_upstream(self) -> float:

@@ -1,6 +1,5 @@
 """Compare a function with another that is taken as true: the user's, or itself in a wider dtype."""
 
-import contextlib
 from collections.abc import Iterator
 
 import numpy as np
@@ -77,21 +76,6 @@ def _factor(site: Site, slot: int, true: Truth) -> Fault | None:
     return Fault(site, slot, "constant factor", why, at, true.value[at], site.gradients[slot][at])
 
 
-def _persists(fault: Fault, reference: Subject) -> bool:
-    """An error that the inputs' last bits change is the rounding of terms that cancel."""
-    site, slot, at = fault.site, fault.slot, fault.element
-    assert slot is not None and fault.got is not None and fault.expected is not None
-    for ulps in () if site.precision.half else (3, 7, 13):
-        values, factor = list(site.values), 1 - ulps * site.precision.eps
-        for i in site.subject.wrt:
-            values[i] = site.rounded(i, values[i] * factor)
-        with contextlib.suppress(Raised):
-            got, true = (Run(s, values).pull(site.g)[slot][at] for s in (site.subject, reference))
-            if abs((got - true) / (fault.got - fault.expected) - 1) > 0.25:
-                return False
-    return True
-
-
 def faults(
     site: Site, reference: Subject, slots: list[int], value: bool = False
 ) -> Iterator[Fault]:
@@ -113,8 +97,6 @@ def faults(
         fault = mismatch(
             site, slot, expected, margin * site.rtol(slot) * scale + 4 * site.atol(slot)
         )
-        if fault and not _persists(fault, reference):
-            continue
         if fault := fault or (_factor(site, slot, true[slot]) if site.home is None else None):
             yield fault
 

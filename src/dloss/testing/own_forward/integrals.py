@@ -151,10 +151,11 @@ def slope_at(site: Site, slot: int, element: int) -> float | None:
 
     It is taken at the shortest steps that agree: longer ones may pass over a narrow feature.
     """
-    x, size, got = site.values[slot].ravel(), site.domains[slot].size, site.gradients[slot][element]
-    h = 2 * PRECISIONS[site.subject.slots[slot].dtype].spacing(max(abs(x[element]), size))
+    x, got = site.values[slot].ravel(), site.gradients[slot][element]
+    size = max(abs(x[element]), site.domains[slot].size)
+    h = 2 * PRECISIONS[site.subject.slots[slot].dtype].spacing(np.asarray(size))
     slopes, noises, best = [], [], None
-    while h <= max(abs(x[element]), size):
+    while h <= size:
         ends = [site.rounded(slot, x + (np.arange(x.size) == element) * s) for s in (h, -h)]
         visits = [(y[element], v[0]) for y in ends if (v := site.visit({slot: y}, slot))]
         (a, first), (b, second) = [*visits, (x[element], site.out), (np.nan, site.out)][:2]

@@ -4,6 +4,7 @@ import numpy as np
 
 from dloss.testing.calls.precision import finite, norm, peak
 from dloss.testing.calls.site import Site
+from dloss.testing.findings.record import Fault
 from dloss.testing.own_forward import directions
 from dloss.testing.own_forward.integrals import Line
 from dloss.testing.own_forward.verdicts import probe
@@ -30,6 +31,29 @@ def measure(home: Site, slot: int) -> Line | None:
         least = _of_zero(home, slot)
     home.subject.session.report.resolution[home.name(slot)] = float(least)
     return accusing
+
+
+def shared_factor(home: Site, slot: int) -> Fault | None:
+    """Rounding differs from line to line and averages out. A factor that is wrong does not."""
+    best = probe(directions.uphill(home, slot), 5).window
+    if best is None or not best.slope:
+        return None
+    windows = [directions.uphill(home, slot).window(best.h, 4) for _ in range(24)]
+    rows = np.array([(w.changes.sum(), w.integrals.sum(), w.bend) for w in windows if w])
+    if len(rows) < 12:
+        return None
+    change, integral, bend = rows.mean(0)
+    spread = np.std(rows[:, 1] - rows[:, 0]) / len(rows) ** 0.5
+    # A backward may round a few factors that all its entries share.
+    limit = (
+        1.5 * home.precision.eps + home.subject.tolerance + (4 * spread + bend / 4) / abs(change)
+    )
+    found, factor = home.subject.session.report.resolution, integral / change
+    if not limit < abs(factor - 1) < 0.25:
+        found[home.name(slot)] = float(min(found[home.name(slot)], 1.5 * limit + abs(factor - 1)))
+        return None
+    why = f"It is {factor:.3g} times what it should be. The figures are changes of the value."
+    return Fault(home, slot, "constant factor", why, None, change, integral)
 
 
 def _of_zero(home: Site, slot: int) -> float:

@@ -108,9 +108,13 @@ def _slopes(home: Site, slots: list[int]) -> list[int]:
             break
     found = home.subject.session.report.resolution
     blurred = [i for i in slots if found[home.name(i)] > _SHARP + 4 * home.subject.tolerance]
-    if not blurred or not (wide := home.widened):
-        return slots
-    right = reference.compare(home, wide.subject, _slopes(wide, blurred))
+    right = list(blurred)
+    if blurred and (wide := home.widened):
+        right = reference.compare(home, wide.subject, _slopes(wide, blurred))
+    elif home.precision.half:
+        for fault in filter(None, (resolution.shared_factor(home, i) for i in blurred)):
+            record.add(fault)
+            right = [i for i in right if i != fault.slot]
     return [i for i in slots if i in right or i not in blurred]
 
 
