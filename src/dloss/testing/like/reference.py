@@ -68,6 +68,7 @@ def _factor(site: Site, slot: int, true: Truth) -> Fault | None:
         1 + condition / peak(true.value) / 2
     )
     limit += 4 * norm((got - factor * expected) * expected) / square + site.subject.tolerance
+    limit += 4 * site.atol(slot) / norm(finite(true.value))
     resolution, name = site.subject.session.report.resolution, site.name(slot)
     resolution[name] = max(resolution.get(name, 0), float(1.2 * limit + abs(factor - 1)))
     if abs(factor - 1) <= limit:
