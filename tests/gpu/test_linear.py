@@ -133,7 +133,7 @@ def test_kernels_compile_without_spilling(capability, tmp_path):
     found = compiled("tests.gpu.test_linear", capability, tmp_path, *names)
     assert list(found) == names
     for name, kernels in found.items():
-        assert len(kernels) >= 2, name
+        assert len(kernels) >= (1 if name == "binary" else 2), name  # Its one does both passes.
         assert [kernel.name for kernel in kernels if kernel.spilled] == [], name
     for name in "plain", "unaligned":
         passes = [k for k in found[name] if k.name.endswith(("_pieces", "_slopes"))]
