@@ -148,7 +148,7 @@ def not_finite(slot: int, site: Site, _: object = None) -> Fault | None:
     if steep:
         message += " The slope grows without bound towards this point."
     expected = None if steep else slope_at(site, slot, element)
-    isolated = np.isnan(near).all()  # The value is finite at no point nearby.
+    isolated = visit is None  # The value is not finite even at the nearest point.
     warning = site.home is not None and bool(steep or overflow or isolated)
     cause = "NaN" if np.isnan(got) else "infinite"
     return Fault(site, slot, cause, message, element, expected, got, warning)
