@@ -187,7 +187,7 @@ def test_a_function_that_calls_python():
     seen = []
 
     def fn(z, t):
-        jax.debug.callback(lambda t: seen.append(t.item()), t)
+        jax.debug.callback(lambda t: seen.extend(t.tolist()), t)
         return z.sum(1)
 
     with spread("batch", AUTO) as shardings:
