@@ -9,7 +9,6 @@ import functools
 import importlib.util
 import os
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -136,9 +135,6 @@ def _transducers() -> dict[str, Callable[..., Any]]:
         return {"dloss": dloss.torch.rnnt_loss}
     import torchaudio
 
-    if not any(Path(torchaudio.__file__).parent.glob("lib/libtorchaudio*")):
-        print("\nThis torchaudio lacks its kernels: see docs/speech.md")
-        return {"dloss": dloss.torch.rnnt_loss}
     return {"dloss": dloss.torch.rnnt_loss, "torchaudio": torchaudio.functional.rnnt_loss}
 
 

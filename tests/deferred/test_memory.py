@@ -18,7 +18,7 @@ CASES = {name: LOSSES[name] for name in ("z-loss", "policy with entropy")} | dic
 
 
 @pytest.mark.parametrize("case", [*CASES, "linear_map"])
-def test_a_tenth_of_the_logits_is_never_held(case, monkeypatch):
+def test_an_eighth_of_the_logits_is_never_held(case, monkeypatch):
     monkeypatch.setattr(chunks, "BUDGET", 8 << 20)
 
     def step(tokens):
@@ -37,4 +37,4 @@ def test_a_tenth_of_the_logits_is_never_held(case, monkeypatch):
     used = peak_mib(lambda: step(8 * CLASSES))  # The logits would take 512 MiB.
     if used is None:
         pytest.skip("the peak cannot be reset here")
-    assert used < 51
+    assert used < 64

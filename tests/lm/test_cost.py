@@ -125,9 +125,9 @@ def test_each_matmul_in_blocks(monkeypatch, library, dtype, tokens, width, class
 @pytest.mark.parametrize(
     ("processor", "features", "dtype", "chosen"),
     [
-        ("znver4", "+avx512bf16", "float32", matmul.Blas("float32")),
+        ("znver4", "+avx512f,+avx512bf16", "float32", matmul.Blas("float32")),
         ("znver4", "+avx512bf16", "bfloat16", matmul.Stock("bfloat16")),
-        ("znver3", "+avx2", "bfloat16", matmul.Blas("float32")),
+        ("znver3", "+avx2", "bfloat16", matmul.Stock("float32")),
         ("skylake-avx512", "+avx512f", "float64", matmul.Stock("float64")),
         ("skylake-avx512", "+avx512f", "bfloat16", matmul.Stock("float32")),
         ("sapphirerapids", "+avx512bf16", "float16", matmul.Stock("float32")),
@@ -140,6 +140,7 @@ def test_the_processor_chooses_the_matmul(monkeypatch, processor, features, dtyp
     monkeypatch.setattr(matmul, "_blas", lambda: ["OpenBLAS"])
     assert matmul.best(dtype, CPU, 2**40) == chosen
     assert type(matmul.best(dtype, CPU, 1000)) is matmul.Stock
+    assert type(matmul.best(dtype, CPU, 2**40, tiled=True)) is matmul.Stock
     monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
     assert type(matmul.best(dtype, CPU, 2**40)) is matmul.Stock
 

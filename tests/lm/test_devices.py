@@ -194,7 +194,7 @@ def as_on_cuda(monkeypatch, capability=(9, 0), fp16_accumulation=False):
     flags = SimpleNamespace(allow_fp16_accumulation=fp16_accumulation)
     monkeypatch.setattr(torch.backends.cuda, "matmul", flags)
     best = matmul.best
-    monkeypatch.setattr(matmul, "best", lambda dtype, _, n: best(dtype, torch.device("cuda"), n))
+    monkeypatch.setattr(matmul, "best", lambda dtype, _, *n: best(dtype, torch.device("cuda"), *n))
 
 
 @pytest.mark.parametrize(

@@ -158,6 +158,7 @@ def test_vmap_of_grad(loss):
     many = torch.stack([x, 0.5 * x]).detach()
     found = torch.func.vmap(torch.func.grad(lambda x: loss(x, *rest) @ G))(many)
     assert_close(list(found), [results(loss, a.requires_grad_(), *rest)[1] for a in many.unbind()])
+    assert_close(list(torch.vmap(lambda x: loss(x, *rest))(many)), [loss(a, *rest) for a in many])
 
 
 def test_clamp_refuses_where_it_would_be_lost():

@@ -172,7 +172,7 @@ class Sweep:
         return [
             _Products(
                 self.framework,
-                self.matmul(head),
+                self.matmul(dataclasses.replace(head, tiled=bool(self.notes.span))),
                 head,
                 wanted[3 * i : 3 * i + 3],
                 final and head.needs_no_sum(in_pieces=self.by_formula),

@@ -1,8 +1,8 @@
 """The three matmuls of a head, by whichever library runs them fastest here.
 
-On AMD's Zen, NumPy's BLAS is half again as fast as PyTorch's MKL, and where a processor lacks half
-precision it is quicker to widen a block at a time. Libraries round differently, so the choice is
-made by rule and never by timing.
+On AMD's Zen, MKL leaves AVX-512 unused, so NumPy's BLAS is half again as fast. Where a processor
+lacks half precision, it is quicker to widen a block at a time. Libraries round differently, so the
+choice is made by rule and never by timing.
 """
 
 import functools
@@ -104,10 +104,11 @@ def _by_library(library: str, dtype: str, widen: bool = False) -> Matmul:
     return kind(checks.promote(dtype, "float32") if widen else dtype)
 
 
-def _fastest(dtype: str) -> Matmul:
+def _fastest(dtype: str, tiled: bool) -> Matmul:
+    """Between tiles, the BLAS's threads and PyTorch's would each spin while the others work."""
     if dtype == "bfloat16" and (target.has_bfloat16() or not target.is_x86()):
         return Stock(dtype)
-    zen = target.processor()[1].startswith("znver")
+    zen = target.processor()[1].startswith("znver") and target.has_avx512() and not tiled
     library = "numpy" if zen and torch.backends.mkl.is_available() and len(_blas()) else "torch"
     return _by_library(library, dtype, widen=True)
 
@@ -121,7 +122,7 @@ def _on_cuda(dtype: str, device: torch.device) -> Matmul:
     return _by_library("torch", dtype, widen=True) if refused else Widening(dtype)
 
 
-def best(dtype: str, device: torch.device, multiplications: int) -> Matmul:
+def best(dtype: str, device: torch.device, multiplications: int, tiled: bool = False) -> Matmul:
     if device.type != "cpu":
         return _on_cuda(dtype, device) if device.type == "cuda" else _by_library("torch", dtype)
     library = os.environ.get("DLOSS_MATMUL") or "auto"
@@ -129,8 +130,8 @@ def best(dtype: str, device: torch.device, multiplications: int) -> Matmul:
         return _by_library(library, dtype)
     if multiplications < _LARGE or torch.are_deterministic_algorithms_enabled():
         return _by_library("torch", dtype)
-    return _fastest(dtype)
+    return _fastest(dtype, tiled)
 
 
 def choose(head: Head) -> Matmul:
-    return best(head.dtype, head.x.device, head.tokens * head.weight.numel())
+    return best(head.dtype, head.x.device, head.tokens * head.weight.numel(), head.tiled)
