@@ -1,7 +1,6 @@
 """Time the speech losses beside their peers on the CPU: python -m benchmarks.speech [parts]
 
-A peer that is not installed is left out. torchaudio is one: no extra of dloss brings it, and
-docs/speech.md says how to get it.
+A peer that is not installed is left out. torchaudio is one: no extra of dloss brings it.
 """
 
 import argparse
