@@ -21,7 +21,7 @@ def test_a_fault_is_found(specimen, dtype):
     assert specimen.cause in ("", report.findings[0].cause), report
 
 
-# A pass costs the most. benchmarks/checker.py runs every pair.
+# A pass costs the most. benchmarks.checker runs every pair.
 @pytest.mark.parametrize(
     ("specimen", "dtype"),
     [(s, "float32") for s in CORRECT] + [(s, "float64") for s in CORRECT[::3]],
