@@ -10,7 +10,14 @@ from importlib.metadata import distribution
 from pathlib import Path
 from typing import Any
 
-_SUMS, _PRODUCTS = (ast.Add, ast.Sub), (ast.Mult, ast.Div)
+_SUMS = ast.Add, ast.Sub
+# Each operation's opposite, and what it is called to take that or to drop an operand.
+_CHANGES = {
+    ast.Add: (ast.Sub, "sign", "term"),
+    ast.Sub: (ast.Add, "sign", "term"),
+    ast.Mult: (ast.Div, "inverse", "factor"),
+    ast.Div: (ast.Mult, "inverse", "factor"),
+}
 _NO_VALUE = ("shape", "dtype", "device", "stride", "size", "numel", "dim", "ndim")
 
 
@@ -49,11 +56,6 @@ class Source:
                     yield f"{kind}@{place}", copy.deepcopy(self.tree, {id(node): new})
 
 
-def _expression(template: str, **parts: ast.expr) -> ast.expr:
-    text = template.format(**{key: f"({ast.unparse(part)})" for key, part in parts.items()})
-    return ast.parse(text, mode="eval").body
-
-
 def _values(node: ast.AST) -> Iterator[ast.AST]:
     """The nodes below it, but for addresses, indices and sizes: a change there corrupts memory."""
     if isinstance(node, ast.Attribute) and node.attr in _NO_VALUE:
@@ -85,24 +87,13 @@ def _changes(function: ast.FunctionDef) -> Iterator[tuple[Any, str, ast.expr]]:
             data |= {n.id for t in node.targets for n in ast.walk(t) if isinstance(n, ast.Name)}
         elif isinstance(node, ast.Name) and function.name == "backward":
             if node.id in parameters[1:] and isinstance(node.ctx, ast.Load):
-                yield node, "upstream", _expression("torch.ones_like({g})", g=node)
-        elif isinstance(node, ast.BinOp) and holds_data(node):
+                yield node, "upstream", ast.parse(f"torch.ones_like({node.id})", mode="eval").body
+        elif isinstance(node, ast.BinOp) and type(node.op) in _CHANGES and holds_data(node):
             a, b, op = node.left, node.right, type(node.op)
-            if op in _SUMS:
-                yield (
-                    node,
-                    "sign",
-                    _expression("{a} - {b}" if op is ast.Add else "{a} + {b}", a=a, b=b),
-                )
-                yield node, "term", a if holds_data(a) else b
-            elif op in _PRODUCTS:
-                yield (
-                    node,
-                    "inverse",
-                    _expression("{a} / {b}" if op is ast.Mult else "{a} * {b}", a=a, b=b),
-                )
-                yield node, "factor", a if holds_data(a) else b
-                for inner, outer in (a, b), (b, a):
-                    if op is ast.Mult and isinstance(inner, ast.BinOp) and type(inner.op) in _SUMS:
-                        moved = ast.BinOp(ast.BinOp(outer, op(), inner.left), inner.op, inner.right)
-                        yield node, "bracket", moved
+            opposite, swapped, dropped = _CHANGES[op]
+            yield node, swapped, ast.BinOp(a, opposite(), b)
+            yield node, dropped, a if holds_data(a) else b
+            for inner, outer in (a, b), (b, a):
+                if op is ast.Mult and isinstance(inner, ast.BinOp) and type(inner.op) in _SUMS:
+                    moved = ast.BinOp(ast.BinOp(outer, op(), inner.left), inner.op, inner.right)
+                    yield node, "bracket", moved
