@@ -117,12 +117,12 @@ class Site:
     @functools.cached_property
     def widened(self) -> "Site | None":
         """The same in a wider dtype, if the function takes that and computes the same in it."""
-        half = any(PRECISIONS[self.subject.slots[i].dtype].half for i in self.subject.wrt)
-        subject = self.subject.widened("float32" if half else "float64")
-        subject.inside, subject.tolerance = "float64", subject.tolerance + self.precision.eps / 2
         home = self.home and self.home.widened
         if self.precision.name == "float64" or (self.home and not home):
             return None
+        half = any(PRECISIONS[self.subject.slots[i].dtype].half for i in self.subject.wrt)
+        subject = self.subject.widened("float32" if half else "float64")
+        subject.inside, subject.tolerance = "float64", subject.tolerance + self.precision.eps / 2
         try:
             if Run(subject, self.values).shapes != self.run.shapes:
                 return None
