@@ -119,5 +119,6 @@ def test_memory_moves_128_bits_at_a_time(built, name):
 def test_language_model_kernels_compile_for_other_targets(target, tmp_path):
     """`test_linear.py` has sm_80 and sm_90."""
     found = compiled("tests.gpu.test_linear", TARGETS[target], tmp_path)
-    assert all(found.values())
+    assert len(found["binary"]) >= 1  # Its one kernel does both passes.
+    assert min(len(kernels) for name, kernels in found.items() if name != "binary") >= 2
     assert [kernel.name for kernel in every_kernel(found) if kernel.spilled] == []

@@ -81,8 +81,9 @@ class Layer(Module):
 def test_no_other_file_names_a_private_api():
     users = [name for name in OTHERS if "torch" in re.split(r"\W", " ".join(IMPORTS[name]))]
     own = {each for name in users for each in defined(ast.parse(OTHERS[name].read_bytes()))}
-    own |= {"_ChunkedLogProbFunction", "_use_triton"}  # TRL's, which patch_trl tries first
     found = {name: private_names(OTHERS[name].read_bytes(), own) for name in users}
+    # These are TRL's, and patch_trl tries them first.
+    found["dloss.transformers.trl"] -= {"_ChunkedLogProbFunction", "_use_triton"}
     assert len(users) > 20 and not {name: each for name, each in found.items() if each}
 
 
