@@ -1,6 +1,6 @@
 """Score the checker beside gradcheck on outside backward passes, each with one mechanical fault.
 
-It needs the `mutants` dependency group. Liger's kernels run in Triton's interpreter.
+docs/checker.md says what to install. Liger's kernels run in Triton's interpreter.
 """
 
 import ast
