@@ -190,6 +190,18 @@ def test_questions(question):
     assert_fused(QUESTIONS[question])
 
 
+@pytest.mark.parametrize("question", QUESTIONS)
+def test_questions_of_a_stored_product(question):
+    def use(z, t):
+        def linear(x, w, b=None):  # Wider features make the product smaller than its factors.
+            return narrow(F.pad(x, (0, 20)), F.pad(w, (0, 20)), b)
+
+        narrow, t.linear = t.linear, linear
+        return QUESTIONS[question](linear(t.x, t.w, t.b), t)
+
+    assert_fused(use, large=False)
+
+
 def test_a_cast_sets_the_precision_of_what_follows():
     def use(z, t):
         wide = z.bfloat16().float().double().to("cpu")
@@ -238,14 +250,16 @@ def test_without_gradients(mode, made_inside):
 @pytest.mark.parametrize(
     ("question", "sweeps"),
     [
-        *[(name, 2) for name in ("gather_then_logsumexp", "logsumexp_then_gather", "by_hand")],
+        ("gather_then_logsumexp", 2),
+        *[(name, 3) for name in ("logsumexp_then_gather", "softcap")],
+        ("by_hand", 4),
         *[(name, 2) for name in ("z_loss", "entropy_by_logits", "row_by_row", "smoothed")],
         ("sums", 5),
-        ("max", 8),
+        ("max", 6),
     ],
 )
 def test_questions_share_sweeps(question, sweeps):
-    """One backward, and as few forward as the softmax kernels allow."""
+    """One backward unless one uses another's result, and as few forward as the kernels allow."""
     with never_whole(), projected_rows() as rows:
         results(QUESTIONS[question], L.deferred_linear)
     assert (sweeps - 1) * B * T < sum(rows) <= sweeps * B * T

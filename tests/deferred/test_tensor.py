@@ -103,20 +103,6 @@ def test_a_few_rows_read_as_a_plain_tensor_does():
         assert repr(got[0, :2]) == repr(expected[0, :2])
 
 
-@pytest.mark.parametrize("name", ["x", "w", "b", "scale", "dense"])
-def test_a_late_read_raises_unless_detached(name):
-    t = tensors()
-    late, kept, expected = (
-        f(t.x, t.w, t.b) * t.scale + t.dense for f in (*[L.deferred_linear] * 2, F.linear)
-    )
-    kept = kept.detach()
-    getattr(t, name).data.mul_(1.5)
-    with pytest.raises(RuntimeError, match="have changed"):
-        late.logsumexp(-1)
-    with never_whole():
-        torch.testing.assert_close(kept.logsumexp(-1), expected.logsumexp(-1))
-
-
 @torch.no_grad()
 def test_buffers_may_be_reused():
     t = tensors()

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 import dloss.torch as L
 from dloss.heads import chunks
-from dloss.torch.deferred import feeds, nodes
+from dloss.torch.deferred import feeds, reductions, sources
 
 B, T, D, C = 3, 5, 4, 11
 
@@ -48,8 +48,10 @@ def results(use, linear, dtype=torch.float64, device="cpu"):
 
 
 @contextlib.contextmanager
-def in_small_chunks():
+def in_small_chunks(large=True):
+    """If `large`, as if there were so many tokens that no result is worth computing at once."""
     with (
+        mock.patch.object(sources, "outweighs", (lambda *_: False) if large else sources.outweighs),
         mock.patch.object(chunks, "most_tokens", lambda *_: 4),
         mock.patch.object(chunks, "block", lambda *_: 3),
     ):
@@ -59,7 +61,7 @@ def in_small_chunks():
 @contextlib.contextmanager
 def never_whole():
     failure = AssertionError("all the logits were computed")
-    with warnings.catch_warnings(), mock.patch.object(nodes.Node, "whole", side_effect=failure):
+    with warnings.catch_warnings(), mock.patch.object(reductions, "_at_once", side_effect=failure):
         warnings.simplefilter("error", L.NotFusedWarning)
         yield
 
@@ -77,9 +79,9 @@ def projected_rows():
         yield rows
 
 
-def assert_same(use, dtype=torch.float64, tolerance=1e-11, device="cpu"):
+def assert_same(use, dtype=torch.float64, tolerance=1e-11, device="cpu", large=True):
     """Each tensor to a `tolerance` of its largest element, so zeros cannot pass."""
-    with in_small_chunks():
+    with in_small_chunks(large):
         values, gradients = results(use, L.deferred_linear, dtype, device)
     expected, true_gradients = results(use, F.linear, dtype, device)
     pairs = dict(enumerate(zip(values, expected, strict=True)))

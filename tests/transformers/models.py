@@ -186,5 +186,6 @@ def assert_same_step(patched, stock, *objective, tolerance=1e-4, **inputs):
 
 def assert_fused_step(patched, stock, *objective, tolerance=1e-4, **inputs):
     assert_same_step(patched, stock, *objective, tolerance=tolerance, **inputs)
-    with no_logits():
-        step(patched, *objective, **inputs)
+    with no_logits():  # Here the head has its factors; above, of so few tokens, their product.
+        got = step(patched, *objective, **inputs)[1]
+    assert_close(got, gradients(stock), tolerance)

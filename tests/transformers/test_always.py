@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from dloss.transformers import NotFusedWarning, patch, unpatch
+from tests.deferred.twins import in_small_chunks
 from tests.transformers.models import (
     CLASS_COUNT,
     assert_close,
@@ -81,8 +82,9 @@ def test_a_teacher_and_a_student():
 def test_detached_logits_outlive_a_step():
     patched, stock = twins(always=True)
     optimizer = torch.optim.AdamW(patched.parameters(), fused=True)
-    outputs = patched(IDS)
-    kept = outputs.logits.detach()
+    with in_small_chunks():
+        outputs = patched(IDS)
+        kept = outputs.logits.detach()
     shifted(outputs).backward()
     optimizer.step()
     with no_logits():
@@ -112,14 +114,31 @@ def test_a_decoding_loop_of_the_users():
     assert type(got) is torch.Tensor and torch.equal(got, expected)
 
 
-def test_what_reads_all_the_logits_is_named_once():
-    patched, stock = twins(always=True)
-    with torch.no_grad():  # An evaluation may well want them.
-        assert torch.equal(patched(IDS).logits.cumsum(-1), stock(IDS).logits.cumsum(-1))
-    with pytest.warns(NotFusedWarning, match="LlamaForCausalLM.*cumsum") as caught:
+@pytest.mark.parametrize("always", [False, True])
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
+def test_each_reason_for_reading_all_the_logits_is_named_once(always, mode):
+    patched, stock = twins(always=always)
+    with pytest.warns(NotFusedWarning, match="LlamaForCausalLM") as caught, mode():
         for _ in range(2):
-            assert_same_step(patched, stock, lambda out: out.logits.cumsum(-1).mean(), labels=None)
-    assert len(caught) == 1
+            repr(patched(**batch()).logits)
+            got, expected = (model(**batch()).logits.cumsum(-1) for model in (patched, stock))
+            assert torch.equal(got, expected)
+    assert [str(w.message).split()[-1] for w in caught] == ["__repr__", "cumsum"]
+
+
+@pytest.mark.parametrize("large", [False, True])
+def test_a_teacher_under_inference_mode(large):
+    def distil(student, teacher):
+        with torch.inference_mode():
+            taught = teacher(IDS).logits
+        loss = -(taught.softmax(-1) * student(IDS).logits.log_softmax(-1)).sum(-1).mean()
+        (-1.7 * loss).backward()
+        return [loss, *gradients(student)]
+
+    patched, stock = zip(twins("phi", always=True), twins("gemma2", always=True), strict=True)
+    with in_small_chunks(large):
+        got = distil(*patched)
+    assert_close(got, distil(*stock))
 
 
 @pytest.mark.parametrize("training", [False, True])

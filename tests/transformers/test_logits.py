@@ -1,7 +1,9 @@
 """`outputs.logits` of a patched model is the stock tensor, or an error that says why not."""
 
+import contextlib
 import copy
 import pickle
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ import torch.nn.functional as F
 from torch.testing._internal.two_tensor import TwoTensor
 
 import dloss.torch as L
+from dloss.torch.deferred import sources
 from dloss.transformers import patch
 from tests.transformers.models import (
     CLASS_COUNT,
@@ -19,6 +22,18 @@ from tests.transformers.models import (
     tiny,
     twins,
 )
+
+# Most of these read all the logits.
+pytestmark = pytest.mark.filterwarnings("ignore::dloss.torch.NotFusedWarning")
+
+
+@pytest.fixture(autouse=True, params=["product", "factors"])
+def fused_unless_expected(request):
+    """In place of conftest's. The tensor owns either of the two."""
+    with contextlib.ExitStack() as stack:
+        if request.param == "factors":
+            stack.enter_context(mock.patch.object(sources, "outweighs", lambda *_: False))
+        yield
 
 
 class Reversed(torch.autograd.Function):
@@ -107,27 +122,26 @@ def test_logits_are_never_those_of_newer_weights(fused):
     late.loss.backward()
     kept = early.logits.detach()
     optimizer.step()
-    assert type(kept) is torch.Tensor
-    assert torch.equal(kept, stock(**batch()).logits) and torch.equal(early.logits, kept)
-    with pytest.raises(RuntimeError, match=r"before optimizer.step\(\)"):
-        late.logits.argmax(-1)
+    expected = stock(**batch()).logits
+    assert torch.equal(late.logits.argmax(-1), expected.argmax(-1))
+    assert all(torch.equal(z, expected) for z in (kept, early.logits, late.logits))
 
 
 CHANGES = dict(
     negated=lambda w: w.neg_(),
     two_signs=lambda w: w[3, :2].neg_(),
     reordered=lambda w: w.copy_(w.flip(1)),
+    complemented=lambda w: w.view(torch.int32).bitwise_not_(),
     one_bit=lambda w: w[5, 1].copy_(w[5, 1].nextafter(w.new_ones(()))),
 )
 
 
 @pytest.mark.parametrize("change", CHANGES)
-def test_a_change_that_keeps_the_sum_of_the_bits_is_noticed(change):
-    model = patch(tiny())
-    outputs = model(**batch())
-    CHANGES[change](model.get_output_embeddings().weight.data)
-    with pytest.raises(RuntimeError, match="weights have changed"):
-        outputs.logits.argmax(-1)
+def test_no_change_of_the_head_reaches_them(change):
+    patched, stock = twins()
+    outputs = patched(**batch())
+    CHANGES[change](patched.get_output_embeddings().weight.data)
+    assert torch.equal(outputs.logits, stock(**batch()).logits)
 
 
 @pytest.mark.parametrize(
@@ -151,7 +165,7 @@ def test_the_gradient_of_the_logits_is_refused(watch):
 @pytest.mark.parametrize(
     ("use", "message"),
     [
-        (lambda z: z.unsqueeze_(0), "clone them first"),
+        (lambda z: z[0].unsqueeze_(0), "clone them first"),
         (lambda z: setattr(z, "data", torch.ones(z.shape)), "clone them first"),
         (lambda z: setattr(torch.ones(3), "data", z), "clone them first"),
         (lambda z: setattr(torch.nn.Linear(1, 1).bias, "data", z / 2), "clone them first"),

@@ -10,7 +10,7 @@ import accelerate
 import pytest
 import torch
 
-from dloss.transformers import patch, unpatch
+from dloss.transformers import NotFusedWarning, patch, unpatch
 from tests.transformers.models import assert_close, assert_same_step, batch, step, tiny, twins
 
 
@@ -25,6 +25,18 @@ def test_only_that_instance_changes():
     assert model.loss_function != stock.loss_function
     assert inspect.signature(model.forward) == inspect.signature(stock.forward)
     assert list(model.state_dict()) == list(stock.state_dict())
+
+
+def test_every_model_in_a_module_is_patched():
+    models = dict(encoder=tiny().model, teacher=tiny(), student=tiny("gpt2"))
+    holder = patch(torch.nn.ModuleDict(models))
+    assert is_deferred(holder.teacher) and is_deferred(holder.student)
+    assert b"dloss" not in pickle.dumps(holder.encoder) + pickle.dumps(unpatch(holder))
+
+
+def test_a_model_without_a_head_is_told():
+    with pytest.warns(NotFusedWarning, match="LlamaModel .* no language-model head"):
+        patch(tiny().model)
 
 
 def test_calls_without_labels_are_unchanged():

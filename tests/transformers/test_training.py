@@ -78,7 +78,8 @@ def test_trainer_evaluates_with_metrics(tmp_path, options, always):
     for model in twins(always=always):
         evaluator = trainer(model, tmp_path, **options)
         evaluator.compute_metrics = lambda result: seen.append(result.predictions) or {}
-        losses.append(evaluator.evaluate()["eval_loss"])
+        with pytest.warns(NotFusedWarning) if not losses else contextlib.nullcontext():
+            losses.append(evaluator.evaluate()["eval_loss"])
     assert losses[0] == pytest.approx(losses[1], rel=2e-3 if options else 1e-5)
     assert np.array_equal(*seen) and seen[0].ndim == 3
 

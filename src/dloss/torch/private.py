@@ -8,6 +8,7 @@ import contextlib
 import functools
 import importlib
 import importlib.util
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, TypeVar
 
@@ -234,6 +235,7 @@ any_requires_grad = _find("torch:_C._any_requires_grad") or (
     lambda *arrays: any(a is not None and a.requires_grad for a in arrays)
 )
 tree_map = _find("torch.utils._pytree:tree_map")
+tree_map_only = _find("torch.utils._pytree:tree_map_only")
 tree_leaves = _find("torch.utils._pytree:tree_leaves")
 library_file = _find("torch:_C.__file__") or None
 
@@ -270,18 +272,15 @@ def hooks_before(module: nn.Module) -> dict[int, Any]:
     return Missing("the table of a module's forward pre-hooks")() if hooks is None else hooks
 
 
-def may_have_hooks_after(module: nn.Module) -> bool:
-    return _hooks(module)[1] != {}
-
-
 def has_hooks(module: nn.Module) -> bool:
     hooks = _hooks(module)
     return Missing("the tables of a module's forward hooks")() if None in hooks else any(hooks)
 
 
-def is_managed_by_fsdp(module: nn.Module) -> bool:
-    """Without the mark, FSDP's hooks pass for a user's, which unfuses the loss or raises."""
-    return getattr(module, "_is_fsdp_managed_module", False)
+def is_fsdp_hook(hook: Any) -> bool:
+    """If FSDP moves, its hooks pass for a user's, which unfuses the loss or raises."""
+    home = getattr(getattr(hook, "func", hook), "__module__", None) or ""
+    return home.split(".")[:3] == ["torch", "distributed", "fsdp"]
 
 
 def is_replica(module: nn.Module) -> bool:
@@ -320,6 +319,8 @@ cast_op = _find("torch:ops.aten._to_copy.default")
 unsafe_view_op = _find("torch:ops.aten._unsafe_view.default")
 softmax_op = _find("torch:ops.aten._softmax.default")
 log_softmax_op = _find("torch:ops.aten._log_softmax.default")
+without_dispatch = _find("torch:_C._DisableTorchDispatch")
+_graph_task = _find("torch:_C._current_graph_task_id") or (lambda: -1)
 _forward_mode_is_on = _find("torch:_C._is_fwd_grad_enabled") or (lambda: True)
 _may_share_data = _find("torch:ops.aten._has_compatible_shallow_copy_type.default")
 _subclass_key = _find("torch:_C.DispatchKey.PythonTLSSnapshot")
@@ -328,13 +329,84 @@ _ATEN = torch.library.Library("aten", "IMPL")
 
 def lacking_for_wrappers() -> list[str]:
     needed = new_wrapper, forbid_data_pointer, cast_op, _may_share_data, _subclass_key
-    found = *needed, without_torch_function, without_subclasses
+    found = *needed, without_torch_function, without_subclasses, without_dispatch, tree_map_only
     return [each.name for each in found if isinstance(each, Missing)]
+
+
+def tracing_one_graph() -> bool | None:
+    """For code that the compiler calls and does not trace. None if it is not at work."""
+    try:
+        return in_one_graph() if _COMPILER in sys.modules else None
+    except AttributeError:
+        return None
+
+
+class _StandIn(Tensor):
+    """What the compiler traces in place of a `RealInOneGraph`."""
+
+    elements: Tensor
+
+    @staticmethod
+    def __new__(cls: type, a: Tensor) -> Any:
+        layout = a.shape, a.stride(), a.storage_offset()
+        self = new_wrapper(cls, *layout, dtype=a.dtype, device=a.device)
+        self.elements = a
+        return self
+
+    def __tensor_flatten__(self) -> Any:
+        return ["elements"], None
+
+    @staticmethod
+    def __tensor_unflatten__(inner: dict[str, Tensor], *_: Any) -> Any:
+        return _StandIn(inner["elements"])
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, _: Any, args: Any, kwargs: Any = None) -> Any:  # type: ignore[override]
+        args, kwargs = tree_map_only(cls, lambda a: a.elements, (args, kwargs or {}))
+        return op(*args, **kwargs)
+
+
+class _Flatten:
+    def __get__(self, instance: Any, owner: type) -> Any:
+        if tracing_one_graph() is False:
+            raise AttributeError("__tensor_flatten__")
+        return _StandIn.__tensor_flatten__.__get__(instance, owner)
+
+
+class RealInOneGraph(Tensor):
+    """The compiler breaks its graph at this subclass. Where it may not, it takes `elements`."""
+
+    __tensor_flatten__ = _Flatten()
+    __tensor_unflatten__ = staticmethod(_StandIn.__tensor_unflatten__)
+
+    def _is_view(self) -> bool:
+        """The compiler cannot give symbolic sizes to a subclass's view and its base."""
+        return not tracing_one_graph() and super()._is_view()
 
 
 def inside_function() -> bool:
     """Whether an `autograd.Function`'s forward pass is running."""
     return not (_forward_mode_is_on() or torch.is_inference_mode_enabled())
+
+
+def inside_backward() -> bool:
+    return _graph_task() != -1
+
+
+def inside_checkpoint() -> bool:
+    """In its first run, or in the one that the backward pass makes."""
+    hooks = saving_hooks(False)
+    return isinstance(hooks, tuple) and "utils.checkpoint" in getattr(hooks[0], "__module__", "")
+
+
+def writes(op: Any) -> list[tuple[int, str]] | None:
+    """The places and names of the arguments that an operator writes. None if its schema does not
+    tell all that it writes or aliases, as a collective's does not."""
+    schema = getattr(op, "_schema", None)
+    if schema is None or op.namespace != "aten" or "unsafe" in schema.name:
+        return None
+    marked = ((i, a.name, a.alias_info) for i, a in enumerate(schema.arguments))
+    return [(i, name) for i, name, mark in marked if mark and mark.is_write]
 
 
 def came_through_ddp(a: Tensor) -> bool:

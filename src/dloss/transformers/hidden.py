@@ -10,7 +10,7 @@ from torch import nn
 from dloss.torch import private
 from dloss.torch.deferred.product import defer, is_plain
 from dloss.torch.deferred.sources import Head, Report
-from dloss.torch.deferred.tensor import Deferred, with_each
+from dloss.torch.deferred.tensor import Deferred, node_of
 
 
 class Outcome(Report):
@@ -23,20 +23,19 @@ class Outcome(Report):
         widest = max((part.out_features for part in linear), default=0)
         self.entrances = {head, *(part for part in linear if part.out_features == widest)}
         self.narrower = {part.out_features for part in linear} - {widest}
-        self.visited = any(map(private.is_managed_by_fsdp, self.entrances))
-        # FSDP, or a hook that offloads, may free the parameters as soon as the head returns.
-        self.copies = self.visited or any(map(private.may_have_hooks_after, self.entrances))
         self.head, self.deferred = head, False
         self.tokens: torch.Size | None = None  # the leading axes of its input, once it is called
         self.listener: Callable[[str], None] | None = None
 
-    def say(self, obstacle: str) -> None:
+    def say(self, reason: str) -> None:
         if self.listener is not None:
-            self.listener(f"it needs all its logits: {obstacle}")
+            self.listener(f"it needs all its logits: {reason}")
 
     def inspect(self, logits: Any) -> None:
         """An adapter may make its own share of the logits whole, and add it to the deferred one."""
-        for source in logits.node.sources() if isinstance(logits, Deferred) else ():
+        with torch.no_grad():
+            node = node_of(logits) if isinstance(logits, Deferred) else None
+        for source in node.sources if node else ():
             if not isinstance(source, Head) and source.tensors[0].shape == logits.shape:
                 self.blame("a part of them is no linear layer's")
 
@@ -45,11 +44,8 @@ def _linear(input: "_HeadInput", weight: torch.Tensor, bias: Any = None) -> torc
     outcome = input.outcome
     if weight.ndim != 2 or len(weight) in outcome.narrower:
         return F.linear(input.plain, weight, bias)  # an adapter's first layer
-    if outcome.copies:
-        weight, bias = weight.clone(), None if bias is None else bias.clone()
     outcome.deferred = True
-    hidden = input.plain.clone()  # The model may go on to change it.
-    return defer(hidden, weight, bias, outcome)
+    return defer(input.plain, weight, bias, outcome)
 
 
 class _HeadInput(torch.Tensor):
@@ -69,7 +65,7 @@ class _HeadInput(torch.Tensor):
         others = [a for a in (*args, *kwargs.values()) if a is not self]
         if isinstance(self, cls) and func is F.linear and is_plain(*others):
             return _linear(*args, **kwargs)
-        args, kwargs = with_each(cls, lambda a: a.plain, (args, kwargs))
+        args, kwargs = private.tree_map_only(cls, lambda a: a.plain, (args, kwargs))
         result = func(*args, **kwargs)
         if isinstance(self, cls) and func is torch.Tensor.to:  # as a head on another device does
             return _marked(result, self.outcome)

@@ -3,7 +3,7 @@
 import inspect
 import threading
 import traceback
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -17,6 +17,7 @@ from dloss.transformers.hidden import Outcome, mark
 
 Model = TypeVar("Model", bound=nn.Module)
 _NO_LABELS = "it is trained without labels; patch(model, always=True) fuses a loss of your own"
+_NO_HEAD = "it has no language-model head"
 
 
 class _Running(threading.local):
@@ -24,6 +25,7 @@ class _Running(threading.local):
         # Of this thread's call that defers, while there is one. Older compilers would take a
         # default in the class for the value.
         self.outcome: Outcome | None = None
+        self.explained = False  # whether the call has said why it does not defer
 
 
 _running = _Running()
@@ -65,12 +67,13 @@ def _logits_in(output: Any) -> Any:
 class _Patch:
     """All that `patch` adds to one model. It holds no tensors, and is copied and pickled along."""
 
-    always = False
+    always = removed = False
+    warned_of: frozenset[str] = frozenset()
 
     def __init__(self, model: PreTrainedModel) -> None:
         names = list(inspect.signature(model.forward).parameters)
         self.labels_at = names.index("labels") if "labels" in names else len(names)
-        self.name, self.warned = type(model).__name__, False
+        self.name = type(model).__name__
         self.had_own_loss, self.loss = "_loss_function" in vars(model), model.loss_function
         model.loss_function = self.loss_function
         self.handles = (
@@ -79,7 +82,7 @@ class _Patch:
         )
 
     def remove(self, model: PreTrainedModel) -> None:
-        self.warned = True  # Whoever has wrapped `loss_function` since may go on calling it.
+        self.removed = True  # Whoever has wrapped `loss_function` since may go on calling it.
         for handle in self.handles:
             handle.remove()
         if model.loss_function == self.loss_function:
@@ -110,15 +113,16 @@ class _Patch:
     def _begin(self, model: PreTrainedModel, labelled: bool) -> None:
         if not (labelled or torch.is_grad_enabled()) and _inside_generate():
             return
+        _running.explained = True
         if (head := _head_of(model)) is None:
-            self._warn("it has no language-model head")
+            self._warn(_NO_HEAD)
         elif private.is_replica(model):
             self._warn("nn.DataParallel gathers all the logits; use DistributedDataParallel")
         elif reason := obstacle():
             self._warn(reason)
         else:
             outcome = _running.outcome = Outcome(head)
-            outcome.alone, outcome.detaches = labelled, self.always
+            outcome.alone, _running.explained = labelled, False
             for module in outcome.entrances:
                 if _before_head not in private.hooks_before(module).values():
                     module.register_forward_pre_hook(_before_head)
@@ -126,7 +130,11 @@ class _Patch:
     def after(self, model: PreTrainedModel, args: tuple[Any, ...], output: Any) -> None:
         if _running.outcome is not None:
             self._end(_running.outcome, output)
-        elif not (torch.compiler.is_compiling() or self.always or self.warned):
+        elif torch.compiler.is_compiling():
+            return
+        elif _running.explained:
+            _running.explained = False
+        elif not (self.always or _NO_LABELS in self.warned_of):
             # A model may be trained in eval mode, and only the backward pass shows that.
             made = getattr(_logits_in(output), "grad_fn", None)
             if made is not None and not obstacle():
@@ -140,20 +148,19 @@ class _Patch:
             return  # It has failed, or needed no logits, as under TRL's trainers.
         outcome.inspect(logits)
         outcome.listener = self._warn
-        if outcome.obstacle:
-            outcome.say(outcome.obstacle)
+        if outcome.reasons:
+            for reason in outcome.reasons:
+                outcome.say(reason)
         elif not outcome.deferred:
             self._warn("it saw no plain linear head")
-        elif labelled and not outcome.answered:
+        elif labelled and not outcome.reduced:
             self._warn("it saw no loss of the head's logits")
-        if not (self.always and torch.is_grad_enabled()):  # No loss is still to come.
-            outcome.listener = None
 
     def loss_function(self, *args: Any, **kwargs: Any) -> Any:
         """The model's own loss, which shifts the labels and counts the tokens as it always does."""
         if _running.outcome is not None and may_break_graph():
             return self._loss_outside_graph(*args, **kwargs)
-        if not torch.compiler.is_compiling():
+        if not (torch.compiler.is_compiling() or _running.explained):
             self._warn("its `forward` was called directly, which skips hooks")
         return self.loss(*args, **kwargs)
 
@@ -164,33 +171,41 @@ class _Patch:
     def _warn(self, reason: str) -> None:
         if torch.compiler.is_dynamo_compiling():
             _say_while_tracing(self.name, reason)
-        elif not self.warned:
-            self.warned = True
+        elif not self.removed and reason not in self.warned_of:
+            self.warned_of |= {reason}
             _say(self.name, reason)
 
 
-def _unwrap(model: nn.Module) -> PreTrainedModel:
-    for module in model.modules() if isinstance(model, nn.Module) else ():
-        if isinstance(module, PreTrainedModel):
-            return module
+def _outermost(module: nn.Module) -> Iterator[PreTrainedModel]:
+    if isinstance(module, PreTrainedModel):
+        yield module
+    else:
+        for child in module.children():
+            yield from _outermost(child)
+
+
+def _unwrap(model: nn.Module) -> list[PreTrainedModel]:
+    """A wrapper may hold several, as a teacher and a student."""
+    if isinstance(model, nn.Module) and (found := list(_outermost(model))):
+        return found
     raise TypeError(
         f"model must be a transformers.PreTrainedModel or wrap one, got {type(model).__name__}"
     )
 
 
 def is_patched(model: nn.Module) -> bool:
-    return "_dloss_patch" in vars(_unwrap(model))
+    return any("_dloss_patch" in vars(inner) for inner in _unwrap(model))
 
 
 def patch(model: Model, *, always: bool = False) -> Model:
     """Make a language model compute its loss and gradients without holding the logits.
 
     In a call with labels, `outputs.logits` is a tensor of `dloss.torch.deferred_linear`. A model
-    that cannot be fused stays correct and gives one `NotFusedWarning`.
+    that cannot be fused stays correct, and gives a `NotFusedWarning` once for each reason.
 
     Args:
         model: A Hugging Face model with a language-model head, or a wrapper of one, such as PEFT's,
-            DistributedDataParallel or that of `torch.compile`.
+            DistributedDataParallel or that of `torch.compile`. Each one in it is patched.
         always: Defer the logits in every call outside generation, so that a loss which is written
             on `outputs.logits` is fused too.
 
@@ -208,12 +223,15 @@ def patch(model: Model, *, always: bool = False) -> Model:
         >>> model.lm_head.weight.grad.any()
         tensor(True)
     """
-    inner = _unwrap(model)
+    found = _unwrap(model)
     if not isinstance(always, bool):
         raise TypeError(f"always must be True or False, got {always!r}")
-    if not is_patched(inner):
-        vars(inner)["_dloss_patch"] = _Patch(inner)
-    vars(inner)["_dloss_patch"].always = always
+    for inner in [each for each in found if _head_of(each) is not None] or found:
+        if not is_patched(inner):
+            vars(inner)["_dloss_patch"] = _Patch(inner)
+        vars(inner)["_dloss_patch"].always = always
+        if _head_of(inner) is None:
+            vars(inner)["_dloss_patch"]._warn(_NO_HEAD)
     return model
 
 
@@ -232,7 +250,7 @@ def unpatch(model: Model) -> Model:
         >>> dloss.transformers.unpatch(model) is model
         True
     """
-    inner = _unwrap(model)
-    if applied := vars(inner).pop("_dloss_patch", None):
-        applied.remove(inner)
+    for inner in _unwrap(model):
+        if applied := vars(inner).pop("_dloss_patch", None):
+            applied.remove(inner)
     return model

@@ -25,6 +25,9 @@ class Feed:
             # Flattening the tensor might copy it.
             lead = self.a.shape[:-1]
             self.index = (self.rows,) if len(lead) == 1 else torch.unravel_index(self.rows, lead)
+        # A stored product counts as a head without features.
+        self.head = chunks.Head(self.a.new_empty(0, 0), self.a, None, checks.dtype_of(self.a), 0)
+        self.head.width = self.a.shape[-1] if read.is_head else 0
 
     def _at(self, cut: slice) -> tuple[Tensor, ...]:
         return tuple(each[cut] for each in self.index)
@@ -32,13 +35,6 @@ class Feed:
     def plain(self, cut: slice) -> Tensor:
         """Some rows, in operations that autograd can follow."""
         return self.a if self.read.rows is None else self.a[self._at(cut)]
-
-    def picked(self, cut: slice, classes: Tensor) -> Tensor:
-        """One class of each row, as [rows, 1]."""
-        block = self.plain(cut)
-        if not block.ndim or block.shape[1] == 1:
-            return block
-        return block.expand(len(classes), -1).gather(1, classes[:, None])
 
     def begin(self, chunk: slice) -> None:
         """Before the blocks of a chunk."""
@@ -51,6 +47,8 @@ class Feed:
             total = self.read.arranged(self.sums[0])
             if self.read.rows is None:
                 total += gradient
+            elif total.ndim == 2:  # Several times as fast as the general form.
+                total.index_add_(0, self.rows[cut], gradient.to(total.dtype))
             else:
                 total.index_put_(self._at(cut), gradient.to(total.dtype), accumulate=True)
 
@@ -64,28 +62,16 @@ class Logits(Feed):
     def __init__(self, read: Any, tensors: tuple[Any, ...], sums: list[Any] | None = None) -> None:
         super().__init__(read, tensors, sums)
         x, weight, bias = tensors
-        self.dtype = read.dtype
         self.room: Any = None
-        self.head = chunks.Head(x, weight, bias, checks.dtype_name(read.dtype), len(weight))
-
-    def _cast(self) -> list[Any]:
-        return [a if a is None else a.to(self.dtype) for a in self.tensors[1:]]
+        self.head = chunks.Head(x, weight, bias, checks.dtype_of(x), len(weight))
 
     def plain(self, cut: slice) -> Tensor:
-        return F.linear(super().plain(cut).to(self.dtype), *self._cast())
-
-    def picked(self, cut: slice, classes: Tensor) -> Tensor:
-        def rounded(a: Tensor) -> Tensor:
-            return a.to(self.dtype).to(getattr(torch, self.head.work))
-
-        _, weight, bias = self.tensors
-        dots = (rounded(super().plain(cut)) * rounded(weight.index_select(0, classes))).sum(1)
-        return (dots if bias is None else dots + rounded(bias[classes])).to(self.dtype)[:, None]
+        return F.linear(super().plain(cut), *self.tensors[1:])
 
     def begin(self, chunk: slice) -> None:
-        self.chunk, x = chunk, super().plain(chunk).to(self.dtype)
+        self.chunk, x = chunk, super().plain(chunk)
         if self.room is None:  # No later chunk is larger.
-            weight, bias = self._cast()
+            _, weight, bias = self.tensors
             self.matmul = matmul.best(self.head.dtype, x.device, len(self.rows) * weight.numel())
             self.weight, self.bias = self.matmul.operand(weight), bias
             room = Result((len(x), self.head.columns), self.head.dtype)
@@ -109,7 +95,7 @@ class Logits(Feed):
         if dx is not None:
             part = dx.new_empty(self.x.shape)
             self.matmul(self.logits, self.weight, part)
-            dx.view(self.head.tokens, -1).index_add_(0, self.rows[self.chunk], part)
+            dx.index_add_(0, self.rows[self.chunk], part)
         if dw is not None:
             self.matmul(self.logits.T, self.x, dw, dw)
         if db is not None:
@@ -117,4 +103,4 @@ class Logits(Feed):
 
 
 def feed(read: Read, tensors: tuple[Any, ...], sums: list[Any] | None = None) -> Feed:
-    return (Feed if read.dtype is None else Logits)(read, tensors, sums)
+    return (Feed if len(tensors) == 1 else Logits)(read, tensors, sums)

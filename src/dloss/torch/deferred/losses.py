@@ -1,5 +1,6 @@
 """dloss's operators on deferred tensors, and PyTorch's own of the same names."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,9 +16,11 @@ from dloss.elementwise import formula as elementwise
 from dloss.ops import cross_entropy, distillation, nll
 from dloss.torch import bridge, functional
 from dloss.torch import namespace as xp
-from dloss.torch.deferred import lone, questions, statistics, steps, tensor
-from dloss.torch.deferred.nodes import Node
+from dloss.torch.deferred import history, patterns, reductions, statistics, steps, tensor
+from dloss.torch.deferred.nodes import Node, Product
+from dloss.torch.deferred.sources import outside_inference
 from dloss.torch.deferred.tensor import Deferred
+from dloss.torch.linear.functional import linear_cross_entropy
 
 
 def _unreduced(call: Call, dtype: str) -> Callable[..., Tensor]:
@@ -34,7 +37,7 @@ def _unreduced(call: Call, dtype: str) -> Callable[..., Tensor]:
 
 
 def _nodes(arrays: Sequence[Any]) -> list[Any]:
-    return [a.node if isinstance(a, Deferred) else a for a in arrays if a is not None]
+    return [tensor.node_of(a) if isinstance(a, Deferred) else a for a in arrays if a is not None]
 
 
 def _rowwise(call: Call, axis: int, wide: Sequence[Tensor], rest: Sequence[Any]) -> Any:
@@ -43,15 +46,12 @@ def _rowwise(call: Call, axis: int, wide: Sequence[Tensor], rest: Sequence[Any])
     run, given = _unreduced(call, checks.work_dtype(*call.arrays)), [*wide, *rest]
 
     def losses(*blocks: Tensor) -> Tensor:
-        return run(
-            *blocks[: len(wide)],
-            *[shape(a) for a, shape in zip(blocks[len(wide) :], shapes, strict=True)],
-        )
+        return run(*(a[cut] for a, cut in zip(blocks, cuts, strict=True)))
 
-    shapes = [(lambda a: a[0]) if a.shape[axis] > 1 else (lambda a: a[:, 0]) for a in rest]
-    # This step is only ever the last of a question, so its rows need not be as long as it says.
+    cuts: Any = [()] * len(wide) + [(0,) if a.shape[axis] > 1 else (..., 0) for a in rest]
+    # This step is only ever the last of a reduction, so its rows need not be as long as it says.
     node = steps.applied(losses, _nodes(given), steps.meta(wide[0]), axis=axis)
-    return node and questions.in_shape(node, questions.each_row(lambda y: y, [node]))
+    return node and reductions.in_shape(node, reductions.each_row(lambda y: y, node))
 
 
 def _finished(call: Call, losses: Tensor, count: Any) -> Tensor:
@@ -71,9 +71,8 @@ def _of_labels(call: Call, node: Node) -> Tensor:
     own = rows.to(label.device)
     factors = kept.to(work) if weight is None else weight.to(work)[label].where(kept, 0.0)
     if call.op is nll.OP:
-        each = times(
-            xp, factors[own], -questions.picks(node, rows, label[own, None])[:, 0].to(work)
-        )
+        picked = reductions.picks(node, rows, label[own, None])[:, 0]
+        each = times(xp, factors[own], -picked.to(work))
     else:
         found, smoothing = statistics.statistics(node, rows, label[own]), options.label_smoothing
         each = times(xp, (1 - smoothing) * factors[own], -found.log_prob.to(work))
@@ -83,15 +82,39 @@ def _of_labels(call: Call, node: Node) -> Tensor:
     return _finished(call, losses.reshape(target.shape), factors.sum())
 
 
+def _by_operator(call: Call, node: Node) -> Tensor | None:
+    """Cross entropy of a stored product z as it lies. Or, if it is likely to be their only loss,
+    of scale·z or cap·tanh(scale·z) by `linear_cross_entropy`, which takes one matmul less."""
+    (_, target, weight), options = call.arrays, call.options
+    tracks = torch.is_grad_enabled() and node.requires_grad
+    node, rows, (scale, cap) = patterns.untransformed(node, node.rows().flatten())
+    if not isinstance(node, Product) or options.reduction == "none":
+        return None
+    head, every = node.args[0] if tracks else node.args[0].detach(), node.rows().flatten()
+    if head.is_product and (scale, cap) == (1, None) and torch.equal(rows, every):
+        return bridge.run(call._replace(arrays=(*head.tensors, target.flatten(), weight)))
+    if head.is_product or not head.report.alone:
+        return None
+    x, w, bias = head.tensors
+    x = x if torch.equal(rows, every) else x[rows.to(x.device)]
+    with torch.autocast(x.device.type, enabled=False):  # Its casts have been made.
+        loss = linear_cross_entropy(
+            x, w, target.flatten(), linear_bias=bias, weight=weight, reduction=options.reduction,
+            ignore_index=options.ignore_index, label_smoothing=options.label_smoothing,
+            logit_scale=scale, softcap=cap, dtype=torch.promote_types(x.dtype, torch.float32),
+        )  # fmt: skip
+    return loss.to(getattr(torch, options.dtype))
+
+
 def _of_classes(call: Call) -> Tensor | None:
     input, target, weight = call.arrays
     axis, soft = labels.class_axis(input), target.ndim == input.ndim
     spread = weight is not None and getattr(call.options, "label_smoothing", 0) != 0
     if not soft:
-        node = steps.along(input.node, axis) if isinstance(input, Deferred) else None
+        node = steps.along(_nodes([input])[0], axis) if isinstance(input, Deferred) else None
         if node is None or isinstance(target, Deferred) or isinstance(weight, Deferred):
             return None
-        if call.op is cross_entropy.OP and (loss := lone.cross_entropy(call, node)) is not None:
+        if call.op is cross_entropy.OP and (loss := _by_operator(call, node)) is not None:
             return loss
         if not spread and statistics.applies(node):
             return _of_labels(call, node)
@@ -106,9 +129,8 @@ def _of_classes(call: Call) -> Tensor | None:
     count: Any = losses.numel()
     if not soft:
         label, kept, _ = labels.classify(xp, target, input.shape[axis], call.options.ignore_index)
-        count = (
-            kept.sum() if weight is None else weight[label].where(kept, 0).sum(dtype=losses.dtype)
-        )
+        each = kept if weight is None else weight[label].where(kept, 0).to(losses.dtype)
+        count = each.sum()
     return _finished(call, losses.squeeze(axis), count)
 
 
@@ -136,12 +158,11 @@ class _Elementwise(torch.autograd.Function):
         wanted, again = ctx.needs_input_grad[2:], torch.is_grad_enabled()
         if upstream[0] is None:
             return None, None, *[None] * len(wanted)
-        with torch.enable_grad():
-            arrays = [tensor.real(a, "a loss's gradient").view(a.shape) for a in ctx.saved_tensors]
-            inputs = [a for a, want in zip(arrays, wanted, strict=True) if want]
-            found = iter(
-                torch.autograd.grad(ctx.run(*arrays), inputs, upstream, create_graph=again)
-            )
+        with outside_inference(True):
+            arrays = [tensor.copied(a, "a loss's gradient") for a in ctx.saved_tensors]
+            arrays = [a.view(a.shape) for a in arrays]  # One may depend on another.
+            inputs, loss = list(itertools.compress(arrays, wanted)), ctx.run(*arrays)
+            found = iter(torch.autograd.grad(loss, inputs, upstream, create_graph=again))
         return None, None, *[next(found) if want else None for want in wanted]
 
 
@@ -158,10 +179,10 @@ def _elementwise(call: Call) -> Tensor | None:
     if elementwise.reduction_of(options) == "mean" and options.counts():
         count = _count(call, like)
     if unreduced:
-        losses = _Elementwise.apply(run, node, *arrays)
+        losses = tensor.trusted(_Elementwise.apply(run, node, *arrays))
         scale = divide(xp, like.new_ones((), device=node.device), count)
         return losses * scale if elementwise.normalizes(options) else losses
-    loss = reduce(xp, questions.each_row(lambda y: y.sum(1), [node]), options.reduction, count)
+    loss = reduce(xp, reductions.each_row(lambda y: y.sum(1), node), options.reduction, count)
     loss = divide(xp, loss, count) if elementwise.normalizes(options) else loss
     return loss.to(getattr(torch, options.dtype))
 
@@ -179,39 +200,31 @@ def _count(call: Call, like: Tensor) -> Tensor:
         return counts
 
     node: Any = steps.applied(count, _nodes(call.arrays), like)
-    return questions.each_row(lambda y: y, [node]).sum()
+    return reductions.each_row(lambda y: y, node).sum()
 
 
-def _shape_before_flattening(call: Call, logits: Sequence[Deferred]) -> torch.Size | None:
+def _unflattened(call: Call, z: Deferred) -> Tensor | None:
     """An elementwise loss is often given `logits.view(-1)`, which has no rows."""
-    node = logits[0].node
-    alike = all(a is None or a.shape in ((), node.meta.shape) for a in call.arrays)
-    if alike and steps.is_flattened(node) and call.options.reduction != "batchmean":
-        return node.args[0].meta.shape if tensor.node_of(logits[0]) else None
-    return None
+    node, alike = tensor.node_of(z), all(a is None or a.shape in ((), z.shape) for a in call.arrays)
+    if not (alike and node and steps.is_flattened(node)) or call.options.reduction == "batchmean":
+        return None
+    shape = node.args[0].meta.shape
+    arrays = [a.reshape(shape) if a is not None and a.ndim else a for a in call.arrays]
+    loss = bridge.run(call._replace(arrays=tuple(arrays)))
+    return loss.reshape(z.shape) if loss.ndim else loss
 
 
 def _take(call: Call) -> Tensor | None:
-    logits = [a for a in call.arrays if isinstance(a, Deferred)]
-    if not logits:
+    if not (logits := [a for a in call.arrays if isinstance(a, Deferred)]):
         return None
-    answer = None
-    if call.op.formula is elementwise and (shape := _shape_before_flattening(call, logits)):
-        flat = logits[0].shape
-        arrays = [a.reshape(shape) if a is not None and a.ndim else a for a in call.arrays]
-        loss = bridge.run(call._replace(arrays=tuple(arrays)))
-        return loss.reshape(flat) if loss.ndim else loss
-    if all(map(tensor.has_rows, logits)):
-        if call.op in (cross_entropy.OP, nll.OP):
-            answer = _of_classes(call)
-        elif call.op is distillation.OP:
-            answer = _distillation(call)
-        elif call.op.formula is elementwise:
-            answer = _elementwise(call)
-    if answer is None:
-        arrays = [tensor.real(a, call.op.name) for a in call.arrays]
-        return bridge.run(call._replace(arrays=tuple(arrays)))
-    return answer if isinstance(answer, Deferred) else tensor.visiting(answer, logits)
+    by_element = call.op.formula is elementwise
+    if by_element and (loss := _unflattened(call, logits[0])) is not None:
+        return loss
+    fuse = _elementwise if by_element else _BY_ROWS.get(call.op.name)
+    if fuse and all(map(tensor.has_rows, logits)) and (loss := fuse(call)) is not None:
+        return loss if isinstance(loss, Deferred) else history.fused(loss, logits)
+    arrays = [tensor.copied(a, call.op.name) for a in call.arrays]
+    return bridge.run(call._replace(arrays=tuple(arrays)))
 
 
 def _binary_cross_entropy(input: Tensor, target: Tensor, **options: Any) -> Tensor:
@@ -220,6 +233,8 @@ def _binary_cross_entropy(input: Tensor, target: Tensor, **options: Any) -> Tens
     return loss if torch.is_autocast_enabled(input.device.type) else loss.to(target.dtype)
 
 
+_BY_ROWS = dict.fromkeys((cross_entropy.OP.name, nll.OP.name), _of_classes)
+_BY_ROWS[distillation.OP.name] = _distillation
 bridge.HANDLERS.append(_take)
 tensor.TWINS |= {
     F.cross_entropy: functional.cross_entropy,
@@ -228,3 +243,5 @@ tensor.TWINS |= {
     F.kl_div: functional.kl_div,
     F.binary_cross_entropy_with_logits: _binary_cross_entropy,
 }
+_OWN: Any = *tensor.TWINS.values(), functional.sigmoid_focal_loss, functional.distillation_loss
+tensor.TWINS |= {each: each for each in (*_OWN, functional.binary_cross_entropy_with_logits)}

@@ -1,12 +1,13 @@
 """What a deferred tensor stands for: a head's product, and the steps since.
 
-A node has one axis of classes. The places along its other axes, counted in row-major order, are its
-rows. A step computes each row from one row of each node before it.
+A node never changes. It has one axis of classes. The places along its other axes, counted in
+row-major order, are its rows. A step computes each row from one row of each node before it.
 """
 
+import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -25,17 +26,39 @@ class Operand(NamedTuple):
     source: Source
     meta: Tensor
 
+    def detach(self) -> "Operand":
+        return Operand(self.source.detach(), self.meta)
+
 
 @dataclass(eq=False)
 class Node:
-    """This kind has no step that rows can follow, and can only be computed whole."""
+    """This kind is a view that rows cannot follow."""
 
     meta: Tensor  # with its shape, strides and dtype
     axis: int | None  # of its classes
     requires_grad: bool
-    op: Callable[..., Any]  # that computes it whole from `args`
+    op: Any  # that makes it of `args`
     args: Sequence[Any]
-    known: dict[Any, Any] = field(default_factory=dict, init=False)  # what was found out about it
+    # What has been computed of its values. It holds no history, so its detached twin shares it.
+    cache: dict[str, Any] = field(default_factory=dict, kw_only=True)
+
+    def __post_init__(self) -> None:
+        self.depth: int = 1 + max((parent.depth for parent in self.parents), default=0)
+        own = [a.source if isinstance(a, Operand) else a for a in self.args]
+        found = [*own, *(source for parent in self.parents for source in parent.sources)]
+        self.sources: list[Source] = list(dict.fromkeys(a for a in found if isinstance(a, Source)))
+        self.heads = [source for source in self.sources if isinstance(source, Head)]
+        self.device: torch.device = self.heads[0].tensors[0].device
+        self.flipped: list[Node | None] = []  # the same along its other axis, once that is known
+
+    @functools.cached_property
+    def _detached(self) -> "Node":
+        args = [a.detach() if isinstance(a, Node | Operand | Source) else a for a in self.args]
+        return dataclasses.replace(self, requires_grad=False, args=args)
+
+    def detach(self) -> "Node":
+        """The same values, with nothing that keeps autograd's graph alive."""
+        return self._detached if any(source.requires_grad for source in self.sources) else self
 
     @property
     def parents(self) -> list["Node"]:
@@ -54,60 +77,12 @@ class Node:
         """Their numbers, in the shape `tokens`. All such indices are on the CPU."""
         return torch.arange(math.prod(self.tokens), device="cpu").view(self.tokens)
 
-    def history(self) -> Iterator["Node"]:
-        """Each node that it needs and then itself, once, and after those that that one needs."""
-        seen, stack = {self}, [(self, iter(self.parents))]
-        while stack:
-            parent = next((each for each in stack[-1][1] if each not in seen), None)
-            if parent is None:
-                yield stack.pop()[0]
-            else:
-                seen.add(parent)
-                stack.append((parent, iter(parent.parents)))
-
-    @functools.cached_property
-    def heads(self) -> list[Head]:
-        own = [a for a in self.args if isinstance(a, Head)]
-        return list(dict.fromkeys([*own, *(head for p in self.parents for head in p.heads)]))
-
-    @property
-    def device(self) -> torch.device:
-        return self.heads[0].tensors[0].device
-
-    def sources(self) -> list[Source]:
-        arguments = [a for node in self.history() for a in node.args]
-        return [*self.heads, *(a.source for a in arguments if isinstance(a, Operand))]
-
     def is_small(self) -> bool:
         """Whether its elements are worth computing alone."""
-        x, weight, _ = self.heads[0].tensors
-        share = self.meta.numel() / (math.prod(x.shape[:-1]) * len(weight))
+        head = self.heads[0]
+        share = self.meta.numel() / (len(head.tensors[0]) * head.classes)
         few = share <= 1 / 2 and math.prod(self.tokens) <= _FEW_ROWS
         return type(self) is not Node and (share <= _SMALL_SHARE or few)
-
-    def whole(self) -> Tensor:
-        """Its elements, by the very operations that were asked for."""
-        history, values = list(self.history()), dict[Node, Tensor]()
-        last_use = {parent: node for node in history for parent in node.parents}
-
-        def real(a: Any) -> Any:
-            if isinstance(a, Operand):
-                return a.source.read()[0]
-            return values[a] if isinstance(a, Node) else a
-
-        with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
-            for node in history:
-                values[node] = laid_out(node.op(*map(real, node.args)), node.meta)
-                for done in {parent for parent in node.parents if last_use[parent] is node}:
-                    del values[done]
-        return values[self]
-
-
-def laid_out(a: Tensor, like: Tensor) -> Tensor:
-    """With the strides that views of it count on."""
-    if a.stride() == like.stride() or 0 in like.stride():
-        return a
-    return a.new_empty_strided(like.shape, like.stride()).copy_(a)
 
 
 @dataclass(eq=False)
@@ -130,7 +105,6 @@ class Picked(Node):
 
 @dataclass(eq=False)
 class Applied(Node):
-    """An operation on each element or along each row. Its parents have its shape and axis."""
+    """An operation on blocks [rows, classes]. Its parents have its shape and axis."""
 
     name: Any = None  # which PyTorch operator it is, with `args` as its only arguments
-    by_rows: Callable[..., Tensor] | None = None  # `op` on [rows, classes], if that differs

@@ -8,18 +8,19 @@ from torch import Tensor
 
 from dloss.heads.linear import check_head, check_matrix
 from dloss.torch import private, routes
-from dloss.torch.deferred import losses, steps, tensor  # noqa: F401  It answers the losses.
+from dloss.torch.deferred import losses, sources, steps, tensor  # noqa: F401  It has the losses.
 from dloss.torch.deferred.nodes import Node
-from dloss.torch.deferred.sources import Head, Report
+from dloss.torch.deferred.sources import Head, Report, own
 from dloss.torch.deferred.tensor import Deferred
 from dloss.torch.host import FLOATS
 
 
 class _Linear(torch.autograd.Function):
-    """The head's place in the graph, for the gradient of whatever reads all the logits."""
+    """The head's place in the graph, for the gradient of whatever reads all the logits. Without a
+    weight, `x` is the product itself."""
 
     @staticmethod
-    def forward(ctx: Any, node: Node, x: Tensor, weight: Tensor, bias: Any) -> Deferred:
+    def forward(ctx: Any, node: Node, x: Tensor, weight: Any, bias: Any) -> Deferred:
         ctx.set_materialize_grads(False)
         wanted = ctx.needs_input_grad
         ctx.save_for_backward(x if wanted[2] else None, weight if wanted[1] else None)
@@ -30,13 +31,9 @@ class _Linear(torch.autograd.Function):
         (g,), wanted = upstream, ctx.needs_input_grad
         if g is None:
             return None, None, None, None
-        (x, weight), rows = ctx.saved_tensors, g.reshape(-1, g.shape[-1])
-        return (
-            None,
-            g @ weight.to(g.dtype) if wanted[1] else None,
-            rows.T @ x.reshape(len(rows), -1).to(g.dtype) if wanted[2] else None,
-            rows.sum(0) if wanted[3] else None,
-        )
+        (x, weight), g = ctx.saved_tensors, g.reshape(-1, g.shape[-1])
+        dx = None if not wanted[1] else g if weight is None else g @ weight
+        return None, dx, g.T @ x if wanted[2] else None, g.sum(0) if wanted[3] else None
 
 
 def is_plain(*arrays: Any) -> bool:
@@ -71,18 +68,22 @@ def defer(x: Tensor, weight: Tensor, bias: Tensor | None, report: Report) -> Ten
     dtype = F.linear(
         x[(slice(0),) * (x.ndim - 1)], weight[:0], bias if bias is None else bias[:0]
     ).dtype
-    trained = [
-        torch.is_grad_enabled() and a is not None and a.requires_grad for a in (x, weight, bias)
-    ]
-    # Autograd forbids changing the features only if the weight's gradient needs them.
-    head = Head(x if trained[1] else x.clone(), weight, bias, dtype, report)
-    head.watch()
-    return _Linear.apply(steps.product(head, any(trained)), *head.tensors)
+    given: Any = x.reshape(-1, x.shape[-1]), weight, bias
+    held = sum(a.numel() for a in given if a is not None)
+    with sources.outside_inference():
+        factors: list[Any] = [a if a is None else a.to(dtype) for a in given]
+        if sources.outweighs(held, len(given[0]) * len(weight)):
+            factors = [F.linear(*factors), None, None]
+            head = Head(report, factors[0])
+        else:  # Autocast's cast is a copy already.
+            pairs = zip(factors, given, strict=True)
+            head = Head(report, *(own(a) if a is b is not None else a for a, b in pairs))
+    return tensor.trusted(_Linear.apply(steps.product(head, x.shape[:-1]), *factors))
 
 
 @private.outside_graph
 def _deferred_linear(*given: Any) -> Tensor:
-    input, weight, bias = (tensor.real(a, "deferred_linear") for a in given)
+    input, weight, bias = (tensor.shared(a, "deferred_linear") for a in given)
     report = Report()
     if reason := obstacle() or (not is_plain(input, weight, bias) and "its tensors are not plain"):
         report.blame(reason)
@@ -100,7 +101,8 @@ def deferred_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -
 
     Elementwise operations, views and softmax leave it deferred. Losses and other reductions over
     the classes run a chunk of tokens at a time. Anything else computes the real logits, and gives
-    one `NotFusedWarning`.
+    a `NotFusedWarning`. The tensor owns copies of its operands, or their product if that is
+    smaller, so the operands may change afterwards.
 
     Args:
         input: Features `[..., D]`.
@@ -111,8 +113,7 @@ def deferred_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -
         A tensor `[..., C]`.
 
     Raises:
-        RuntimeError: Shapes or dtypes do not fit together. A read of the result raises it too, once
-            the weights have changed.
+        RuntimeError: Shapes or dtypes do not fit together.
 
     Examples:
         >>> import dloss.torch as L

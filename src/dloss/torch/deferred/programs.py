@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from dloss.torch.deferred.nodes import Applied, Moved, Node, Operand, Product
-from dloss.torch.deferred.sources import Source
+from dloss.torch.deferred.sources import Source, own
 
 
 class Read(NamedTuple):
@@ -16,7 +16,7 @@ class Read(NamedTuple):
 
     key: object  # of its source
     rows: Tensor | None  # for each of the program's; None if all share the whole tensor
-    dtype: torch.dtype | None = None  # of a head's matmuls
+    is_head: bool = False
     frame: tuple[int, int] | None = None  # the rank of an operand's node, and its axis of classes
 
     def equals(self, other: "Read") -> bool:
@@ -51,17 +51,19 @@ class Program(NamedTuple):
     steps: list[Step]
     results: list[Slot]
     rows: int  # how many
-    by_element: bool  # whether one class of the reads gives that class of the results
 
     def run(self, blocks: Sequence[Tensor]) -> list[Tensor]:
-        made: list[Tensor] = []
+        made: dict[int, Tensor] = {}
+        uses = [*(step.args for step in self.steps), self.results]
+        last = {a: i for i, args in enumerate(uses) for a in args if isinstance(a, Slot)}
 
         def found(a: Any) -> Any:
             return (blocks if a.is_read else made)[a.place] if isinstance(a, Slot) else a
 
-        for function, args, requires_grad in self.steps:
+        for i, (function, args, requires_grad) in enumerate(self.steps):
             with torch.set_grad_enabled(requires_grad and torch.is_grad_enabled()):
-                made.append(function(*map(found, args)))
+                made[i] = function(*map(found, args))
+            made = {place: a for place, a in made.items() if last[Slot(False, place)] > i}
         return [found(slot) for slot in self.results]
 
 
@@ -72,13 +74,13 @@ class _Lowering:
         self.live: set[int] = set()
         self.sources: dict[object, Source] = {}
         self.done: dict[Any, tuple[Slot, Tensor]] = {}
-        self.by_element = True
 
     def read(self, source: Source, read: Read, live: bool) -> Slot:
-        self.sources[source.key] = source
+        if source.requires_grad or source.key not in self.sources:  # Its detached twin has its key.
+            self.sources[source.key] = source
         place = next((i for i, r in enumerate(self.reads) if r.equals(read)), len(self.reads))
         self.reads[place : place + 1] = [read]
-        if live and any(a is not None and a.requires_grad for a in source.tensors):
+        if live and source.requires_grad:
             self.live.add(place)
         return Slot(True, place)
 
@@ -88,10 +90,10 @@ class _Lowering:
 
     def operand(self, a: Operand, node: Any, rows: Tensor, live: bool) -> Slot:
         shape = (1,) * (node.meta.ndim - a.meta.ndim) + tuple(a.meta.shape)
-        own = [1 if i == node.axis else size for i, size in enumerate(shape)]
-        each = torch.arange(math.prod(own), device="cpu").view(own).expand(node.tokens)
-        taken = None if math.prod(own) == 1 else each.flatten()[rows]
-        return self.read(a.source, Read(a.source.key, taken, None, (len(shape), node.axis)), live)
+        lead = [1 if i == node.axis else size for i, size in enumerate(shape)]
+        each = torch.arange(math.prod(lead), device="cpu").view(lead).expand(node.tokens)
+        taken = None if math.prod(lead) == 1 else each.flatten()[rows]
+        return self.read(a.source, Read(a.source.key, taken, False, (len(shape), node.axis)), live)
 
     def node(self, node: Node, rows: Tensor, live: bool) -> Slot:
         if (key := (node, id(rows), live)) not in self.done:
@@ -104,33 +106,29 @@ class _Lowering:
     def _new(self, node: Node, rows: Tensor, live: bool) -> Slot:
         if isinstance(node, Product):
             (head,) = node.args
-            return self.read(head, Read(head.key, rows, head.dtype), live)
+            return self.read(head, Read(head.key, rows, True), live)
         if isinstance(node, Moved):
             slot = self.node(node.args[0], rows if node.taken is None else node.taken[rows], live)
             if (cut := node.cut) is None:
                 return slot
-            self.by_element = False
             return self.step(lambda a: a[:, cut], [slot], live)
         assert isinstance(node, Applied)
-        self.by_element &= node.name not in ("softmax", "log_softmax")
 
         def lowered(a: Any) -> Any:
             if isinstance(a, Operand):
                 return self.operand(a, node, rows, live)
             return self.node(a, rows, live) if isinstance(a, Node) else a
 
-        return self.step(node.by_rows or node.op, [lowered(a) for a in node.args], live)
+        return self.step(node.op, [lowered(a) for a in node.args], live)
 
 
-def lower(
-    nodes: Sequence[Node], rows: Tensor, each: Sequence[Tensor] = ()
-) -> tuple[Program, dict[object, Source]]:
-    """For these `rows` of nodes of one shape. The program's results are a block of each node, then
-    of each tensor in `each`, which has one row for each of `rows`."""
+def lower(node: Node, rows: Tensor, *each: Tensor) -> tuple[Program, dict[object, Source]]:
+    """The program's results are a block of these `rows` of the node, then of each tensor in `each`,
+    which has one row for each of them."""
     lowering, live = _Lowering(), torch.is_grad_enabled()
-    results = [lowering.node(node, rows, live) for node in nodes]
-    for source in (Source(a[:, None] if a.ndim == 1 else a) for a in each):
+    results = [lowering.node(node, rows, live)]
+    for source in (Source(own(a[:, None] if a.ndim == 1 else a)) for a in each):
         read = Read(source.key, torch.arange(len(rows), device="cpu"))
         results.append(lowering.read(source, read, live))
     parts = lowering.reads, lowering.live, lowering.steps, results
-    return Program(*parts, len(rows), lowering.by_element), lowering.sources
+    return Program(*parts, len(rows)), lowering.sources

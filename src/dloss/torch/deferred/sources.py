@@ -1,18 +1,22 @@
-"""The real tensors that deferred ones are made of."""
+"""The real tensors that deferred ones own, and the report of what became of them."""
 
+import contextlib
+import copy
+import functools
 import os
 import traceback
 import warnings
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, Self
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from dloss.torch import routes
-from dloss.torch.deferred.digest import digest
+from dloss.torch.host import on_huge_pages
 
-_LIBRARIES = os.path.dirname(torch.__file__), os.path.dirname(os.path.dirname(routes.__file__))
+_DLOSS = os.path.dirname(os.path.dirname(routes.__file__))
+_LIBRARIES = _DLOSS, os.path.dirname(torch.__file__), contextlib.__file__
 
 
 class NotFusedWarning(UserWarning):
@@ -40,64 +44,74 @@ class Report:
 
     def __init__(self) -> None:
         self.alone = False  # A cross entropy now is likely to be their only loss.
-        self.detaches = True  # Otherwise `detach` gives a real tensor.
-        self.visited = False  # Something waits for the backward pass to reach them.
-        self.watched = False  # Somebody wants their gradient.
-        self.answered = self.bypassed = False  # without them; and with a gradient, too
-        self.obstacle: str | None = None  # the first thing that needed them whole
+        self.reduced = self.bypassed = False  # without being made; and with a gradient, too
+        self.watched = False  # Somebody has asked autograd for their gradient.
+        self.hooks: dict[int, Any] = {}  # the table of hooks of each `grad_fn` that was handed out
+        self.reasons: list[str] = []  # why they were needed whole
 
-    def blame(self, obstacle: str) -> None:
-        if self.obstacle is None:
-            self.obstacle = obstacle
-            self.say(obstacle)
+    def is_watched(self) -> bool:
+        return self.watched or any(self.hooks.values())
 
-    def say(self, obstacle: str) -> None:
-        warn(f"dloss computes all the logits of a deferred tensor, because {obstacle}")
+    def blame(self, reason: str) -> None:
+        if reason not in self.reasons:
+            self.reasons.append(reason)
+            self.say(reason)
+
+    def say(self, reason: str) -> None:
+        warn(f"dloss computes all the logits of a deferred tensor, because {reason}")
+
+
+@contextlib.contextmanager
+def outside_inference(tracking: bool | None = None) -> Iterator[None]:
+    """For tensors that may be saved or written in any mode later. By default the grad mode stays.
+    It also turns autograd on again inside `__torch_dispatch__`."""
+    tracking = torch.is_grad_enabled() if tracking is None else tracking
+    with torch.inference_mode(False), torch.set_grad_enabled(tracking):
+        yield
+
+
+def own(a: Tensor) -> Tensor:
+    """A copy that nobody else can reach, with the history that `a` has now."""
+    routes.check_memory("an operand of deferred logits", a)
+    tracks = a.requires_grad and torch.is_grad_enabled()
+    with outside_inference():
+        distinct = a[tuple(slice(None if step or tracks else 1) for step in a.stride())]
+        return on_huge_pages(torch.empty_like(distinct)).copy_(distinct).expand(a.shape)
+
+
+def outweighs(held: int, size: float) -> bool:
+    """Whether holding these bytes costs more than holding the elements that they stand for."""
+    return held > size
 
 
 class Source:
-    """Tensors that are read later than the code that names them expects."""
+    """Tensors that never change, since nothing outside this package can reach them."""
 
     def __init__(self, *tensors: Any) -> None:
         self.tensors, self.key = tensors, object()
         self.ticket: Tensor | None = None
-        self.digests: list[Tensor] | None = None
+        self.requires_grad = any(a is not None and a.requires_grad for a in tensors)
 
-    def _digests(self) -> list[Tensor]:
-        """Version counters miss `.data` and fused optimizers."""
-        present = [a for a in self.tensors if a is not None]
-        for a in present:
-            routes.check_memory("an operand of deferred logits", a)
-        return [digest(a) for a in present]
+    @functools.cached_property
+    def _detached(self) -> Self:
+        twin = copy.copy(self)
+        twin.tensors = tuple(a if a is None else a.detach() for a in self.tensors)
+        twin.ticket, twin.requires_grad = None, False
+        return twin
 
-    def watch(self) -> None:
-        self.digests = self._digests()
+    def detach(self) -> Self:
+        return self._detached if self.requires_grad else self
 
-    def read(self) -> tuple[Any, ...]:
-        for then, now in zip(self.digests, self._digests(), strict=True) if self.digests else ():
-            if then.device != now.device or not torch.equal(then, now):
-                raise RuntimeError(
-                    "dloss computes these logits when they are read, and their operands or the "
-                    "head's weights have changed since; read them before optimizer.step(), or "
-                    "keep them with logits.detach()"
-                )
-        return self.tensors
 
-    def keep(self) -> None:
-        """Read copies from now on, so that the tensors may change."""
-        if self.digests:
-            with torch.inference_mode(False), torch.enable_grad():
-                self.tensors = tuple(a if a is None else a.clone() for a in self.read())
-            self.digests = None
+def bytes_of(sources: Iterable[Source]) -> int:
+    storages = (a.untyped_storage() for each in sources for a in each.tensors if a is not None)
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
 
 class Head(Source):
-    """The features, weight and bias of one product."""
+    """A product's features, weight and bias; or the product itself, as [tokens, classes]."""
 
-    def __init__(self, x: Tensor, weight: Tensor, bias: Any, dtype: Any, report: Report) -> None:
-        super().__init__(x, weight, bias)
-        self.dtype, self.report = dtype, report
-
-    def logits(self) -> Tensor:
-        operands: list[Any] = [a if a is None else a.to(self.dtype) for a in self.read()]
-        return F.linear(*operands)
+    def __init__(self, report: Report, *tensors: Any) -> None:
+        super().__init__(*tensors)
+        self.report, self.is_product = report, len(tensors) == 1
+        self.classes = tensors[0].shape[1] if self.is_product else len(tensors[1])

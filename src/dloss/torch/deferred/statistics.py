@@ -15,14 +15,14 @@ from dloss.heads.log_probs import MOST_CLASSES
 from dloss.ops import softmax
 from dloss.torch import engines, routes
 from dloss.torch.deferred import sweep
-from dloss.torch.deferred.asking import ask
+from dloss.torch.deferred.autograd import reduce_rows
 from dloss.torch.deferred.nodes import Node
-from dloss.torch.deferred.origins import Transform, stripped, untransformed
+from dloss.torch.deferred.patterns import Transform, stripped, untransformed
 from dloss.torch.host import HOST
 
 
 class Statistics(NamedTuple):
-    """One number for each row y, with p = softmax(y). The last three have no gradient."""
+    """One number for each row y, with p = softmax(y)."""
 
     log_prob: Any  # of its label
     picked: Any  # y there
@@ -30,33 +30,26 @@ class Statistics(NamedTuple):
     entropy: Any
     surprise: Any  # −Σ log p
     argmax: Any
-    top: Any  # y there
-    top_log_prob: Any
 
 
-class _Kernels(sweep.Question):
+class _Kernels(sweep.Reduction):
     def __init__(self, engine: str, transform: Transform, subject: object) -> None:
-        self.engine, self.transform, self.subject = engine, transform, subject
-        self.in_place = engine != "formula"
+        self.engine, self.transform, self.subject = engine, transform, subject  # tells nodes apart
+        self.in_place, self.values = engine != "formula", self.find
 
     def call(self, z: Tensor, labels: Tensor, entropy: bool = True, surprise: bool = True) -> Call:
         options = softmax.Options(checks.work_dtype(z), *self.transform, entropy, surprise)
         return Call(softmax.OP, (z, labels[:, 0], None, None), options)
 
-    def values(self, z: Tensor, labels: Tensor) -> Statistics:
+    def find(self, z: Tensor, labels: Tensor) -> Statistics:
         call, picked = self.call(z, labels), z.gather(1, labels)[:, 0]
-        if torch.is_grad_enabled():
-            table, top, rest = engines.evaluate(call), picked, picked
-        else:
-            table, top, rest, *_ = engines.forward(call, self.engine)
-            rest = rest if self.engine == "formula" else rest * rest  # Kernels save its root.
+        tracked = torch.is_grad_enabled()
+        table = engines.evaluate(call) if tracked else engines.forward(call, self.engine)[0]
         found, picked = softmax.Columns(*table.unbind(1)), self.transform(picked.to(table.dtype))
-        return Statistics(
-            found.log_prob, picked, found.log_sum_exp, found.entropy, found.surprise,
-            found.argmax.long() - 1, top.flatten(), -rest.flatten().log1p(),
-        )  # fmt: skip
+        rest = found.log_sum_exp, found.entropy, found.surprise, found.argmax.long() - 1
+        return Statistics(found.log_prob, picked, *rest)
 
-    def joins(self, other: sweep.Question, upstream: Sequence[Any]) -> bool:
+    def joins(self, other: sweep.Reduction, upstream: Sequence[Any]) -> bool:
         g = Statistics(*upstream)
         same = isinstance(other, _Kernels) and other.subject is self.subject
         return same and g.log_prob is None and g.picked is None
@@ -91,69 +84,39 @@ def applies(node: Node) -> bool:
     return checks.dtype_of(node.meta) in checks.FLOATS and node.classes <= MOST_CLASSES
 
 
-_VALUES, _GRAPH = 1, 2  # how much is known of a row
-
-
-def _remember(node: Node, rows: Tensor, found: Statistics, level: int) -> None:
-    """With their graph, so that autograd adds up what later questions send to them."""
-    count = math.prod(node.tokens)
-    with torch.inference_mode(False), torch.enable_grad():
-        blank = Statistics(*(a.new_zeros(count) for a in found))
-        levels, kept = node.known.get("statistics", (torch.zeros(count, device="cpu"), blank))
-        last = torch.full((count,), -1, device="cpu").scatter_reduce_(
-            0, rows, torch.arange(len(rows), device="cpu"), "amax"
-        )
-        new = (last >= 0) & (levels < level)
-        places, taken = (a.to(node.device) for a in (new.nonzero()[:, 0], last[new]))
-        kept = Statistics(
-            *(a.index_copy(0, places, b[taken]) for a, b in zip(kept, found, strict=True))
-        )
-        node.known["statistics"] = levels.masked_fill(new, level), kept
-
-
-def _level(node: Node, rows: Tensor) -> Tensor:
-    return node.known["statistics"][0][rows] if "statistics" in node.known else rows * 0
-
-
-def remembered(node: Node, rows: Tensor) -> Statistics | None:
-    """Those of a `stripped` node, if they have been found."""
-    if not _level(node, rows).all():
+def cached(node: Node, rows: Tensor) -> Statistics | None:
+    """The values for a `stripped` node, if a sweep has found them."""
+    found, table = node.cache.get("statistics", (None, None))
+    if found is None or not found[rows].all():
         return None
-    rows = rows.to(node.device, copy=True)
-    return Statistics(*(a[rows] for a in node.known["statistics"][1]))
+    return Statistics(*(a[rows.to(node.device)] for a in table))
 
 
-def _swept(node: Node, rows: Tensor, labels: Tensor | None) -> Statistics:
-    origin, own, transform = untransformed(node, rows)
-    with torch.no_grad():
-        before = remembered(node, rows)
-
-    def picked_anew(job: sweep.Job) -> Statistics | None:
-        if before is None or labels is None or not job.program.by_element:
-            return None
-        picked = transform(sweep.pick(job, labels).to(before.top.dtype))
-        # At the top, where a dot product's rounding would show, the matmul's own result stands.
-        is_top = labels == before.argmax
-        log_prob = before.top_log_prob + (picked - before.top).masked_fill(is_top, 0.0)
-        return before._replace(log_prob=log_prob, picked=before.top.where(is_top, picked))
-
-    probe = Call(softmax.OP, (torch.empty(0, dtype=node.meta.dtype, device=node.device),), None)
-    subject = node.known.setdefault("subject", object())
-    question = _Kernels(routes.engine_for(choice.name, probe), transform, subject)
-    given = torch.zeros_like(rows, device=node.device) if labels is None else labels
-    known = before if labels is None else None
-    found = Statistics(*ask(question, [origin], own, given, known=known, shortcut=picked_anew))
-    _remember(node, rows, found, _GRAPH if torch.is_grad_enabled() else _VALUES)
-    return found
+@torch.inference_mode(False)
+def _cache(node: Node, rows: Tensor, new: Statistics) -> None:
+    count = math.prod(node.tokens)
+    blank = torch.zeros(count, dtype=torch.bool, device="cpu"), [a.new_zeros(count) for a in new]
+    found, table = node.cache.setdefault("statistics", blank)
+    for column, a in zip(table, new, strict=True):
+        column[rows.to(node.device)] = a.detach()
+    found[rows] = True
 
 
 def statistics(node: Node, rows: Tensor, labels: Tensor | None = None) -> Statistics:
-    """Without `labels`, the first two mean nothing."""
-    with torch.set_grad_enabled(torch.is_grad_enabled() and node.requires_grad):
-        node, rows = stripped(node, rows)
-        if labels is not None:
-            return _swept(node, rows, labels)
-        missing = rows[_level(node, rows) < (_GRAPH if torch.is_grad_enabled() else _VALUES)]
-        if len(missing):
-            _swept(node, missing.unique(), None)
-        return remembered(node, rows)  # type: ignore[return-value]
+    """Without `labels`, the first two mean nothing, and no row is swept a second time."""
+    tracks = torch.is_grad_enabled() and node.requires_grad
+    node, rows = stripped(node, rows)
+    origin, own, transform = untransformed(node, rows)
+    probe = Call(softmax.OP, (torch.empty(0, dtype=node.meta.dtype, device=node.device),), None)
+    reduction = _Kernels(routes.engine_for(choice.name, probe), transform, node.cache)
+    known = None
+    if labels is None:
+        labels = torch.zeros_like(rows, device=node.device)
+        if "statistics" in node.cache and len(new := rows[~node.cache["statistics"][0][rows]]):
+            with torch.no_grad():
+                statistics(node, new, labels[: len(new)])
+        known = cached(node, rows)
+    with torch.set_grad_enabled(tracks):
+        found = Statistics(*reduce_rows(reduction, origin, own, labels, known=known))
+    _cache(node, rows, found)
+    return found

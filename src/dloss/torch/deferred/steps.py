@@ -11,10 +11,9 @@ from torch import Tensor
 
 from dloss.torch import private, routes
 from dloss.torch.deferred.nodes import Applied, Moved, Node, Operand, Picked, Product
-from dloss.torch.deferred.sources import Head, Source
+from dloss.torch.deferred.sources import Head, Source, outside_inference, own
 
 aten = torch.ops.aten
-View = Callable[[Tensor], Tensor]
 COPY, CAST = "copy", "cast"  # names of the steps that change no more than layout and dtype
 _STRIDED = {
     *(aten.t, aten.transpose, aten.permute, aten.slice, aten.select, aten.diagonal),
@@ -22,8 +21,8 @@ _STRIDED = {
 }
 
 
-@dataclasses.dataclass
-class _Strided:
+@dataclasses.dataclass(eq=False)
+class View:
     op: Any
     args: Sequence[Any]
     kwargs: dict[str, Any]
@@ -36,10 +35,9 @@ def meta(a: Tensor) -> Tensor:
     return torch.empty_strided(a.shape, a.stride(), dtype=a.dtype, device="meta")
 
 
-def product(head: Head, requires_grad: bool) -> Product:
-    x, weight, _ = head.tensors
-    like = torch.empty((*x.shape[:-1], len(weight)), dtype=head.dtype, device="meta")
-    return Product(like, x.ndim - 1, requires_grad, Head.logits, [head])
+def product(head: Head, tokens: Sequence[int]) -> Product:
+    like = head.tensors[0].new_empty((*tokens, head.classes), device="meta")
+    return Product(like, len(tokens), head.requires_grad, None, [head])
 
 
 def _tracks(parent: Node) -> bool:
@@ -70,7 +68,7 @@ def coordinates(node: Node) -> tuple[Tensor, Tensor]:
     return node.rows().expand(node.meta.shape), classes.expand(node.meta.shape)
 
 
-def _moved(like: Tensor, axis: int, view: View, parent: Node, rows: Tensor, cut: Any) -> Moved:
+def _moved(like: Tensor, axis: int, view: Any, parent: Node, rows: Tensor, cut: Any) -> Moved:
     rows, every = rows.flatten(), parent.rows().flatten()
     taken = None if torch.equal(rows, every) else rows
     cut = None if cut == slice(0, parent.classes, 1) else cut
@@ -92,14 +90,12 @@ def strided(view: View, parent: Node) -> Node:
     return _moved(like, axis, view, parent, rows.narrow(axis, 0, 1), cut)
 
 
-def viewed(op: Any, parent: Node, *args: Any, **kwargs: Any) -> Node:
-    view = _Strided(op, args, kwargs)
-    if op is aten.view.default:
+def viewed(view: View, parent: Node) -> Node:
+    if view.op is aten.view.default:
         return reshaped(parent, view(parent.meta))
-    if op.overloadpacket in _STRIDED:
-        with torch.set_grad_enabled(torch.is_grad_enabled() and op is not aten.detach.default):
-            return strided(view, parent)
-    return Node(view(parent.meta), None, _tracks(parent), view.__call__, [parent])
+    if view.op.overloadpacket in _STRIDED:
+        return strided(view, parent)
+    return Node(view(parent.meta), None, _tracks(parent), None, [parent])
 
 
 def as_indices(op: Any, node: Node, *args: Any) -> list[Any] | None:
@@ -114,29 +110,16 @@ def as_indices(op: Any, node: Node, *args: Any) -> list[Any] | None:
     return [None if a is None else a.to("cpu", copy=True) for a in indices]
 
 
-def indexed(parent: Node, indices: Sequence[Any]) -> Node | None:
-    """By tensors, on axes before that of the classes."""
+def indexed(parent: Node, indices: Sequence[Any], dense: bool = False) -> Node | None:
+    """By tensors, on axes before that of the classes. Unless `dense`, it follows their strides."""
     masks = torch.bool, torch.uint8
-    used = sum(a.ndim if a is not None and a.dtype in masks else 1 for a in indices)
-    if parent.axis is None or used > parent.axis:
+    axes = [a.nonzero().unbind(1) if a is not None and a.dtype in masks else [a] for a in indices]
+    if parent.axis is None or sum(map(len, axes)) > parent.axis:
         return None
-
-    def index(a: Tensor) -> Tensor:
-        return aten.index(a, indices)
-
-    rows = index(parent.rows())
+    rows = aten.index(parent.rows(), indices)
+    like = aten.index(parent.meta, [a if a is None else meta(a) for each in axes for a in each])
     axis = rows.ndim - (parent.meta.ndim - parent.axis)
-    shape = (*rows.shape[:axis], parent.classes, *rows.shape[axis + 1 :])
-    return _moved(parent.meta.new_empty(shape), axis, index, parent, rows, None)
-
-
-def _operand(a: Tensor, logits: Tensor) -> Operand:
-    trained = a.requires_grad and torch.is_grad_enabled()
-    cheap = not trained and a.numel() < logits.numel() // 2
-    source = Source(a.clone() if cheap else a)
-    if not cheap:
-        source.watch()
-    return Operand(source, meta(a))
+    return _moved(like.contiguous() if dense else like, axis, None, parent, rows, None)
 
 
 def _is_plain(a: Tensor, device: torch.device) -> bool:
@@ -146,14 +129,12 @@ def _is_plain(a: Tensor, device: torch.device) -> bool:
 
 
 def _trains(a: Any) -> bool:
-    if isinstance(a, Operand):
-        a = a.source.tensors[0]
-    return isinstance(a, (Node, Tensor)) and a.requires_grad
+    return getattr(a.source if isinstance(a, Operand) else a, "requires_grad", False)
 
 
 def applied(
     op: Callable[..., Tensor], args: Sequence[Any], like: Tensor, name: Any = None,
-    axis: int | None = None, by_rows: Callable[..., Tensor] | None = None,
+    axis: int | None = None,
 ) -> Applied | None:  # fmt: skip
     """`like` is the result on the meta device. `args` broadcast to it."""
     nodes = [a for a in args if isinstance(a, Node)]
@@ -163,15 +144,15 @@ def applied(
     fitted: dict[Node, Any] = {}
     for node in nodes:
         fits = node.meta.shape == like.shape
-        wide = node if fits else strided(_Strided(aten.expand, [like.shape], {}), node)
+        wide = node if fits else strided(View(aten.expand, [like.shape], {}), node)
         axis = wide.axis if axis is None else axis
         fitted[node] = None if axis is None else along(wide, axis)
         if fitted[node] is None or node.device != nodes[0].device:
             return None
     args = [fitted[a] if isinstance(a, Node) else a for a in args]
-    args = [_operand(a, like) if isinstance(a, Tensor) else a for a in args]
+    args = [Operand(Source(own(a)), meta(a)) if isinstance(a, Tensor) else a for a in args]
     tracks = torch.is_grad_enabled() and like.is_floating_point() and any(map(_trains, args))
-    return Applied(like, axis, tracks, op, args, name, by_rows)
+    return Applied(like, axis, tracks, op, args, name)
 
 
 def is_elementwise(op: Any) -> bool:
@@ -188,22 +169,21 @@ def computed(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Node | Non
 
     if op in (aten.index.Tensor, aten.index_select.default) and isinstance(first, Node):
         indices = as_indices(op, *args)
-        return None if indices is None else indexed(first, indices)
+        return None if indices is None else indexed(first, indices, op is not aten.index.Tensor)
     if op is private.unsafe_view_op:
         return reshaped(first, like())
     if op in (private.softmax_op, private.log_softmax_op):
         first.meta.size(args[1])  # It checks the axis.
-        result, axis, rest = like(), args[1] % first.meta.ndim, args[2:]
         name = "softmax" if op is private.softmax_op else "log_softmax"
-        whole, by_rows = (lambda a, dim=dim: op(a, dim, *rest) for dim in (axis, 1))
-        return applied(whole, [first], result, name, axis, by_rows)
+        axis, rest = args[1] % first.meta.ndim, args[2:]
+        return applied(lambda a: op(a, 1, *rest), [first], like(), name, axis)
     if op is aten.clone.default:
-        return applied(call, args, like(), COPY, by_rows=lambda a: a)
+        return applied(lambda a: a, args, like(), COPY)
     if op is private.cast_op:
         dtype = kwargs.get("dtype") or first.meta.dtype
         stays = kwargs.get("device") in (None, first.device) and not kwargs.get("pin_memory")
         result = op(first.meta, dtype=dtype, memory_format=kwargs.get("memory_format"))
-        return applied(call, args, result, CAST, by_rows=lambda a: a.to(dtype)) if stays else None
+        return applied(lambda a: a.to(dtype), args, result, CAST) if stays else None
     if not is_elementwise(op) or any(isinstance(a, (Tensor, Node)) for a in kwargs.values()):
         return None
     result = like()
@@ -221,31 +201,29 @@ def along(node: Node, axis: int) -> Node | None:
 
 
 def _flipped(node: Node) -> Node | None:
-    if "flipped" not in node.known:
-        with torch.inference_mode(False), torch.set_grad_enabled(node.requires_grad):
-            node.known["flipped"] = _flip(node)
-    return node.known["flipped"]
+    if not node.flipped:
+        with outside_inference(node.requires_grad):
+            node.flipped.append(_flip(node))
+    return node.flipped[0]
 
 
 def _flip(node: Node) -> Node | None:
     if isinstance(node, Product):
-        x, weight, bias = (head := node.args[0]).read()
-        if x.ndim != 2 or len(x) < 2 or node.axis == 0:
+        head = node.args[0]
+        if node.meta.ndim != 2 or len(node.meta) < 2 or node.axis == 0:
             return None
-        head = Head(weight, x, None, head.dtype, head.report)
-        head.watch()
-        tracks = node.requires_grad and (x.requires_grad or weight.requires_grad)
-        flipped = Product(node.meta, 0, tracks, lambda head: head.logits().T, [head])
-        if bias is None:
-            return flipped
-        return applied(torch.add, [flipped, bias.to(head.dtype)], node.meta)
+        x, weight, bias = (None, None, None) if head.is_product else head.tensors
+        head = Head(head.report, *([head.tensors[0].T] if weight is None else [weight, x, None]))
+        flipped = Product(node.meta, 0, head.requires_grad, None, [head])
+        return flipped if bias is None else applied(torch.add, [flipped, bias], node.meta)
     others = {parent: _flipped(parent) for parent in node.parents}
     args: list[Any] = [others[a] if isinstance(a, Node) else a for a in node.args]
     if None in others.values() or getattr(node, "name", None) in ("softmax", "log_softmax"):
         return None
     if isinstance(node, Applied):
         axes = {other.axis for other in others.values() if other is not None}
-        return None if axes == {None} else dataclasses.replace(node, axis=axes.pop(), args=args)
+        changes: Any = {"axis": axes.pop(), "args": args, "cache": {}}
+        return None if changes["axis"] is None else dataclasses.replace(node, **changes)
     if node.op is torch.reshape:
         return reshaped(args[0], node.meta)
-    return strided(node.op, args[0]) if isinstance(node.op, _Strided) else None
+    return strided(node.op, args[0]) if isinstance(node.op, View) else None

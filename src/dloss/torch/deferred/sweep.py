@@ -1,4 +1,4 @@
-"""Run questions over their rows. In backward, those about the same logits share each chunk."""
+"""Run reductions over their rows. In backward, those about the same logits share each chunk."""
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -12,21 +12,20 @@ from dloss.heads import chunks
 from dloss.torch import routes
 from dloss.torch.deferred.feeds import Feed, Logits, feed
 from dloss.torch.deferred.programs import Program, Read
-from dloss.torch.deferred.sources import warn
+from dloss.torch.deferred.sources import outside_inference, warn
 from dloss.torch.host import on_huge_pages
 
 _CPU_ROWS = 1024  # in a chunk. Its matmuls are no faster with more.
 Sums = dict[object, list[Any]]  # the gradients of each source's tensors
 
 
-class Question:
+class Reduction:
     in_place = False  # whether it makes nothing as large as its blocks
 
-    def values(self, *blocks: Any) -> Sequence[Tensor]:
-        """For each row, from a block of each of the program's results."""
-        raise NotImplementedError
+    def __init__(self, values: Callable[..., Sequence[Tensor]]) -> None:
+        self.values = values  # for each row, from a block of each of the program's results
 
-    def joins(self, other: "Question", upstream: Sequence[Any]) -> bool:
+    def joins(self, other: "Reduction", upstream: Sequence[Any]) -> bool:
         """Whether the other's `pullback` can take this upstream gradient too, on the same rows."""
         return False
 
@@ -38,30 +37,17 @@ class Question:
         return [(value, g) for value, g in pairs if g is not None]
 
 
-@dataclass
-class Function(Question):
-    function: Callable[..., Sequence[Tensor]]
-
-    def values(self, *blocks: Tensor) -> Sequence[Tensor]:
-        return self.function(*blocks)
-
-
 @dataclass(eq=False)
 class Job:
-    question: Question
+    reduction: Reduction
     program: Program
     tensors: dict[object, tuple[Any, ...]]  # of each source
     upstream: Sequence[Any] = ()
     sums: Sums | None = None  # once it has been swept, with those of the jobs beside it
 
     @property
-    def can_sweep(self) -> bool:
-        given = [g for g in self.upstream if g is not None]
-        return not torch.is_grad_enabled() and all(map(routes.is_concrete, given))
-
-    @property
     def in_place(self) -> bool:
-        return self.question.in_place and not self.program.steps
+        return self.reduction.in_place and not self.program.steps
 
 
 def plus(a: Any, b: Any) -> Any:
@@ -70,15 +56,15 @@ def plus(a: Any, b: Any) -> Any:
 
 def _walk(feeds: Sequence[Feed], count: int, in_place: bool) -> Iterator[slice]:
     """The rows of each block, while the feeds hold its chunk."""
-    projected = [each for each in feeds if isinstance(each, Logits)]
+    projected = [each for each in feeds if each.read.is_head]
     heads, cpu = [each.head for each in projected], projected[0].a.is_cpu
-    wanted = [[total is not None for total in each.sums or [None] * 2] for each in projected]
+    wanted = [[a is not None for a in (*(each.sums or ()), None, None)] for each in projected]
     overhead = sum(map(chunks.Head.overhead, heads, wanted))
     features = sum(head.x.shape[-1] for head in heads)
     most = chunks.most_tokens(chunks.row_bytes(heads), features, cpu, overhead)
     most = min(most, _CPU_ROWS) if cpu else most
     size = max(1, -(-count // max(1, -(-count // most))))
-    step = size if in_place else chunks.block(heads[0], size)
+    step = size if in_place and isinstance(projected[0], Logits) else chunks.block(heads[0], size)
     for chunk in chunks.cuts(count, size):
         for each in feeds:
             each.begin(chunk)
@@ -88,10 +74,6 @@ def _walk(feeds: Sequence[Feed], count: int, in_place: bool) -> Iterator[slice]:
             each.end()
 
 
-def _feeds(job: Job) -> list[Feed]:
-    return [feed(read, job.tensors[read.key]) for read in job.program.reads]
-
-
 def _without_autocast(job: Job) -> torch.autocast:
     """The steps were recorded after its casts."""
     return torch.autocast(job.tensors[job.program.reads[0].key][0].device.type, enabled=False)
@@ -99,24 +81,15 @@ def _without_autocast(job: Job) -> torch.autocast:
 
 @torch.no_grad()
 def forward(job: Job) -> list[Tensor]:
-    feeds, count, results = _feeds(job), job.program.rows, list[Tensor]()
+    feeds = [feed(read, job.tensors[read.key]) for read in job.program.reads]
+    count, results = job.program.rows, list[Tensor]()
     with _without_autocast(job):
         for cut in _walk(feeds, count, job.in_place):
-            values = job.question.values(*job.program.run([each.block(cut) for each in feeds]))
+            values = job.reduction.values(*job.program.run([each.block(cut) for each in feeds]))
             results = results or [a.new_empty((count, *a.shape[1:])) for a in values]
             for result, value in zip(results, values, strict=True):
                 result[cut] = value
     return results
-
-
-@torch.no_grad()
-def pick(job: Job, classes: Tensor) -> Tensor:
-    """One class of each row of the first result, by dot products. The program is `by_element`."""
-    feeds = _feeds(job)
-    with _without_autocast(job):
-        cuts = chunks.cuts(job.program.rows, _CPU_ROWS if classes.is_cpu else chunks.GPU_TOKENS)
-        blocks = ([each.picked(cut, classes[cut]) for each in feeds] for cut in cuts)
-        return torch.cat([job.program.run(each)[0][:, 0] for each in blocks])
 
 
 def _due(job: Job) -> Tensor:
@@ -129,7 +102,7 @@ def _due(job: Job) -> Tensor:
 
 def _first_head(job: Job) -> Any:
     reads = job.program.reads
-    heads = [i for i, read in enumerate(reads) if read.dtype is not None]
+    heads = [i for i, read in enumerate(reads) if read.is_head]
     return reads[min(heads, key=lambda i: i not in job.program.live)]
 
 
@@ -142,7 +115,7 @@ def _parts(jobs: Sequence[Job]) -> Iterator[dict[Job, Tensor]]:
         if len(rows.unique()) < len(rows):
             yield {job: due}
         elif len(rows):
-            tokens = job.tensors[head.key][0].shape[:-1].numel()
+            tokens = len(job.tensors[head.key][0])
             own = torch.full((tokens,), -1, device="cpu").index_copy_(0, rows, due)
             by_head.setdefault(head.key, {})[job] = own
     for places in by_head.values():
@@ -173,7 +146,7 @@ def _sweep(part: dict[Job, Tensor], sums: Sums) -> None:
         upstreams[job] = [g if g is None else g[rows.to(g.device)] for g in job.upstream]
     for job, other in itertools.permutations(part, 2):
         both = job in upstreams and other in upstreams and places[job][:-1] == places[other][:-1]
-        if both and job.question.joins(other.question, upstreams[job]):
+        if both and job.reduction.joins(other.reduction, upstreams[job]):
             upstreams[other] = list(map(plus, upstreams.pop(job), upstreams[other]))
     live = [each for each in feeds if each.sums]
     in_place = len(upstreams) == 1 and all(job.in_place for job in upstreams)
@@ -187,7 +160,7 @@ def _sweep(part: dict[Job, Tensor], sums: Sums) -> None:
                     [a if i in job.program.live else a.detach() for i, a in own]
                 )
                 upstream = [g if g is None else g[cut] for g in upstreams[job]]
-                pairs += job.question.pullback(results, upstream, in_place)
+                pairs += job.reduction.pullback(results, upstream, in_place)
         inputs = [a for a in blocks if a.requires_grad]
         for each, gradient in zip(live, _gradients(pairs, inputs), strict=True):
             each.take(cut, gradient)
@@ -214,7 +187,7 @@ def _add_whole(job: Job, sums: Sums, create_graph: bool) -> None:
     places: list[Any] = [
         (key, i) for key in keys for i, total in enumerate(sums[key]) if total is not None
     ]
-    pairs = Question.pullback(job.question, results, job.upstream, False)
+    pairs = Reduction.pullback(job.reduction, results, job.upstream, False)
     found = _gradients(pairs, [tensors[key][i] for key, i in places], create_graph=create_graph)
     for (key, i), gradient in zip(places, found, strict=True):
         sums[key][i] = plus(sums[key][i], gradient)
@@ -228,6 +201,7 @@ def _zeros(a: Tensor | None) -> Tensor | None:
     ).zero_()
 
 
+@outside_inference()
 def backward(jobs: Sequence[Job]) -> Sums:
     """The sums of their gradients, in float32 or wider."""
     sums: Sums = {}
@@ -235,7 +209,8 @@ def backward(jobs: Sequence[Job]) -> Sums:
         for key in {job.program.reads[i].key for i in job.program.live} - sums.keys():
             sums[key] = [_zeros(a) for a in job.tensors[key]]
     with _without_autocast(jobs[0]):
-        if not all(job.can_sweep for job in jobs):
+        given = (g for job in jobs for g in job.upstream if g is not None)
+        if torch.is_grad_enabled() or not all(map(routes.is_concrete, given)):
             warn(
                 "dloss computes all the logits of a deferred tensor, for a backward pass "
                 "that has create_graph=True or is batched"

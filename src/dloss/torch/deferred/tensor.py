@@ -2,133 +2,91 @@
 
 Autograd sees an ordinary tensor with an ordinary history, so any use of it is right. Beneath
 autograd, an operator extends its node if rows can follow it, and otherwise gets the real elements.
-A question leaves the operator's own derivative behind, so it is answered above autograd.
+A reduction leaves that history behind, so it is fused only while the history is the node's own.
 """
 
 import contextlib
-import functools
+import itertools
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from dloss.torch import private
-from dloss.torch.deferred import questions, spellings, steps
-from dloss.torch.deferred.nodes import Node, laid_out
+from dloss.torch.deferred import history, reductions, steps
+from dloss.torch.deferred.nodes import Node
+from dloss.torch.deferred.sources import outside_inference
+from dloss.torch.deferred.storage import Place, Storage, follow
 
 aten = torch.ops.aten
-# These look at a tensor's memory directly, or are how callers take a real tensor.
-_READERS = {
-    *("numpy", "tolist", "__array__", "__dlpack__", "__repr__", "__deepcopy__", "__reduce_ex__"),
-    *("data_ptr", "const_data_ptr", "untyped_storage", "storage", "share_memory_", "apply_"),
-    *("cpu", "clone"),
+# These go past the dispatcher. The first hand out a tensor's memory, and the others only read it.
+_SHARERS = {
+    *("numpy", "__array__", "__dlpack__", "data_ptr", "const_data_ptr", "untyped_storage"),
+    *("storage", "share_memory_", "is_shared", "apply_", "map_", "map2_"),
 }
-_DATA: Any = Tensor.data
-_GRAD: Any = Tensor.grad
+_COPIERS = {"tolist", "__repr__", "__format__", "__deepcopy__", "__reduce_ex__", "clone"}
+_DATA, _GRAD, _GRAD_FN = (vars(Tensor.__base__)[name] for name in ("data", "grad", "grad_fn"))
 _BACKWARDS = Tensor.backward, torch.autograd.backward, torch.autograd.grad
 _WATCHERS = Tensor.retain_grad, Tensor.register_hook, *_BACKWARDS
-# Functions of PyTorch's that are answered by others, above autograd.
+# A result that has a gradient may hold this many times its size, since its graph would anyway.
+_SLACK = 4
+# The losses that take deferred tensors, and the function that computes each.
 TWINS: dict[Any, Callable[..., Any]] = {}
-
-
-def with_each(kind: type, change: Callable[[Any], Any], given: Any) -> Any:
-    """A call's nested arguments, with those of one kind changed."""
-    if isinstance(given, kind):
-        return change(given)
-    if isinstance(given, dict):
-        return {name: with_each(kind, change, a) for name, a in given.items()}
-    if type(given) not in (list, tuple):
-        return given
-    return type(given)(with_each(kind, change, a) for a in given)
+with_each = private.tree_map_only
 
 
 def _among(given: Any) -> list["Deferred"]:
-    found: list[Deferred] = []
-    with_each(Deferred, found.append, given)
-    return found
-
-
-@dataclass(eq=False)
-class _Memory:
-    """What a tensor shares with its views."""
-
-    node: Node
-    writes: list[tuple[Sequence[steps.View], Node]] = field(default_factory=list)
-    value: Tensor | None = None
-
-    def whole(self) -> Tensor:
-        if self.value is None:
-            value = self.node.whole()
-            for path, node in self.writes:
-                _follow(path, value).copy_(node.whole())
-            self.value = value
-        return self.value
-
-
-def _follow(path: Sequence[steps.View], a: Tensor) -> Tensor:
-    return functools.reduce(lambda base, view: view(base), path, a)
+    return [a for a in private.tree_leaves(given) if isinstance(a, Deferred)]
 
 
 class _Running(threading.local):
     """The function that is at work on deferred tensors. The backward pass's operators have none."""
 
     name: str | None = None
-    may_ask = may_stop = False
+    may_defer = False
+    may_stop = False  # It has done nothing yet that could not be done again.
+    made: list["Deferred"]  # the tensors whose history it is writing
 
 
 _running = _Running()
 
 
 class _Stop(Exception):
-    """Leave an operator for the function around it, with a question or for want of a few rows."""
+    """Leave an operator for the function around it, which is above autograd."""
 
 
-class Deferred(Tensor):
-    node: Node
-    memory: _Memory
-    path: Sequence[steps.View] = ()  # the views that lead to it from its memory
-    writes = 0  # how many of its memory's its node has seen
-    few: Tensor | None = None  # its elements, if they were computed alone
+class Deferred(private.RealInOneGraph):
+    shares: Storage
+    place: Place
+    made_by: Any = NotImplemented  # the `grad_fn` that its node stands for
+    original: "Deferred | None" = None  # what it was cloned from, inside an `autograd.Function`
 
     @staticmethod
-    def __new__(cls: type, node: Node) -> "Deferred":
-        like = node.meta
-        self: Any = private.new_wrapper(
-            cls,
-            like.shape,
-            like.stride(),
-            like.storage_offset(),
-            dtype=like.dtype,
-            device=node.device,
-        )
-        self.node, self.memory = node, _Memory(node)
+    def __new__(cls: type, node: Node | None, view: tuple[Storage, Place] | None = None) -> Any:
+        if view is None:
+            assert node is not None
+            view = Storage(place := Place(node.meta), node), place
+        (storage, place), meta = view, view[1].meta
+        layout = meta.shape, meta.stride(), meta.storage_offset()
+        self = private.new_wrapper(cls, *layout, dtype=meta.dtype, device=storage.device)
+        self.shares, self.place = storage, place
         private.forbid_data_pointer(self)  # C code must not follow its null pointer.
         return self
 
     @classmethod
-    @private.outside_graph
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         with private.without_subclasses():
-            if func == _DATA.__set__:
-                raise RuntimeError("dloss cannot set the data of deferred logits; clone them first")
-            # An older `backward(inputs=[logits])` asks nothing here, so its result is refused.
-            if func in _WATCHERS or (func == _GRAD.__get__ and args[0].retains_grad):
-                _watch(func, args, kwargs)
-                return func(*args, **kwargs)
-            if func == _DATA.__get__:
-                func, name = Tensor.detach, "detach"
-            if _reads(name, (args, kwargs)):
-                args, kwargs = with_each(Deferred, lambda z: real(z, name), (args, kwargs))
-            result = _call(TWINS.get(func, func), name, args, kwargs)
-            if name == "detach" and isinstance(result, Deferred):
-                for node in result.memory.node, *(node for _, node in result.memory.writes):
-                    for source in node.sources():
-                        source.keep()
-            return result
+            if torch.compiler.is_dynamo_compiling() and private.in_one_graph():
+                return func(*args, **(kwargs or {}))
+            return _function(func, args, kwargs or {})
+
+    @property
+    def elements(self) -> Tensor:
+        with private.unobserved():
+            self.shares.realize("a function that is compiled with fullgraph=True")
+            return _values(self, None)
 
     @classmethod
     @private.outside_graph
@@ -145,33 +103,30 @@ def _refuse_as_data(source: Tensor) -> None:
 private.before_taking_data(_refuse_as_data)
 
 
-def _reads(name: str, given: Any) -> bool:
-    if name == "detach":
-        return not all(head.report.detaches for z in _among(given) for head in z.node.heads)
-    return name in _READERS and not (name == "clone" and private.inside_function())
+def trusted(z: Deferred) -> Deferred:
+    """Record that its node stands for the history that it has now."""
+    with private.without_subclasses():
+        z.made_by = z.grad_fn
+    return z
 
 
-def _is_current(z: Deferred) -> bool:
-    return z.memory.value is None and z.writes == len(z.memory.writes)
+def _made(z: Deferred) -> Deferred:
+    """Autograd gives it its history once the operator has returned."""
+    if _running.name is not None and torch.is_grad_enabled():
+        _running.made.append(z)
+    return z
 
 
 def node_of(z: Deferred) -> Node | None:
-    """Its node, if that has its elements and would give its gradient.
-
-    Inside an `autograd.Function` no step is tracked, and its result then needs a gradient after
-    all. Only that function knows which.
-    """
-    node = z.node
-    if not _is_current(z) or private.transformed():
-        return None
-    if not torch.is_grad_enabled():
+    """Its node, if that has its elements and would give its gradient."""
+    node = None if private.transformed() else z.shares.node(z.place)
+    if node is None or not torch.is_grad_enabled() or not (z.requires_grad or node.requires_grad):
         return node
-    if z.requires_grad and not node.requires_grad and private.came_through_ddp(z):
-        node = z.node = node.parents[0]
-        for head in node.heads:
-            head.report.visited = True
-    watched = z.requires_grad and any(head.report.watched for head in node.heads)
-    return node if z.requires_grad == node.requires_grad and not watched else None
+    if z.original is not None and private.came_through_ddp(z):
+        return node_of(z.original)
+    new = _running.name is not None and any(z is each for each in _running.made)
+    same = z.requires_grad == node.requires_grad and (new or z.grad_fn is z.made_by)
+    return node if same and not any(report.is_watched() for report in z.shares.reports) else None
 
 
 def has_rows(z: Deferred) -> bool:
@@ -180,105 +135,124 @@ def has_rows(z: Deferred) -> bool:
 
 
 def _is_small(z: Deferred) -> bool:
-    return node_of(z) is not None and z.node.is_small()
+    return (node := node_of(z)) is not None and node.is_small()
+
+
+@outside_inference(False)
+def _values(z: Deferred, reader: object) -> Tensor:
+    """In its real memory, if it has that. Reading alone changes nothing that a checkpoint sees."""
+    storage, lazy = z.shares, z.shares.memory is None
+    if lazy and _is_small(z):
+        return reductions.elements(node_of(z))  # type: ignore[arg-type]
+    read = storage.compute if lazy and storage.checkpointed else storage.realize
+    return follow(z.place.path, read(reader))
+
+
+def _computed(z: Deferred) -> Tensor:
+    with torch.autocast(z.device.type, enabled=False):
+        return history.fused(reductions.elements(node_of(z)), [z])  # type: ignore[arg-type]
+
+
+def shared(z: Any, reader: str) -> Any:
+    """A plain tensor on its memory, with its history. What is not deferred stays as it is."""
+    if not isinstance(z, Deferred):
+        return z
+    z.shares.realize(reader)
+    with private.without_subclasses(), _at_work(reader, may_defer=False):
+        return aten.alias(z)
+
+
+def copied(z: Any, reader: str) -> Any:
+    """The same on memory of its own."""
+    if not isinstance(z, Deferred):
+        return z
+    with private.without_subclasses(), _at_work(reader, may_defer=False):
+        return _computed(z) if _is_small(z) else z.clone()
+
+
+# Above autograd.
 
 
 @contextlib.contextmanager
-def _like(z: Deferred) -> Iterator[None]:
-    """Make inference tensors only if it is one. That mode alone would also set the gradient's."""
-    tracking = torch.is_grad_enabled()
-    same = z.is_inference() == torch.is_inference_mode_enabled()
-    mode = contextlib.nullcontext() if same else torch.inference_mode(z.is_inference())
-    with mode, torch.set_grad_enabled(tracking):
+def _at_work(name: str, may_defer: bool = True, may_stop: bool = False) -> Iterator[None]:
+    before = vars(_running).copy()
+    vars(_running).update(name=name, may_defer=may_defer, may_stop=may_stop, made=[])
+    try:
         yield
+    finally:
+        for z in _running.made:
+            trusted(z)
+        vars(_running).clear()
+        vars(_running).update(before)
 
 
-def _few(z: Deferred) -> Tensor:
-    if z.few is None or (torch.is_grad_enabled() and z.requires_grad > z.few.requires_grad):
-        with _like(z):
-            z.few = visiting(laid_out(questions.alone(z.node), z.node.meta), [z])
-    return z.few
-
-
-def _elements(z: Deferred, reader: Any) -> Tensor:
-    if z.memory.value is None:
-        for head in z.node.heads:
-            head.report.blame(f"they are read by {reader}")
-    with _like(z), torch.no_grad():
-        return _follow(z.path, z.memory.whole())
-
-
-def real(z: Any, reader: str) -> Any:
-    """A plain tensor with its elements and its history. What is not deferred stays as it is."""
-    if not isinstance(z, Deferred):
-        return z
-    if _is_small(z) and reader not in ("apply_", "share_memory_"):
-        return _few(z)
-    _elements(z, reader)
-    return aten.alias(z)
-
-
-def _watch(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> None:
-    """Somebody wants the gradient of the logits, which an answer's backward pass never forms."""
-    if func in _BACKWARDS:
-        args = args[1:], kwargs.get("inputs")
-    for report in (head.report for z in _among(args) for head in z.node.heads):
-        if report.visited and func is Tensor.register_hook:
-            continue  # FSDP only wants to know when the backward pass gets here.
-        if report.bypassed:
-            raise RuntimeError(
-                "a loss that dloss has fused has no gradient with respect to its logits; call "
-                "retain_grad() on them before the loss, or dloss.transformers.unpatch the model"
-            )
-        report.watched = True
-        report.blame("their gradient is watched")
-
-
-class _Visit(torch.autograd.Function):
-    """Lead the backward pass through the logits with no gradient, for whatever waits there."""
-
-    @staticmethod
-    def forward(ctx: Any, answer: Tensor, *logits: Deferred) -> Tensor:
-        return answer.clone()
-
-    @staticmethod
-    def backward(ctx: Any, *upstream: Tensor) -> Any:
-        return upstream[0], *[None] * (len(ctx.needs_input_grad) - 1)
-
-
-def visiting(answer: Any, logits: Sequence[Deferred]) -> Any:
-    if not any(head.report.visited for z in logits for head in z.node.heads):
-        return answer
-    if isinstance(answer, tuple):
-        return type(answer)([visiting(a, logits) for a in answer])
-    return _Visit.apply(answer, *logits) if answer.requires_grad else answer
+@private.outside_graph
+def _function(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    name = getattr(func, "__name__", "")
+    if func == _DATA.__set__:
+        raise RuntimeError("dloss cannot set the data of deferred logits; clone them first")
+    if func == _GRAD_FN.__get__:
+        return history.hand_out(func(*args), *args)
+    # An older `backward(inputs=[logits])` asks nothing here, so its result is refused.
+    if func in _WATCHERS or (func == _GRAD.__get__ and args[0].retains_grad):
+        # FSDP only wants to know when the backward pass gets here.
+        if not (func is Tensor.register_hook and private.is_fsdp_hook(args[-1])):
+            wanted = (args[1:], kwargs.get("inputs")) if func in _BACKWARDS else args[0]
+            history.watch(_among(wanted))
+        return func(*args, **kwargs)
+    ours = (getattr(func, "__module__", None) or "").startswith("dloss.") and func not in TWINS
+    if ours or (name in _SHARERS and not private.tracing_one_graph()):
+        args, kwargs = with_each(Deferred, lambda z: shared(z, name), (args, kwargs))
+    elif name in _COPIERS and not (name == "clone" and private.inside_function()):
+        args, kwargs = with_each(Deferred, lambda z: copied(z, name), (args, kwargs))
+        if name == "clone" and args and not kwargs:
+            return args[0]
+    result = _call(TWINS.get(func, func), name, args, kwargs)
+    if not isinstance(result, Deferred) or result.shares.memory is not None:
+        return result
+    if name == "clone":
+        result.original = args[0]
+    tracked = result.requires_grad or private.inside_function()
+    if not result.shares.outweighs(_SLACK if tracked else 1):
+        return result
+    # Its elements take less memory than it holds, so they are computed now.
+    if all(z.shares is not result.shares for z in _among((args, kwargs))):
+        return _computed(result) if node_of(result) else result
+    if not result.shares.checkpointed:
+        result.shares.realize(None)
+    return result
 
 
 def _call(func: Callable[..., Any], name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-    def run(may_ask: bool, may_stop: bool) -> Any:
-        before = vars(_running).copy()
-        _running.name, _running.may_ask, _running.may_stop = name, may_ask, may_stop
-        try:
-            return func(*args, **kwargs)
-        finally:
-            vars(_running).clear()
-            vars(_running).update(before)
-
-    writes = name.endswith("_") and (name.startswith(("__i", "__set")) or not name.endswith("__"))
-    may_stop = not (writes or kwargs.get("out") is not None or kwargs.get("inplace"))
     try:
-        return run(name in questions.ASKERS, may_stop)
+        with _at_work(name, may_stop=True):
+            return func(*args, **kwargs)
     except _Stop as stop:
-        asked = stop.args
-    if asked:
-        op, (z, *others), options = asked
+        op, (z, *others), options = stop.args
+    if _reduces(name, op, z):
         with torch.autocast(z.device.type, enabled=False):  # Its casts have been made.
-            answer = questions.ANSWERS[op](op, z.node, *others, **options)
-        if answer is not None:
-            return visiting(answer, [z])
-    if may_stop:
-        args, kwargs = with_each(Deferred, lambda z: _few(z) if _is_small(z) else z, (args, kwargs))
-    return run(False, False)
+            result = reductions.OPERATORS[op](op, node_of(z), *others, **options)
+        if result is not None:
+            return history.fused(result, [z])
+    # A small part is computed here, so that its gradient goes to its own rows alone.
+    parts = {z: _computed(z) for z in set(_among((args, kwargs))) if _is_small(z)}
+    versions = [private.version(a) for a in parts.values()]
+    args, kwargs = with_each(Deferred, lambda z: parts.get(z, z), (args, kwargs))
+    with _at_work(name):
+        result = func(*args, **kwargs)
+    for (z, a), version in zip(parts.items(), versions, strict=True):
+        if private.version(a) != version:
+            z.copy_(a)
+        result = z if result is a else result
+    return result
+
+
+def _reduces(name: str | None, op: Any, z: Any) -> bool:
+    reduces = name in reductions.FUNCTIONS and op in reductions.OPERATORS
+    return reduces and isinstance(z, Deferred) and has_rows(z)
+
+
+# Beneath autograd.
 
 
 def _view(op: Any, z: Deferred, *args: Any, **kwargs: Any) -> Any:
@@ -286,67 +260,87 @@ def _view(op: Any, z: Deferred, *args: Any, **kwargs: Any) -> Any:
         dim = args[0] if args else 0
         return [_view(aten.select.int, z, dim, i) for i in range(z.shape[dim])]
     if op.overloadpacket in (aten.split, aten.split_with_sizes):
-        dim, parts = args[1] if args[1:] else 0, op(z.node.meta, *args)
-        ends = (
-            torch.tensor([0, *(part.shape[dim] for part in parts)], device="cpu").cumsum(0).tolist()
-        )
-        return [_view(aten.slice.Tensor, z, dim, *cut) for cut in zip(ends, ends[1:], strict=False)]
-    node_of(z)
-    with _like(z):
-        view = Deferred(steps.viewed(op, z.node, *args, **kwargs))
-    view.memory, view.writes = z.memory, z.writes
-    view.path = *z.path, lambda a: op(a, *args, **kwargs)
-    return view
+        dim, parts = args[1] if args[1:] else 0, op(z.place.meta, *args)
+        ends = [0, *itertools.accumulate(part.shape[dim] for part in parts)]
+        return [_view(aten.slice.Tensor, z, dim, *cut) for cut in itertools.pairwise(ends)]
+    view = steps.View(op, args, kwargs)
+    with outside_inference(torch.is_grad_enabled() and op is not aten.detach.default):
+        node = (parent := node_of(z)) and steps.viewed(view, parent)
+        place = Place(node.meta if node else view(z.place.meta), (*z.place.path, view))
+        if node is not None:
+            z.shares.enter(place, node)
+        if op is not aten.detach.default:
+            z.shares.views.add(place)
+        return _made(Deferred(None, (z.shares, place)))
+
+
+def _view_in_place(op: Any, z: Deferred, *args: Any, **kwargs: Any) -> Deferred:
+    """Autograd rebuilds a subclass's views by replaying them, which would miss the change."""
+    replayed = z.requires_grad and (z.shares.views or not torch.is_grad_enabled())
+    if replayed or not getattr(plain := _out_of_place(op), "is_view", False):
+        raise RuntimeError(f"dloss cannot apply {op} to deferred logits; clone them first")
+    z.place = _view(plain, z, *args, **kwargs).place
+    z.shares.views.discard(z.place)
+    with private.without_dispatch():
+        z.as_strided_(z.place.meta.shape, z.place.meta.stride(), z.place.meta.storage_offset())
+    return _made(z)
+
+
+def _out_of_place(op: Any) -> Any:
+    name, _, form = op.__name__.partition(".")
+    form = "int" if name == "transpose_" else form
+    return getattr(getattr(aten, name[:-1], None), form, None) if name.endswith("_") else None
 
 
 def _step(op: Any, args: Any, kwargs: dict[str, Any]) -> Node | None:
-    if not all(map(has_rows, _among(args))) or _among(kwargs):
+    if not (_running.may_defer and all(map(has_rows, _among(args)))) or _among(kwargs):
         return None
-    nodes = with_each(Deferred, lambda z: z.node, args)
-    return spellings.as_log_softmax(op, nodes, kwargs) or steps.computed(op, nodes, kwargs)
+    return steps.computed(op, with_each(Deferred, node_of, args), kwargs)
 
 
 def _write(op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     """Note an elementwise change in place. The tensor's other views then need the real elements."""
-    z, (name, _, form) = args[0], op.__name__.partition(".")
-    plain = getattr(getattr(aten, name[:-1], None), form, None)
-    if plain is None or not steps.is_elementwise(plain) or 0 in z.stride():
+    z, plain = args[0], _out_of_place(op)
+    if not isinstance(z, Deferred) or plain is None or not steps.is_elementwise(plain):
         return False
-    node = _step(plain, args, kwargs)
-    if node is None or node.meta.shape != z.shape or not torch.can_cast(node.meta.dtype, z.dtype):
+    needed_again = z.shares.checkpointed and not private.inside_checkpoint()
+    node, dtype = None if needed_again or 0 in z.stride() else _step(plain, args, kwargs), z.dtype
+    if node is None or node.meta.shape != z.shape or not torch.can_cast(node.meta.dtype, dtype):
         return False
-    dtype, like = z.dtype, z.node.meta
-    cast = steps.applied(lambda a: a.to(dtype), [node], like, steps.CAST)
-    assert cast is not None
-    z.memory.writes.append((z.path, cast))
-    z.node, z.writes, z.few = cast, len(z.memory.writes), None
+    cast: Any = steps.applied(lambda a: a.to(dtype), [node], z.place.meta, steps.CAST)
+    z.shares.write(_made(z).place, cast)
     return True
 
 
 def _dispatch(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    z, name = args[0], op.overloadpacket.__name__
+    z, name, logits = args[0], op.overloadpacket.__name__, _among((args, kwargs))
     # In inference mode these come whole, not as the operators that they stand for.
-    whole = torch.is_inference_mode_enabled() or all(a.is_inference() for a in _among(args))
+    whole = torch.is_inference_mode_enabled() or all(a.is_inference() for a in logits)
     if whole and (result := op.decompose(*args, **kwargs)) is not NotImplemented:
         return result
-    if isinstance(z, Deferred):
-        if torch.Tag.inplace_view in op.tags:
-            raise RuntimeError(f"dloss cannot apply {op} to deferred logits; clone them first")
-        if name.startswith("new_") or name.endswith("_like"):
-            blank = torch.empty((), dtype=z.dtype, device=z.device).expand(z.shape)
-            return op(blank, *args[1:], **kwargs)
-        if op.is_view and z.memory.value is None:
-            return _view(op, *args, **kwargs)
-    if _running.name is not None:
-        if name.endswith("_"):
-            if isinstance(z, Deferred) and _write(op, args, kwargs):
-                return z
-        elif (node := _step(op, args, kwargs)) is not None:
-            return Deferred(node)
-        if _running.may_ask and op in questions.ANSWERS and isinstance(z, Deferred) and has_rows(z):
-            raise _Stop(op, args, kwargs)
-        if _running.may_stop and any(map(_is_small, _among((args, kwargs)))):
-            raise _Stop
+    if op is aten.detach_.default:
+        return z
+    if isinstance(z, Deferred) and op.is_view and (_running.may_defer or not _running.name):
+        return _view(op, *args, **kwargs)
+    writes = None if op.is_view or torch.Tag.inplace_view in op.tags else private.writes(op)
+    if not writes and (node := _step(op, args, kwargs)) is not None:
+        return _made(Deferred(node))
+    blank = isinstance(z, Deferred) and (name.startswith("new_") or name.endswith("_like"))
+    may_stop = _running.may_stop and writes == [] and not blank
+    small = (a.requires_grad and _is_small(a) for a in logits)
+    if may_stop and (_reduces(_running.name, op, z) or any(small)):
+        raise _Stop(op, args, kwargs)
+    _running.may_stop = False
+    if blank:
+        args = torch.empty((), dtype=z.dtype, device=z.device).expand(z.shape), *args[1:]
+    elif isinstance(z, Deferred) and torch.Tag.inplace_view in op.tags:
+        return _view_in_place(op, *args, **kwargs)
+    elif writes and _write(op, args, kwargs):
+        return z
+    # Only the schema says that an operator leaves an argument alone. Any other gets real memory.
+    written = [args[i] if i < len(args) else kwargs.get(key) for i, key in writes or ()]
     reader = _running.name or op
-    args, kwargs = with_each(Deferred, lambda a: _elements(a, reader), (args, kwargs))
+    for a in logits if writes is None else _among(written):
+        a.shares.realize(reader)
+    args, kwargs = with_each(Deferred, lambda a: _values(a, reader), (args, kwargs))
     return op(*args, **kwargs)

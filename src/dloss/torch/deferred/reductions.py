@@ -7,20 +7,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dloss.torch.deferred import origins, spellings, statistics, steps
-from dloss.torch.deferred.asking import ask
+from dloss.torch.deferred import patterns, statistics, steps
+from dloss.torch.deferred.autograd import reduce_rows
+from dloss.torch.deferred.feeds import feed
 from dloss.torch.deferred.nodes import Node, Picked
-from dloss.torch.deferred.sweep import Function
+from dloss.torch.deferred.programs import lower
+from dloss.torch.deferred.sweep import Reduction
 
 aten = torch.ops.aten
 _MOST_PICKED = 1 / 8  # of the elements, above which their coordinates would outweigh them
 _MOST_REPEATS = 4  # times that an index may have each row computed
 
 
-def each_row(function: Callable[..., Tensor], nodes: Sequence[Node], *each: Tensor) -> Tensor:
-    """One result of `function(*blocks)` for every row."""
-    question = Function(lambda *blocks: [function(*blocks)])
-    return ask(question, nodes, nodes[0].rows().flatten(), *each)[0]
+def each_row(function: Callable[..., Tensor], node: Node) -> Tensor:
+    """One result of `function(block)` for every row."""
+    return reduce_rows(Reduction(lambda y: [function(y)]), node, node.rows().flatten())[0]
 
 
 def in_shape(node: Node, rows: Tensor) -> Tensor:
@@ -30,28 +31,23 @@ def in_shape(node: Node, rows: Tensor) -> Tensor:
     return rows.reshape(*lead, rows.shape[1:].numel()).movedim(-1, node.axis)
 
 
-def as_rows(node: Node, a: Tensor) -> Tensor:
-    assert node.axis is not None
-    return a.movedim(node.axis, -1).reshape(math.prod(node.tokens), a.shape[node.axis])
-
-
 def _work(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
 
 
-_GATHER = Function(lambda y, classes: [y.gather(1, classes)])
+_GATHER = Reduction(lambda y, classes: [y.gather(1, classes)])
 
 
 def picks(node: Node, rows: Tensor, classes: Tensor) -> Tensor:
     """`classes` [rows, K] of each of these rows, in the node's dtype or wider."""
     if classes.shape[1] != 1 or not len(rows) or not statistics.applies(node):
-        return ask(_GATHER, [node], rows, classes)[0]
-    form = spellings.form(node, rows)
+        return reduce_rows(_GATHER, node, rows, classes)[0]
+    form = patterns.form(node, rows)
     with torch.set_grad_enabled(torch.is_grad_enabled() and node.requires_grad):
         found = statistics.statistics(form.node, form.rows, classes[:, 0])
-    if form.kind == spellings.LOGITS:
+    if form.kind == patterns.LOGITS:
         return found.picked[:, None]
-    value = found.log_prob if form.kind == spellings.LOG_SOFTMAX else found.log_prob.exp()
+    value = found.log_prob if form.kind == patterns.LOG_SOFTMAX else found.log_prob.exp()
     return form.sign * value[:, None]
 
 
@@ -64,13 +60,20 @@ def _by_rows(rows: Tensor, classes: Tensor) -> tuple[Tensor, Tensor, int]:
     return rows.select(axis, 0), classes.movedim(axis, -1), axis
 
 
-def _elements(node: Node, rows: Tensor, classes: Tensor, axis: int) -> Tensor:
+def _picked(node: Node, rows: Tensor, classes: Tensor, axis: int) -> Tensor:
     found = picks(node, rows.flatten(), classes.reshape(-1, classes.shape[-1]).to(node.device))
     return found.reshape(classes.shape).movedim(-1, axis)[..., 0].to(node.meta.dtype)
 
 
-def alone(node: Node) -> Tensor:
-    """The elements of a small node."""
+def _at_once(node: Node) -> Tensor:
+    program, sources = lower(node, node.rows().flatten())
+    feeds = [feed(read, sources[read.key].tensors) for read in program.reads]
+    with torch.autocast(node.device.type, enabled=False):
+        return program.run([each.plain(slice(None)) for each in feeds])[0]
+
+
+def elements(node: Node, at_once: bool = False) -> Tensor:
+    """From only the rows that it has. `at_once`, one matmul gives the bits of `F.linear`."""
     views, parent = [], node
     while parent.axis is None:
         views.append(parent.op)
@@ -80,8 +83,14 @@ def alone(node: Node) -> Tensor:
         for view in reversed(views):
             coordinates = view(coordinates[0]), view(coordinates[1])
         with torch.set_grad_enabled(torch.is_grad_enabled() and node.requires_grad):
-            return _elements(parent, *_by_rows(*coordinates))
-    return in_shape(node, each_row(lambda y: y, [node]))
+            found = _picked(parent, *_by_rows(*coordinates))
+    else:  # It may have been flattened.
+        rows = _at_once(parent) if at_once else each_row(lambda y: y, parent)
+        found = in_shape(parent, rows).reshape(node.meta.shape)
+    like = node.meta  # Views of it count on these strides.
+    if found.stride() == like.stride() or 0 in like.stride():
+        return found
+    return found.new_empty_strided(like.shape, like.stride()).copy_(found)
 
 
 def _gather(op: Any, given: Node, dim: int, index: Any, sparse_grad: bool = False) -> Any:
@@ -100,7 +109,7 @@ def _gather(op: Any, given: Node, dim: int, index: Any, sparse_grad: bool = Fals
 def _index(op: Any, node: Node, *args: Any) -> Any:
     """With an index of classes. Any other is a step."""
     indices = steps.as_indices(op, node, *args)
-    if indices is None or steps.indexed(node, indices) is not None:
+    if indices is None:
         return None
     # A last axis of no length tells the size of the result without making it.
     nothing = torch.empty(0, device="cpu").expand(*node.meta.shape, 0)
@@ -109,7 +118,7 @@ def _index(op: Any, node: Node, *args: Any) -> Any:
     rows, classes, axis = _by_rows(*(aten.index(a, indices) for a in steps.coordinates(node)))
     if rows.numel() > _MOST_REPEATS * math.prod(node.tokens):
         return None
-    return _elements(node, rows, classes, axis).contiguous()
+    return _picked(node, rows, classes, axis).contiguous()
 
 
 def _if_finite(value: Tensor, log_sum_exp: Tensor) -> Tensor | None:
@@ -118,10 +127,14 @@ def _if_finite(value: Tensor, log_sum_exp: Tensor) -> Tensor | None:
 
 
 def _sums(node: Node, dtype: torch.dtype) -> Tensor:
-    floats = statistics.applies(node) and dtype.is_floating_point
-    found = floats and spellings.known_sum(node, node.rows().flatten())
-    value = _if_finite(*found) if found else None
-    return each_row(lambda y: y.sum(1, dtype=_work(dtype)), [node]) if value is None else value
+    value, floats = None, statistics.applies(node) and dtype.is_floating_point
+    if form := floats and patterns.summed(node, node.rows().flatten()):
+        with torch.set_grad_enabled(torch.is_grad_enabled() and node.requires_grad):
+            found = statistics.statistics(form.node, form.rows)
+        value = -(found.entropy if form.kind else found.surprise)
+        value = value + found.log_sum_exp if form.kind == patterns.LOGITS else value
+        value = _if_finite(form.sign * value, found.log_sum_exp)
+    return each_row(lambda y: y.sum(1, dtype=_work(dtype)), node) if value is None else value
 
 
 def _log_sum_exps(node: Node) -> Tensor:
@@ -129,7 +142,7 @@ def _log_sum_exps(node: Node) -> Tensor:
         value = statistics.statistics(node, node.rows().flatten()).log_sum_exp
         if _if_finite(value, value) is not None:
             return value
-    return each_row(lambda y: y.to(_work(y.dtype)).logsumexp(1), [node])
+    return each_row(lambda y: y.to(_work(y.dtype)).logsumexp(1), node)
 
 
 def _reduce(op: Any, given: Node, *args: Any, **kwargs: Any) -> Tensor | None:
@@ -149,41 +162,38 @@ def _reduce(op: Any, given: Node, *args: Any, **kwargs: Any) -> Tensor | None:
         found = in_shape(node, _log_sum_exps(node))
         found = found.logsumexp(dims) if len(dims) > 1 else found
     elif kind in (aten.any, aten.all):
-        found = kind(in_shape(node, each_row(lambda y: kind(y, 1), [node])), dims)
+        found = kind(in_shape(node, each_row(lambda y: kind(y, 1), node)), dims)
     else:
         extreme = torch.amax if kind in (aten.amax, aten.max) else torch.amin
-        found = in_shape(node, each_row(lambda y: extreme(y, 1), [node]))
-        if len(dims) > 1:
-            found = _shared_by_ties(node, found, extreme(found, dims, keepdim=True), dims)
-    result = found.reshape(like.shape).to(like.dtype)
-    if kind is aten.logsumexp:
-        spellings.note_log_sum_exp(node, result)
-    return result
+        found = _best(node, extreme, dims)
+    return found.reshape(like.shape).to(like.dtype)
 
 
-def _shared_by_ties(node: Node, each: Tensor, best: Tensor, dims: list[int]) -> Tensor:
+def _best(node: Node, extreme: Any, dims: list[int]) -> Tensor:
     """Every element that equals the best has the same share of its gradient, in whichever row."""
+    if len(dims) == 1:
+        return in_shape(node, each_row(lambda y: extreme(y, 1), node))
+    counted = Reduction(lambda y: [top := extreme(y, 1, True), (y == top).sum(1)])
+    each, ties = (in_shape(node, a) for a in reduce_rows(counted, node, node.rows().flatten()))
+    best = extreme(each.detach(), dims, True)
     if not each.requires_grad:
         return best
-    with torch.no_grad():
-        wanted = as_rows(node, best.expand_as(each))
-        ties = in_shape(node, each_row(lambda y, top: (y == top).sum(1), [node], wanted))
-    moves = (each - each.detach()).where(ties > 0, 0.0).nan_to_num()
+    ties = ties * (each == best)
     share = ties / ties.sum(dims, keepdim=True).clamp(min=1).to(_work(each.dtype))
-    return best.detach() + (moves * share).sum(dims, keepdim=True)
+    return best + ((each - each.detach()).nan_to_num() * share).sum(dims, keepdim=True)
 
 
 def _ranked(node: Node, rank: Callable[[Tensor], Sequence[Tensor]]) -> Any:
     """Values and classes. The gradient goes to those classes, even if a later sweep has a tie."""
     rows = node.rows().flatten()
     with torch.no_grad():
-        values, classes = ask(Function(rank), [node], rows)
-    values = ask(_GATHER, [node], rows, classes, known=[values])[0]
+        values, classes = reduce_rows(Reduction(rank), node, rows)
+    values = reduce_rows(_GATHER, node, rows, classes, known=[values])[0]
     return [in_shape(node, a).contiguous() for a in (values, classes)]
 
 
 def _known_argmax(node: Node) -> Tensor | None:
-    found = statistics.remembered(*origins.stripped(node, node.rows().flatten()))
+    found = statistics.cached(*patterns.stripped(node, node.rows().flatten()))
     return found and _if_finite(found.argmax, found.log_sum_exp)
 
 
@@ -198,7 +208,7 @@ def _extreme(op: Any, given: Node, dim: int | None = None, keepdim: bool = False
         return getattr(torch.return_types, kind.__name__)(found)
     classes = _known_argmax(node) if kind is aten.argmax else None
     if classes is None:
-        classes = each_row(lambda y: op(y, 1), [node])
+        classes = each_row(lambda y: op(y, 1), node)
     classes = in_shape(node, classes)
     return classes if keepdim else classes.squeeze(dim)
 
@@ -215,7 +225,7 @@ _REDUCTIONS = (
     *(aten.max.default, aten.min.default),
     *(getattr(kind, form) for kind in (aten.any, aten.all) for form in ("default", "dim", "dims")),
 )
-ANSWERS: dict[Any, Callable[..., Any]] = {
+OPERATORS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys(_REDUCTIONS, _reduce),
     **dict.fromkeys(
         (aten.max.dim, aten.min.dim, aten.argmax.default, aten.argmin.default), _extreme
@@ -225,5 +235,5 @@ ANSWERS: dict[Any, Callable[..., Any]] = {
     aten.topk.default: _topk,
 }
 # The functions that end with one of those operators, and return its result.
-ASKERS = {op.overloadpacket.__name__ for op in ANSWERS}
-ASKERS |= {"special_logsumexp", "take_along_dim", "__getitem__"}
+FUNCTIONS = {op.overloadpacket.__name__ for op in OPERATORS}
+FUNCTIONS |= {"special_logsumexp", "take_along_dim", "__getitem__"}

@@ -1,12 +1,12 @@
-"""Put a question in autograd's graph, so that all those about a head share one backward sweep.
+"""Put a reduction in autograd's graph.
 
-A question's backward pass computes nothing. It hands its job to each of its sources, as the
-gradient of the source's ticket. Autograd adds those up like any gradients, and the source's own
-backward pass then sweeps for all the jobs that it has been given.
+Its backward pass only queues a job, so that all reductions of one head share one recomputation of
+its logits. The job travels as the gradient of each source's ticket, a scalar that stands for the
+source. Autograd adds those up like any gradients, and the ticket's backward pass runs them all.
 """
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -17,16 +17,16 @@ from dloss.torch.deferred import sweep
 from dloss.torch.deferred.nodes import Node
 from dloss.torch.deferred.programs import lower
 from dloss.torch.deferred.sources import Source
-from dloss.torch.deferred.sweep import Job, Question
+from dloss.torch.deferred.sweep import Job, Reduction
 
 
-class _Owed(Tensor):
+class _Jobs(Tensor):
     """Jobs that add up to a longer list of them. To anything else it is 0."""
 
     jobs: list[Job]
 
     @staticmethod
-    def __new__(cls: type, jobs: list[Job], device: torch.device) -> "_Owed":
+    def __new__(cls: type, jobs: list[Job], device: torch.device) -> "_Jobs":
         self: Any = private.new_wrapper(cls, (), dtype=torch.float32, device=device)
         self.jobs = jobs
         return self
@@ -34,11 +34,11 @@ class _Owed(Tensor):
     @classmethod
     @private.outside_graph
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        owed = [a for a in args if isinstance(a, _Owed)]
+        owed = [a for a in args if isinstance(a, _Jobs)]
         if op.overloadpacket in (torch.ops.aten.add, torch.ops.aten.detach):
-            return _Owed([job for a in owed for job in a.jobs], owed[0].device)
+            return _Jobs([job for a in owed for job in a.jobs], owed[0].device)
         zero = torch.zeros((), device=owed[0].device)
-        return op(*[zero if isinstance(a, _Owed) else a for a in args], **kwargs or {})
+        return op(*[zero if isinstance(a, _Jobs) else a for a in args], **kwargs or {})
 
 
 class _Ticket(torch.autograd.Function):
@@ -66,40 +66,35 @@ def _ticket(source: Source) -> Tensor:
     return source.ticket
 
 
-class _Ask(torch.autograd.Function):
+class _Reduce(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, job: Job, values: Sequence[Tensor], *tickets: Tensor) -> Any:
-        ctx.how = job.question, job.program, {key: len(own) for key, own in job.tensors.items()}
+        ctx.how = job.reduction, job.program, {key: len(own) for key, own in job.tensors.items()}
         ctx.devices = [ticket.device for ticket in tickets]
         ctx.save_for_backward(*itertools.chain(*job.tensors.values()))
         ctx.set_materialize_grads(False)
-        return tuple(value.clone() for value in values)
+        return tuple(value.detach() for value in values)
 
     @staticmethod
     def backward(ctx: Any, *upstream: Any) -> Any:
         if all(g is None for g in upstream):
             return (None,) * len(ctx.needs_input_grad)
-        (question, program, counts), saved = ctx.how, iter(ctx.saved_tensors)
+        (reduction, program, counts), saved = ctx.how, iter(ctx.saved_tensors)
         tensors = {key: tuple(itertools.islice(saved, count)) for key, count in counts.items()}
-        job = Job(question, program, tensors, upstream)
-        return None, None, *[_Owed([job], device) for device in ctx.devices]
+        job = Job(reduction, program, tensors, upstream)
+        return None, None, *[_Jobs([job], device) for device in ctx.devices]
 
 
-def ask(
-    question: Question, nodes: Sequence[Node], rows: Tensor, *each: Tensor,
+def reduce_rows(
+    reduction: Reduction, node: Node, rows: Tensor, *each: Tensor,
     known: Sequence[Tensor] | None = None,
-    shortcut: Callable[[Job], Sequence[Tensor] | None] = lambda job: None,
 ) -> Sequence[Tensor]:  # fmt: skip
-    """The question's values for these `rows` of the nodes, and a row of `each` for each of them.
+    """The reduction's values for these `rows` of the node, and a row of `each` for each of them.
 
-    If they are `known`, or the `shortcut` finds them, only their gradients take a sweep.
+    If they are `known`, only their gradients take a sweep.
     """
-    program, sources = lower(nodes, rows, each)
-    tensors = {key: source.tensors if known else source.read() for key, source in sources.items()}
-    job = Job(question, program, tensors)
-    values = known or shortcut(job) or sweep.forward(job)
+    program, sources = lower(node, rows, *each)
+    job = Job(reduction, program, {key: source.tensors for key, source in sources.items()})
+    values = known or sweep.forward(job)
     live = dict.fromkeys(program.reads[i].key for i in sorted(program.live))
-    for head in (head for node in nodes for head in node.heads):
-        head.report.answered = True
-        head.report.bypassed |= head.key in live
-    return _Ask.apply(job, values, *[_ticket(sources[key]) for key in live]) if live else values
+    return _Reduce.apply(job, values, *[_ticket(sources[key]) for key in live]) if live else values
