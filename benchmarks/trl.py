@@ -1,4 +1,4 @@
-"""Time TRL on dloss's token statistics beside its own chunked head: python -m benchmarks.trl"""
+"""Time TRL on dloss's heads beside its own chunked ones: python -m benchmarks.trl"""
 
 import argparse
 import tempfile
@@ -10,7 +10,7 @@ import torch
 import trl
 from datasets import Dataset
 from torch import Tensor
-from trl.trainer import utils
+from trl.trainer import distillation_trainer, utils
 
 from benchmarks import timing
 from dloss.doctor.system import peak_mib
@@ -33,6 +33,19 @@ def _head(source: str) -> Loss:
         return results[0] @ upstream
 
     return loss, [hidden, weight]
+
+
+def _distillation(source: str) -> Loss:
+    """As DistillationTrainer calls it, on a quarter of the tokens, with a teacher as wide."""
+    hidden, teacher = torch.randn(2, 1, TOKENS // 4, FEATURES)
+    weight, its_weight = torch.randn(2, CLASSES, FEATURES) / FEATURES**0.5
+    trained, mask = [hidden.requires_grad_(), weight.requires_grad_()], torch.ones(1, TOKENS // 4)
+
+    def loss() -> Tensor:
+        arrays = hidden, teacher, weight, its_weight, mask
+        return distillation_trainer._chunked_divergence_loss(*arrays, beta=0.5)[0]
+
+    return loss, trained
 
 
 def _trainer(kind: str, answers: list[str], source: str) -> Loss:
@@ -60,6 +73,7 @@ def _trainer(kind: str, answers: list[str], source: str) -> Loss:
 
 CASES = {
     "head": _head,
+    "distillation": _distillation,
     "SFT": partial(_trainer, "SFT", ["completion"]),
     "DPO": partial(_trainer, "DPO", ["chosen", "rejected"]),
 }
