@@ -19,9 +19,11 @@ test test-all: .venv/test
 # In the next targets, TESTS replaces pytest's arguments.
 test-versions: test-oldest test-newest
 
-test-oldest test-newest: TESTS ?= $(SPREAD) -m "not exhaustive" tests/torch tests/lm tests/gpu
+ON_TORCH := $(SPREAD) -m "not exhaustive" tests/torch tests/lm tests/gpu
+test-oldest: TESTS ?= $(ON_TORCH) tests/transformers/test_trl.py
+test-newest: TESTS ?= $(ON_TORCH) tests/deferred tests/transformers tests/jax
 test-oldest test-newest: test-%: .venv-%/installed
-	.venv-$*/bin/python -c "import torch; print('torch', torch.__version__)"
+	.venv-$*/bin/python -m pip freeze | grep -E '^(jax|torch|transformers|trl)=='
 	.venv-$*/bin/python -m pytest -q $(TESTS)
 
 test-arm: TESTS ?= tests/numpy/test_table.py tests/torch/test_table.py tests/jax/test_table.py
@@ -57,6 +59,10 @@ docs: .venv/docs
 .venv-%/installed: pyproject.toml | .venv-%/bin/pip
 	$(@D)/bin/python -m pip install --upgrade --editable . --group $*
 	touch $@
+
+# The newest releases change while pyproject.toml does not, so each run upgrades them.
+.PHONY: always
+.venv-newest/installed: always
 
 .venv-arm/python: pyproject.toml tools/arm.sh | .venv-arm/bin/pip
 	tools/arm.sh $(@D)
