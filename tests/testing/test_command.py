@@ -1,6 +1,7 @@
 """`dloss check`."""
 
 import json
+import subprocess
 import sys
 
 import pytest
@@ -46,6 +47,11 @@ def crashing(x):
     x = x.clone()
     x.register_hook(lambda _: __import__("ctypes").string_at(0))
     return x
+
+def fixed_size(x):
+    if x.shape != (4, 6):
+        __import__("os").abort()
+    return x.sin()
 
 def hanging(x):
     __import__("time").sleep(1000)
@@ -114,6 +120,18 @@ def test_a_crash_or_a_hang_is_a_finding(capsys, line, subject, cause):
     (finding,) = json.loads(capsys.readouterr().out)["findings"]
     assert (finding["subject"], finding["cause"]) == (subject, cause)
     assert finding["case"] == "x float32[5, 7]"
+
+
+def test_a_crash_on_a_shape_that_was_not_given_is_a_warning(capsys):
+    assert main(["check", "kernels.py:fixed_size", "--shape", "4x6", "--json"]) == 0
+    (warning,) = json.loads(capsys.readouterr().out)["warnings"]
+    assert (warning["cause"], warning["case"]) == ("crash", "x float32[3, 6]")
+
+
+def test_the_package_runs_as_a_module():
+    line = [sys.executable, "-m", "dloss", "check", "kernels.py:Cube"]
+    done = subprocess.run(line, capture_output=True, text=True)
+    assert done.returncode == 1 and "0.666667 times" in done.stdout
 
 
 def test_the_seed_fixes_the_inputs(capsys, in_process):

@@ -1,11 +1,13 @@
 """The two entry points, and the checks of their arguments."""
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from dloss.testing import frameworks
+from dloss.testing.calls import resizing
 from dloss.testing.calls.arguments import bare, leaves
 from dloss.testing.calls.precision import PRECISIONS
 from dloss.testing.calls.session import seeded
@@ -31,6 +33,7 @@ def check_gradients(
     device: Any = None,
     strict: bool = False,
     tolerance: float = 0.0,
+    resize: bool | None = None,
 ) -> Report:
     """Check the gradients of `fn(*args)` against its own forward, or against a reference.
 
@@ -53,6 +56,9 @@ def check_gradients(
         device: Where it makes them.
         strict: Make warnings findings, such as a loss of accuracy in a tail.
         tolerance: A relative error that is meant, as an approximation's is.
+        resize: Whether to cut the arrays down, to try ragged sizes and to make a finding small. A
+            native kernel may crash on a shape that it does not expect, so by default that is done
+            only if a trace shows the function to be safe, or with an operator as `like`.
 
     Returns:
         A `Report`. A fault of `fn` goes into it, an exception too.
@@ -76,6 +82,8 @@ def check_gradients(
         raise UsageError("dtype and device are for generated inputs; given ones keep their own")
     if not isinstance(tolerance, (int, float)) or not 0 <= tolerance < 0.5:
         raise UsageError(f"tolerance must be from 0 to below 0.5, got {tolerance!r}")
+    if resize is not None and not isinstance(resize, bool):
+        raise UsageError(f"resize must be True, False or None, got {resize!r}")
     is_own = (
         callable(like) and args and not str(getattr(like, "__module__", "")).startswith("dloss.")
     )
@@ -91,7 +99,7 @@ def check_gradients(
     dtype, example = _dtype(dtype), adapter.example(str(device)) if device else None
     arrays = [example, *leaves(args)]
     with adapter.allow(dtype), seeded(adapter, report, int(seed), arrays, fn) as session:
-        session.tolerance = tolerance
+        session.tolerance, session.may_resize = tolerance, lambda: resize is not False
         if operator is not None:
             trial.check(Candidate(session, fn, str(operator), dtype, example), args, which, order)
         else:
@@ -100,6 +108,8 @@ def check_gradients(
             if callable(like):
                 other = Subject(session, adapter.prepare(like, None), args, {})
                 report.against = _name(like)
+            if resize is None:
+                session.may_resize = functools.cache(lambda: _may_resize(subject, other))
             search.check(subject, order, other)
     if strict:
         report.findings, report.warnings = report.findings + report.warnings, []
@@ -130,6 +140,16 @@ def assert_gradients(fn: Callable[..., Any], *args: Any, **options: Any) -> Repo
     if not report.ok:
         raise AssertionError(str(report))
     return report
+
+
+def _may_resize(subject: Subject, reference: Subject | None) -> bool:
+    if all(map(resizing.is_safe, filter(None, (subject, reference)))):
+        return True
+    subject.session.note(
+        "kept to the given shapes, since others might crash this process; to try ragged sizes and "
+        "make findings small, pass resize=True or run `dloss check`"
+    )
+    return False
 
 
 def _name(fn: Callable[..., Any]) -> str:

@@ -17,7 +17,7 @@ import numpy as np
 from dloss.testing import frameworks, loading
 from dloss.testing.calls.arguments import parameters_of
 from dloss.testing.calls.precision import PRECISIONS
-from dloss.testing.calls.run import watcher
+from dloss.testing.calls.run import RESIZED, watcher
 from dloss.testing.check import check_gradients
 from dloss.testing.like.definitions import DEFINITIONS
 from dloss.testing.report import Finding, Report, UsageError
@@ -77,6 +77,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--seed", type=_seed, default=0, help="of the inputs and the checker's choices")
     add("--strict", action="store_true", help="fail on warnings, such as lost accuracy in a tail")
     add("--tolerance", type=float, default=0.0, help="a relative error that is meant")
+    add("--no-resize", dest="resize", action="store_false", help="never cut the arrays down")
     add("--timeout", type=float, default=300, metavar="SECONDS", help="for one call (default: 300)")
     add("--json", action="store_true", help="print the report as JSON")
     return parser
@@ -104,6 +105,7 @@ def _check(fn: Any, options: argparse.Namespace) -> Report:
         tolerance=options.tolerance,
         framework=options.framework,
         strict=options.strict,
+        resize=options.resize,
     )
     if options.inputs or (isinstance(like, str) and not options.shape):
         args = _made_by(options) if options.inputs else ()
@@ -120,37 +122,43 @@ def _shown(report: Report, options: argparse.Namespace) -> tuple[int, str]:
     return _STATUS[report.status], json.dumps(report.to_dict()) if options.json else str(report)
 
 
-def outcome(options: argparse.Namespace) -> tuple[int, str]:
-    """The exit status, and the report or what was wrong with the call."""
+def outcome(options: argparse.Namespace, earlier: Finding | None = None) -> tuple[int, str]:
+    """The exit status, and the report or what was wrong with the call.
+
+    `earlier` is how a first run ended, after it had cut the arrays down.
+    """
     try:
         fn, source = loading.function(options.function, dict(options.set), options.seed)
         report = _check(fn, options)
     except (UsageError, ModuleNotFoundError) as error:
         return 2, f"dloss check: {error}"
+    if earlier:
+        (report.findings if options.strict else report.warnings).append(earlier)
     for finding in report.findings + report.warnings:
         if "fn(" in finding.reproduce or "(fn, " in finding.reproduce:
             finding.reproduce = f"{source}\n{finding.reproduce}"
     return _shown(report, options)
 
 
-def _child(options: argparse.Namespace, pipe: Any) -> None:
+def _child(options: argparse.Namespace, earlier: Finding | None, pipe: Any) -> None:
     os.dup2(2, 1)  # What the function prints is not the report.
     faulthandler.enable()
     watcher.set(lambda *step: pipe.send(step))
-    pipe.send(outcome(options))
+    pipe.send(outcome(options, earlier))
 
 
-def _isolated(options: argparse.Namespace) -> tuple[int, str]:
+def _isolated(options: argparse.Namespace, earlier: Finding | None = None) -> tuple[int, str]:
     """The `outcome`, from a process that the function may crash or hang."""
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe(duplex=False)
-    (child := context.Process(target=_child, args=(options, theirs))).start()
+    (child := context.Process(target=_child, args=(options, earlier, theirs))).start()
     theirs.close()
-    stage, arrays = "import", ""
+    stage, arrays, resized = "import", "", ""
     try:
         # Importing a framework may take longer than a call is allowed.
         while ours.poll(max(options.timeout, _IMPORT_SECONDS if stage == "import" else 0)):
             stage, arrays = ours.recv()
+            resized = arrays if stage == RESIZED else resized
             if isinstance(stage, int):
                 child.join(5)
                 return stage, arrays
@@ -162,6 +170,10 @@ def _isolated(options: argparse.Namespace) -> tuple[int, str]:
         cause, why = "crash", f"It ended the process: {how}."
     finally:
         child.kill()
+    if resized:  # The function may never have been meant to take those shapes.
+        why += " The arrays had been cut down, so the check was run again without that."
+        again = argparse.Namespace(**vars(options) | {"resize": False})
+        return _isolated(again, Finding("value", cause, why, resized, subject="another shape"))
     report = Report(options.function, options.like or "its own forward")
     report.findings.append(Finding("value", cause, why, arrays, subject=stage))
     return _shown(report, options)

@@ -1,16 +1,18 @@
 """What every backward pass owes, whatever it computes. These compare it with itself."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
 from dloss.testing import variations
 from dloss.testing.calls.precision import finite, norm, peak
-from dloss.testing.calls.run import Raised, Run, arrays_of, guarded
+from dloss.testing.calls.run import Layout, Raised, Run, Values, arrays_of, guarded
 from dloss.testing.calls.site import Site
 from dloss.testing.findings import record
 from dloss.testing.findings.record import Fault
+from dloss.testing.frameworks.base import laid_out
 
 Gradients = dict[int, np.ndarray]
 
@@ -133,26 +135,50 @@ def _alone(site: Site) -> Iterator[Fault]:
         yield from _compare(site, site.gradients, gradients, "wrong when alone", why)
 
 
+def _distinct(layouts: Sequence[str], values: Values) -> Iterable[str]:
+    """One name for each set of strides. With few axes, most layouts coincide."""
+    names: dict[Any, str] = {}
+    for layout in layouts:
+        arrays = [laid_out(np, np.empty(x.shape, bool), layout) for x in values]
+        names.setdefault(tuple(a.strides for a in arrays), layout)
+    return names.values()
+
+
 def _strides(site: Site, random: bool) -> Iterator[Fault]:
-    """`random` functions may draw another mask for another layout."""
-    subject = site.subject
-    for layout in subject.framework.layouts:
+    """Kernels have paths for some memory formats, and may read one array's off another.
+
+    `random` functions may draw another mask for another layout.
+    """
+    subject, layouts = site.subject, site.subject.framework.layouts
+    for layout in _distinct(layouts, site.run.split(site.g)):
         why = f"The gradient changes when the upstream gradient is {layout} in memory."
         other = _with(site, site.g, layout)
         yield from _compare(other, site.gradients, other.gradients, "strides", why)
-        try:
-            other = Site(subject, site.values, f"{layout} inputs", None, layout, site.g)
-        except Raised as error:
-            if error.stage == "backward":
-                raise
-            subject.session.note(f"{layout} inputs were refused: {error}")
-            continue
-        if (at := _differing(site, site.run.out, other.run.out)) is None:
-            why = f"The gradient changes when the inputs are {layout} in memory."
-            yield from _compare(other, site.gradients, other.gradients, "strides", why)
-        elif not random:
-            why = f"The value changes when the inputs are {layout} in memory."
-            yield Fault(other, None, "strides", why, at, site.out[at], other.run.out[at])
+    passed = [i for i, slot in enumerate(subject.slots) if not slot.held and site.values[i].ndim]
+    for layout in _distinct(layouts, [site.values[i] for i in passed]):
+        tries: list[tuple[str, Layout, str]] = [
+            ("the inputs are", layout, "contiguous"),
+            ("the inputs and the upstream gradient are", layout, layout),
+        ]
+        for i in [i for i in passed if i in subject.wrt][:3] if len(passed) > 1 else ():
+            alone = tuple(layout if k == i else "" for k in range(len(subject.slots)))
+            tries.append((f"only {subject.slots[i].name} is", alone, ""))
+        for which, inputs, upstream in tries:
+            try:
+                other = Site(
+                    subject, site.values, f"{layout} inputs", None, inputs, site.g, upstream
+                )
+            except Raised as error:
+                if error.stage == "backward":
+                    raise
+                subject.session.note(f"{layout} inputs were refused: {error}")
+                break
+            if (at := _differing(site, site.run.out, other.run.out)) is None:
+                why = f"The gradient changes when {which} {layout} in memory."
+                yield from _compare(other, site.gradients, other.gradients, "strides", why)
+            elif not random:
+                why = f"The value changes when {which} {layout} in memory."
+                yield Fault(other, None, "strides", why, at, site.out[at], other.run.out[at])
     if subject.framework.layouts and site.g.size > 1 and site.whole:
         even, other = (_with(site, 0 * site.g + site.g[0], how) for how in ("", "repeated"))
         why = "The gradient changes when the upstream gradient has stride 0, as it has after sum()."

@@ -1,17 +1,55 @@
 """Cut the arrays along an axis, but only where they then still fit each other.
 
-A native kernel trusts its arguments, and one that reads past an array may end the process.
+A native kernel trusts its arguments, and one that reads past an array may end the process. It can
+have a size from anywhere, so `cut` can only guess what fits, and `is_safe` says whether a wrong
+guess does no harm.
 """
 
 import contextlib
 import inspect
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
+from dloss.core.checks import dtype_of
+from dloss.core.primitives import Array
 from dloss.testing.calls.arguments import bare, bound_to, leaves
-from dloss.testing.calls.run import Values
+from dloss.testing.calls.run import RESIZED, Raised, Values, arrays_of, guarded, watcher
 from dloss.testing.calls.subject import Slot, Subject
+from dloss.testing.report import UsageError
+
+
+def is_safe(subject: Subject) -> bool:
+    """Whether both passes are known to raise, and not to crash, on shapes that they cannot take."""
+    framework, given = subject.framework, subject.given
+    others = [0.9 * x + 0.01 if i in subject.wrt else x for i, x in enumerate(given)]
+
+    def step(*arrays: Array) -> list[Array]:
+        outputs, pullback = framework.vjp(subject.flat, list(arrays), subject.wrt)
+        return [*outputs, *(g for g in pullback(outputs, False) if g is not None)]
+
+    try:
+        with guarded(subject, given, "trace"):
+            return framework.checks_bounds(
+                step, lambda: arrays_of(subject, given), lambda: arrays_of(subject, others)
+            )
+    except (Raised, UsageError):  # It cannot be traced.
+        return False
+
+
+def _closed_over(subject: Subject) -> list[Any]:
+    with contextlib.suppress(TypeError, ValueError):  # It is no Python function.
+        used = inspect.getclosurevars(bare(subject.fn))
+        return [*used.nonlocals.values(), *used.globals.values()]
+    return []
+
+
+def _hidden_indices(subject: Subject) -> Values:
+    """Integer arrays that the function has beside its arguments, such as labels in a closure."""
+    framework, hidden = subject.framework, bound_to(subject.fn) + _closed_over(subject)
+    arrays = [a for a in hidden if isinstance(a, framework.array)]
+    return [framework.read(a) for a in arrays if dtype_of(a).startswith(("int", "uint"))]
 
 
 def _is_tied(subject: Subject, length: int, whole: Values, known: set[int]) -> bool:
@@ -22,10 +60,7 @@ def _is_tied(subject: Subject, length: int, whole: Values, known: set[int]) -> b
     given = [a for a in leaves(subject.arguments) if not isinstance(a, Slot)] + bound_to(subject.fn)
     if any(hasattr(a, "__dict__") and not callable(a) and not hasattr(a, "shape") for a in given):
         return True
-    closed = []
-    with contextlib.suppress(TypeError, ValueError):  # It is no Python function.
-        used = inspect.getclosurevars(bare(subject.fn))
-        closed = [*used.nonlocals.values(), *used.globals.values()]
+    closed = _closed_over(subject)
     arrays = [a for a in given + closed if isinstance(a, subject.framework.array)]
     sizes = {n for a in arrays + whole for n in a.shape if n not in known or n == length}
     sizes |= {int(a) for a in given if isinstance(a, (int, np.integer))}
@@ -46,11 +81,15 @@ def cut(
         parts.append(x[tuple(index)].copy() if at and not slot.held else x)
     pairs = list(zip(values, parts, strict=True))
     known = {n for x, part in pairs if part is not x and x.dtype.kind == "f" for n in x.shape}
-    for x, part in pairs:
+    for x, part in pairs + [(x, x) for x in _hidden_indices(subject)]:
         if x.dtype.kind in "iu" and x.size:  # It may index the shortest axis that it fits.
             axis = min((n for n in known if n > x.max()), default=length)
             outside = any(starts.values()) or part.max() >= count or part.min() < -count
             if (part is x or axis == length) and outside:
                 return None
     whole = [x for x, part in pairs if part is x]
-    return None if _is_tied(subject, length, whole, known) else parts
+    if _is_tied(subject, length, whole, known) or not subject.session.may_resize():
+        return None
+    if watch := watcher.get(None):
+        watch(RESIZED, subject.brief(parts))
+    return parts

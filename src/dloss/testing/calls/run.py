@@ -13,7 +13,10 @@ from dloss.testing.calls.subject import Subject
 from dloss.testing.report import UsageError
 
 Values = list[np.ndarray]
-# It is told the stage and the arrays before each pass, which may be the process's last.
+Layout = str | tuple[str, ...]  # of every array, or of each; "" is the given one
+RESIZED = "resized"
+# It is told the stage and the arrays before each pass, which may be the process's last. The stage
+# RESIZED announces arrays that were cut down.
 watcher: contextvars.ContextVar[Callable[[str, str], None]] = contextvars.ContextVar("watcher")
 
 
@@ -39,17 +42,19 @@ def guarded(subject: Subject, values: Values, stage: str) -> Iterator[None]:
         raise Raised(stage, error) from error
 
 
-def arrays_of(subject: Subject, values: Values, layout: str = "") -> list:
+def arrays_of(subject: Subject, values: Values, layout: Layout = "") -> list:
     """Fresh arrays for a call, which starts from the same random state as every other."""
     subject.session.rewind()
     subject.session.report.calls += 1
-    make, pairs = subject.framework.make, zip(values, subject.slots, strict=True)
-    return [make(x, slot.dtype, slot.like, "" if slot.held else layout) for x, slot in pairs]
+    make = subject.framework.make
+    layouts = [layout] * len(values) if isinstance(layout, str) else layout
+    each = zip(values, subject.slots, layouts, strict=True)
+    return [make(x, slot.dtype, slot.like, "" if slot.held else how) for x, slot, how in each]
 
 
 class Run:
     def __init__(
-        self, subject: Subject, values: Values, layout: str = "", wrt: list[int] | None = None
+        self, subject: Subject, values: Values, layout: Layout = "", wrt: list[int] | None = None
     ) -> None:
         self.subject, self.values, self.wrt = subject, values, subject.wrt if wrt is None else wrt
         with guarded(subject, values, "forward"):

@@ -23,6 +23,8 @@ class Session:
     rng: np.random.Generator
     rewind: Callable[[], None]  # sets every random generator to where each call starts
     tolerance: float = 0.0  # the relative error that the caller allows
+    # Whether the function may get other shapes than it was given. It is asked only when needed.
+    may_resize: Callable[[], bool] = lambda: True
     random: bool = False  # whether the function was seen to draw from those generators
 
     def note(self, text: str) -> None:

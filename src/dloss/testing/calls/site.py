@@ -8,7 +8,7 @@ import numpy as np
 
 from dloss.core.checks import dtype_of
 from dloss.testing.calls.precision import PRECISIONS, coarsest, finite, norm, peak, rms
-from dloss.testing.calls.run import Raised, Run, Values
+from dloss.testing.calls.run import Layout, Raised, Run, Values
 from dloss.testing.calls.subject import Subject
 
 _GAIN = 40.0  # about the size of an upstream gradient
@@ -50,7 +50,7 @@ class Site:
         values: Values,
         case: str,
         home: "Site | None" = None,
-        layout: str = "",
+        layout: Layout = "",
         upstream: np.ndarray | None = None,
         upstream_layout: str = "",
     ) -> None:

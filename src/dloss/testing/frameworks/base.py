@@ -13,6 +13,17 @@ from dloss.testing.report import UsageError
 Flat = Callable[..., list[Array]]  # from a function's arrays to its floating outputs
 Pullback = Callable[[Sequence[Array], bool], Sequence[Array]]  # (upstreams, keep the graph)
 
+# Dense layouts: for a number of axes, their order in memory from outermost to innermost.
+ORDERS: dict[str, Callable[[int], list[int]]] = {
+    "contiguous": lambda n: [*range(n)],
+    "transposed": lambda n: [n - 1, *range(n - 1)],
+    "channels_last": lambda n: [0, *range(2, n), 1],
+    "column-major": lambda n: [*reversed(range(n))],
+    "matrix-transposed": lambda n: [*range(n - 2), n - 1, n - 2],
+}
+# "stepped" has a gap after each element, and "padded" after each row, as a slice of columns has.
+LAYOUTS = (*ORDERS, "stepped", "padded")
+
 
 class Framework(ABC):
     name: str
@@ -21,7 +32,7 @@ class Framework(ABC):
     # Forward mode, as jvp(fn, arrays, tangents by position), and vmap(fn, axes).
     jvp: Any = None
     vmap: Any = None
-    layouts: tuple[str, ...] = ()  # of "transposed" and "stepped"; upstreams are also "repeated"
+    layouts: tuple[str, ...] = ()  # of LAYOUTS; upstreams are also "repeated"
     imports: str
     seeding = "np.random.seed({})"
     extra = ""  # source code for what else `check_gradients` needs to call the function
@@ -79,6 +90,15 @@ class Framework(ABC):
         """One array's gradient, in a form that `vjp` can differentiate."""
         raise UsageError(f"order=2 needs autodiff, which {self.name} does not have")
 
+    def checks_bounds(
+        self, step: Flat, given: Callable[[], list[Array]], others: Callable[[], list[Array]]
+    ) -> bool:
+        """Whether `step` is known to raise, and not to crash, on shapes that it cannot take.
+
+        `given` and `others` make two sets of its arrays, which differ only in floating values.
+        """
+        return False
+
     def example(self, device: str) -> Array:
         """An array on the named device."""
         if device != "cpu":
@@ -115,7 +135,10 @@ def laid_out(xp: Any, x: Array, layout: str) -> Array:
         return x
     if layout == "repeated":
         return xp.broadcast_to(x.reshape([-1])[:1], x.shape)
-    if layout == "transposed" and x.ndim > 1:
-        flipped = xp.moveaxis(x, -1, 0)
-        return xp.moveaxis(flipped.reshape([-1]).reshape(flipped.shape), 0, -1)
+    if layout == "padded":
+        return xp.stack([xp.zeros_like(x), x], -2)[..., 1, :]
+    if layout in ORDERS:
+        axes, order = [*range(x.ndim)], ORDERS[layout](x.ndim) if x.ndim > 1 else [0]
+        stored = xp.moveaxis(x, order, axes)
+        return xp.moveaxis(stored.reshape([-1]).reshape(stored.shape), axes, order)
     return xp.stack([xp.zeros_like(x), x], -1)[..., 1]

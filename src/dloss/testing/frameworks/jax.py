@@ -1,7 +1,7 @@
 """JAX. Its arrays have no strides and cannot change, and its randomness is in the arguments."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -40,6 +40,12 @@ class Adapter(Framework):
 
     def gradient(self, fn: Flat, arrays: list[Any], upstreams: list[Any], index: int) -> jax.Array:
         return self.vjp(fn, arrays, [index])[1](upstreams, True)[0]
+
+    def checks_bounds(
+        self, step: Flat, given: Callable[[], list[Any]], others: Callable[[], list[Any]]
+    ) -> bool:
+        """XLA's own operators clamp their indices. Every other kernel is a custom call."""
+        return "custom_call" not in jax.jit(step).lower(*given()).as_text()
 
     def example(self, device: str) -> jax.Array:
         platform, _, number = device.partition(":")

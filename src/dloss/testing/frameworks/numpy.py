@@ -10,7 +10,7 @@ import numpy as np
 import dloss
 from dloss.core.checks import FLOATS, dtype_of
 from dloss.testing.calls.arguments import bare
-from dloss.testing.frameworks.base import Flat, Framework, Pullback, laid_out
+from dloss.testing.frameworks.base import LAYOUTS, Flat, Framework, Pullback, laid_out
 from dloss.testing.report import UsageError
 
 
@@ -21,7 +21,7 @@ class Outputs(list[Any]):
 
 
 class Adapter(Framework):
-    name, layouts, imports = "numpy", ("transposed", "stepped"), "import numpy as np"
+    name, layouts, imports = "numpy", LAYOUTS, "import numpy as np"
     array = (np.ndarray, np.floating)
 
     def prepare(self, fn: Callable[..., Any], pullback: Any) -> Callable[..., Any]:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import paddle
 
-from dloss.testing.frameworks.base import Flat, Framework, Pullback, laid_out, used
+from dloss.testing.frameworks.base import ORDERS, Flat, Framework, Pullback, laid_out, used
 from dloss.testing.report import UsageError
 
 
@@ -18,7 +18,7 @@ def _grad(outputs: list[Any], inputs: list[Any], gs: Sequence[Any], **how: bool)
 
 
 class Adapter(Framework):
-    name, array, layouts, imports = "paddle", paddle.Tensor, ("transposed",), "import paddle"
+    name, array, layouts, imports = "paddle", paddle.Tensor, (*ORDERS,), "import paddle"
     seeding, module = "paddle.seed({})", paddle.nn.Layer
 
     def strides(self, array: Any) -> tuple[int, ...] | None:
@@ -29,8 +29,8 @@ class Adapter(Framework):
         return np.array((array.astype("float64") if array.is_floating_point() else array).numpy())
 
     def make(self, value: np.ndarray, dtype: str, like: Any, layout: str = "") -> Any:
-        made = paddle.to_tensor(np.array(value), place=None if like is None else like.place)
-        return laid_out(paddle, made, layout if made.ndim > 1 else "").astype(dtype)
+        made: Any = paddle.to_tensor(np.array(value), place=None if like is None else like.place)
+        return laid_out(paddle, made.astype(dtype), layout if made.ndim > 1 else "")
 
     def vjp(self, fn: Flat, arrays: list[Any], wrt: Sequence[int]) -> tuple[list[Any], Pullback]:
         leaves = [arrays[i] for i in wrt]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from dloss.testing.frameworks.base import Flat, Framework, Pullback, laid_out, used
+from dloss.testing.frameworks.base import LAYOUTS, Flat, Framework, Pullback, laid_out, used
 from dloss.testing.report import UsageError
 
 
@@ -35,7 +35,7 @@ def _accelerators(arrays: Sequence[Any]) -> set[torch.device]:
 
 
 class Adapter(Framework):
-    name, array, layouts, imports = "torch", Tensor, ("transposed", "stepped"), "import torch"
+    name, array, layouts, imports = "torch", Tensor, LAYOUTS, "import torch"
     seeding, module, vmap = "torch.manual_seed({})", torch.nn.Module, staticmethod(torch.func.vmap)
 
     def dense(self, array: Tensor) -> Tensor:
@@ -90,6 +90,13 @@ class Adapter(Framework):
         arrays[index] = _Fresh.apply(x)
         (gradient,) = _grad(fn(*arrays), [x], upstreams, create_graph=True)
         return torch.zeros_like(x) if gradient is None else gradient.to_dense()
+
+    def checks_bounds(
+        self, step: Flat, given: Callable[[], list[Tensor]], others: Callable[[], list[Tensor]]
+    ) -> bool:
+        from dloss.testing.frameworks import torch_graphs  # It loads PyTorch's compiler.
+
+        return torch_graphs.checks_bounds(step, given, others)
 
     def example(self, device: str) -> Tensor:
         try:
