@@ -149,6 +149,30 @@ def test_functions_may_nest_but_not_recur():
         expand(nested(1, "y = mine.F1(x)", TWICE), inline=True)
 
 
+def overloaded(*bodies):
+    """The graph calls F. The bodies are those of F, F:a, G and F:b."""
+    head = '<domain: "mine", {}opset_import: ["": 17, "com.microsoft": 1, "mine": 1]> {}'
+    names = [("", "F"), ('overload: "a", ', "F"), ("", "G"), ('overload: "b", ', "F")]
+    functions = (
+        f"{head.format(*name)} (x) => (y) {{ {body} }}"
+        for name, body in zip(names, bodies, strict=True)
+    )
+    model = parse("\n".join(["g (float[3] x) => (float[3] y) { y = mine.F(x) }", *functions]))
+    model.ir_version = 10
+    return model
+
+
+@inlined_or_not
+def test_an_overload_may_call_another_of_its_name(inline):
+    calls = "h = mine.F:a(x) y = Neg(h)", "h = mine.G(x) y = Add(h, h)", "y = mine.F:b(x)"
+    expanded = expand(overloaded(*calls, GRADIENT), inline)
+    assert on_runtime(expanded, {"x": X})[0].tolist() == [-2, 0, -1]
+    with pytest.raises(ValueError, match="recursive"):
+        expand(overloaded(*calls, "y = mine.F:a(x)"), inline=True)
+    with pytest.raises(UnsupportedOperators, match="mine.F"):
+        expand(overloaded(*calls, "y = mine.F:missing(x)"), inline)
+
+
 def test_model_without_standard_operators():
     model = parse("g (float[3] x) => (float[3] y) { y = com.microsoft.ReluGrad(x, x) }")
     del model.opset_import[0]

@@ -7,7 +7,7 @@ from onnx import ModelProto, helper
 from dloss.onnx.expansion import inference
 from dloss.onnx.expansion.accumulators import drop_accumulators
 from dloss.onnx.expansion.expander import Expander
-from dloss.onnx.expansion.graphs import everywhere, inlined, key_of, opsets_of
+from dloss.onnx.expansion.graphs import callee, everywhere, functions_of, inlined, key_of, opsets_of
 from dloss.onnx.expansion.sizes import check_size
 from dloss.onnx.recording import DOMAIN, OLDEST_OPSET, VERSION
 
@@ -51,8 +51,9 @@ def _check_whole(model: ModelProto) -> None:
 
 def _has_foreign_functions(model: ModelProto) -> bool:
     """Whether a function holds nodes to expand or refuse. Their types depend on its caller."""
-    known = {(f.domain, f.name) for f in model.functions}.union(inference.runtime_schemas())
-    return any(key_of(n) not in known for f in model.functions for n in everywhere(f.node))
+    local, schemas = functions_of(model), inference.runtime_schemas()
+    nodes = (node for function in model.functions for node in everywhere(function.node))
+    return any(callee(node) not in local and key_of(node) not in schemas for node in nodes)
 
 
 def _import_used_domains(model: ModelProto) -> None:

@@ -1,5 +1,6 @@
 """Walks and edits of a model's graphs. They work on protobufs, so they drop no field."""
 
+import itertools
 from collections.abc import Iterable, Iterator
 
 import onnx
@@ -41,19 +42,36 @@ def everywhere(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
             yield from everywhere(graph.node)
 
 
+def _rename_overloads(model: ModelProto) -> None:
+    """ONNX's inliner selects functions by name alone, so give each overload a name of its own."""
+    defaults = (a for f in model.functions for a in f.attribute_proto)
+    bodies = [model.graph, *model.functions, *(g for a in defaults for g in (a.g, *a.graphs))]
+    nodes = [node for body in bodies for node in everywhere(body.node)]
+    taken = {f.name for f in model.functions} | {node.op_type for node in nodes}
+    fresh = (name for i in itertools.count() if (name := f"overload_{i}") not in taken)
+    names = {key: next(fresh) for key, f in functions_of(model).items() if f.overload}
+    for function in model.functions:
+        if new := names.get((function.domain, function.name, function.overload)):
+            function.name, function.overload = new, ""
+    for node in nodes:
+        if new := names.get(callee(node)):
+            node.op_type, node.overload = new, ""
+
+
 def inlined(model: ModelProto) -> ModelProto:
     """Use up `model` to make one without functions.
 
     ONNX's inliner forgets an attribute's default. So write them into the calls, a level at a time.
     """
+    _rename_overloads(model)
     while model.functions:
         defaults = {key: f.attribute_proto for key, f in functions_of(model).items()}
         for node in everywhere(model.graph.node):
             given = {attribute.name for attribute in node.attribute}
             stated = defaults.get(callee(node), ())
             node.attribute.extend(default for default in stated if default.name not in given)
-        called = {(n.domain, n.op_type) for f in model.functions for n in everywhere(f.node)}
-        outermost = [key[:2] for key in defaults if key[:2] not in called]
+        called = {callee(n) for f in model.functions for n in everywhere(f.node)}
+        outermost = [key[:2] for key in defaults if key not in called]
         if not outermost:
             raise ValueError("cannot inline the model's functions: they are recursive")
         try:
