@@ -2,6 +2,7 @@
 
 import argparse
 import ast
+import csv
 import math
 import statistics
 import sysconfig
@@ -21,6 +22,9 @@ import dloss.torch as L
 from dloss.doctor.system import peak_mib
 
 Pairs = list[tuple[str, str]]  # a query, which may be empty, and its document
+# What a header calls the two columns.
+_QUERY = {"query", "question", "anchor"}
+_DOCUMENT = {"document", "doc", "passage", "answer", "positive", "text"}
 _LEFT_OUT = {"site-packages", "dist-packages", "test", "tests", "idle_test"}
 
 
@@ -37,14 +41,33 @@ def library_pairs() -> Pairs:
     return pairs
 
 
-def read_pairs(path: Path) -> Pairs:
-    pairs = []
-    for number, line in enumerate(path.read_text("utf-8-sig").split("\n"), 1):
-        query, tab, document = line.partition("\t")
-        if line.strip() and not (tab and document.strip()):
-            raise ValueError(f"line {number} of {path} needs a query, a tab and a document")
-        pairs += [(query.strip(), document.strip())] if line.strip() else []
-    return pairs
+def read_pairs(path: Path, header: bool | None = None) -> Pairs:
+    """Tab-separated values, quoted as a spreadsheet does.
+
+    With `header` None, the first row is one if it has the usual names of the two columns.
+    """
+    csv.field_size_limit(2**31 - 1)  # A document may be longer than the default allows.
+    pairs, line = [], 1
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        reader = csv.reader(file, "excel-tab", strict=True)
+        try:
+            for row in reader:
+                query, document, *more = [cell.strip() for cell in (*row, "", "")]
+                if document and not any(more):
+                    pairs.append((query, document))
+                elif query or any(more):
+                    raise ValueError(f"line {line} of {path} needs a query, a tab and a document")
+                line = reader.line_num + 1
+        except csv.Error:
+            raise ValueError(
+                f"line {line} of {path} has a field that begins with a quote but does not end with "
+                'it; put the field in quotes, and write each " inside it twice'
+            ) from None
+    first = [name.lower() for name in pairs[0]] if pairs else ["", ""]
+    if header is not False and first[0] in _DOCUMENT and first[1] in _QUERY:
+        raise ValueError(f"{path} has its documents first; the queries must be the first column")
+    named = first[0] in _QUERY and first[1] in _DOCUMENT
+    return pairs[1:] if header or (header is None and named) else pairs
 
 
 class Encoder(torch.nn.Module):
@@ -100,6 +123,8 @@ def main() -> None:
     add, default = parser.add_argument, "(default: %(default)s)"
     about = "lines of a query, a tab and a document (default: docstrings and names from Python)"
     add("pairs", nargs="?", type=Path, help=about)
+    about = "whether the first row is a header (default: if it has names such as query, document)"
+    add("--header", action=argparse.BooleanOptionalAction, help=about)
     add("--model", default="sentence-transformers/all-MiniLM-L6-v2", help=default)
     add("--steps", type=int, default=40, help=default)
     add("--batch", type=int, default=128, help=f"queries in a step {default}")
@@ -109,7 +134,8 @@ def main() -> None:
     if min(args.steps, args.batch, args.rate) <= 0 or args.length < 3:
         parser.error("--steps, --batch and --rate must be above 0, and --length at least 3")
     try:
-        pairs = list(dict.fromkeys(read_pairs(args.pairs) if args.pairs else library_pairs()))
+        given = read_pairs(args.pairs, args.header) if args.pairs else library_pairs()
+        pairs = list(dict.fromkeys(given))
         encoder = Encoder(args.model, args.length)
     except (OSError, ValueError) as error:
         parser.error(str(error))

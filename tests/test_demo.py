@@ -3,6 +3,7 @@ import re
 import pytest
 
 from examples.language_model import split
+from examples.retrieval import read_pairs
 from tests.processes import run, start
 
 MODULE = "import runpy; runpy.run_module('examples.{}', run_name='__main__')"
@@ -45,3 +46,37 @@ def test_a_bad_text_is_refused(content, cause, tmp_path):
     (tmp_path / "text").write_bytes(content)
     process = start(MODULE.format("language_model"), tmp_path / "text")
     assert cause in process.communicate()[1] and process.returncode == 2
+
+
+PAIRS = [("why?", 'a "b"\tc'), ("", "two\nlines"), ('5" disk', "café")]
+TSV = 'why?\t"a ""b""\tc"\r\n\t"two\nlines"\r\n\t\r\n\r\n5" disk\tcafé\t\r\n'
+
+
+@pytest.mark.parametrize(
+    ("top", "header", "extra"),
+    [
+        ("", None, []),
+        ('"Query"\tDocument\r\n', None, []),
+        ("Frage\tAntwort\n", True, []),
+        ("query\ttext\n", False, [("query", "text")]),
+    ],
+)
+def test_pairs_as_a_spreadsheet_saves_them(top, header, extra, tmp_path):
+    (tmp_path / "pairs.tsv").write_bytes((top + TSV).encode("utf-8-sig"))
+    assert read_pairs(tmp_path / "pairs.tsv", header) == extra + PAIRS
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("a\tb\nc,d\n", "line 2 .* a tab"),
+        ("1\ta\tb\n", "line 1 .* a tab"),
+        ('a\t"b\nc"\nd\t"e\nf\tg\n', "line 3 .* quote"),
+        ('"a" b\tc\n', "line 1 .* quote"),
+        ("document\tquery\na\tb\n", "documents first"),
+    ],
+)
+def test_bad_pairs_are_refused(text, cause, tmp_path):
+    (tmp_path / "pairs.tsv").write_text(text)
+    with pytest.raises(ValueError, match=cause):
+        read_pairs(tmp_path / "pairs.tsv")
