@@ -5,6 +5,7 @@ import datetime
 import itertools
 import json
 import math
+import sys
 import traceback
 from functools import partial
 from pathlib import Path
@@ -493,17 +494,26 @@ OF_FOUR = {
 BY_SIZE = {2: CHECKS, 4: OF_FOUR}
 
 
-def main(rank, directory, size):
-    """Write each check's failure, or None."""
+def main(rank, directory, size, names):
+    """Write the failure of each named check, or None."""
     torch.set_num_threads(1)
     dist.init_process_group(
         "gloo", Path(directory, "store").as_uri(), datetime.timedelta(seconds=240), size, rank
     )
-    mesh, failures = init_device_mesh("cpu", (size,)), dict.fromkeys(BY_SIZE[size])
-    for name, check in BY_SIZE[size].items():
+    mesh, failures = init_device_mesh("cpu", (size,)), dict.fromkeys(names)
+    for name in names:
         try:
-            check(mesh)
+            BY_SIZE[size][name](mesh)
         except (Exception, pytest.fail.Exception):
             failures[name] = traceback.format_exc()
     Path(directory, f"{rank}.json").write_text(json.dumps(failures))
     dist.destroy_process_group()
+
+
+def failures(directory, size, names):
+    """Run the checks in `size` processes on loopback. Return what each process wrote."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+        patch.setenv("TRITON_INTERPRET", "1")
+        torch.multiprocessing.spawn(main, (directory, size, names), nprocs=size)
+    return [json.loads((directory / f"{rank}.json").read_text()) for rank in range(size)]

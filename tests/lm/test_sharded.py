@@ -1,11 +1,8 @@
 """Vocabularies sharded over gloo processes on loopback."""
 
 import functools
-import json
-import sys
 
 import pytest
-import torch
 
 from tests.lm import shards
 
@@ -14,12 +11,7 @@ from tests.lm import shards
 def failures(tmp_path_factory):
     @functools.cache
     def run(size):
-        directory = tmp_path_factory.mktemp("gloo")
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-            patch.setenv("TRITON_INTERPRET", "1")
-            torch.multiprocessing.spawn(shards.main, (directory, size), nprocs=size)
-        return [json.loads((directory / f"{rank}.json").read_text()) for rank in range(size)]
+        return shards.failures(tmp_path_factory.mktemp("gloo"), size, list(shards.BY_SIZE[size]))
 
     return run
 
