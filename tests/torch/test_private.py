@@ -83,7 +83,11 @@ def test_no_other_file_names_a_private_api():
     own = {each for name in users for each in defined(ast.parse(OTHERS[name].read_bytes()))}
     found = {name: private_names(OTHERS[name].read_bytes(), own) for name in users}
     # These are TRL's, and patch_trl tries them first.
-    found["dloss.transformers.trl"] -= {"_ChunkedLogProbFunction", "_use_triton"}
+    found["dloss.transformers.trl"] -= {
+        "_ChunkedLogProbFunction",
+        "_use_triton",
+        "_chunked_divergence_loss",
+    }
     assert len(users) > 20 and not {name: each for name, each in found.items() if each}
 
 

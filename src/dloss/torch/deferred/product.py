@@ -1,30 +1,42 @@
 """Where a deferred tensor begins."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dloss.core import checks
 from dloss.heads.linear import check_head, check_matrix
 from dloss.torch import private, routes
 from dloss.torch.deferred import losses, sources, steps, tensor  # noqa: F401  It has the losses.
-from dloss.torch.deferred.nodes import Node
 from dloss.torch.deferred.sources import Head, Report, own
 from dloss.torch.deferred.tensor import Deferred
-from dloss.torch.host import FLOATS
+from dloss.torch.host import FLOATS, on_huge_pages
+from dloss.torch.linear import matmul
+
+
+def _mm(a: Tensor, b: Tensor) -> Tensor:
+    """With few tokens, most of its time would go to the fresh pages of the weight's gradient."""
+    if torch.is_grad_enabled() or routes.watched() or not routes.plain([a, b]):
+        return a @ b
+    multiply = matmul.best(checks.dtype_of(a), a.device, len(a) * b.numel())
+    out = on_huge_pages(a.new_empty((len(a), b.shape[1])))
+    multiply(multiply.operand(a), multiply.operand(b), out)
+    return out
 
 
 class _Linear(torch.autograd.Function):
-    """The head's place in the graph, for the gradient of whatever reads all the logits. Without a
-    weight, `x` is the product itself."""
+    """The history of a `result` that is x·weightᵀ + bias, or without a weight is `x` itself."""
 
     @staticmethod
-    def forward(ctx: Any, node: Node, x: Tensor, weight: Any, bias: Any) -> Deferred:
+    def forward(ctx: Any, result: Callable[[], Tensor], x: Tensor, weight: Any, bias: Any) -> Any:
         ctx.set_materialize_grads(False)
         wanted = ctx.needs_input_grad
         ctx.save_for_backward(x if wanted[2] else None, weight if wanted[1] else None)
-        return Deferred(node)
+        return result()
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor | None) -> Any:
@@ -32,8 +44,8 @@ class _Linear(torch.autograd.Function):
         if g is None:
             return None, None, None, None
         (x, weight), g = ctx.saved_tensors, g.reshape(-1, g.shape[-1])
-        dx = None if not wanted[1] else g if weight is None else g @ weight
-        return None, dx, g.T @ x if wanted[2] else None, g.sum(0) if wanted[3] else None
+        dx = None if not wanted[1] else g if weight is None else _mm(g, weight)
+        return None, dx, _mm(g.T, x) if wanted[2] else None, g.sum(0) if wanted[3] else None
 
 
 def is_plain(*arrays: Any) -> bool:
@@ -73,12 +85,13 @@ def defer(x: Tensor, weight: Tensor, bias: Tensor | None, report: Report) -> Ten
     with sources.outside_inference():
         factors: list[Any] = [a if a is None else a.to(dtype) for a in given]
         if sources.outweighs(held, len(given[0]) * len(weight)):
-            factors = [F.linear(*factors), None, None]
+            factors = [_Linear.apply(partial(F.linear, *factors), *factors), None, None]
             head = Head(report, factors[0])
         else:  # Autocast's cast is a copy already.
             pairs = zip(factors, given, strict=True)
             head = Head(report, *(own(a) if a is b is not None else a for a, b in pairs))
-    return tensor.trusted(_Linear.apply(steps.product(head, x.shape[:-1]), *factors))
+    node = steps.product(head, x.shape[:-1])
+    return tensor.trusted(_Linear.apply(partial(Deferred, node), *factors))
 
 
 @private.outside_graph
