@@ -5,6 +5,7 @@ DLOSS_TEST_PROGRAMS sets how many are drawn.
 
 import contextlib
 import os
+import re
 import warnings
 
 import pytest
@@ -47,7 +48,7 @@ def scaled(g):
 
 def is_hookable(a):
     """PyTorch crashes on a view that was taken without gradients."""
-    return a.grad_fn is not None or not a._is_view()
+    return a.grad_fn is not None or (a.requires_grad and not a._is_view())
 
 
 HEADS = dict(
@@ -143,7 +144,8 @@ def run(program, linear):
     for run.at, (mode, (action, *arguments)) in enumerate(program):  # noqa: B020
         with MODES[mode]():
             ACTIONS[action](t, *arguments)
-        if mode == "inference" and action == "step":  # PyTorch flags only some such views.
+        if mode == "inference" and action == "step" and t.logits[-1].requires_grad:
+            # Whether such a view claims to need a gradient is an accident of PyTorch's.
             t.logits[-1] = t.logits[-1].detach()
     made = [*t.logits, *t.results, *(getattr(t, name) for name in OPERANDS)]
     gradients = [a.grad if a.is_leaf or a.retains_grad else None for a in made]
@@ -179,8 +181,8 @@ def gradients_are_true(program, gradients):
 
 
 def is_excused(program, error):
-    """These may be refused: a bypassed gradient, reshaping in place beside a view, and a checkpoint
-    whose input has been written."""
+    """These may be refused: a bypassed gradient, reshaping or detaching in place beside a view, and
+    a checkpoint whose input has been written."""
     actions = [action for _, action in program]
     kinds = [action[0] for action in actions]
     watches = any(action[0] == "history" and action[2][0] == "logits" for action in actions)
@@ -188,6 +190,8 @@ def is_excused(program, error):
         return watches
     if "squeeze_.d" in str(error) or "transpose_.d" in str(error):
         return "clone them first" in str(error)
+    if re.search("detach(ed| views) in-place|new_fn INTERNAL", str(error)):
+        return any(action[:2] == ("history", "detach") for action in actions)
     if isinstance(error, CheckpointError):
         return watches or (kinds.count("checkpoint") > 1 and ("write" in kinds or "step" in kinds))
     return "checkpoint" in kinds and "modified by an inplace operation" in str(error)

@@ -210,14 +210,16 @@ def _function(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     result = _call(TWINS.get(func, func), name, args, kwargs)
     if not isinstance(result, Deferred) or result.shares.memory is not None:
         return result
+    given = _among((args, kwargs))
     if name == "clone":
-        result.original = args[0]
+        (result.original,) = given
     tracked = result.requires_grad or private.inside_function()
     if not result.shares.outweighs(_SLACK if tracked else 1):
         return result
     # Its elements take less memory than it holds, so they are computed now.
-    if all(z.shares is not result.shares for z in _among((args, kwargs))):
-        return _computed(result) if node_of(result) else result
+    node, new = node_of(result), all(z.shares is not result.shares for z in given)
+    if new and node and (node.axis is not None or steps.is_flattened(node)):
+        return _computed(result)
     if not result.shares.checkpointed:
         result.shares.realize(None)
     return result
