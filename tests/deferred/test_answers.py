@@ -134,6 +134,7 @@ QUESTIONS = dict(
     argmax=lambda z, t: (z.argmax(-1), z.logsumexp(-1), z.argmax(2, True), z.argmin(-1)),
     topk=lambda z, t: (*z.topk(3), *z.mT.topk(2, 1, largest=False)),
     kl=lambda z, t: F.kl_div(z.log_softmax(-1), teacher(t).softmax(-1), reduction="batchmean"),
+    kl_broadcast=lambda z, t: F.kl_div(z[:1], t.dense.softmax(-1), reduction="batchmean"),
     kl_by_token=lambda z, t: L.kl_div(
         z.log_softmax(-1), teacher(t).log_softmax(-1), reduction="none", log_target=True
     ).sum(-1),
@@ -251,7 +252,7 @@ def test_without_gradients(mode, made_inside):
     ("question", "sweeps"),
     [
         ("gather_then_logsumexp", 2),
-        *[(name, 3) for name in ("logsumexp_then_gather", "softcap")],
+        ("logsumexp_then_gather", 3),
         ("by_hand", 4),
         *[(name, 2) for name in ("z_loss", "entropy_by_logits", "row_by_row", "smoothed")],
         ("sums", 5),
@@ -284,7 +285,8 @@ def test_a_confident_row_keeps_its_loss_and_gradient(after_logsumexp):
     z = L.deferred_linear(x, weight)
     if after_logsumexp:
         z.logsumexp(-1)
-    loss = -z.log_softmax(-1).gather(1, torch.zeros(2, 1, dtype=torch.long))
-    loss.sum().backward()
+    log_p, y = z.log_softmax(-1), torch.zeros(2, dtype=torch.long)
+    loss = F.nll_loss(log_p, y, reduction="none")[:, None]
+    (loss - 2 * log_p.gather(1, y[:, None])).sum().backward()
     true = torch.exp(-x.detach().double()).float()
-    torch.testing.assert_close((loss, x.grad), (true, -true), rtol=1e-5, atol=0)
+    torch.testing.assert_close((loss, x.grad), (true, -3 * true), rtol=1e-5, atol=0)

@@ -3,6 +3,8 @@
 import math
 import sys
 import weakref
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
@@ -145,16 +147,46 @@ def changed_before_backward(z, t):
     return loss
 
 
+def printed_and_then_hooked(z, t):
+    assert repr(z[0, 0, :5]) and z[0, 0].logsumexp(0).item()
+    z.register_hook(lambda g: 3 * g)
+    return z.logsumexp(-1)
+
+
+def beside_a_leaf(z, t):
+    loss, leaf = z.logsumexp(-1), z.detach().requires_grad_()
+    return loss, *torch.autograd.grad(leaf.sin().sum(), leaf)
+
+
+def written_by_threads(z, t):
+    z = z.detach()
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(lambda row: row[:, 0].fill_(-9), z))
+    return z.logsumexp(-1)
+
+
+def nested_checkpoints(z, t):
+    region = partial(checkpoint, use_reentrant=False)
+    return region(lambda x: region(F.cross_entropy, t.linear(x, t.w).mT, t.y), t.x)
+
+
 OTHERS = dict(
-    {use.__name__: use for use in (through_numpy, many_writes, many_steps, many_views)},
-    **{use.__name__: use for use in (read_and_then_written, hooked_node, dropped_in_place)},
-    changed_before_backward=changed_before_backward,
     marked=lambda z, t: Marked.apply(z * 2).logsumexp(-1),
     marked_view=lambda z, t: Marked.apply(z * 2)[1:].logsumexp(-1),
     cut_off=lambda z, t: (z * 2).detach_().requires_grad_().logsumexp(-1) * t.scale,
     formatted=lambda z, t: torch.tensor(float(f"{z[0, -1].softmax(-1)[5]:.9f}")),
+    listed=lambda z, t: torch.tensor([z[-1, -1, 3], z[-1, -1, 7]]),
+    strides=lambda z, t: torch.tensor(torch.ones_like(z.mT).stride()),
     clamped=lambda z, t: L.rnnt_loss(z[None], t.y[:1, :4] % 9, [3], [4], clamp=0.1),
 )
+OTHERS |= {
+    use.__name__: use
+    for use in (
+        *(through_numpy, many_writes, many_steps, many_views, read_and_then_written, hooked_node),
+        *(dropped_in_place, changed_before_backward, printed_and_then_hooked, beside_a_leaf),
+        *(written_by_threads, nested_checkpoints),
+    )
+}
 
 
 @quiet
@@ -215,6 +247,22 @@ def test_as_the_argument_of_one_graph(view):
     compiled = torch.compile(loss, backend="aot_eager", fullgraph=True, dynamic=view)
     with pytest.warns(L.NotFusedWarning, match="fullgraph"):
         assert_same(use)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("tokens", [32, 600])
+def test_its_elements_equal_what_is_picked_from_them(tokens, dtype):
+    generator = torch.Generator().manual_seed(0)
+    x, w = (torch.randn(n, 64, generator=generator, dtype=dtype) for n in (tokens, 2000))
+    z = L.deferred_linear(x.requires_grad_(), w / 8)
+    capped = 3 * (z * 9).tanh()
+    for y in z, z / 0.7, capped, z.log_softmax(-1), (z / 0.7).softmax(-1):
+        y.logsumexp(-1)
+        best, first = y.max(-1, keepdim=True)
+        assert torch.equal(y.argmax(-1, keepdim=True), first)
+        assert torch.equal(y.gather(-1, first), best)
+        for rows in 1, 3, 7:
+            assert torch.equal(y[-rows:].amax(-1, keepdim=True), best[-rows:])
 
 
 def test_a_backward_pass_in_inference_mode():

@@ -53,6 +53,7 @@ def in_small_chunks(large=True):
     with (
         mock.patch.object(sources, "outweighs", (lambda *_: False) if large else sources.outweighs),
         mock.patch.object(chunks, "most_tokens", lambda *_: 4),
+        mock.patch.object(feeds, "TILE", 2),
         mock.patch.object(chunks, "block", lambda *_: 3),
     ):
         yield

@@ -147,8 +147,8 @@ def test_no_change_of_the_head_reaches_them(change):
 @pytest.mark.parametrize(
     "watch",
     [
-        lambda out: out.logits.retain_grad(),
-        lambda out: out.logits.register_hook(print),
+        lambda out: (out.logits.retain_grad(), out.loss.backward()),
+        lambda out: (out.logits.register_hook(print), out.loss.backward()),
         lambda out: torch.autograd.grad(out.loss + out.logits.sum(), out.logits),
         pytest.param(
             lambda out: out.loss.backward(inputs=[out.logits]),

@@ -399,6 +399,10 @@ def inside_checkpoint() -> bool:
     return isinstance(hooks, tuple) and "utils.checkpoint" in getattr(hooks[0], "__module__", "")
 
 
+def inside_recomputation() -> bool:
+    return inside_checkpoint() and inside_backward()
+
+
 def writes(op: Any) -> list[tuple[int, str]] | None:
     """The places and names of the arguments that an operator writes. None if its schema does not
     tell all that it writes or aliases, as a collective's does not."""

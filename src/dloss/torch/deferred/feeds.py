@@ -13,6 +13,10 @@ from dloss.torch.deferred.programs import Read
 from dloss.torch.host import HOST
 from dloss.torch.linear import matmul
 
+# A matmul rounds the rows that do not fill its register tile otherwise. A chunk is padded to a
+# multiple of this, so that a logit which is computed again still equals, say, its row's maximum.
+TILE = 16
+
 
 class Feed:
     """Rows of a real tensor. `sums` are the gradients of `tensors` so far, where one is wanted."""
@@ -39,8 +43,7 @@ class Feed:
     def begin(self, chunk: slice) -> None:
         """Before the blocks of a chunk."""
 
-    def block(self, cut: slice) -> Tensor:
-        return self.plain(cut)
+    block = plain
 
     def take(self, cut: slice, gradient: Tensor | None) -> None:
         if self.sums and gradient is not None:
@@ -69,15 +72,17 @@ class Logits(Feed):
         return F.linear(super().plain(cut), *self.tensors[1:])
 
     def begin(self, chunk: slice) -> None:
-        self.chunk, x = chunk, super().plain(chunk)
+        self.chunk, count = chunk, chunk.stop - chunk.start
+        x = F.pad(super().plain(chunk), (0, 0, 0, -count % TILE))
         if self.room is None:  # No later chunk is larger.
-            _, weight, bias = self.tensors
-            self.matmul = matmul.best(self.head.dtype, x.device, len(self.rows) * weight.numel())
-            self.weight, self.bias = self.matmul.operand(weight), bias
+            _, weight, self.bias = self.tensors
+            self.matmul = matmul.best(self.head.dtype, x.device, len(self.a) * weight.numel())
+            self.weight = self.matmul.operand(weight)
             room = Result((len(x), self.head.columns), self.head.dtype)
             (self.room,) = HOST.new_results([room], x)
-        self.x, self.logits = self.matmul.operand(x), self.room[: len(x), : self.head.width]
-        self.matmul(self.x, self.weight.T, self.logits, self.bias)
+        logits = self.room[: len(x), : self.head.width]
+        self.matmul(x, self.weight.T, logits, self.bias)
+        self.x, self.logits = x[:count], logits[:count]
 
     def block(self, cut: slice) -> Tensor:
         return self.logits[cut.start - self.chunk.start : cut.stop - self.chunk.start]

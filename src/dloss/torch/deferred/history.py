@@ -18,16 +18,26 @@ def _reports(logits: Sequence[Any]) -> list[Report]:
     return [report for z in logits for report in z.shares.reports]
 
 
+def _may_be_bypassed(z: Any) -> bool:
+    """No fused result is made through a leaf, or through an `autograd.Function` but DDP's."""
+    return z.made_by is not None or z.original is not None
+
+
 def watch(logits: Sequence[Tensor]) -> None:
-    for report in _reports(logits):
-        if report.bypassed:
-            raise RuntimeError(_BYPASSED)
+    for report in _reports([z for z in logits if _may_be_bypassed(z)]):
         report.watched = True
+
+
+def check_retained(z: Tensor) -> None:
+    """An older `backward(inputs=[z])` retains its gradient without a word to its class."""
+    if any(report.bypassed and not report.watched for report in _reports([z])):
+        raise RuntimeError(_BYPASSED)
 
 
 def hand_out(grad_fn: Any, z: Tensor) -> Any:
     """The handle of one hook leads to the table in which all later ones are entered."""
-    for register in (grad_fn.register_prehook, grad_fn.register_hook) if grad_fn else ():
+    matters = grad_fn is not None and _may_be_bypassed(z)
+    for register in (grad_fn.register_prehook, grad_fn.register_hook) if matters else ():
         with register(print) as handle:
             for report in _reports([z]):
                 report.hooks[id(handle.hooks_dict_ref())] = handle.hooks_dict_ref()
@@ -42,14 +52,14 @@ class _Fused(torch.autograd.Function):
     def forward(ctx: Any, result: Tensor, *logits: Tensor) -> Tensor:
         ctx.set_materialize_grads(False)
         ctx.reports = _reports(logits)
-        for report in ctx.reports:
-            report.bypassed = True
         return result.clone()
 
     @staticmethod
     def backward(ctx: Any, *upstream: Any) -> Any:
-        if upstream[0] is not None and any(report.is_watched() for report in ctx.reports):
-            raise RuntimeError(_BYPASSED)
+        for report in ctx.reports if upstream[0] is not None else ():
+            if report.is_watched():
+                raise RuntimeError(_BYPASSED)
+            report.bypassed = True
         return upstream[0], *[None] * (len(ctx.needs_input_grad) - 1)
 
 

@@ -71,7 +71,7 @@ def _of_labels(call: Call, node: Node) -> Tensor:
     own = rows.to(label.device)
     factors = kept.to(work) if weight is None else weight.to(work)[label].where(kept, 0.0)
     if call.op is nll.OP:
-        picked = reductions.picks(node, rows, label[own, None])[:, 0]
+        picked = reductions.picks(node, rows, label[own, None], loss=True)[:, 0]
         each = times(xp, factors[own], -picked.to(work))
     else:
         found, smoothing = statistics.statistics(node, rows, label[own]), options.label_smoothing
@@ -159,7 +159,7 @@ class _Elementwise(torch.autograd.Function):
         if upstream[0] is None:
             return None, None, *[None] * len(wanted)
         with outside_inference(True):
-            arrays = [tensor.copied(a, "a loss's gradient") for a in ctx.saved_tensors]
+            arrays = [tensor.real(a, "a loss's gradient", copy=True) for a in ctx.saved_tensors]
             arrays = [a.view(a.shape) for a in arrays]  # One may depend on another.
             inputs, loss = list(itertools.compress(arrays, wanted)), ctx.run(*arrays)
             found = iter(torch.autograd.grad(loss, inputs, upstream, create_graph=again))
@@ -223,7 +223,7 @@ def _take(call: Call) -> Tensor | None:
     fuse = _elementwise if by_element else _BY_ROWS.get(call.op.name)
     if fuse and all(map(tensor.has_rows, logits)) and (loss := fuse(call)) is not None:
         return loss if isinstance(loss, Deferred) else history.fused(loss, logits)
-    arrays = [tensor.copied(a, call.op.name) for a in call.arrays]
+    arrays = [tensor.real(a, call.op.name, copy=True) for a in call.arrays]
     return bridge.run(call._replace(arrays=tuple(arrays)))
 
 
@@ -233,15 +233,24 @@ def _binary_cross_entropy(input: Tensor, target: Tensor, **options: Any) -> Tens
     return loss if torch.is_autocast_enabled(input.device.type) else loss.to(target.dtype)
 
 
+def _kl_div(input: Tensor, target: Tensor, **options: Any) -> Tensor:
+    """PyTorch's "batchmean" divides by the input's first axis, even if that broadcasts."""
+    loss = functional.kl_div(input, target, **options)
+    if options["reduction"] != "batchmean" or input.shape == target.shape or not input.ndim:
+        return loss
+    return loss * (torch.broadcast_shapes(input.shape, target.shape)[0] / len(input))
+
+
 _BY_ROWS = dict.fromkeys((cross_entropy.OP.name, nll.OP.name), _of_classes)
 _BY_ROWS[distillation.OP.name] = _distillation
 bridge.HANDLERS.append(_take)
+_OWN: Any = functional.cross_entropy, functional.nll_loss, functional.kl_div
+_OWN += functional.binary_cross_entropy_with_logits, functional.sigmoid_focal_loss
+tensor.TWINS |= {each: each for each in (*_OWN, functional.distillation_loss)}
 tensor.TWINS |= {
     F.cross_entropy: functional.cross_entropy,
     F.logsigmoid: lambda input: -torch.logaddexp(-input, input.new_zeros(())),
     F.nll_loss: functional.nll_loss,
-    F.kl_div: functional.kl_div,
+    F.kl_div: _kl_div,
     F.binary_cross_entropy_with_logits: _binary_cross_entropy,
 }
-_OWN: Any = *tensor.TWINS.values(), functional.sigmoid_focal_loss, functional.distillation_loss
-tensor.TWINS |= {each: each for each in (*_OWN, functional.binary_cross_entropy_with_logits)}

@@ -1,6 +1,8 @@
 """Recognise what the softmax kernels compute: a scale, a softcap, probabilities, an entropy."""
 
+import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -37,11 +39,6 @@ class Transform(NamedTuple):
     scale: float
     cap: float | None
 
-    def __call__(self, z: Tensor) -> Tensor:
-        return (
-            z * self.scale if self.cap is None else self.cap * (z * (self.scale / self.cap)).tanh()
-        )
-
 
 def untransformed(node: Node, rows: Tensor) -> tuple[Node, Tensor, Transform]:
     """An earlier node and its rows, which the transform turns into these."""
@@ -57,6 +54,15 @@ def untransformed(node: Node, rows: Tensor) -> tuple[Node, Tensor, Transform]:
             break
         node, rows = stripped(node.args[0], rows)
     return node, rows, Transform(scale, cap)
+
+
+def steps_between(origin: Node, node: Node) -> Callable[[Tensor], Tensor]:
+    """From a block of `origin` to one of a node that these patterns lead back to it."""
+    chain = []
+    while node is not origin:
+        chain += [(node.op, node.args[1:])] * isinstance(node, Applied)
+        node = node.args[0]
+    return lambda z: functools.reduce(lambda a, step: step[0](a, *step[1]), reversed(chain), z)
 
 
 class Form(NamedTuple):
@@ -75,23 +81,12 @@ def form(node: Node, rows: Tensor) -> Form:
         return Form(LOGITS, 1, node, rows)
     inner = form(node.args[0], rows) if isinstance(node.args[0], Node) else None
     if inner and name in (SOFTMAX, LOG_SOFTMAX):
-        normalized = (inner.kind, inner.sign) == (LOG_SOFTMAX, 1)
-        return Form(name, 1, *(inner[2:] if normalized else stripped(node.args[0], rows)))
+        return Form(name, 1, *stripped(node.args[0], rows))
     if inner and name is aten.neg and inner.kind != LOGITS:
         return inner._replace(sign=-inner.sign)
     if inner and inner.sign == 1 and (name, inner.kind) in _TURNS:
         return inner._replace(kind=_TURNS[name, inner.kind])
     return Form(LOGITS, 1, node, rows)
-
-
-def _factor(node: Node, rows: Tensor) -> Form:
-    """Beside a probability, a clamp at the least float only keeps 0·inf away."""
-    node, rows = stripped(node, rows)
-    if getattr(node, "name", None) is aten.clamp:
-        bounds = [a for a in node.args[1:] if a is not None]
-        if bounds == [torch.finfo(node.meta.dtype).min] and node.args[1] is not None:
-            node = node.args[0]
-    return form(node, rows)
 
 
 def summed(node: Node, rows: Tensor) -> Form | None:
@@ -107,7 +102,7 @@ def summed(node: Node, rows: Tensor) -> Form | None:
         return None
     if len(node.parents) != 2 or (tracks and not all(a.requires_grad for a in node.parents)):
         return None
-    other, p = sorted((_factor(a, rows) for a in node.parents), key=lambda f: f.kind == SOFTMAX)
+    other, p = sorted((form(a, rows) for a in node.parents), key=lambda f: f.kind == SOFTMAX)
     same = p.node is other.node and torch.equal(p.rows, other.rows)
     if not same or p.kind != SOFTMAX or other.kind == SOFTMAX:
         return None

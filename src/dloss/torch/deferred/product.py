@@ -8,24 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dloss.core import checks
 from dloss.heads.linear import check_head, check_matrix
 from dloss.torch import private, routes
 from dloss.torch.deferred import losses, sources, steps, tensor  # noqa: F401  It has the losses.
 from dloss.torch.deferred.sources import Head, Report, own
 from dloss.torch.deferred.tensor import Deferred
-from dloss.torch.host import FLOATS, on_huge_pages
+from dloss.torch.host import FLOATS
 from dloss.torch.linear import matmul
-
-
-def _mm(a: Tensor, b: Tensor) -> Tensor:
-    """With few tokens, most of its time would go to the fresh pages of the weight's gradient."""
-    if torch.is_grad_enabled() or routes.watched() or not routes.plain([a, b]):
-        return a @ b
-    multiply = matmul.best(checks.dtype_of(a), a.device, len(a) * b.numel())
-    out = on_huge_pages(a.new_empty((len(a), b.shape[1])))
-    multiply(multiply.operand(a), multiply.operand(b), out)
-    return out
 
 
 class _Linear(torch.autograd.Function):
@@ -44,8 +33,8 @@ class _Linear(torch.autograd.Function):
         if g is None:
             return None, None, None, None
         (x, weight), g = ctx.saved_tensors, g.reshape(-1, g.shape[-1])
-        dx = None if not wanted[1] else g if weight is None else _mm(g, weight)
-        return None, dx, _mm(g.T, x) if wanted[2] else None, g.sum(0) if wanted[3] else None
+        dx = None if not wanted[1] else g if weight is None else matmul.mm(g, weight)
+        return None, dx, matmul.mm(g.T, x) if wanted[2] else None, g.sum(0) if wanted[3] else None
 
 
 def is_plain(*arrays: Any) -> bool:
@@ -96,7 +85,7 @@ def defer(x: Tensor, weight: Tensor, bias: Tensor | None, report: Report) -> Ten
 
 @private.outside_graph
 def _deferred_linear(*given: Any) -> Tensor:
-    input, weight, bias = (tensor.shared(a, "deferred_linear") for a in given)
+    input, weight, bias = (tensor.real(a, "deferred_linear") for a in given)
     report = Report()
     if reason := obstacle() or (not is_plain(input, weight, bias) and "its tensors are not plain"):
         report.blame(reason)

@@ -38,17 +38,22 @@ def _work(dtype: torch.dtype) -> torch.dtype:
 _GATHER = Reduction(lambda y, classes: [y.gather(1, classes)])
 
 
-def picks(node: Node, rows: Tensor, classes: Tensor) -> Tensor:
-    """`classes` [rows, K] of each of these rows, in the node's dtype or wider."""
+def picks(node: Node, rows: Tensor, classes: Tensor, loss: bool = False) -> Tensor:
+    """`classes` [rows, K] of each of these rows, in the node's dtype or wider. They compare equal
+    to its elements, unless they are for a `loss`, whose small log-probabilities stay exact."""
     if classes.shape[1] != 1 or not len(rows) or not statistics.applies(node):
         return reduce_rows(_GATHER, node, rows, classes)[0]
     form = patterns.form(node, rows)
+    exact = loss and form.kind != patterns.LOGITS
     with torch.set_grad_enabled(torch.is_grad_enabled() and node.requires_grad):
-        found = statistics.statistics(form.node, form.rows, classes[:, 0])
+        found = statistics.statistics(form.node, form.rows, classes[:, 0], None if exact else node)
     if form.kind == patterns.LOGITS:
         return found.picked[:, None]
     value = found.log_prob if form.kind == patterns.LOG_SOFTMAX else found.log_prob.exp()
-    return form.sign * value[:, None]
+    value = form.sign * value
+    if not exact:
+        value.detach().copy_(found.picked.detach())  # The gradient is still the kernel's.
+    return value[:, None]
 
 
 def _by_rows(rows: Tensor, classes: Tensor) -> tuple[Tensor, Tensor, int]:
@@ -193,8 +198,10 @@ def _ranked(node: Node, rank: Callable[[Tensor], Sequence[Tensor]]) -> Any:
 
 
 def _known_argmax(node: Node) -> Tensor | None:
-    found = statistics.cached(*patterns.stripped(node, node.rows().flatten()))
-    return found and _if_finite(found.argmax, found.log_sum_exp)
+    node, rows = patterns.stripped(node, node.rows().flatten())
+    # The kernels rank before a scale or a cap, which may round two logits to a tie.
+    found = patterns.untransformed(node, rows)[0] is node and statistics.cached(node, rows)
+    return _if_finite(found.argmax, found.log_sum_exp) if found else None
 
 
 def _extreme(op: Any, given: Node, dim: int | None = None, keepdim: bool = False) -> Any:

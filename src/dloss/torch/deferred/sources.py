@@ -44,7 +44,7 @@ class Report:
 
     def __init__(self) -> None:
         self.alone = False  # A cross entropy now is likely to be their only loss.
-        self.reduced = self.bypassed = False  # without being made; and with a gradient, too
+        self.reduced = self.bypassed = False  # without being made; and by a backward pass
         self.watched = False  # Somebody has asked autograd for their gradient.
         self.hooks: dict[int, Any] = {}  # the table of hooks of each `grad_fn` that was handed out
         self.reasons: list[str] = []  # why they were needed whole

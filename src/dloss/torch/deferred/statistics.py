@@ -10,6 +10,7 @@ from torch import Tensor
 from dloss.core import checks
 from dloss.core.backends import choice
 from dloss.core.operator import Call
+from dloss.heads import chunks
 from dloss.heads.engines import Passes
 from dloss.heads.log_probs import MOST_CLASSES
 from dloss.ops import softmax
@@ -17,7 +18,7 @@ from dloss.torch import engines, routes
 from dloss.torch.deferred import sweep
 from dloss.torch.deferred.autograd import reduce_rows
 from dloss.torch.deferred.nodes import Node
-from dloss.torch.deferred.patterns import Transform, stripped, untransformed
+from dloss.torch.deferred.patterns import Transform, steps_between, stripped, untransformed
 from dloss.torch.host import HOST
 
 
@@ -25,7 +26,7 @@ class Statistics(NamedTuple):
     """One number for each row y, with p = softmax(y)."""
 
     log_prob: Any  # of its label
-    picked: Any  # y there
+    picked: Any  # the element there, by the very steps that were asked for
     log_sum_exp: Any
     entropy: Any
     surprise: Any  # −Σ log p
@@ -33,21 +34,23 @@ class Statistics(NamedTuple):
 
 
 class _Kernels(sweep.Reduction):
-    def __init__(self, engine: str, transform: Transform, subject: object) -> None:
+    def __init__(self, engine: str, transform: Transform, subject: object, steps: Any) -> None:
         self.engine, self.transform, self.subject = engine, transform, subject  # tells nodes apart
-        self.in_place, self.values = engine != "formula", self.find
+        self.in_place, self.values, self.steps = engine != "formula", self.find, steps
 
     def call(self, z: Tensor, labels: Tensor, entropy: bool = True, surprise: bool = True) -> Call:
         options = softmax.Options(checks.work_dtype(z), *self.transform, entropy, surprise)
         return Call(softmax.OP, (z, labels[:, 0], None, None), options)
 
     def find(self, z: Tensor, labels: Tensor) -> Statistics:
-        call, picked = self.call(z, labels), z.gather(1, labels)[:, 0]
-        tracked = torch.is_grad_enabled()
+        call, tracked = self.call(z, labels), torch.is_grad_enabled()
         table = engines.evaluate(call) if tracked else engines.forward(call, self.engine)[0]
-        found, picked = softmax.Columns(*table.unbind(1)), self.transform(picked.to(table.dtype))
+        found = softmax.Columns(*table.unbind(1))
+        size = chunks.block(chunks.Head(z, z, None, "", z.shape[1]), len(z))
+        blocks = zip(z.split(size), labels.split(size), strict=True)
+        picked = torch.cat([self.steps(a).gather(1, at)[:, 0] for a, at in blocks])
         rest = found.log_sum_exp, found.entropy, found.surprise, found.argmax.long() - 1
-        return Statistics(found.log_prob, picked, *rest)
+        return Statistics(found.log_prob, picked.to(found.log_prob.dtype), *rest)
 
     def joins(self, other: sweep.Reduction, upstream: Sequence[Any]) -> bool:
         g = Statistics(*upstream)
@@ -70,13 +73,14 @@ class _Kernels(sweep.Reduction):
         self, blocks: Sequence[Tensor], upstream: Sequence[Any], spare: bool
     ) -> list[tuple[Tensor, Tensor]]:
         (z, labels), g = blocks, Statistics(*upstream)
-        if g.picked is not None:
-            picked = z.detach().gather(1, labels)[:, 0].to(g.picked.dtype).requires_grad_()
-            (slope,) = torch.autograd.grad(self.transform(picked), picked, g.picked)
+        if g.picked is not None:  # The steps are then elementwise.
+            picked = z.detach().gather(1, labels).requires_grad_()
+            value = self.steps(picked)[:, 0].to(g.picked.dtype)
+            (slope,) = torch.autograd.grad(value, picked, g.picked)
         with torch.no_grad():
             dz = self._slopes(z.detach(), labels, g, spare)
             if g.picked is not None:
-                dz.scatter_add_(1, labels, slope[:, None].to(dz.dtype))
+                dz.scatter_add_(1, labels, slope)
         return [(z, dz)]
 
 
@@ -102,13 +106,15 @@ def _cache(node: Node, rows: Tensor, new: Statistics) -> None:
     found[rows] = True
 
 
-def statistics(node: Node, rows: Tensor, labels: Tensor | None = None) -> Statistics:
-    """Without `labels`, the first two mean nothing, and no row is swept a second time."""
+def statistics(node: Node, rows: Tensor, labels: Any = None, of: Node | None = None) -> Statistics:
+    """Without `labels`, the first two mean nothing, and no row is swept a second time. The element
+    is picked `of` a node that is made from this one."""
     tracks = torch.is_grad_enabled() and node.requires_grad
     node, rows = stripped(node, rows)
     origin, own, transform = untransformed(node, rows)
     probe = Call(softmax.OP, (torch.empty(0, dtype=node.meta.dtype, device=node.device),), None)
-    reduction = _Kernels(routes.engine_for(choice.name, probe), transform, node.cache)
+    steps = steps_between(origin, of or origin)
+    reduction = _Kernels(routes.engine_for(choice.name, probe), transform, node.cache, steps)
     known = None
     if labels is None:
         labels = torch.zeros_like(rows, device=node.device)

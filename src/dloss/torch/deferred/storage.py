@@ -1,6 +1,7 @@
 """What a deferred tensor shares with its views, in place of memory."""
 
 import functools
+import threading
 import weakref
 from dataclasses import dataclass
 
@@ -36,6 +37,7 @@ class Storage:
         self.nodes = weakref.WeakKeyDictionary[Place, Node]()
         self.views = weakref.WeakSet[Place]()  # that autograd may know as views
         self.checkpointed = False  # A checkpoint will repeat what it did with the nodes.
+        self.lock = threading.RLock()
         self.write(place, node)
 
     def write(self, place: Place, node: Node) -> None:
@@ -51,7 +53,7 @@ class Storage:
     def node(self, place: Place) -> Node | None:
         """A checkpoint's second run must find what its first did, even if memory has come since."""
         inside, lazy = private.inside_checkpoint(), self.memory is None
-        if inside and not private.inside_backward():
+        if inside and (lazy or not private.inside_backward()):
             self.checkpointed = lazy
         return self.nodes.get(place) if lazy or (inside and self.checkpointed) else None
 
@@ -75,8 +77,9 @@ class Storage:
         return memory
 
     def realize(self, reader: object) -> Tensor:
-        if self.memory is None:
-            self.memory, self.writes = self.compute(reader), {}
-            if not self.checkpointed:
-                self.nodes.clear()
-        return self.memory
+        with self.lock:
+            if self.memory is None:
+                self.memory, self.writes = self.compute(reader), {}
+                if not self.checkpointed:
+                    self.nodes.clear()
+            return self.memory

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from dloss.heads import chunks
 from dloss.torch import routes
-from dloss.torch.deferred.feeds import Feed, Logits, feed
+from dloss.torch.deferred.feeds import TILE, Feed, Logits, feed
 from dloss.torch.deferred.programs import Program, Read
 from dloss.torch.deferred.sources import outside_inference, warn
 from dloss.torch.host import on_huge_pages
@@ -62,7 +62,7 @@ def _walk(feeds: Sequence[Feed], count: int, in_place: bool) -> Iterator[slice]:
     overhead = sum(map(chunks.Head.overhead, heads, wanted))
     features = sum(head.x.shape[-1] for head in heads)
     most = chunks.most_tokens(chunks.row_bytes(heads), features, cpu, overhead)
-    most = min(most, _CPU_ROWS) if cpu else most
+    most = min(most - most % TILE or most, _CPU_ROWS if cpu else most)
     size = max(1, -(-count // max(1, -(-count // most))))
     step = size if in_place and isinstance(projected[0], Logits) else chunks.block(heads[0], size)
     for chunk in chunks.cuts(count, size):

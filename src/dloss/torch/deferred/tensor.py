@@ -24,9 +24,12 @@ aten = torch.ops.aten
 # These go past the dispatcher. The first hand out a tensor's memory, and the others only read it.
 _SHARERS = {
     *("numpy", "__array__", "__dlpack__", "data_ptr", "const_data_ptr", "untyped_storage"),
-    *("storage", "share_memory_", "is_shared", "apply_", "map_", "map2_"),
+    *("storage", "share_memory_", "is_shared", "apply_", "map_", "map2_", "__reduce_ex__"),
 }
-_COPIERS = {"tolist", "__repr__", "__format__", "__deepcopy__", "__reduce_ex__", "clone"}
+_READERS = {
+    *("tolist", "item", "__repr__", "__format__", "__deepcopy__"),
+    *("__float__", "__int__", "__index__", "__bool__", "__complex__"),
+}
 _DATA, _GRAD, _GRAD_FN = (vars(Tensor.__base__)[name] for name in ("data", "grad", "grad_fn"))
 _BACKWARDS = Tensor.backward, torch.autograd.backward, torch.autograd.grad
 _WATCHERS = Tensor.retain_grad, Tensor.register_hook, *_BACKWARDS
@@ -60,8 +63,8 @@ class _Stop(Exception):
 class Deferred(private.RealInOneGraph):
     shares: Storage
     place: Place
-    made_by: Any = NotImplemented  # the `grad_fn` that its node stands for
-    original: "Deferred | None" = None  # what it was cloned from, inside an `autograd.Function`
+    made_by: Any = None  # the `grad_fn` that its node stands for
+    original: Any = None  # what DDP has cloned, or autograd has saved, to make it
 
     @staticmethod
     def __new__(cls: type, node: Node | None, view: tuple[Storage, Place] | None = None) -> Any:
@@ -122,8 +125,10 @@ def node_of(z: Deferred) -> Node | None:
     node = None if private.transformed() else z.shares.node(z.place)
     if node is None or not torch.is_grad_enabled() or not (z.requires_grad or node.requires_grad):
         return node
-    if z.original is not None and private.came_through_ddp(z):
-        return node_of(z.original)
+    if z.original is not None and z.grad_fn is not None and (first := node_of(z.original)):
+        repeats = z.shares is z.original.shares and private.inside_recomputation()
+        if repeats or (private.came_through_ddp(z) and node.parents[0] is first.detach()):
+            return first
     new = _running.name is not None and any(z is each for each in _running.made)
     same = z.requires_grad == node.requires_grad and (new or z.grad_fn is z.made_by)
     return node if same and not any(report.is_watched() for report in z.shares.reports) else None
@@ -153,21 +158,12 @@ def _computed(z: Deferred) -> Tensor:
         return history.fused(reductions.elements(node_of(z)), [z])  # type: ignore[arg-type]
 
 
-def shared(z: Any, reader: str) -> Any:
-    """A plain tensor on its memory, with its history. What is not deferred stays as it is."""
-    if not isinstance(z, Deferred):
-        return z
-    z.shares.realize(reader)
-    with private.without_subclasses(), _at_work(reader, may_defer=False):
-        return aten.alias(z)
-
-
-def copied(z: Any, reader: str) -> Any:
-    """The same on memory of its own."""
+def real(z: Any, reader: str, copy: bool = False) -> Any:
+    """A plain tensor with its history, and its memory or a `copy`. Anything else stays as it is."""
     if not isinstance(z, Deferred):
         return z
     with private.without_subclasses(), _at_work(reader, may_defer=False):
-        return _computed(z) if _is_small(z) else z.clone()
+        return aten.alias(z) if not copy else _computed(z) if _is_small(z) else z.clone()
 
 
 # Above autograd.
@@ -193,8 +189,9 @@ def _function(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         raise RuntimeError("dloss cannot set the data of deferred logits; clone them first")
     if func == _GRAD_FN.__get__:
         return history.hand_out(func(*args), *args)
-    # An older `backward(inputs=[logits])` asks nothing here, so its result is refused.
-    if func in _WATCHERS or (func == _GRAD.__get__ and args[0].retains_grad):
+    if func == _GRAD.__get__ and args[0].retains_grad:
+        history.check_retained(*args)
+    if func in _WATCHERS:
         # FSDP only wants to know when the backward pass gets here.
         if not (func is Tensor.register_hook and private.is_fsdp_hook(args[-1])):
             wanted = (args[1:], kwargs.get("inputs")) if func in _BACKWARDS else args[0]
@@ -202,10 +199,13 @@ def _function(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return func(*args, **kwargs)
     ours = (getattr(func, "__module__", None) or "").startswith("dloss.") and func not in TWINS
     if ours or (name in _SHARERS and not private.tracing_one_graph()):
-        args, kwargs = with_each(Deferred, lambda z: shared(z, name), (args, kwargs))
-    elif name in _COPIERS and not (name == "clone" and private.inside_function()):
-        args, kwargs = with_each(Deferred, lambda z: copied(z, name), (args, kwargs))
-        if name == "clone" and args and not kwargs:
+        args, kwargs = with_each(Deferred, lambda z: real(z, name), (args, kwargs))
+    elif name in _READERS:
+        plain = _values(args[0], name).detach().requires_grad_(args[0].requires_grad)
+        return func(plain, *args[1:], **kwargs)
+    elif name == "clone" and not private.inside_function():
+        args, kwargs = with_each(Deferred, lambda z: real(z, name, copy=True), (args, kwargs))
+        if args and not kwargs:
             return args[0]
     result = _call(TWINS.get(func, func), name, args, kwargs)
     if not isinstance(result, Deferred) or result.shares.memory is not None:
@@ -271,9 +271,12 @@ def _view(op: Any, z: Deferred, *args: Any, **kwargs: Any) -> Any:
         place = Place(node.meta if node else view(z.place.meta), (*z.place.path, view))
         if node is not None:
             z.shares.enter(place, node)
-        if op is not aten.detach.default:
-            z.shares.views.add(place)
-        return _made(Deferred(None, (z.shares, place)))
+        result = _made(Deferred(None, (z.shares, place)))
+    if op is not aten.detach.default:
+        z.shares.views.add(place)
+    elif private.inside_backward():
+        result.original = z.original if z.is_leaf and z.original is not None else z
+    return result
 
 
 def _view_in_place(op: Any, z: Deferred, *args: Any, **kwargs: Any) -> Deferred:
@@ -305,12 +308,14 @@ def _write(op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     z, plain = args[0], _out_of_place(op)
     if not isinstance(z, Deferred) or plain is None or not steps.is_elementwise(plain):
         return False
-    needed_again = z.shares.checkpointed and not private.inside_checkpoint()
-    node, dtype = None if needed_again or 0 in z.stride() else _step(plain, args, kwargs), z.dtype
-    if node is None or node.meta.shape != z.shape or not torch.can_cast(node.meta.dtype, dtype):
+    if 0 in z.stride() or (z.shares.checkpointed and not private.inside_checkpoint()):
         return False
-    cast: Any = steps.applied(lambda a: a.to(dtype), [node], z.place.meta, steps.CAST)
-    z.shares.write(_made(z).place, cast)
+    with z.shares.lock:
+        node, dtype = _step(plain, args, kwargs), z.dtype
+        if node is None or node.meta.shape != z.shape or not torch.can_cast(node.meta.dtype, dtype):
+            return False
+        cast: Any = steps.applied(lambda a: a.to(dtype), [node], z.place.meta, steps.CAST)
+        z.shares.write(_made(z).place, cast)
     return True
 
 
@@ -327,14 +332,14 @@ def _dispatch(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     writes = None if op.is_view or torch.Tag.inplace_view in op.tags else private.writes(op)
     if not writes and (node := _step(op, args, kwargs)) is not None:
         return _made(Deferred(node))
-    blank = isinstance(z, Deferred) and (name.startswith("new_") or name.endswith("_like"))
+    blank = isinstance(z, Deferred) and (name.startswith("new_") or name.endswith("like"))
     may_stop = _running.may_stop and writes == [] and not blank
     small = (a.requires_grad and _is_small(a) for a in logits)
     if may_stop and (_reduces(_running.name, op, z) or any(small)):
         raise _Stop(op, args, kwargs)
     _running.may_stop = False
     if blank:
-        args = torch.empty((), dtype=z.dtype, device=z.device).expand(z.shape), *args[1:]
+        args, kwargs["device"] = (z.place.meta, *args[1:]), kwargs.get("device") or z.device
     elif isinstance(z, Deferred) and torch.Tag.inplace_view in op.tags:
         return _view_in_place(op, *args, **kwargs)
     elif writes and _write(op, args, kwargs):

@@ -20,7 +20,8 @@ from dloss.core import checks
 from dloss.cpu import target
 from dloss.heads.chunks import Head
 from dloss.heads.matmul import Matmul
-from dloss.torch import namespace
+from dloss.torch import namespace, routes
+from dloss.torch.host import on_huge_pages
 
 _LARGE = 2**31  # multiplications in one product, below which two teams of threads cost too much
 
@@ -135,3 +136,13 @@ def best(dtype: str, device: torch.device, multiplications: int, tiled: bool = F
 
 def choose(head: Head) -> Matmul:
     return best(head.dtype, head.x.device, head.tokens * head.weight.numel(), head.tiled)
+
+
+def mm(a: Tensor, b: Tensor) -> Tensor:
+    """a·b. With few tokens, most of a weight gradient's time would go to fresh small pages."""
+    if torch.is_grad_enabled() or routes.watched() or not routes.plain([a, b]):
+        return a @ b
+    multiply = best(checks.dtype_of(a), a.device, len(a) * b.numel())
+    out = on_huge_pages(a.new_empty((len(a), b.shape[1])))
+    multiply(multiply.operand(a), multiply.operand(b), out)
+    return out
