@@ -1,4 +1,4 @@
-"""Files that commit 4d9d232 wrote open whole, and give the values and gradients that it gave."""
+"""Files that releases wrote open whole, and give the values and gradients that those gave."""
 
 import pickle
 import warnings
@@ -13,11 +13,12 @@ import dloss.torch as L
 from tests.released import uses
 from tests.released.uses import DATA
 
+SECOND = DATA / "second"
 every_head = pytest.mark.parametrize("name", ["complete", "huffman"])
 
 
-def assert_as_stored(name, arrays):
-    with np.load(DATA / "results.npz") as stored:
+def assert_as_stored(name, arrays, folder=DATA):
+    with np.load(folder / "results.npz") as stored:
         assert len(arrays) == sum(key.startswith(f"{name}.") for key in stored)
         for i, array in enumerate(arrays):
             wanted = stored[f"{name}.{i}"]
@@ -126,3 +127,21 @@ def test_an_onnx_model_runs_and_passes_through_expand():
     assert_as_stored("onnx", uses.run_onnx(DATA / "losses.onnx"))
     expanded = expand(onnx.load(DATA / "losses.onnx"))
     assert_as_stored("onnx", uses.run_onnx(expanded.SerializeToString()))
+
+
+def test_the_second_releases_pickles_and_state_dict():
+    module, fresh = torch.load(SECOND / "module.pickle", weights_only=False), uses.Custom()
+    fresh.huffman = another_head()
+    fresh.load_state_dict(torch.load(SECOND / "state.pt", weights_only=True))
+    for each in module, fresh:
+        assert_as_stored("custom", uses.run(each), SECOND)
+    traced = torch.load(SECOND / "traced.pickle", weights_only=False)
+    assert_as_stored("head", uses.run(traced), SECOND)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="PyTorch 2.13 wrote it")
+def test_the_second_releases_exported_program():
+    module = torch.export.load(SECOND / "program.pt2").module()
+    assert_as_stored("custom", uses.run(module), SECOND)
+    module.load_state_dict(torch.load(SECOND / "state.pt", weights_only=True))
+    assert_as_stored("custom", uses.run(module), SECOND)

@@ -75,6 +75,25 @@ class Layers(torch.nn.Module):
         return *(f(x, X.relu() / 2) for f in self.soft), *(f(x, y) for f in self.hard)
 
 
+@dloss.pointwise
+def _ranked(xp, x, ids, others, weight, *, margin, rate=0.25):
+    each = xp.where(ids == others, x * (1 - rate), xp.softplus(x - margin * margin))
+    return each, weight != 0 if rate < 1 else weight > 0
+
+
+class Custom(torch.nn.Module):
+    """A pointwise loss of integers, a mask and a learnt number, beside a head with each tree."""
+
+    def __init__(self):
+        super().__init__()
+        self.margin = torch.nn.Parameter(torch.tensor(0.75))
+        self.complete, self.huffman = L.HSigmoid(5, 5), L.HSigmoid(5, dloss.Tree.huffman(COUNTS))
+
+    def forward(self, x, y):
+        own = _ranked(x, y[:, None], torch.arange(5), X.relu(), margin=self.margin)
+        return own, self.complete(x, y), self.huffman(x, y), self.huffman.log_prob(x)
+
+
 def _with_gradients(values, leaves):
     total = sum(
         (v * torch.cos(i + torch.arange(v.numel())).view(v.shape)).sum()
