@@ -5,7 +5,9 @@ import mmap
 import os
 import re
 import threading
+import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -21,13 +23,23 @@ SHAPE = 1024, 1031
 
 
 @pytest.fixture(autouse=True)
-def _empty():
+def _empty(monkeypatch):
+    monkeypatch.setattr(pool, "PATIENCE", 1000)
     gc.collect()
+    pool.release()
+    yield
     pool.release()
 
 
 def idle():
-    return sum(map(len, pool._idle))
+    return sum(block.size for block in pool._idle if block.memory is not None)
+
+
+def loop(*sizes, steps=2):
+    """Each step holds all these blocks at once."""
+    for _ in range(steps):
+        leases = [pool.lease(size * HUGE) for size in sizes]
+        del leases
 
 
 def gradient(level):
@@ -36,7 +48,8 @@ def gradient(level):
     return torch.autograd.grad(loss, x)[0]
 
 
-def test_a_freed_gradient_is_reused():
+def test_a_loops_gradient_is_reused():
+    gradient(2)
     address = gradient(1).data_ptr()
     assert idle() >= 4 * SHAPE[0] * SHAPE[1]
     again = gradient(0)
@@ -55,6 +68,7 @@ KEEPERS = {
 
 @pytest.mark.parametrize("keep, read", KEEPERS.values(), ids=KEEPERS)
 def test_whatever_keeps_a_gradient_keeps_its_values(keep, read):
+    gradient(1)
     kept = keep(gradient(0))
     for level in range(1, 5):
         assert (gradient(level) > 0.7).all()
@@ -67,6 +81,7 @@ def test_numpy_gradients_keep_their_layout_and_their_views():
         both = dloss.value_and_grad(dloss.binary_cross_entropy_with_logits)
         return both(x, 0 * x, reduction="sum")[1]
 
+    slope(1)
     column = slope(0)[:, 3]
     flags = slope(9).flags
     assert flags.f_contiguous and not flags.owndata and (column == 0.5).all()
@@ -82,14 +97,48 @@ def test_autograd_adds_into_a_gradient_and_saves_it(tmp_path):
 
 def test_idle_memory_is_bounded(monkeypatch):
     monkeypatch.setattr(pool, "MOST", 5 * HUGE)
-    leases = [pool.lease(2 * HUGE) for _ in range(6)]
-    del leases
+    loop(*[2] * 6)
     assert idle() == 4 * HUGE and not pool.serves(6 * HUGE)
+
+
+def test_gradients_outside_a_loop_are_unmapped_as_they_die():
+    gradients = [gradient(level) for level in range(7)]
+    del gradients
+    assert idle() == 0
+
+
+def test_memory_goes_back_once_the_loop_ends(monkeypatch):
+    loop(1, 3)
+    assert idle() == 4 * HUGE
+    monkeypatch.setattr(pool, "PATIENCE", 0)
+    timer = pool._timer
+    timer.function()  # as when it fires
+    timer.join()
+    assert idle() == 0 and pool._timer is None
+
+
+def test_a_block_that_the_loop_has_stopped_using_goes_back(monkeypatch):
+    loop(1, 3)
+    later = time.monotonic() + 2 * pool.PATIENCE
+    monkeypatch.setattr(pool, "time", SimpleNamespace(monotonic=lambda: later))
+    loop(1)
+    assert idle() == HUGE
+
+
+def test_nothing_is_kept_under_an_address_space_limit():
+    resource = pytest.importorskip("resource")
+    before = resource.getrlimit(resource.RLIMIT_AS)
+    resource.setrlimit(resource.RLIMIT_AS, (2**46, before[1]))
+    try:
+        loop(1, 3, steps=4)
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, before)
+    assert idle() == 0
 
 
 def test_growing_sizes_do_not_pile_up():
     for size in range(1, 30):
-        pool.lease(size * HUGE)
+        loop(size)
         assert idle() == size * HUGE
 
 
@@ -106,6 +155,7 @@ def test_the_system_may_take_idle_memory():
         return int(re.findall(r"LazyFree:\s*(\d+)", Path("/proc/self/smaps_rollup").read_text())[0])
 
     before = reclaimable()
+    loop(8)
     pool.lease(8 * HUGE).fill(1)
     assert 1024 * (reclaimable() - before) > 7 * HUGE
 
