@@ -1,14 +1,16 @@
 """Compute an expression with any framework's array functions."""
 
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any
 
 from dloss.core.checks import dtype_of
 from dloss.core.operator import Arrays
-from dloss.core.primitives import Array, Namespace, device
+from dloss.core.primitives import Array, Namespace, as_index, cast, device
 from dloss.elementwise import derivatives, lowering
-from dloss.elementwise.expressions import run
+from dloss.elementwise.expressions import DIGIT_BITS, DIGITS, run
+from dloss.elementwise.integers import LARGE_DTYPES
 
 # By the name of its namespace: a framework's way to `compute`, under which its autodiff takes
 # dloss's derivatives. Its own would be NaN beside a branch not taken, and miss those given by hand.
@@ -21,9 +23,24 @@ _OPERATORS = {
 }  # fmt: skip
 
 
+def digit(xp: Namespace, a: Array, k: int) -> Array:
+    """Digit k of an integer array. The widest integers at hand may have just 32 bits."""
+    dtype, a = dtype_of(a), as_index(xp, a)
+    for _ in range(k):
+        a = a >> DIGIT_BITS
+    if dtype == "uint32" and k >= 2:  # The cast may have given it a sign.
+        return a * 0
+    return a & (2**DIGIT_BITS - 1) if k < 3 or dtype == "uint64" else a
+
+
 def compute(xp: Namespace, text: str, arrays: Arrays) -> Array:
-    """An expression's one result, in the shape that the arrays broadcast to. They share a dtype."""
-    first, unread = arrays[0], {i: a for i, a in enumerate(arrays) if a is not None}
+    """An expression's one result, in the shape that the arrays broadcast to. They share a dtype,
+    but for integers whose digits it reads."""
+    unread = {i: a for i, a in enumerate(arrays) if a is not None}
+    first = next(a for a in unread.values() if dtype_of(a) not in LARGE_DTYPES)
+
+    def read_digit(k: int, i: int) -> Array:
+        return cast(xp, digit(xp, arrays[i], k), first.dtype)
 
     def mul(a: Array, b: Array) -> Array:
         product = a * b
@@ -32,7 +49,8 @@ def compute(xp: Namespace, text: str, arrays: Arrays) -> Array:
     table: dict[str, Any] = {
         **_OPERATORS,
         **{op: getattr(xp, op) for op in ("abs", "exp", "floor", "log", "log1p", "sqrt", "where")},
-        "array": unread.pop,
+        **{op: functools.partial(read_digit, k) for k, op in enumerate(DIGITS)},
+        "array": lambda i: cast(xp, unread.pop(i), first.dtype),
         "constant": lambda number: xp.zeros((), dtype=first.dtype, device=device(first)) + number,
         "mul": mul,
         "power": xp.pow,

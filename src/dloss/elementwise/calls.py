@@ -1,17 +1,25 @@
 """Turn a call of any pointwise function into a call of the one operator that runs them all."""
 
+import functools
 import numbers
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from dloss.core import checks
 from dloss.core.errors import BadType, BadValue
 from dloss.core.operator import Arrays, Call
-from dloss.core.primitives import Array
+from dloss.core.primitives import Array, Namespace
 from dloss.elementwise import operators
-from dloss.elementwise.tracing import Number, Recording, trace
+from dloss.elementwise.arrays import apply
+from dloss.elementwise.expressions import DIGITS
+from dloss.elementwise.integers import LARGE_DTYPES
+from dloss.elementwise.numbers import plain
+from dloss.elementwise.tracing import Recording, trace
 
 MOST_OPERANDS = 16
+_PRECISION = {"bfloat16": 8, "float16": 11, "float32": 24, "float64": 53}  # bits
 
 
 class Options(NamedTuple):
@@ -54,12 +62,20 @@ def is_number(value: Any) -> bool:
     return isinstance(value, (float, int, numbers.Real)) and not isinstance(value, bool)
 
 
+def are_large_integers(value: Any, dtype: Any) -> bool:
+    """Whether a list or a Python number holds integers that this float dtype might round."""
+    if hasattr(value, "dtype") or (array := np.asarray(value)).dtype.kind not in "iu":
+        return False
+    limit = 2 ** _PRECISION[checks.dtype_name(dtype)]
+    return bool(((array >= limit) | (array <= -limit)).any())
+
+
 def _check(arrays: Mapping[str, Array]) -> str:
     """Return the loss's dtype."""
     shape: Any = ()
     floats = []
     for name, a in arrays.items():
-        floats += [d for d in [checks.check_array(name, a, checks.NUMBERS)] if d in checks.FLOATS]
+        floats += [d for d in [checks.dtype_of(a)] if d in checks.FLOATS]
         before, shape = shape, checks.broadcast_shape(shape, a.shape)
         if shape is None:
             raise BadValue(f"{name} has shape {tuple(a.shape)}; it must broadcast with {before}")
@@ -68,40 +84,82 @@ def _check(arrays: Mapping[str, Array]) -> str:
     return checks.promote(*floats)
 
 
+class Front(NamedTuple):
+    """How a framework makes its arrays."""
+
+    xp: Namespace
+    as_array: Callable[[str, Any], Array]  # from a name and a value
+    as_scalar: Callable[[Any, str, Any], Array]  # from a number, a dtype and an array beside it
+
+
+def _is_array(number: Any) -> bool:
+    return not (number is None or isinstance(number, (int, float)))
+
+
+def _scalars(front: Front, values: Sequence[Any], work: str, beside: Any, exact: Any) -> list[Any]:
+    """Numbers as arrays of the dtype `work`. An array whose dtype is among `exact` keeps it."""
+    dtypes = [checks.dtype_of(a) if _is_array(a) else work for a in values]
+    return [
+        None if a is None else front.as_scalar(a, dtype if dtype in exact else work, beside)
+        for a, dtype in zip(values, dtypes, strict=True)
+    ]
+
+
+def _evaluate(front: Front, work: str, first: Array, text: str, values: Any, wide: bool) -> Array:
+    """An expression of numbers, by the kernel's rules and with its derivatives."""
+    beside = next((a for a in values if _is_array(a)), first)
+    # The last gives the expression its dtype, if the others are integers.
+    given = _scalars(front, [*values, 0.0], "float64" if wide else work, beside, LARGE_DTYPES)
+    return apply(front.xp, text, given)
+
+
+def _argument(tape: Recording, front: Front, name: str, value: Any, keyword: bool) -> Any:
+    """What the function sees in its place."""
+    if is_number(value):
+        return tape.number(plain(value))
+    if value is None or isinstance(value, bool) or (keyword and not hasattr(value, "shape")):
+        return value
+    if keyword and not len(value.shape):
+        dtype = checks.check_array(name, value, checks.NUMBERS)
+        is_numpy = isinstance(value, (np.ndarray, np.generic))
+        return tape.number(value.item()) if is_numpy else tape.number(value, dtype)
+    array = front.as_array(name, value)
+    return tape.array(array, checks.check_array(name, array, checks.NUMBERS))
+
+
 def bind(
-    loss: Loss,
-    as_array: Callable[[str, Any], Array],
-    as_scalar: Callable[[Any, str, Array], Array],
-    is_fixed: Callable[[Any], bool] | None = None,
+    loss: Loss, front: Front, is_fixed: Callable[[Any], bool] | None = None, folds: bool = True
 ) -> Bound:
-    """`as_array(name, value)` and `as_scalar(number, dtype, beside)` make a framework's arrays."""
+    """Unless it `folds`, every number that is an array goes to the kernel as it is."""
     checks.check_choice("reduction", loss.reduction, operators.REDUCTIONS)
     operators.check_normalize(loss.normalize, loss.reduction)
-    tape, places, symbols = Recording(is_fixed), {}, {}
+    tape, symbols = Recording(is_fixed), {}
+    places: dict[str, int] = {}
     names = [
         loss.names[i] if i < len(loss.names) else f"array {i}" for i in range(len(loss.arrays))
     ]
     for name, value in [*zip(names, loss.arrays, strict=True), *loss.keywords.items()]:
-        keyword = name in loss.keywords
-        if is_number(value):
-            symbols[name] = Number(value)
-        elif value is None or isinstance(value, bool) or (keyword and not hasattr(value, "shape")):
-            symbols[name] = value
-        elif keyword and not len(value.shape):
-            symbols[name] = Number(value)
-        else:
-            places[name] = len(tape.operands)
-            symbols[name] = tape.array(as_array(name, value))
-    dtype = _check({name: tape.operands[i] for name, i in places.items()})
+        symbols[name] = _argument(tape, front, name, value, name in loss.keywords)
+        if len(tape.operands) > len(places):
+            places[name] = len(tape.operands) - 1
+    arrays = tape.operands[:]
+    dtype, work = (
+        _check({name: arrays[i] for name, i in places.items()}),
+        checks.work_dtype(*arrays),
+    )
+    tape.evaluate = functools.partial(_evaluate, front, work, arrays[0])
+    tape.folds_float64 = folds and work != "float64"
     keywords = {name: symbols[name] for name in loss.keywords}
     text, counted = trace(tape, loss.function, *[symbols[name] for name in names], **keywords)
-    arrays, scalars = tape.operands[: len(places)], tape.operands[len(places) :]
+    if tape.folds_float64 and tape.has_slope_by_float64:  # That must replace all derived slopes.
+        return bind(loss, front, is_fixed, folds=False)
+    scalars = tape.operands[len(arrays) :]
     if len(tape.operands) > MOST_OPERANDS:
         raise BadValue(
             f"a pointwise loss may read {MOST_OPERANDS} arrays and run-time numbers together; "
             f"this one reads {len(arrays)} and {len(scalars)}"
         )
-    work = checks.work_dtype(*arrays)
-    operands = [*arrays, *[as_scalar(number, work, arrays[0]) for number in scalars]]
+    exact = LARGE_DTYPES if DIGITS[0] in text else ()
+    operands = [*arrays, *_scalars(front, scalars, work, arrays[0], exact)]
     options = Options(dtype, loss.reduction, bool(loss.normalize), counted, text)
     return Bound(Call(OP, (*operands, *[None] * (MOST_OPERANDS - len(operands))), options), places)

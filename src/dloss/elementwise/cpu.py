@@ -4,7 +4,7 @@ import functools
 import math
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from dloss.core.operator import Arrays
@@ -19,9 +19,9 @@ from dloss.cpu.math import any_lane, fma, where
 from dloss.cpu.reductions import finish
 from dloss.cpu.sums import Total, new_total, report
 from dloss.cpu.tracing import traced
-from dloss.cpu.values import F64, Value, branch, constant, emit, intrinsic
+from dloss.cpu.values import F64, I16, I32, I64, Value, branch, constant, emit, intrinsic
 from dloss.elementwise import derivatives, lowering
-from dloss.elementwise.expressions import Table, run
+from dloss.elementwise.expressions import DIGIT_BITS, DIGITS, Table, run
 from dloss.elementwise.formula import normalizes
 from dloss.elementwise.operators import divisor
 
@@ -85,16 +85,21 @@ class _Pass(Compiled):
     written: str | None  # whose results go to the outputs
 
 
-def _results(texts: list[str], arrays: list[Any], work: Any, lanes: int) -> tuple[Value, ...]:
-    """`arrays` holds a function that loads each. One that is not needed is never fetched.
+def _digit(view: Any, at: Cursor, k: int) -> Value:
+    bits = (replace(view, work=I64)[at] >> DIGIT_BITS * k).to(I16)
+    return bits.to(I32, signed=k == 3 and view.dtype != "uint64").to(view.work)
+
+
+def _results(texts: list[str], leaves: Table, work: Any, lanes: int) -> tuple[Value, ...]:
+    """`leaves` load the arrays. One that is not needed is never fetched.
 
     Each text is lowered alone, so it has the same bits in any company. LLVM finds what they share.
     """
     forms = [lowering.for_kernels(text, "float64" if work == F64 else "float32") for text in texts]
 
     def found_by(form: int) -> tuple[Value, ...]:
-        load = functools.cache(lambda i: arrays[i]())
-        table: Table = {**_TABLE, "array": load, "constant": lambda k: constant(k, work)}
+        loads = {op: functools.cache(load) for op, load in leaves.items()}
+        table: Table = {**_TABLE, **loads, "constant": lambda k: constant(k, work)}
         return tuple(a.spread(lanes) for each in forms for a in run(each[form], table))
 
     found = found_by(0)
@@ -117,7 +122,11 @@ def _visit(
     arrays: list[Any] = [functools.partial(operator.getitem, view, at) for view in inputs]
     arrays.append(lambda: scale if g is None else g[at] * scale)
     texts = [text for text in dict.fromkeys((what.written, what.totalled)) if text]
-    results = _results(texts, arrays, tiles.work, at.lanes)
+    leaves: Table = {
+        "array": lambda i: arrays[i](),
+        **{op: lambda i, k=k: _digit(inputs[i], at, k) for k, op in enumerate(DIGITS)},
+    }
+    results = _results(texts, leaves, tiles.work, at.lanes)
     for view, value in zip(outputs, results, strict=False):
         view[at] = value
     if not what.totalled:

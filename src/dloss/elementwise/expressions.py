@@ -9,6 +9,7 @@ In PyTorch 2.8 it cannot follow a unary − or ~ on a symbol, so dloss's own los
 from __future__ import annotations
 
 import numbers
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
@@ -18,7 +19,13 @@ Table = Mapping[str, Callable[..., Any]]  # what each operation does
 
 _OF_FLAGS = ("and", "or", "not")
 FLAGS = ("lt", "le", "eq", *_OF_FLAGS)  # the operations that give a truth value
-_LEAVES: Table = {"array": int, "constant": float}
+# An integer array's digits in base 2¹⁶, from the lowest. The last has the sign.
+DIGITS, DIGIT_BITS = ("digit0", "digit1", "digit2", "digit3"), 16
+LEAVES: Table = {"array": int, "constant": float, **dict.fromkeys(DIGITS, int)}
+_NO_IF = (
+    "Python's if, and, or, min and max cannot see an array's values; "
+    "write xp.where(condition, a, b), &, |, xp.minimum or xp.maximum."
+)
 
 
 class Unsupported(BadType):
@@ -28,6 +35,8 @@ class Unsupported(BadType):
 class Tape:
     """The steps so far. An equal step is written once."""
 
+    most_steps = sys.maxsize
+
     def __init__(self) -> None:
         self.lines: dict[str, Symbol] = {}
 
@@ -36,26 +45,43 @@ class Tape:
 
     def write(self, line: str, op: str, args: Sequence[Symbol], constant: Any = None) -> Symbol:
         if line not in self.lines:
+            if len(self.lines) > self.most_steps:
+                raise BadValue(
+                    f"a pointwise loss may have up to {self.most_steps} steps; this has more"
+                )
             self.lines[line] = Symbol(self, len(self.lines), op, args, constant)
         return self.lines[line]
 
-    def apply(self, op: str, *args: Any) -> Symbol:
+    def apply(self, op: str, *args: Any) -> Any:
+        return self.record(op, args)
+
+    def record(self, op: str, args: Sequence[Any]) -> Symbol:
         """Truth values and numbers turn into each other as the operation needs."""
         if op == "where":
             return self.step(op, [self.lift(args[0], True), self.lift(args[1]), self.lift(args[2])])
-        return self.step(op, [self.lift(a, op in _OF_FLAGS) for a in args])
+        flag = op in _OF_FLAGS
+        if len(args) == 2:  # This runs for most steps of every call, so it spares a loop.
+            return self.step(op, [self.lift(args[0], flag), self.lift(args[1], flag)])
+        return self.step(op, [self.lift(a, flag) for a in args])
 
     def step(self, op: str, args: list[Symbol]) -> Symbol:
-        return self.write(" ".join([op, *[a.name for a in args]]), op, args)
+        line = op
+        for a in args:
+            line += " " + a.name
+        return self.write(line, op, args)
 
     def lift(self, a: Any, flag: bool = False) -> Symbol:
         if not isinstance(a, Symbol):
+            if flag and type(a) is int and a in (~True, ~False):
+                raise Unsupported(
+                    "Python's ~ makes -2 or -1 of a bool, and both are true; use not."
+                )
             a = self.adopt(a)
         if a.tape is not self:
             raise Unsupported("This value is from another call; keep none between calls.")
         if (a.op in FLAGS) == flag:
             return a
-        return a != 0 if flag else self.apply("where", a, 1, 0)
+        return a != 0 if flag else self.step("where", [a, self.lift(1), self.lift(0)])
 
     def adopt(self, a: Any) -> Symbol:
         if not isinstance(a, (int, float, numbers.Real)):
@@ -64,12 +90,15 @@ class Tape:
             )
         return self.leaf("constant", float(a))
 
+    def truth(self, a: Operand) -> bool:
+        raise Unsupported(_NO_IF)
+
     def text(self, roots: Sequence[Symbol]) -> str:
         return ";".join([*self.lines, " ".join(["return", *[a.name for a in roots]])])
 
 
 def _operator(op: str, reflected: bool = False) -> Callable[[Any, Any], Any]:
-    def method(self: Symbol, other: Any) -> Symbol:
+    def method(self: Operand, other: Any) -> Symbol:
         return self.tape.apply(op, other, self) if reflected else self.tape.apply(op, self, other)
 
     return method
@@ -82,16 +111,15 @@ def refusal(advice: str) -> Callable[..., NoReturn]:
     return method
 
 
-class Symbol:
-    """One element of an array, or of a step's result."""
+class Operand:
+    """What a loss's function computes with. Its tape decides what each operator does."""
 
     __array_ufunc__ = None  # So a NumPy number on the left leaves the operator to this class.
 
-    def __init__(
-        self, tape: Tape, index: int, op: str, args: Sequence[Symbol], constant: Any
-    ) -> None:
-        self.tape, self.index, self.op, self.args = tape, index, op, args
-        self.name, self.constant = str(index), constant
+    tape: Tape
+    dtype: str | None = None  # of the array that it is an element of
+    origin: Any = None  # See `integers`, for these two.
+    digits: Any = None
 
     __add__, __radd__ = _operator("add"), _operator("add", True)
     __sub__, __rsub__ = _operator("sub"), _operator("sub", True)
@@ -110,10 +138,12 @@ class Symbol:
     def __xor__(self, other: Any) -> Symbol:
         return (self | other) & self.tape.apply("not", self & other)
 
+    __rxor__ = __xor__
+
     def __neg__(self) -> Symbol:
         return self.tape.apply("neg", self)
 
-    def __pos__(self) -> Symbol:
+    def __pos__(self) -> Any:
         return self
 
     def __abs__(self) -> Symbol:
@@ -122,7 +152,7 @@ class Symbol:
     def __invert__(self) -> Symbol:
         return self.tape.apply("not", self)
 
-    def __pow__(self, exponent: Any) -> Symbol:
+    def __pow__(self, exponent: Any) -> Any:
         """A small whole power is a few products, which are quicker and more accurate."""
         if not isinstance(exponent, (int, float)) or exponent == 0:
             return self.tape.apply("pow", self, exponent)
@@ -137,10 +167,9 @@ class Symbol:
         root = self ** (exponent // 2)
         return root * root * self if exponent % 2 else root * root
 
-    __bool__ = refusal(
-        "Python's if, and, or, min and max cannot see an array's values; "
-        "write xp.where(condition, a, b), &, |, xp.minimum or xp.maximum."
-    )
+    def __bool__(self) -> bool:
+        return self.tape.truth(self)
+
     __float__ = __int__ = __index__ = __array__ = refusal(
         "This function needs values that exist only in the kernel; use those of xp, like xp.exp."
     )
@@ -149,14 +178,24 @@ class Symbol:
     )
 
 
+class Symbol(Operand):
+    """One element of an array, or of a step's result."""
+
+    def __init__(
+        self, tape: Tape, index: int, op: str, args: Sequence[Symbol], constant: Any
+    ) -> None:
+        self.tape, self.index, self.op, self.args = tape, index, op, args
+        self.name, self.constant = str(index), constant
+
+
 def steps(text: str) -> list[tuple[str, list[Any]] | None]:
     """Each step's operation and words, or None if the last step does not need it."""
     found: list[Any] = [line.split(" ") for line in text.split(";")]
     needed = {len(found) - 1}
     for i in reversed(range(len(found))):
         op, *words = found[i]
-        found[i] = (op, [_LEAVES.get(op, int)(word) for word in words]) if i in needed else None
-        if found[i] and op not in _LEAVES:
+        found[i] = (op, [LEAVES.get(op, int)(word) for word in words]) if i in needed else None
+        if found[i] and op not in LEAVES:
             needed.update(found[i][1])
     return found
 
@@ -165,7 +204,7 @@ def run(text: str, table: Table) -> list[Any]:
     """The expression's results, when its operations mean what the table says."""
     *body, last = steps(text)
     assert last is not None
-    uses = {k: i for i, s in enumerate([*body, last]) if s and s[0] not in _LEAVES for k in s[1]}
+    uses = {k: i for i, s in enumerate([*body, last]) if s and s[0] not in LEAVES for k in s[1]}
     values: dict[int, Any] = {}
     for i, step in enumerate(body):
         if step is None:
@@ -173,7 +212,7 @@ def run(text: str, table: Table) -> list[Any]:
         op, words = step
         if op not in table:
             raise BadValue(f"this expression needs a later dloss, for its operation {op!r}")
-        if op in _LEAVES:
+        if op in LEAVES:
             values[i] = table[op](*words)
             continue
         values[i] = table[op](*[values[k] for k in words])

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
-from dloss.elementwise.expressions import Symbol, Table, Tape, run, steps
+from dloss.elementwise.expressions import DIGITS, Symbol, Table, Tape, run, steps
 
 _OF_CONSTANTS: Table = {
     "add": operator.add, "sub": operator.sub, "mul": operator.mul, "neg": operator.neg,
@@ -47,8 +47,8 @@ class Folding(Tape):
 
     def copies(self, ops: Iterable[str]) -> dict[str, Any]:
         """A table that writes these operations here as they are."""
-        leaves = {"array": partial(self.leaf, "array"), "constant": self.lift}
-        return {op: partial(self.apply, op) for op in ops} | leaves
+        leaves: dict[str, Any] = {op: partial(self.leaf, op) for op in ("array", *DIGITS)}
+        return {op: partial(self.apply, op) for op in ops} | leaves | {"constant": self.lift}
 
     def read(self, text: str) -> list[Symbol]:
         """Without folding, which could lead a value around the step that it has a slope by."""

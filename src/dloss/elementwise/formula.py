@@ -10,6 +10,8 @@ from dloss.core.operator import Arrays, Split
 from dloss.core.primitives import Array, Namespace, cast, divide, reduce, unreduce
 from dloss.elementwise.arrays import apply
 from dloss.elementwise.derivatives import gradient, part
+from dloss.elementwise.expressions import DIGITS
+from dloss.elementwise.integers import LARGE_DTYPES
 
 
 def normalizes(options: Any) -> bool:
@@ -21,11 +23,13 @@ def reduction_of(options: Any) -> str:
     return "mean" if normalizes(options) else options.reduction
 
 
-def _floats(xp: Namespace, arrays: Arrays) -> Arrays:
-    """The checker's references are in NumPy's `longdouble`, which stays."""
+def _floats(xp: Namespace, arrays: Arrays, text: str) -> Arrays:
+    """The checker's references are in NumPy's `longdouble`, which stays. So do large integers, if
+    the expression reads digits."""
+    exact = LARGE_DTYPES if DIGITS[0] in text else ()
     wider = [a.dtype for a in arrays if a is not None and dtype_of(a) not in NUMBERS]
     work = wider[0] if wider else getattr(xp, work_dtype(*arrays), work_dtype(*arrays))
-    return [None if a is None else cast(xp, a, work) for a in arrays]
+    return [a if a is None or dtype_of(a) in exact else cast(xp, a, work) for a in arrays]
 
 
 def _count(xp: Namespace, text: str, arrays: Arrays, shape: Any, options: Any) -> Any:
@@ -36,7 +40,8 @@ def _count(xp: Namespace, text: str, arrays: Arrays, shape: Any, options: Any) -
 
 def count(xp: Namespace, arrays: Arrays, options: Any) -> Any:
     """A mean's divisor."""
-    return _count(xp, options.text(arrays), _floats(xp, arrays), options.shape(arrays), options)
+    text = options.text(arrays)
+    return _count(xp, text, _floats(xp, arrays, text), options.shape(arrays), options)
 
 
 def split(arrays: Arrays, options: Any) -> Split:
@@ -47,8 +52,8 @@ def split(arrays: Arrays, options: Any) -> Split:
 
 
 def forward(xp: Namespace, *arguments: Any) -> Array:
-    arrays, options = _floats(xp, arguments[:-1]), arguments[-1]
-    text = options.text(arrays)
+    text, options = arguments[-1].text(arguments[:-1]), arguments[-1]
+    arrays = _floats(xp, arguments[:-1], text)
     each = apply(xp, part(text, 0), arrays)
     divisor = _count(xp, text, arrays, each.shape, options)
     loss = reduce(xp, each, options.reduction, divisor)
@@ -56,8 +61,8 @@ def forward(xp: Namespace, *arguments: Any) -> Array:
 
 
 def backward(xp: Namespace, g: Array, *arguments: Any) -> list[Callable[[], Array]]:
-    arrays, options = _floats(xp, arguments[:-1]), arguments[-1]
-    text, last = options.text(arrays), len(arrays)
+    text, options = arguments[-1].text(arguments[:-1]), arguments[-1]
+    arrays, last = _floats(xp, arguments[:-1], text), len(arguments) - 1
     divisor = _count(xp, text, arrays, options.shape(arrays), options)
     g = unreduce(xp, g, reduction_of(options), divisor)
     return [

@@ -18,7 +18,8 @@ from dloss.core.framework import Framework
 from dloss.core.lean import nan_of, without_nan_
 from dloss.core.operator import Arrays, Call
 from dloss.elementwise import derivatives, lowering
-from dloss.elementwise.expressions import FLAGS, Symbol, run
+from dloss.elementwise.arrays import digit
+from dloss.elementwise.expressions import DIGITS, FLAGS, LEAVES, Symbol, run
 from dloss.elementwise.folding import is_finite
 
 _NATIVE = "sigmoid", "expm1", "log1p", "tanh"
@@ -48,7 +49,7 @@ class _Owing(lowering.Plain):
     def table(self) -> dict[str, Any]:
         plain = super().table() | {op: functools.partial(self.tape.apply, op) for op in _NATIVE}
         table = {op: functools.partial(self.follow, op, f) for op, f in plain.items()}
-        leaves = "array", "constant", "smallest_normal"
+        leaves = *LEAVES, "smallest_normal"
         return table | {
             **{op: lambda *words, op=op: self.source(plain[op](*words)) for op in leaves},
             "mul": self.times,
@@ -101,7 +102,7 @@ _TABLE: dict[str, Any] = {
 }
 
 
-def _compute(text: str, arrays: Arrays, shape: Sequence[int], dtype: str) -> Tensor:
+def _compute(xp: Any, text: str, arrays: Arrays, shape: Sequence[int], dtype: str) -> Tensor:
     """It converts only the arrays that it reads."""
     work = getattr(torch, dtype)
 
@@ -109,34 +110,39 @@ def _compute(text: str, arrays: Arrays, shape: Sequence[int], dtype: str) -> Ten
         a = arrays[i]  # A boolean is true for any byte but 0.
         return (a.view(torch.uint8) != 0 if a.dtype == torch.bool else a).to(work)
 
-    leaves = {"array": array, "constant": lambda k: arrays[0].new_full((), k, dtype=work)}
+    leaves = {
+        "array": array,
+        "constant": lambda k: arrays[0].new_full((), k, dtype=work),
+        **{op: lambda i, k=k: digit(xp, arrays[i], k).to(work) for k, op in enumerate(DIGITS)},
+    }
     return run(_lowered(text, dtype), _TABLE | leaves)[0].expand(shape)
 
 
-def _losses(*arguments: Any) -> tuple[Tensor, None]:
+def _losses(xp: Any, *arguments: Any) -> tuple[Tensor, None]:
     *arrays, options = arguments
     text = derivatives.part(options.text(arrays), 0)
-    return _compute(text, arrays, options.shape(arrays), options.dtype), None
+    return _compute(xp, text, arrays, options.shape(arrays), options.dtype), None
 
 
-def _slopes(g: Tensor, *arguments: Any) -> list[Tensor | None]:
+def _slopes(xp: Any, g: Tensor, *arguments: Any) -> list[Tensor | None]:
     *arrays, _, rooms, options = arguments
     text, shape = options.text(arrays), options.shape(arrays)
     return [
         None
         if room is None
         else _compute(
-            derivatives.gradient(text, i, len(arrays)), [*arrays, g], shape, options.dtype
+            xp, derivatives.gradient(text, i, len(arrays)), [*arrays, g], shape, options.dtype
         )
         for i, room in enumerate(rooms)
     ]
 
 
 def forward(framework: Framework, call: Call, into: None) -> list[Tensor]:
-    return Blocks(framework, call, load=2).forward(_losses)
+    return Blocks(framework, call, load=2).forward(functools.partial(_losses, framework.xp))
 
 
 def backward(
     framework: Framework, call: Call, saved: Arrays, g: Tensor, wanted: Sequence[bool]
 ) -> list[Any]:
-    return Blocks(framework, call, load=2).backward(saved, g, wanted, _slopes, range(len(wanted)))
+    slopes = functools.partial(_slopes, framework.xp)
+    return Blocks(framework, call, load=2).backward(saved, g, wanted, slopes, range(len(wanted)))

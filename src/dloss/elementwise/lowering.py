@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dloss.elementwise.expressions import FLAGS, Symbol, run, steps
+from dloss.elementwise.expressions import FLAGS, LEAVES, Symbol, run, steps
 from dloss.elementwise.folding import Folding, is_finite
 from dloss.elementwise.namespace import Namespace
 
@@ -190,7 +190,7 @@ def for_kernels(text: str, dtype: str) -> tuple[str, str]:
     careful = lowered(text, _WithTails(dtype))
     lines, decisive = careful.split(";"), set()
     for i, step in reversed(list(enumerate(steps(careful)))):
-        if step is None or step[0] in ("array", "constant"):
+        if step is None or step[0] in LEAVES:
             continue
         op, args = step
         if op in FLAGS or i in decisive:  # A comparison would swallow the NaN.

@@ -2,102 +2,119 @@
 
 from __future__ import annotations
 
+import inspect
 import numbers
-import operator
 import sys
 import traceback
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from dloss.core.errors import BadValue
-from dloss.elementwise.expressions import Symbol, Tape, Unsupported, refusal
+from dloss.elementwise import integers
+from dloss.elementwise.expressions import FLAGS, LEAVES, Operand, Symbol, Tape, Unsupported, steps
 from dloss.elementwise.namespace import Namespace
+from dloss.elementwise.numbers import RULES, Number, plain
 
-MOST_STEPS = 1000
 _GENERAL_ADVICE = (
     "A loss is elementwise: it may use arithmetic, comparisons and the functions of xp, but no "
     "other library's, and no method or shape of an array. xp has "
     + ", ".join(name for name in dir(Namespace) if name[0] != "_")
     + "."
 )
-
-
-def _of_numbers(function: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
-    def method(self: Number, other: Any) -> Any:
-        if isinstance(other, Symbol):
-            mine: Any = other.tape.lift(self)
-            return function(other, mine) if reflected else function(mine, other)
-        other = other.value if isinstance(other, Number) else other
-        result = function(other, self.value) if reflected else function(self.value, other)
-        return result if isinstance(result, bool) else Number(result)
-
-    return method
-
-
-class Number:
-    """A number that may change at each call. Python computes with it until it meets an array, and
-    from there it is an argument of the kernel. Its value may be an array with no axes."""
-
-    __array_ufunc__ = None
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
-        self.symbol: Symbol | None = None
-
-    __add__, __radd__ = _of_numbers(operator.add), _of_numbers(operator.add, True)
-    __sub__, __rsub__ = _of_numbers(operator.sub), _of_numbers(operator.sub, True)
-    __mul__, __rmul__ = _of_numbers(operator.mul), _of_numbers(operator.mul, True)
-    __truediv__, __rtruediv__ = _of_numbers(operator.truediv), _of_numbers(operator.truediv, True)
-    __pow__, __rpow__ = _of_numbers(operator.pow), _of_numbers(operator.pow, True)
-    __lt__, __le__ = _of_numbers(operator.lt), _of_numbers(operator.le)
-    __gt__, __ge__ = _of_numbers(operator.gt), _of_numbers(operator.ge)
-    __eq__, __ne__ = _of_numbers(operator.eq), _of_numbers(operator.ne)
-    __and__, __or__ = _of_numbers(operator.and_), _of_numbers(operator.or_)
-
-    def __neg__(self) -> Number:
-        return Number(-self.value)
-
-    def __abs__(self) -> Number:
-        return Number(abs(self.value))
-
-    def __bool__(self) -> bool:
-        return bool(self.value)
-
-    __float__ = __int__ = __index__ = __array__ = refusal(
-        "This number may change at each call, so the kernel must compute with it; use the "
-        "functions of xp, like xp.log, or make it a constant."
-    )
+_FORGOT_XP = (
+    "A pointwise function's first parameter is the namespace xp, which dloss supplies; "
+    "its arrays come after it, as in `def loss(xp, input, target)`."
+)
+Evaluate = Callable[[str, Sequence[Any], bool], Any]
 
 
 class Recording(Tape):
     """A tape that also collects the arrays and numbers that its expression reads.
 
     A compiler may have made a variable of a constant that changed. `is_fixed` tells which.
+    `evaluate(text, numbers, in_float64)` computes an expression at once, in the caller's framework.
     """
+
+    most_steps = 1000
 
     def __init__(self, is_fixed: Callable[[Any], bool] | None = None) -> None:
         super().__init__()
         self.is_fixed = is_fixed
         self.operands: list[Any] = []
+        self.evaluate: Evaluate | None = None
+        self.has_large_integers = False
+        # Whether numbers in float64 arrays are wider than the kernel's, and so computed before it.
+        self.folds_float64 = False
+        self.has_slope_by_float64 = False
 
-    def array(self, value: Any) -> Any:
+    def array(self, value: Any, dtype: str | None = None) -> Any:
         """An absent one keeps its place."""
         self.operands.append(value)
-        return None if value is None else self.leaf("array", len(self.operands) - 1)
+        if value is None:
+            return None
+        symbol = self.leaf("array", len(self.operands) - 1)
+        symbol.dtype = dtype
+        if dtype in integers.LARGE_DTYPES:
+            symbol.origin, self.has_large_integers = ("array", len(self.operands) - 1), True
+        return symbol
+
+    def number(self, value: Any, dtype: str | None = None) -> Number:
+        self.has_large_integers = self.has_large_integers or dtype in integers.LARGE_DTYPES
+        return Number(self, value, dtype)
 
     def adopt(self, a: Any) -> Symbol:
         if self.is_fixed and isinstance(a, (int, float)) and not self.is_fixed(a):
             return self.array(a)
+        if isinstance(a, Namespace):
+            raise Unsupported(_FORGOT_XP)
         if not isinstance(a, Number):
             return super().adopt(a)
         if a.symbol is None:
-            a.symbol = self.array(a.value)
+            is_settled = isinstance(a.value, bool)  # A condition chooses between kernels.
+            a.symbol = super().adopt(a.value) if is_settled else a.tape.array(a.value, a.dtype)
         return a.symbol
 
-    def step(self, op: str, args: list[Symbol]) -> Symbol:
-        if len(self.lines) > MOST_STEPS:
-            raise BadValue(f"a pointwise loss may have up to {MOST_STEPS} steps; this has more")
-        return super().step(op, args)
+    def apply(self, op: str, *args: Any) -> Any:
+        if args and type(args[0]) is not Symbol:
+            if op == "where" and isinstance(args[0], Number) and isinstance(args[0].value, bool):
+                chosen = args[1] if args[0].value else args[2]
+                return chosen if isinstance(chosen, Number) else self.lift(chosen)
+            folded = None if type(args[-1]) is Symbol or op not in RULES else self._folded(op, args)
+            if folded is not None:
+                return folded
+        if op == "slope" and isinstance(args[1], Number) and args[1].dtype == "float64":
+            self.has_slope_by_float64 = True
+        if self.has_large_integers and op in integers.OPS and integers.has_array(args):
+            return integers.apply(self, op, args)
+        return self.record(op, args)
+
+    def _folded(self, op: str, args: Sequence[Any]) -> Number | None:
+        """The result of numbers that the kernel would first round, so that they lost digits."""
+        values, dtypes = [], []
+        for a in args:
+            if isinstance(a, Number):
+                dtypes.append(a.dtype)
+            elif not isinstance(a, (int, float, numbers.Real)):
+                return None
+            values.append(a.value if isinstance(a, Number) else plain(a))
+        if not any(dtypes):
+            return Number(self, RULES[op](*values)) if dtypes else None
+        wide = self.folds_float64 and all(dtype in (None, "float64") for dtype in dtypes)
+        if not (wide and self.evaluate):
+            return None
+        step = Tape()
+        result = step.apply(op, *[step.leaf("array", i) for i in range(len(args))])
+        value = self.evaluate(step.text([step.lift(result)]), values, True)
+        return Number(self, value, "bool" if op in FLAGS else "float64")
+
+    def truth(self, a: Operand) -> bool:
+        """Python may test what depends on no array with axes."""
+        text = self.text([self.lift(self.lift(a, True))])
+        read = [s[1][0] for s in steps(text) if s and s[0] in LEAVES and s[0] != "constant"]
+        values = [value if i in read else None for i, value in enumerate(self.operands)]
+        arrays = [v for v in values if not (v is None or isinstance(v, (int, float)))]
+        if not self.evaluate or any(len(array.shape) for array in arrays):
+            return super().truth(a)
+        return bool(self.evaluate(text, values, False) != 0)
 
 
 class Trace(NamedTuple):
@@ -105,14 +122,37 @@ class Trace(NamedTuple):
     counted: bool  # whether some may be
 
 
+def _is_condition(tape: Recording, a: Any) -> bool:
+    """Whether it can be only 0 or 1, whatever the arrays hold."""
+    if isinstance(a, Symbol) and a.op in FLAGS:
+        return True
+    result = tape.lift(a)
+    found: list[bool] = []
+    for step in list(tape.lines.values())[: result.index + 1]:
+        choices = step.args[1:] if step.op == "where" else step.args
+        found.append(
+            all(found[each.index] for each in choices)
+            if step.op in ("where", "mul", "maximum", "minimum")
+            else step.op in FLAGS or step.dtype == "bool" or step.constant in (0, 1)
+        )
+    return found[-1]
+
+
 def trace(tape: Recording, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Trace:
     try:
         result = function(Namespace(tape), *args, **kwargs)
     except (TypeError, AttributeError) as error:
-        raise _explained(error) from None
+        raise _explained(error, function) from None
     loss, *kept = result if isinstance(result, tuple) and len(result) == 2 else (result,)
-    if not isinstance(loss, (Symbol, Number, numbers.Real)):
+    if not isinstance(loss, (Operand, numbers.Real)):
+        if isinstance(loss, Namespace):
+            raise Unsupported(_FORGOT_XP)
         raise Unsupported(f"a pointwise function must return loss or (loss, kept), got {result!r}")
+    if kept and not _is_condition(tape, kept[0]):
+        raise Unsupported(
+            "a pointwise function's second result must be a condition, which says what to keep; "
+            "return `weight * loss` to weigh the elements, or `loss, mask != 0` to leave some out"
+        )
     text = tape.text([tape.lift(loss), *[tape.lift(a, True) for a in kept]])
     tape.lines.clear()  # They point back at the tape, which would keep its arrays alive.
     return Trace(text, len(kept) > 0)
@@ -124,7 +164,7 @@ def of_arrays(function: Callable[..., Any], arrays: Sequence[Any], **constants: 
     return trace(tape, function, *[tape.array(a) for a in arrays], **constants).text
 
 
-def _explained(error: Exception) -> Exception:
+def _explained(error: Exception, function: Callable[..., Any]) -> Exception:
     """The error, with the last line of the user's own code that led to it."""
     libraries = {"dloss", "numpy", "torch", "jax", "paddle", *sys.stdlib_module_names}
     frames = [
@@ -133,6 +173,11 @@ def _explained(error: Exception) -> Exception:
         if frame.f_globals.get("__name__", "").partition(".")[0] not in libraries
     ]
     ours = isinstance(error, Unsupported)
+    # The namespace took an array's place: one argument is left over, or it was used as an array.
+    signs = ("Namespace",) if frames else ("Namespace", "multiple values", " given")
+    misplaced = any(sign in str(error) for sign in signs)
+    if misplaced and not ours and next(iter(inspect.signature(function).parameters)) != "xp":
+        return Unsupported(f"{str(error).splitlines()[0]}\n{_FORGOT_XP}")
     if not frames or not (ours or any(n in str(error) for n in ("Symbol", "Number", "Namespace"))):
         return error
     (place,) = traceback.StackSummary.extract(frames[-1:])

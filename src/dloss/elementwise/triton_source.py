@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from dloss.elementwise import lowering
-from dloss.elementwise.expressions import run
+from dloss.elementwise.expressions import DIGITS, run
 from dloss.gpu import math, sums, views
 from dloss.gpu.math import INF, log, nan_where, quick_log, root_exp
 from dloss.gpu.views import Value
@@ -24,6 +24,7 @@ _SPELLINGS = {
     "root_exp": "root_exp({}, QUICK)", "log1p_ratio": "log1p_ratio({})",
     "reciprocal": "reciprocal({})", "log": "_log({}, QUICK)", "quick_log": "_log({}, QUICK)",
     "power": "_power({}, {})", "quick_power": "_quick_power({}, {})",
+    **{op: f"_digit(in{{}}, tile, {k})" for k, op in enumerate(DIGITS)},
 }  # fmt: skip
 
 _KERNEL = """
@@ -52,6 +53,17 @@ def _power(a: Value, b: Value) -> Value:
 def _quick_power(a: Value, b: Value) -> Value:
     exponent = b * _log(a, False)
     return nan_where(~(tl.abs(exponent) < 32.0), root_exp(2.0 * exponent))
+
+
+@triton.jit
+def _digit(view: Value, tile: Value, K: tl.constexpr) -> Value:
+    at, inside = views.places(view, tile)
+    at, inside = tl.broadcast(at, inside)
+    whole = tl.load(at, inside, other=0)
+    bits = whole.to(tl.int64) >> (16 * K)
+    if K < 3 or whole.dtype == tl.uint64:
+        bits = bits & 0xFFFF
+    return bits.to(tl.int32).to(tl.float32)
 
 
 @triton.jit

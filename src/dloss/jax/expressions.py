@@ -16,7 +16,7 @@ from dloss.jax.absorbing import product
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def apply(text: str, arrays: Arrays) -> jax.Array:
     with jax.numpy_rank_promotion("allow"):
-        return compute(jnp, text, arrays)
+        return compute(jnp, text, [a if a is None else jnp.asarray(a) for a in arrays])
 
 
 def _jvp(text: str, primals: Any, tangents: Any) -> Any:

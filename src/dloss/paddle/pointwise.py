@@ -36,12 +36,13 @@ def _apply(text: str, arrays: Arrays) -> Array:
 DIFFERENTIABLE[xp.__name__] = _apply
 
 
-def _as_scalar(number: Any, dtype: str, beside: Array) -> Array:
-    if isinstance(number, paddle.Tensor):
-        return cast(xp, Array(number), dtype)
-    return Array(paddle._C_ops.full([], float(number), getattr(paddle, dtype), beside.device))
+def _as_scalar(number: Any, dtype: str, beside: Any) -> Array:
+    if isinstance(number, (paddle.Tensor, Array)):
+        return cast(xp, number if isinstance(number, Array) else Array(number), dtype)
+    place = beside.device if isinstance(beside, Array) else beside.place
+    return Array(paddle._C_ops.full([], float(number), getattr(paddle, dtype), place))
 
 
 @untraced
 def run_pointwise(loss: calls.Loss) -> paddle.Tensor:
-    return run(calls.bind(loss, as_array, _as_scalar).call).tensor
+    return run(calls.bind(loss, calls.Front(xp, as_array, _as_scalar)).call).tensor

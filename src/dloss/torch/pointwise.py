@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,6 +12,7 @@ from dloss.torch import (
     expressions,  # noqa: F401  It gives the formulas their derivatives.
     schedules,
 )
+from dloss.torch import namespace as xp
 from dloss.torch.bridge import register, run_loss
 
 register(calls.OP)
@@ -28,9 +30,18 @@ def _as_scalar(number: Any, dtype: str, beside: Tensor) -> Tensor:
         return number.to(work)
     if torch.compiler.is_compiling():  # Only as a factor does a float stay out of the graph.
         return torch.ones((), dtype=work, device=beside.device) * number
-    return torch.full((), number, dtype=work, device=beside.device)
+    return torch.full((), float(number), dtype=work, device=beside.device)
+
+
+_FRONT = calls.Front(xp, _as_array, _as_scalar)
 
 
 def run_pointwise(loss: calls.Loss) -> Tensor:
-    is_fixed = schedules.is_fixed if torch.compiler.is_dynamo_compiling() else None
-    return run_loss(calls.bind(loss, _as_array, _as_scalar, is_fixed).call)
+    if not torch.compiler.is_dynamo_compiling():
+        return run_loss(calls.bind(loss, _FRONT).call)
+    keywords = {  # The compiler traces NumPy's numbers.
+        name: torch.as_tensor(a) if isinstance(a, (np.ndarray, np.generic)) else a
+        for name, a in loss.keywords.items()
+    }
+    loss = calls.Loss(loss.function, loss.names, loss.arrays, keywords, *loss[4:])
+    return run_loss(calls.bind(loss, _FRONT, schedules.is_fixed).call)
