@@ -218,6 +218,53 @@ def test_a_float64_scale_leaves_the_work_in_float32():
     calls.assert_close(torch.autograd.grad(loss, scale), torch.autograd.grad(true, scale), F32)
 
 
+def _scaled(m, x, w, scale):
+    given = dict(logit_scale=scale, softcap=3.0)
+    log_prob, entropy, _, argmax = m.linear_log_probs(x, w, TARGET, **given)
+    return (
+        m.linear_cross_entropy(x, w, TARGET, logit_scale=scale)
+        + m.linear_cross_entropy(x, w, TARGET, **given)
+        + m.linear_distillation_loss(x, w, x * x, w, student_logit_scale=scale)
+        + (log_prob + entropy + argmax * (scale != 0)).mean()
+    )
+
+
+@pytest.mark.parametrize("value", [-0.7, 0.0])
+def test_a_scale_of_any_sign_means_the_same_however_it_is_passed(value):
+    (x, w, _), learnt = head(F32), torch.tensor(value, requires_grad=True)
+    true = _scaled(calls.REFERENCE, x.double(), w.double(), value).detach()
+    compiled = compiling(backend="aot_eager")(_scaled)
+    with torch.no_grad():
+        got = [_scaled(L, x, w, scale) for scale in (learnt, learnt * 1, value)]
+        got += [compiled(L, x, w, learnt * 1)]
+        got += [torch.vmap(lambda scale: _scaled(L, x, w, scale))(learnt[None] * 1)[0]]
+    calls.assert_close(got, [true] * len(got), F32)
+    w.requires_grad_()
+    if value:
+        slopes = torch.autograd.grad(-2 * _scaled(L, x, w, value), w)
+        wanted = torch.autograd.grad(
+            -2 * _scaled(calls.REFERENCE, x.double(), w.double(), value), w
+        )
+        calls.assert_close(slopes, wanted, F32)
+
+
+def test_and_in_numpy_and_jax():
+    jax = pytest.importorskip("jax")
+    import dloss.jax as J
+
+    (x, w, _), scale = head(F32), torch.tensor(-0.7, dtype=F64, requires_grad=True)
+    true = calls.cross_entropy(x.double(), w.double(), TARGET, logit_scale=scale, softcap=3.0)
+    arrays = [a.detach().numpy() for a in (x, w, TARGET)]
+
+    def loss(scale, m=J):
+        return m.linear_cross_entropy(*arrays, logit_scale=scale, softcap=3.0)
+
+    value, slope = jax.jit(jax.value_and_grad(loss))(-0.7)
+    for got in value, loss(-0.7), loss(-0.7, dloss):
+        assert float(got) == pytest.approx(true.item(), rel=1e-5)
+    assert float(slope) == pytest.approx(torch.autograd.grad(true, scale)[0].item(), rel=1e-4)
+
+
 @pytest.mark.parametrize("shape", [(), TARGET.shape])
 def test_a_new_scale_or_temperature_needs_no_new_graph(shape):
     x, w, _ = head(F32)

@@ -52,7 +52,7 @@ def check_transform(
     x: Array, logit_scale: Any, softcap: float | None, prefix: str = ""
 ) -> tuple[Array | None, float, float | None]:
     """The scale as an array, if it has axes or may need a gradient; the scale as a number, if not;
-    and the cap."""
+    and the cap. A learnt scale is a number under `no_grad`, so either may have any sign."""
     name = f"{prefix}logit_scale"
     cap = None if softcap is None else checks.check_positive(f"{prefix}softcap", softcap)
     in_numpy = isinstance(x, np.ndarray) and isinstance(logit_scale, np.ndarray)
@@ -60,7 +60,16 @@ def check_transform(
     if in_numpy or has_axes or getattr(logit_scale, "requires_grad", False):
         check_one_or_each(name, logit_scale, checks.FLOATS, x.shape[:-1], "token")
         return logit_scale, 1.0, cap
-    return None, checks.check_positive(name, logit_scale), cap
+    scale = checks.check_number(name, logit_scale, -1e30, 1e30)
+    # JAX compiles one program for all values of a number, so it cannot wait to see the sign.
+    if hasattr(x, "__array_namespace__") and not is_positive(scale):
+        return x.__array_namespace__().asarray(scale, checks.work_dtype(x)), 1.0, cap
+    return None, scale, cap
+
+
+def is_positive(scale: Any) -> bool:
+    """Whether it is known to be a scale that `ops.softmax` can apply by itself."""
+    return isinstance(scale, (int, float)) and scale >= 1e-30
 
 
 def classes_of(weight: Array, options: Any) -> int:

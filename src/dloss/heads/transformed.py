@@ -14,7 +14,7 @@ from dloss.elementwise import operators
 from dloss.elementwise.tracing import of_arrays
 from dloss.heads import ids
 from dloss.heads.engines import Engine
-from dloss.heads.linear import dtype_in
+from dloss.heads.linear import dtype_in, is_positive
 from dloss.heads.objective import Objective, Tokens
 
 
@@ -85,6 +85,8 @@ class Transformed(Objective):
         applies them for less, unless they must come `outside` it."""
         scale, cap = self.options.logit_scale, self.options.softcap
         outside = outside or self.given[place] is not None or self.exclude is not None
+        # Of the numbers that are arrays here, only JAX's were checked to be positive.
+        outside = outside or not (is_positive(scale) or hasattr(scale, "__array_namespace__"))
         self.transform(scale if outside else 1.0, cap if outside else None, place)
         return (1.0, None) if outside else (scale, cap)
 
