@@ -10,9 +10,13 @@ from torch import fx, nn
 from torch.func import functional_call, stack_module_state
 from torch.optim import swa_utils
 
+import dloss
 import dloss.torch as L
 from dloss import Tree
-from dloss.torch import tree_buffers
+from dloss.ops.hsigmoid import search_cpu
+from dloss.ops.hsigmoid.tree import full_array
+from dloss.torch import tree_buffers, tree_tracing
+from tests.gpu.device import DEVICE
 from tests.processes import finish, start
 from tests.torch.calls import assert_same, results
 
@@ -217,23 +221,111 @@ def test_an_exported_module_loads_its_own_state_dict_and_no_other_tree():
     assert_same(outcome(loaded(module)), true(), 0)
     with pytest.raises(RuntimeError, match="holds another tree"):
         loaded(module, Network(OTHER).state_dict())(X, Y)
+    module = torch.export.export(on_meta(HUFFMAN), (X.to("meta"), Y.to("meta"))).module()
+    assert np.array_equal(loaded(module, assign=True).head._extra_state, HUFFMAN.to_array())
 
 
+@pytest.fixture
+def _as_on_a_device(monkeypatch):
+    for module in tree_buffers, tree_tracing:
+        monkeypatch.setattr(module, "on_host", lambda stored: False)
+
+
+def swapped(tree, first, second):
+    """The tree in which two nodes or classes, by their places in its links, have changed places."""
+    array = full_array(tree)
+    array[[2 + first, 2 + second]] = array[[2 + second, 2 + first]]
+    return Tree.from_array(array)
+
+
+def overwrite(head, tree):
+    head._extra_state.data.copy_(torch.from_numpy(full_array(tree)))
+
+
+@pytest.mark.usefixtures("_as_on_a_device")
 def test_on_a_device_no_step_waits_though_the_buffer_is_written_before_each(monkeypatch):
     model, waits, decode = trained(), [], tree_buffers.decode
-    monkeypatch.setattr(tree_buffers, "_on_host", lambda stored: False)
     monkeypatch.setattr(tree_buffers, "decode", lambda *args: waits.append(1) or decode(*args))
     for _ in range(10):
         model.head._extra_state.add_(0)  # as DistributedDataParallel's broadcast does
         assert_same(
             outcome(lambda *a: functional_call(model, model.state_dict(), a)), outcome(model)
         )
-    assert len(waits) == 3
-    model.head._extra_state.copy_(torch.from_numpy(OTHER.to_array()))
-    with pytest.raises(RuntimeError, match="holds another tree"):
-        model(X, Y)
-    loaded(model, {key: value.clone() for key, value in trained().state_dict().items()})
+    model.head._extra_state.data[5:].sub_(1).clamp_(min=0)  # a moving average's rounding
     assert_same(outcome(model), true(), 0)
+    other = swapped(HUFFMAN, CLASSES - 1, 2 * CLASSES - 2)
+    overwrite(model.head, other)
+    assert_same(outcome(model), true(tree=other), 0)
+    assert len(waits) == 3
+    torch.compiler.reset()
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+    assert_same(outcome(compiled), true(tree=other), 0)
+    assert_same(torch.func.vmap(model, (0, None))(X[None], Y)[0], true(tree=other)[0], 1e-6)
+
+
+@pytest.mark.usefixtures("_as_on_a_device")
+@pytest.mark.parametrize("backend", ["formula", "triton"])
+def test_on_a_device_a_path_that_has_outgrown_its_room_is_nan(backend):
+    pytest.importorskip("triton")
+    deeper = Tree.huffman(1.1 ** np.arange(CLASSES))
+    fits = torch.from_numpy((deeper.paths()[0] >= 0).sum(1) <= Tree.complete(CLASSES).depth)
+    labels = torch.tensor([0, CLASSES - 1, CLASSES - 2, int(fits.nonzero()[0]), 200])
+    head, x = Network().head.to(DEVICE), X[:5].to(DEVICE)
+    wanted = L.hsigmoid_loss(
+        x, labels.to(DEVICE), *head.parameters(), tree=deeper, reduction="none"
+    )
+    with dloss.backend(backend):
+        head(x, labels.to(DEVICE))
+        overwrite(head, deeper)
+        assert head.log_prob(x)[:, 0].isnan().all()
+        losses = head(x, labels.to(DEVICE))
+        assert torch.equal(losses.isnan().cpu(), ~fits[labels])
+        assert_same(losses[1:4], wanted[1:4], 1e-6)
+        assert head.tree.depth == deeper.depth
+        assert_same(head(x, labels.to(DEVICE)), wanted, 1e-5)
+
+
+def test_no_write_is_missed_however_many_classes_there_are(monkeypatch):
+    classes, walks, walk = 140_000, [], search_cpu.paths_agree
+    monkeypatch.setattr(search_cpu, "paths_agree", lambda *args: walks.append(1) or walk(*args))
+    torch.manual_seed(0)
+    head, tree = L.HSigmoid(4, classes, reduction="none"), Tree.complete(classes)
+    labels = torch.cat([Y[:7] + 5, torch.tensor([-100, classes - 1])])
+    nodes, before = classes - 1, head(X, labels)
+    # Two classes; then a class and a whole branch, which makes the tree deeper.
+    for places in (nodes + 5, nodes + 77_777), (nodes + 42, 1000):
+        overwrite(head, tree := swapped(tree, *places))
+        given = dict(tree=tree, reduction="none")
+        wanted = outcome(lambda x, _, g=given: L.hsigmoid_loss(x, labels, *head.parameters(), **g))
+        assert_same(outcome(lambda x, _: head(x, labels)), wanted, 0)
+        assert not torch.equal(wanted[0], before)
+        before = wanted[0]
+    assert len(walks) == 2
+    best = int(head.topk(X, 1).indices[0])
+    overwrite(head, tree := swapped(tree, nodes + best, nodes + 9))
+    assert head.topk(X, 1).indices[0] == 9
+    overwrite(head, swapped(tree, nodes + 9, nodes + 11))
+    assert head.log_prob(X[:1]).argmax() == 11
+    head._extra_state.data[2 + nodes + 5] = 2**40
+    with pytest.raises(ValueError, match="is no tree"):
+        head(X, labels)
+
+
+def test_other_modules_with_such_a_buffer_keep_their_class():
+    for values in torch.arange(3), trained().head._extra_state:
+        registered, assigned = nn.Module(), nn.Module()
+        registered.register_buffer("_extra_state", values)
+        assigned._extra_state = nn.Buffer(values)
+        assert type(registered) is type(assigned) is nn.Module
+
+    class Scaled(nn.Module):
+        def forward(self, x):
+            return x * self.inner._extra_state
+
+    model = Scaled()
+    model.inner = nn.Module()
+    model.inner.register_buffer("_extra_state", torch.arange(4))
+    assert type(torch.export.export(model, (X,)).module().inner) is nn.Module
 
 
 def test_fx_keeps_the_layer_whole_and_traces_its_methods():

@@ -15,6 +15,7 @@ from dloss.ops.hsigmoid.tree import Tree
 from dloss.torch import functional, private, routes
 from dloss.torch import namespace as xp
 from dloss.torch.topk import searched
+from dloss.torch.tree_buffers import tree_in
 from dloss.torch.tree_module import TreeModule
 from dloss.torch.tree_tracing import tree_for
 from dloss.torch.trees import links_on
@@ -163,7 +164,7 @@ def _loss(
         )
         labels = target.reshape(-1)
     loss = functional.hsigmoid_loss(
-        x, labels, weight, bias, tree=tree_for(stored, name, x), ignore_index=ignore_index,
+        x, labels, weight, bias, tree=tree_for(stored, name, x, labels), ignore_index=ignore_index,
         reduction=reduction, clip=clip, sparse=sparse,
     )  # fmt: skip
     return loss if x is input or reduction != "none" else loss.reshape(target.shape)
@@ -200,14 +201,20 @@ def _topk(
     clip: float | None, sparse: bool,
 ) -> TopK:  # fmt: skip
     x = _rows(input, weight)
-    tree = tree_for(stored, name, x)
+    may_search = choice.name != "formula" and routes.is_everyday((x, weight, bias))
+    # The search compares the links that it takes with the buffer's, so none is compared before.
+    lazily = may_search and stored.dtype is torch.int64 and routes.is_everyday((stored,))
+    tree = tree_for(stored, name, x, stored[:0] if lazily else None)
     dtype = getattr(torch, check_layer(x, weight, bias, tree))
     k = checks.check_integer("k", k, 0, tree.num_classes)
-    if choice.name == "formula" or not routes.is_everyday((x, weight, bias)):
+    if not may_search:
         values, indices = _all_classes(x, weight, bias, tree, clip).topk(k)
     elif sparse or k * tree.num_classes.bit_length() < tree.num_classes:
-        values, indices = searched(x, weight, bias, tree, k, clip=clip, sparse=sparse)
+        options: Any = {"k": k, "clip": clip, "sparse": sparse}
+        found = lazily and len(stored) > 2 and searched(x, weight, bias, tree, stored, **options)
+        values, indices = found or searched(x, weight, bias, tree_in(stored, name), None, **options)
     else:  # The k paths would have more steps than the tree has nodes.
+        tree = tree_for(stored, name, x)
         with torch.autocast("cpu", enabled=False):  # as exact as the search
             values, indices = _all_classes(x, weight, bias, tree, clip).topk(k)
     shape = (*input.shape[:-1], k)

@@ -46,13 +46,18 @@ class _Values(torch.autograd.Function):
 
 
 def searched(
-    x: Tensor, weight: Tensor, bias: Tensor | None, tree: Tree, k: int, **options: Any
-) -> tuple[Tensor, Tensor]:
-    """The values, in float32 or wider, and the classes. `options` are `clip` and `sparse`."""
+    x: Tensor, weight: Tensor, bias: Tensor | None, tree: Tree, stored: Tensor | None, k: int,
+    **options: Any,
+) -> Any:  # fmt: skip
+    """The values, in float32 or wider, and the classes; or None if a `stored` buffer holds another
+    tree where the search went. `options` are `clip` and `sparse`."""
     from dloss.ops.hsigmoid.search_cpu import search
 
     def loss(*arrays: Tensor) -> Tensor:
         return functional.hsigmoid_loss(*arrays, tree=tree, reduction="none", **options)
 
-    classes, losses, _ = search(HOST, x, weight, bias, tree, k, options["clip"])
+    links = None if stored is None else stored[2:]
+    classes, losses, _, agreed = search(HOST, x, weight, bias, tree, k, options["clip"], links)
+    if not agreed:
+        return None
     return _Values.apply(-torch.from_numpy(losses), loss, classes, x, weight, bias), classes

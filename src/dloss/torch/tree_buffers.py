@@ -1,6 +1,7 @@
 """The tree that a layer's buffer holds now, whichever tool wrote it there.
 
-Kernels need a tree's depth on the host, so a buffer is decoded once, and again when it changes.
+A buffer is decoded once, for the tree's depth. After that, the host compares the links that a call
+needs with that tree, and a device's kernels read the buffer's links. So no write is missed.
 A layer knows the tree that it last stored by a name, which a compiler can guard.
 """
 
@@ -16,12 +17,9 @@ from torch import Tensor
 from dloss.core.errors import BadType, BadValue
 from dloss.ops.hsigmoid.tree import Tree, full_array
 from dloss.torch import private, routes
-from dloss.torch.trees import copy_on
+from dloss.torch.tree_checks import agrees, bounds, followed, is_within, stands_for
 
-# Besides its version, each call compares a CPU buffer whole, or past that size a sample of it: a
-# sparse step must not grow with the classes.
-_WHOLE, _SAMPLES = 2**18, 128
-_FALSE_ALARMS = 2  # waits that find the same tree in a device's buffer, before it is trusted
+_FALSE_ALARMS = 2  # waits that find the same tree in a device's buffer, before none is made
 CHANGED = (
     "HSigmoid's buffer holds another tree than this step was prepared for. "
     "Load a new tree with load_state_dict, then export or capture the step again"
@@ -47,19 +45,6 @@ def name_of(tree: Tree) -> str:
 
 def _named(name: str) -> Any:
     return next((tree for tree, its in list(_names.items()) if its == name), None)
-
-
-def _stands_for(stored: Tensor, exact: Tensor) -> Tensor:
-    """Whether `stored` is `exact`, or what a moving average of buffers has left of it.
-
-    That computes 0.999·v + 0.001·v in float32 and truncates, so entries creep towards 0: by less
-    than 1 + v/64 at any decay up to 0.99999, and away from 0 only where float32 has no fractions.
-    Another tree has the same entries in another order, so some are further from 0.
-    """
-    slack = 1 + exact // 64
-    low = torch.where(exact > 0, exact - slack, exact)
-    high = torch.where(exact < 2**22, exact.clamp(min=0), exact + slack)
-    return ((low <= stored) & (stored <= high)).all()
 
 
 def _parsed(array: np.ndarray, expected: Tree | None) -> Tree:
@@ -88,12 +73,7 @@ def decode(stored: Tensor, expected: Tree | None) -> Tree:
     try:
         tree = _parsed(values.numpy(), expected)
     except ValueError as error:
-        near = {
-            name: tree
-            for tree, name in list(_names.items())
-            if values.shape == (2 + tree.num_nodes + tree.num_classes,)
-            and _stands_for(values, torch.from_numpy(full_array(tree)))
-        }
+        near = {name: t for t, name in list(_names.items()) if stands_for(values, t)}
         if expected is not None and name_of(expected) in near:
             return expected
         if len(near) != 1:
@@ -106,49 +86,55 @@ def decode(stored: Tensor, expected: Tree | None) -> Tree:
     return tree
 
 
-def _on_host(stored: Tensor) -> bool:
+def is_tree(stored: Tensor) -> bool:
+    """Of a tensor without values, whether it has the size of a tree that some layer holds."""
+    if stored.dtype is not torch.int64:
+        return False
+    if stored.is_meta or private.is_fake(stored):
+        return any(stored.shape == (2 + t.num_nodes + t.num_classes,) for t in list(_names))
+    with contextlib.suppress(BadValue):
+        return bool(decode(stored, None))
+    return False
+
+
+def on_host(stored: Tensor) -> bool:
     return stored.is_cpu
 
 
-def _mark(stored: Tensor) -> tuple[Any, ...]:
-    """It changes with the contents. Collectives and writes to `.data` leave the version alone."""
-    step = 1 if stored.numel() <= _WHOLE else stored.numel() // _SAMPLES
-    readable = _on_host(stored) and stored.dtype is torch.int64
-    sample = stored.numpy()[::step].tobytes() if readable else None
-    return stored.data_ptr(), private.version(stored), sample
-
-
-def _trusted(stored: Tensor, tree: Tree) -> Tree:
-    check(stored, copy_on(tree, stored.device, True))
-    return tree
-
-
-def read(stored: Tensor, name: str, anew: bool = False) -> Tree:
-    """The tree in a plain tensor. It waits for a device only if that is new or has changed."""
+def read(stored: Tensor, name: str, anew: bool = False, labels: Tensor | None = None) -> Tree:
+    """The tree in a plain tensor, at least along the paths of any `labels`. On a device, it is the
+    last one seen there, unless the buffer is new or has a new version, or is to be read `anew`."""
     if stored.is_meta:
         return _named(name)
     storage = stored.untyped_storage()
     readings = _readings.get(storage) or _readings.setdefault(storage, {})
-    last, mark = readings.get(stored.storage_offset()), _mark(stored)
-    if stored.is_cuda and torch.cuda.is_current_stream_capturing():  # Each replay must check.
-        return _trusted(stored, last.tree if last else _named(name))
-    if last and not anew:
-        if last.mark == mark:
-            return last.tree
-        # DistributedDataParallel writes the same tree before every step, and no step may wait.
-        if last.false_alarms >= _FALSE_ALARMS and not _on_host(stored):
-            return _trusted(stored, last.tree)
-    tree = decode(stored, last.tree if last else _named(name))
-    alarms = last.false_alarms + 1 if last and not anew and tree is last.tree else 0
+    last = readings.get(stored.storage_offset())
+    if on_host(stored) and last and agrees(stored, last.tree, labels):
+        return last.tree
+    known = last.tree if last else _named(name)
+    mark = stored.data_ptr(), private.version(stored)
+    # DistributedDataParallel writes the same tree before every step, and no step may wait.
+    settled = last and not anew and (last.mark == mark or last.false_alarms >= _FALSE_ALARMS)
+    capturing = stored.is_cuda and torch.cuda.is_current_stream_capturing()
+    if not on_host(stored) and (settled or capturing):
+        return known
+    tree = decode(stored, known)
+    alarms = last.false_alarms + 1 if last and not anew and tree is known else 0
     readings[stored.storage_offset()] = _Reading(tree, mark, alarms)
-    if not _on_host(stored):
-        copy_on(tree, stored.device, True)  # A captured step could not.
+    _restore(stored, tree)
     return tree
+
+
+def _restore(stored: Tensor, tree: Tree) -> None:
+    """Undo a moving average's rounding in place. Nothing is written to a host's intact buffer."""
+    if not (stored.is_cpu and agrees(stored, tree)):
+        with torch.inference_mode():
+            stored.data.copy_(followed(stored, tree))
 
 
 def check(stored: Tensor, exact: Tensor) -> None:
     """Fail on the buffer's device, with no wait, unless it holds this tree."""
-    private.assert_on_device(_stands_for(stored, exact[: stored.shape[-1]]), CHANGED)
+    private.assert_on_device(is_within(stored, *bounds(exact[: stored.shape[-1]])), CHANGED)
 
 
 def trees_behind(stored: Tensor, name: str, anew: bool = False) -> list[Tree]:
@@ -165,9 +151,7 @@ def tree_in(stored: Tensor, name: str) -> Tree:
 
 
 def mend(stored: Tensor, name: str) -> None:
-    """Undo a moving average's rounding in place, for a reader in another process."""
+    """Make the buffer exact, for a reader in another process."""
     if type(stored) is Tensor and not stored.is_meta and not routes.watched():
         with contextlib.suppress(BadValue):  # A load may be about to replace it.
-            exact = copy_on(read(stored, name), stored.device, True)[: len(stored)]
-            with torch.inference_mode():
-                stored.data.copy_(torch.where(_stands_for(stored, exact), exact, stored))
+            _restore(stored, read(stored, name))

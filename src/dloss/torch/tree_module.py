@@ -1,6 +1,8 @@
 """A module whose tree is a buffer, so that whatever moves a module's tensors moves it too."""
 
 import contextlib
+import inspect
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +12,7 @@ from torch import Tensor, nn
 from dloss.core.errors import BadType, BadValue
 from dloss.ops.hsigmoid.tree import Tree, full_array
 from dloss.torch import private
-from dloss.torch.tree_buffers import decode, mend, name_of, tree_in
+from dloss.torch.tree_buffers import decode, is_tree, mend, name_of, tree_in
 
 _KEY = "_extra_state"  # Stored state dicts have this key, and some loaders need it to be a buffer.
 
@@ -105,8 +107,19 @@ class _Exported(nn.Module):
         pass
 
 
+def _is_made_by_a_tracer() -> bool:
+    """Whether torch.export or torch.fx is what registers the buffer."""
+    frames = traceback.walk_stack(inspect.currentframe())
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in frames)
+    caller = next((name for name in modules if name not in (__name__, nn.Module.__module__)), "")
+    return caller.startswith(("torch.export.", "torch.fx."))
+
+
 def _accept_key(module: nn.Module, name: str, buffer: Tensor | None) -> None:
-    if name == _KEY and type(module) is nn.Module:
+    """A loaded program runs none of dloss's code before it is given a state dict, so this must see
+    every buffer. It acts only on a tracer's stand-in for a layer, which holds a tree."""
+    is_candidate = name == _KEY and type(module) is nn.Module and _is_made_by_a_tracer()
+    if is_candidate and buffer is not None and is_tree(buffer):
         module.__class__ = _Exported
 
 

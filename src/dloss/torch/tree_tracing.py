@@ -8,17 +8,28 @@ from torch import Tensor
 from dloss.core.errors import BadValue
 from dloss.ops.hsigmoid.tree import Tree
 from dloss.torch import private, routes
-from dloss.torch.tree_buffers import CHANGED, check, name_of, read, trees_behind
+from dloss.torch.tree_buffers import CHANGED, check, name_of, on_host, read, trees_behind
+from dloss.torch.tree_checks import followed
 from dloss.torch.trees import TracedTree, copy_on, links_on
+
+
+def _is_followed(stored: Tensor) -> bool:
+    """Whether kernels take the buffer's own links, since the host cannot see them without a wait.
+    The first release's state dicts hold a complete tree without any."""
+    return not (on_host(stored) or stored.is_meta) and stored.shape[-1] > 2
 
 
 def _links_now(stored: Tensor, name: str, size: int, depth: int) -> Tensor:
     """A compiled step reads the buffer at each call. Only its room for `depth` is fixed."""
-    trees = [read(row, name) for row in stored.reshape(-1, stored.shape[-1])]
+    rows = stored.reshape(-1, stored.shape[-1])
+    trees = [read(row, name) for row in rows]
     if any(tree.depth > depth for tree in trees):
         raise BadValue(CHANGED)
-    links = torch.stack([copy_on(tree, stored.device, True)[2:] for tree in trees])
-    return links.view(*stored.shape[:-1], size)
+    arrays = [
+        followed(row, tree) if _is_followed(row) else copy_on(tree, stored.device, True)
+        for row, tree in zip(rows, trees, strict=True)
+    ]
+    return torch.stack([array[2:] for array in arrays]).view(*stored.shape[:-1], size)
 
 
 def _batched(info: Any, axes: Any, stored: Tensor, *rest: Any) -> tuple[Tensor, int]:
@@ -45,13 +56,14 @@ def _sizes(stored: Tensor, name: str) -> tuple[int, int, int]:
 
 @private.while_tracing
 def _constant(stored: Tensor, name: str, device: torch.device) -> Tensor:
-    tree = trees_behind(stored, name)[0]
+    tree = trees_behind(stored, name, anew=True)[0]
     with private.unobserved():
         return copy_on(tree, device, True)
 
 
-def tree_for(stored: Tensor, name: str, like: Tensor) -> Tree:
-    """The tree for a call on `like`. An exported step holds it, and checks the buffer."""
+def tree_for(stored: Tensor, name: str, like: Tensor, labels: Tensor | None = None) -> Tree:
+    """The tree for a call on `like`, which needs only the paths of any `labels`. An exported step
+    holds the tree, and checks the buffer."""
     if torch.compiler.is_dynamo_compiling():
         classes, nodes, depth = _sizes(stored, name)
         if routes.exporting():
@@ -61,11 +73,17 @@ def tree_for(stored: Tensor, name: str, like: Tensor) -> Tree:
         else:
             links = torch.ops.dloss.tree_links(stored, name, classes + nodes, depth)
         return TracedTree(classes, nodes, depth, links.to(like.device))
+    is_stored = torch.compiler.is_exporting() or torch.jit.is_tracing()
+    follows = type(stored) is Tensor and _is_followed(stored) and not is_stored
     if type(stored) is Tensor and not routes.watched():
-        return read(stored, name)
-    trees = trees_behind(stored, name)
-    if len({name_of(tree) for tree in trees}) > 1:  # an ensemble under vmap
+        trees = [read(stored, name, labels=labels)]
+    else:
+        trees = trees_behind(stored, name, anew=is_stored)
+    if len(trees) > 1 and len({name_of(tree) for tree in trees}) > 1:  # an ensemble under vmap
         return TracedTree(*_sizes(stored, name), stored[2:])
+    if follows:
+        tree, links = trees[0], followed(stored, trees[0])[2:].to(like.device)
+        return TracedTree(tree.num_classes, tree.num_nodes, tree.depth, links)
     if torch.compiler.is_exporting() and len(stored) > 2 and not stored.is_meta:
         check(stored[2:], links_on(trees[0], stored))
     return trees[0]

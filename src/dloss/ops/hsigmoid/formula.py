@@ -30,7 +30,7 @@ class Paths(NamedTuple):
     node: Array  # 0 where not live
     bit: Array
     live: Array  # false past the path's end and in ignored rows
-    bad: Array  # true where a label or node is out of range
+    bad: Array  # true where a label or node is out of range, or a path is too long
     rows_kept: Array | int
 
 
@@ -50,7 +50,9 @@ def paths_of(
 ) -> Paths:
     if table is None:
         label, kept, bad = labels.classify(xp, target, options.classes, options.ignore_index)
-        step = climb(xp, label, links, options.classes, options.depth)
+        step = climb(xp, label, links, options.classes, options.depth + (links is not None))
+        if links is not None:  # A layer's buffer may have been given a deeper tree.
+            step, bad = step[:, : options.depth], bad | (step[:, options.depth] >= 0)
         live = (step >= 0) & kept[:, None]
         node, bit, bad = step >> 1, (step & 1) == 1, live & bad[:, None]
     else:

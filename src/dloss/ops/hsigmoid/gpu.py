@@ -79,6 +79,9 @@ def _forward(
         node, bit, place = _step(links, table, code, i, level, place, live)
         bad = bad | (live & (node >= nodes))
         live = live & (node >= 0) & ~bad
+        if links is not None:  # A layer's buffer may have been given a deeper tree.
+            beyond = tl.load(cell(links, place, 0), live & (level + 0 * i == depth - 1), other=-1)
+            bad, live = bad | (beyond >= 0), live & (beyond < 0)
         z = tl.full((ROWS, 1), 0, SUM)
         if bias is not None:
             z += read(cell(bias, node, 0), live).to(SUM)

@@ -1,5 +1,7 @@
 """The probabilities of all classes at once."""
 
+import math
+
 from dloss.core.primitives import Array, Namespace, arange, softplus
 from dloss.ops.hsigmoid.tree import Tree
 
@@ -15,8 +17,13 @@ def log_prob(xp: Namespace, logits: Array, links: Array, tree: Tree, clip: float
     inner, leaves = links[: tree.num_nodes], links[tree.num_nodes :]
     # cost[n] is the loss of the turns between n and top[n]. Each round doubles that stretch.
     is_root = inner < 0
-    cost = xp.where(is_root[:, None], 0.0, turns[xp.where(is_root, 0, inner)])
-    top = xp.where(is_root, arange(xp, tree.num_nodes, links), inner >> 1)
+    tops = [xp.where(is_root, arange(xp, tree.num_nodes, links), inner >> 1)]
     for _ in range(max(tree.depth - 2, 0).bit_length()):
-        cost, top = cost + cost[top], top[top]
+        tops.append(tops[-1][tops[-1]])
+    # A layer's buffer may have been given a deeper tree, whose root these rounds do not reach.
+    lost = (inner[tops.pop()] >= 0)[:, None]
+    start = xp.where(lost, math.nan, xp.zeros_like(z[:, :1]))
+    cost = xp.where(is_root[:, None] | lost, start, turns[xp.where(is_root, 0, inner)])
+    for top in tops:
+        cost = cost + cost[top]
     return -(cost[leaves >> 1] + turns[leaves]).T

@@ -12,6 +12,7 @@ import numpy as np
 
 from dloss.core.checks import work_dtype
 from dloss.core.primitives import Array
+from dloss.cpu.arguments import Raw, element
 from dloss.cpu.cursors import Task
 from dloss.cpu.grids import Items
 from dloss.cpu.host import Host
@@ -19,7 +20,7 @@ from dloss.cpu.kernel import kernel
 from dloss.cpu.math import at_most, where
 from dloss.cpu.sums import report, two_sum
 from dloss.cpu.tracing import loop, traced
-from dloss.cpu.values import Value
+from dloss.cpu.values import Value, constant
 from dloss.cpu.views import View
 from dloss.ops.hsigmoid.cpu import clipped, dot, plus_bias, softplus
 from dloss.ops.hsigmoid.tree import Tree
@@ -32,12 +33,19 @@ class Found(NamedTuple):
     classes: Array  # [N, k], best first
     losses: np.ndarray  # theirs
     visits: int  # nodes evaluated, over all samples
+    agreed: bool  # whether the links that it was to compare are the tree's, wherever it went
 
 
 @traced
 def _child(children: View | None, node: Any, bit: Any) -> Any:
     """An index into the tree's links, or −1 if there is no such child."""
     return 2 * node + bit + 1 if children is None else children[2 * node + bit]
+
+
+@traced
+def _moved(links: View | None, child: Any, link: Any) -> Any:
+    """1 if the child hangs elsewhere in `links`, and else 0."""
+    return link * 0 if links is None else where(links[child] != link, constant(1), 0)
 
 
 @traced
@@ -92,14 +100,14 @@ def _sort(costs: View, found: View, i: int, k: int) -> None:
 
 @kernel(
     Items(lambda shape: math.prod(shape["x"]) * shape["weight"][0].bit_length()),
-    integers=("children", "found", "stack"),
+    integers=("children", "links", "found", "stack"),
 )
 def _search(
     task: Task, stack: View, sums: View, x: View, weight: View, bias: View, children: View,
-    found: View, costs: View, samples: int, blocks: int, width: int, nodes: int, root: int, k: int,
-    clip: Value, most: Value,
+    links: View, found: View, costs: View, samples: int, blocks: int, width: int, nodes: int,
+    root: int, k: int, clip: Value, most: Value,
 ) -> None:  # fmt: skip
-    visits = 0
+    visits, moved = 0, 0
     for b in task:
         for i in range(b * samples // blocks, (b + 1) * samples // blocks):
             size, count = 1, 0
@@ -117,6 +125,8 @@ def _search(
                     size += 1
                     stack[b, size] = _child(children, place, bit)
                     sums[b, size, 0], sums[b, size, 1] = _cost(cost, error, likely, most)
+                    moved += _moved(links, stack[b, size - 1], 2 * place + 1 - bit)
+                    moved += _moved(links, stack[b, size], 2 * place + bit)
                     size, visits = size + 1, visits + 1
                 elif count == k:
                     _replace_worst(costs, found, i, k, cost, place - nodes)
@@ -124,7 +134,7 @@ def _search(
                     _add(costs, found, i, count, cost, place - nodes)
                     count += 1
             _sort(costs, found, i, k)
-    report(task, visits)
+    report(task, visits, moved)
 
 
 def _downward(tree: Tree) -> tuple[np.ndarray | None, int]:
@@ -142,20 +152,50 @@ def _downward(tree: Tree) -> tuple[np.ndarray | None, int]:
 
 
 def search(
-    host: Host, x: Array, weight: Array, bias: Array, tree: Tree, k: int, clip: float | None
-) -> Found:
+    host: Host, x: Array, weight: Array, bias: Array, tree: Tree, k: int, clip: float | None,
+    links: Array = None,
+) -> Found:  # fmt: skip
+    """`links` are to be compared with the tree's. A missing child has none that could tell."""
     (samples, width), work = x.shape, work_dtype(x, weight, bias)
     found, costs = host.empty((samples, k), "int64"), np.empty((samples, k), work)
     if not k:
-        return Found(found, costs, 0)
+        return Found(found, costs, 0, True)
     (children, root), most = _downward(tree), float(np.finfo(work).max)
+    if links is not None and (tree.num_nodes != tree.num_classes - 1 or links[root] >= 0):
+        return Found(found, costs, 0, False)
     stack = np.empty((min(samples, _BLOCKS), tree.depth + 1), np.int64)
     totals = _search(
-        host, stack, np.empty((*stack.shape, 2), work), x, weight, bias, children, found, costs,
-        samples, len(stack), width, tree.num_nodes, root, k, None if clip is None else float(clip),
-        most,
+        host, stack, np.empty((*stack.shape, 2), work), x, weight, bias, children, links, found,
+        costs, samples, len(stack), width, tree.num_nodes, root, k,
+        None if clip is None else float(clip), most,
     )  # fmt: skip
     costs[costs > most] = math.nan
     costs[costs == most] = math.inf
-    visits = sum(host.number(totals, task) for task in range(totals.shape[0]))
-    return Found(found, costs, int(visits))
+    return Found(found, costs, _total(host, totals, 0), not _total(host, totals, 1))
+
+
+def _total(host: Host, totals: Raw, column: int) -> int:
+    own = totals._replace(address=element(totals.swapaxes(0, 1), column).address)
+    return int(sum(host.number(own, task) for task in range(totals.shape[0])))
+
+
+@kernel(Items(lambda shape: shape["target"][0] * 64), integers=("target", "stored", "known"))
+def _compare_paths(
+    task: Task, target: View, stored: View, known: View, nodes: int, classes: int
+) -> None:
+    """It climbs by the `known` links, since the `stored` ones may lead anywhere."""
+    moved = 0
+    for i in task:
+        label = target[i]
+        place = nodes + label if 0 <= label < classes else -1
+        while place >= 0:
+            link = known[2 + place]
+            moved += stored[2 + place] != link
+            place = link >> 1
+    report(task, moved)
+
+
+def paths_agree(host: Host, stored: Array, known: Array, target: Array, tree: Tree) -> bool:
+    """Whether `stored` equals `known`, the tree's `full_array`, along the labels' paths."""
+    totals = _compare_paths(host, target, stored, known, tree.num_nodes, tree.num_classes)
+    return not _total(host, totals, 0)
