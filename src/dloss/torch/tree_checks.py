@@ -28,7 +28,7 @@ def agrees(stored: Tensor, tree: Tree, labels: Tensor | None = None) -> bool:
         return np.array_equal(stored.numpy(), exact.numpy())
     from dloss.ops.hsigmoid.search_cpu import paths_agree
 
-    return not len(labels) or paths_agree(HOST, stored, exact, labels, tree)
+    return not len(labels) or paths_agree(HOST, tree, stored[2:], labels)
 
 
 def _pays_to_walk(stored: Tensor, tree: Tree, labels: Tensor) -> bool:

@@ -179,23 +179,28 @@ def _total(host: Host, totals: Raw, column: int) -> int:
     return int(sum(host.number(own, task) for task in range(totals.shape[0])))
 
 
-@kernel(Items(lambda shape: shape["target"][0] * 64), integers=("target", "stored", "known"))
+@traced
+def _link(links: View | None, place: Any) -> Any:
+    return place - 1 if links is None else links[place]
+
+
+@kernel(Items(lambda shape: shape["target"][0] * 64), integers=("target", "links", "others"))
 def _compare_paths(
-    task: Task, target: View, stored: View, known: View, nodes: int, classes: int
+    task: Task, target: View, links: View, others: View, nodes: int, classes: int
 ) -> None:
-    """It climbs by the `known` links, since the `stored` ones may lead anywhere."""
+    """It climbs by the tree's own links, since the `others` may lead anywhere."""
     moved = 0
     for i in task:
         label = target[i]
         place = nodes + label if 0 <= label < classes else -1
         while place >= 0:
-            link = known[2 + place]
-            moved += stored[2 + place] != link
+            link = _link(links, place)
+            moved += others[place] != link
             place = link >> 1
     report(task, moved)
 
 
-def paths_agree(host: Host, stored: Array, known: Array, target: Array, tree: Tree) -> bool:
-    """Whether `stored` equals `known`, the tree's `full_array`, along the labels' paths."""
-    totals = _compare_paths(host, target, stored, known, tree.num_nodes, tree.num_classes)
+def paths_agree(host: Host, tree: Tree, links: Array, target: Array) -> bool:
+    """Whether these links are the tree's along the labels' paths."""
+    totals = _compare_paths(host, target, tree.links, links, tree.num_nodes, tree.num_classes)
     return not _total(host, totals, 0)
