@@ -8,8 +8,19 @@ import torch
 
 from dloss.core.backends import choice
 from dloss.core.operator import Arrays, Call, Operator, replaced
-from dloss.torch import engines, library, memory, operands, private, routes, schedules, shortcuts
+from dloss.torch import (
+    backends,
+    engines,
+    library,
+    memory,
+    operands,
+    private,
+    routes,
+    schedules,
+    shortcuts,
+)
 
+backends.connect()
 _is_inference = torch.Tensor.is_inference
 # What is built on this module takes its own kind of tensor here: a call's value, or None.
 HANDLERS: list[Callable[[Call], torch.Tensor | None]] = []
