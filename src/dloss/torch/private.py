@@ -168,6 +168,27 @@ def unobserved() -> Iterator[None]:
         yield
 
 
+# Thread-local objects that autograd copies to its own threads. Without them, those threads run a
+# checkpoint's recomputation on the default back end, and the checkpoint raises if that differs.
+
+_stash = _find("torch:_C._stash_obj_in_tls")
+_is_stashed = _find("torch:_C._is_key_in_tls")
+_stashed = _find("torch:_C._get_obj_in_tls")
+_unstash = _find("torch:_C._remove_obj_from_tls")
+
+
+def get_for_autograd(key: str) -> Any:
+    return _stashed(key) if _is_stashed and _stashed and _is_stashed(key) else None
+
+
+def set_for_autograd(key: str, value: Any) -> None:
+    """None removes it, so that a thread that ends has no Python object to release."""
+    if value is None and _unstash:
+        _unstash(key)
+    elif _stash and (value is not None or get_for_autograd(key) is not None):
+        _stash(key, value)
+
+
 # Tensors that are not simply their memory.
 
 
