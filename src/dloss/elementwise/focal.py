@@ -5,8 +5,12 @@ from typing import Any
 from dloss.core import checks
 from dloss.elementwise.calls import Loss, is_number
 
+_PADDING = -100
 
-def loss(xp: Any, x: Any, y: Any, divisor: Any, *, alpha: Any, gamma: Any, squared: bool) -> Any:
+
+def loss(
+    xp: Any, x: Any, y: Any, divisor: Any, *, alpha: Any, gamma: Any, squared: bool, padded: bool
+) -> Any:
     p, q = xp.sigmoid(x), xp.sigmoid(xp.negative(x))
     miss = y * q + (1 - y) * p
     entropy = y * xp.softplus(xp.negative(x)) + (1 - y) * xp.softplus(x)
@@ -23,18 +27,22 @@ def loss(xp: Any, x: Any, y: Any, divisor: Any, *, alpha: Any, gamma: Any, squar
         each = xp.with_slope(focus * entropy, x, by_x)
         each = xp.with_slope(each, y, focus * (rate * (q - p) - x))
     each = (xp.where(alpha < 0, 1, alpha) * y + xp.where(alpha < 0, 1, 1 - alpha) * (1 - y)) * each
-    return each if divisor is None else each / divisor
+    each = each if divisor is None else each / divisor
+    return xp.where(y == _PADDING, 0, each) if padded else each
 
 
 def of(
     names: tuple[str, ...], x: Any, y: Any, alpha: Any, gamma: Any, reduction: str,
-    divisor: Any = None,
+    divisor: Any = None, padded: bool = False,
 ) -> Loss:  # fmt: skip
-    """An `alpha` or a `gamma` that is an array has no range."""
+    """An `alpha` or a `gamma` that is an array has no range.
+
+    If `padded`, a target of −100 gives no loss but counts in a mean, as in Paddle.
+    """
     if is_number(alpha) or not hasattr(alpha, "ndim"):
         alpha = checks.check_number("alpha", alpha, -1e30, 1)
     if is_number(gamma) or not hasattr(gamma, "ndim"):
         gamma = checks.check_number("gamma", gamma, 0, 1e30)
     checks.check_choice("reduction", reduction, checks.REDUCTIONS)
     numbers = {"alpha": alpha, "gamma": gamma, "squared": is_number(gamma) and gamma == 2}
-    return Loss(loss, names, (x, y, divisor), numbers, reduction)
+    return Loss(loss, names, (x, y, divisor), {**numbers, "padded": padded}, reduction)

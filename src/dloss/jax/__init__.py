@@ -1,4 +1,10 @@
-"""The operators for JAX, under the NumPy front end's names and under optax's."""
+"""The operators for JAX, under the NumPy front end's names and under optax's.
+
+Where optax is installed, every other name of `optax.losses` is here too, and is optax's own.
+"""
+
+import importlib as _importlib
+import typing as _typing
 
 from dloss.extras import require
 
@@ -29,6 +35,30 @@ from dloss.jax.optax_losses import (
     softmax_cross_entropy_with_integer_labels,
 )
 from dloss.jax.speech import ctc_loss
+
+
+def _optax_names() -> dict[str, _typing.Any]:
+    try:
+        losses = _importlib.import_module("optax.losses")
+    except ModuleNotFoundError:
+        return {}
+    return {name: value for name, value in vars(losses).items() if not name.startswith("_")}
+
+
+def __getattr__(name: str) -> _typing.Any:
+    """optax is imported only once one of its names is needed."""
+    names = {} if name.startswith("_") else _optax_names()
+    if name in names:
+        return names[name]
+    hint = (
+        "" if names or name.startswith("_") else ". The rest of optax.losses needs optax installed"
+    )
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}{hint}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_optax_names()})
+
 
 __all__ = [
     "LogProbs",

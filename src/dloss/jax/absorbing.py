@@ -11,6 +11,8 @@ import jax.numpy as jnp
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
+from dloss.jax.settings import always_jit
+
 
 def product(t: jax.Array, factor: jax.Array) -> jax.Array:
     return _PRODUCT.bind(*jnp.broadcast_arrays(t, factor))
@@ -55,7 +57,7 @@ def _batch(operands: Any, axes: Any) -> tuple[jax.Array, int]:
 
 
 _PRODUCT = core.Primitive("dloss_product")
-_PRODUCT.def_impl(_apply)
+_PRODUCT.def_impl(always_jit(statics=0)(_apply))
 _PRODUCT.def_abstract_eval(lambda t, factor: t)
 mlir.register_lowering(_PRODUCT, mlir.lower_fun(_apply, multiple_results=False))
 ad.defjvp(_PRODUCT, lambda d, _, factor: product(d, factor), lambda d, t, _: product(d, t))

@@ -1,6 +1,5 @@
 """The one link between JAX and every operator."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +11,7 @@ from dloss.core.backends import choice
 from dloss.core.operator import Call
 from dloss.jax.numbers import split
 from dloss.jax.passes import Plan, differentiable
+from dloss.jax.settings import always_jit
 from dloss.jax.sharding import with_shardings_inferred
 
 
@@ -45,7 +45,7 @@ def as_array(value: Any, like: Any = None) -> Any:
     return jnp.asarray(value, like.dtype if floats else None)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@always_jit(statics=2)
 def _run(plan: Plan, class_axis: int, *arrays: Any) -> jax.Array:
     given, rank = arrays[0].ndim, len(plan.results(arrays)[0].shape)
     kept: Sequence[int] = range(given - rank, given)  # the input's axes that the value has too

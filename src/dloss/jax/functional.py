@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from dloss.core import checks
@@ -16,6 +17,8 @@ from dloss.ops import cross_entropy as _cross_entropy
 from dloss.ops import distillation, hsigmoid, nll
 from dloss.ops import dropout as _dropout
 from dloss.ops.hsigmoid.tree import Tree, all_links
+
+_DEEPEST = 30  # the levels of a complete tree whose nodes int32 can number
 
 
 @described()
@@ -122,6 +125,15 @@ def distillation_loss(
     return run(call, class_axis=-1)
 
 
+def _complete_paths(labels: jax.Array, nodes: int) -> tuple[jax.Array, jax.Array]:
+    """The default tree as a path table, for an export that leaves its size and depth open."""
+    checks.check_array("target", labels, checks.INDICES)
+    labels, classes = jnp.asarray(labels, int), jnp.asarray(nodes + 1, int)
+    steps = hsigmoid.formula.climb(jnp, labels, None, classes, _DEEPEST)
+    in_range = ((labels >= 0) & (labels < classes))[..., None]
+    return jnp.where(in_range, steps >> 1, classes), steps & 1
+
+
 @described()
 def hsigmoid_loss(
     input: ArrayLike,
@@ -151,9 +163,17 @@ def hsigmoid_loss(
     if sparse:
         raise ValueError("sparse=True is not supported: in JAX a gradient has its input's type")
     x, limit = as_array(input), as_number("clip", clip)
+    y, w, table, code = (
+        as_array(target),
+        as_array(weight, x),
+        *map(as_array, (path_table, path_code)),
+    )
+    by_default = tree is None and table is None and code is None
+    if by_default and np.ndim(w) == 2 and jax.export.is_symbolic_dim(w.shape[0]):
+        table, code = _complete_paths(y, w.shape[0])
     call = hsigmoid.bind(
-        x, as_array(target), as_array(weight, x), as_array(bias, x), tree, as_array(path_table),
-        as_array(path_code), ignore_index, reduction, limit, sparse, all_links,
+        x, y, w, as_array(bias, x), tree, table, code, ignore_index, reduction, limit, sparse,
+        all_links,
     )  # fmt: skip
     if isinstance(limit, checks.Traced):  # Out of range it is NaN, which would just clip nothing.
         return run(call) * jnp.where(jnp.isnan(call.options.clip), jnp.nan, 1.0)

@@ -93,7 +93,7 @@ def _transpose(cotangents: Any, *arrays: Any, function: Opaque, tree: Any) -> An
 
 
 def _merging(arrays: Any, slices: dict[int, jax.Array], function: Opaque, tree: Any) -> list[Any]:
-    size = len(next(iter(slices.values())))
+    size = next(iter(slices.values())).shape[0]
     stacks = (slices.get(i, jnp.broadcast_to(a, (size, *a.shape))) for i, a in enumerate(arrays))
     merged = [a.reshape(math.prod(a.shape[:2]), *a.shape[2:]) for a in stacks]
     results, structure = (
@@ -109,8 +109,9 @@ def _merging(arrays: Any, slices: dict[int, jax.Array], function: Opaque, tree: 
 
 def _batch(arrays: Any, axes: Any, function: Opaque, tree: Any) -> Any:
     slices = {i: jnp.moveaxis(arrays[i], k, 0) for i, k in enumerate(axes) if k is not None}
-    sizes = (math.prod(a.shape[1:]) for a in slices.values())
-    large = function.required or function.slow or any(size >= _WORTH_A_TURN for size in sizes)
+    sizes = [math.prod(a.shape[1:]) for a in slices.values()]
+    large = any(not jax.export.is_symbolic_dim(n) and n >= _WORTH_A_TURN for n in sizes)
+    large = large or function.required or function.slow
     if mesh_of(arrays) is not None or not (function.merged or (function.kernel and large)):
         results = jax.vmap(_flat(function.formula, tree), tuple(axes))(*arrays)
     elif function.merged:

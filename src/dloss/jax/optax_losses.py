@@ -96,6 +96,7 @@ def sigmoid_focal_loss(
     """Binary cross entropy that weighs hard examples more, with optax's signature.
 
     Args:
+        labels: Probabilities, integers or booleans, which broadcast with the logits.
         alpha: α, the weight of the positives, at most 1. None gives a = 1.
 
     Returns:

@@ -17,6 +17,7 @@ from dloss.jax import kernels
 from dloss.jax.absorbing import absorbing
 from dloss.jax.numbers import Numbers, for_formula
 from dloss.jax.opaque import NOT_LOCAL, Opaque
+from dloss.jax.settings import numpy_promotion
 from dloss.jax.sharding import mesh_of
 
 _WORTH_PYTHON = 2**12  # the elements from which a kernel repays a call into Python, roughly
@@ -56,7 +57,7 @@ class Plan(NamedTuple):
         return math.prod(self.results(arrays)[0].shape), arrays[0].size
 
     def evaluate(self, arrays: Arrays) -> jax.Array:
-        with jax.numpy_rank_promotion("allow"):  # Formulas broadcast as NumPy does.
+        with numpy_promotion():
             return self.finish(self.op.evaluate(jnp, *self.operands(arrays)))
 
     def finish(self, terms: jax.Array) -> jax.Array:
@@ -64,7 +65,7 @@ class Plan(NamedTuple):
 
     def differentiate(self, arrays: Arrays, g: jax.Array, wanted: Sequence[bool]) -> Arrays:
         g = jnp.expand_dims(g, self.summed)
-        with jax.numpy_rank_promotion("allow"):
+        with numpy_promotion():
             return self.op.differentiate(jnp, g, *self.operands(arrays), wanted)
 
     def opaque(self, name: str, formula: Any, results: Any, **others: Any) -> Opaque:

@@ -56,7 +56,10 @@ def sigmoid_focal_loss(
         >>> dloss.sigmoid_focal_loss([-2.0, 2.0], [1, 1]).round(4)
         array([0.4125, 0.0005])
     """
-    return pointwise.bind(focal.of(("inputs", "targets"), inputs, targets, alpha, gamma, reduction))
+    x, y = as_floats(inputs=inputs, targets=targets)
+    if x is not None and y is not None:
+        checks.check_shape("targets", y, x.shape, "the shape of inputs")
+    return pointwise.bind(focal.of(("inputs", "targets"), x, y, alpha, gamma, reduction))
 
 
 @operator

@@ -119,6 +119,8 @@ def sigmoid_focal_loss(
 ) -> Tensor:
     """Binary cross entropy that weighs hard examples more.
 
+    As in Paddle, a label of −100 gives no loss, but counts in the mean.
+
     Args:
         normalizer: A tensor of one number, by which the loss is divided.
 
@@ -129,8 +131,11 @@ def sigmoid_focal_loss(
     """
     if normalizer is not None and as_array("normalizer", normalizer).shape not in ((), (1,)):
         raise BadValue(f"normalizer has shape {tuple(normalizer.shape)}; expected () or (1,)")
+    shape = as_array("logit", logit).shape
+    checks.check_shape("label", as_array("label", label), shape, "the shape of logit")
     names = "logit", "label", "normalizer"
-    return run_pointwise(focal.of(names, logit, label, alpha, gamma, reduction, normalizer))
+    loss = focal.of(names, logit, label, alpha, gamma, reduction, normalizer, padded=True)
+    return run_pointwise(loss)
 
 
 @untraced
@@ -144,12 +149,16 @@ def kl_div(
 ) -> Tensor:
     """Kullback-Leibler divergence from log-probabilities.
 
+    Args:
+        label: Probabilities, in the shape of the input.
+
     Examples:
         >>> import dloss.paddle as P
         >>> P.kl_div(paddle.to_tensor([-1.0, -2.0]), paddle.to_tensor([0.0, 1.0]), "sum").item()
         2.0
     """
     x, t = as_array("input", input), as_array("label", label)
+    checks.check_shape("label", t, x.shape, "the shape of input")
     return run(_kl_div.bind(x, t, reduction, log_target)).tensor
 
 

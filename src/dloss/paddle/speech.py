@@ -34,6 +34,7 @@ def ctc_loss(
         log_probs: As in Paddle, logits `[T, N, C]`. Their log-softmax gives the scores.
         labels: `[N, S]`.
         norm_by_times: Divide each sample's gradient by its frames, and leave the loss alone.
+        zero_infinity: It changes nothing: as in Paddle, a sample with no path always gives 0.
 
     Examples:
         >>> import dloss.paddle as P
@@ -44,13 +45,12 @@ def ctc_loss(
     x, y = as_array("log_probs", log_probs), as_array("labels", labels)
     frames = as_array("input_lengths", input_lengths)
     lengths = as_array("label_lengths", label_lengths)
-    call = lattice.bind_ctc(x, y, frames, lengths, blank, reduction, zero_infinity, normalize=True)
+    call = lattice.bind_ctc(x, y, frames, lengths, blank, reduction, True, normalize=True)
     if not norm_by_times:
         return run(call).tensor
     each = call._replace(options=call.options._replace(reduction="none"))
     loss = run(each, checks.work_dtype(x))
-    finite = xp.where(xp.isinf(loss), 0.0, loss)
-    loss = loss.detach() + _per(finite - finite.detach(), frames)
+    loss = loss.detach() + _per(loss - loss.detach(), frames)
     loss = _per(loss, lengths) if reduction == "mean" else loss
     return cast(xp, reduce(xp, loss, reduction, call.arrays[2].shape[0]), x.dtype).tensor
 
@@ -58,6 +58,9 @@ def ctc_loss(
 @described("ctc_loss", "blank reduction zero_infinity")
 class CTCLoss(nn.CTCLoss):
     """`ctc_loss` as a subclass of Paddle's layer.
+
+    Args:
+        zero_infinity: It changes nothing: as in Paddle, a sample with no path always gives 0.
 
     Examples:
         >>> import dloss.paddle as P

@@ -19,6 +19,7 @@ from dloss.torch import routes, sharded, stock
 from dloss.torch.bridge import bind_and_run_loss, register, run, run_loss
 from dloss.torch.host import FLOATS
 from dloss.torch.keys import key_for
+from dloss.torch.layouts import in_target_layout
 from dloss.torch.overrides import dispatch, overridden
 from dloss.torch.pointwise import run_pointwise
 from dloss.torch.schedules import number, with_rate
@@ -59,6 +60,8 @@ def binary_cross_entropy_with_logits(
     if overridden(input, target, weight, pos_weight):
         return dispatch(binary_cross_entropy_with_logits, locals())
     reduction = _reduction(size_average, reduce, reduction)
+    if reduction == "none":
+        input = in_target_layout(input, target)
     return bind_and_run_loss(
         bce.bind, input, target, weight, reduction, pos_weight, ignore_index, normalize
     )
@@ -77,6 +80,10 @@ def sigmoid_focal_loss(
     """
     if overridden(inputs, targets):
         return dispatch(sigmoid_focal_loss, locals())
+    if isinstance(inputs, Tensor) and isinstance(targets, Tensor):
+        checks.check_shape("targets", targets, inputs.shape, "the shape of inputs")
+    if reduction == "none":
+        inputs = in_target_layout(inputs, targets)
     return run_pointwise(focal.of(("inputs", "targets"), inputs, targets, alpha, gamma, reduction))
 
 
@@ -155,6 +162,8 @@ def kl_div(
     if overridden(input, target):
         return dispatch(kl_div, locals())
     reduction = _reduction(size_average, reduce, reduction)
+    if reduction == "none":
+        input = in_target_layout(input, target, broadcast=True)
     return bind_and_run_loss(_kl_div.bind, input, target, reduction, log_target)
 
 

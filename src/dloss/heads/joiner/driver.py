@@ -20,7 +20,7 @@ from dloss.heads.joiner import patches
 from dloss.heads.linear import dtype_in
 from dloss.heads.sweep import LIFT, ChooseMatmul
 from dloss.ops import lattice, softmax
-from dloss.ops.lattice.formula import own_slope
+from dloss.ops.lattice.formula import never_negative, own_slope
 from dloss.ops.lattice.layouts import TRANSDUCER
 
 # Enough to hide the rereading of the weight and its gradient. More would leave the cache.
@@ -150,7 +150,7 @@ class Driver:
             slopes = sweep.engine.backward(
                 inner, saved, xp.ones_like(losses), [scores, *[None] * 4]
             )
-            value = reduce(xp, losses, options.reduction, len(losses))
+            value = reduce(xp, never_negative(xp, losses), options.reduction, len(losses))
             return [xp.astype(xp.asarray(value), dtype_in(xp, options.dtype), copy=True), slopes[0]]
 
     def backward(

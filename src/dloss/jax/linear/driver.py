@@ -19,6 +19,7 @@ from dloss.jax.absorbing import product
 from dloss.jax.linear import primitive
 from dloss.jax.linear.sweep import CLASSES, Body, Names, Sweep, retyped, varying, zeros
 from dloss.jax.numbers import for_formula, split
+from dloss.jax.settings import always_jit, numpy_promotion
 from dloss.jax.sharding import with_shardings_inferred
 
 # Of a chunk's logits, XLA holds them, their gradient and a transposed copy; and about twice that
@@ -100,7 +101,7 @@ class _Loss(NamedTuple):
         own = arrays[: len(self.op.arrays)]
         work, given = checks.work_dtype(*own), zip(self.numbers, arrays[len(own) :], strict=True)
         options = for_formula(self.options, dict(given), work)
-        with jax.numpy_rank_promotion("allow"):
+        with numpy_promotion():
             return self.op.formula.objective(jnp, own, options, jnp.dtype(work))
 
     def terms(self, *chunk: Any) -> list[jax.Array]:
@@ -110,7 +111,7 @@ class _Loss(NamedTuple):
         for i, name in enumerate(("matmul", "teacher_matmul")[: objective.heads]):
             (x, weight, bias), matmul = chunk[3 * i : 3 * i + 3], getattr(options, name)
             logits.append(project(features(objective, x), weight, bias, matmul, objective.dtype))
-        with jax.numpy_rank_promotion("allow"):
+        with numpy_promotion():
             values, *_ = objective.forward(_Engine(self.backend), logits, slice(0, x.shape[0]))
             losses = objective.masked(objective.losses(values))
         if objective.valid is not None:  # An upstream gradient of 0 must mask a bad label's NaN.
@@ -134,7 +135,7 @@ class _Loss(NamedTuple):
         return one(*arrays).sum()
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@always_jit(statics=1)
 def _run(loss: _Loss, *arrays: Any) -> jax.Array:
     options, alone = loss.options, arrays[0].ndim == 1
     objective = loss.objective(jax.tree.map(lambda a: zeros(jax.typeof(a)), arrays))

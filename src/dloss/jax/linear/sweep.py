@@ -14,6 +14,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from dloss.core import checks
 from dloss.core.operator import Arrays
 from dloss.heads.chunks import most_tokens
+from dloss.jax.settings import numpy_promotion
 
 CLASSES = "classes"
 # Each chunk reads the weight and adds to its gradient, which a chunk of few tokens cannot repay.
@@ -43,9 +44,7 @@ def zeros(aval: Any) -> jax.Array:
 
 def widened(dtype: Any) -> Any:
     """What a sum is kept in."""
-    return (
-        jnp.promote_types(dtype, "float32") if checks.dtype_name(dtype) in checks.FLOATS else dtype
-    )
+    return jnp.dtype("float32") if checks.dtype_name(dtype) in ("bfloat16", "float16") else dtype
 
 
 @dataclass(eq=False)
@@ -85,7 +84,8 @@ class Sweep:
     @contextlib.contextmanager
     def as_called(self) -> Iterator[None]:
         """The caller's settings are gone by the time that a program is compiled."""
-        with jax.enable_x64(self.x64), jax.default_matmul_precision(self.precision):
+        precision = jax.default_matmul_precision(self.precision)
+        with jax.enable_x64(self.x64), precision, jax.disable_jit(False), numpy_promotion():
             yield
 
     def _most_tokens(self, sizes: dict[str, int]) -> int:

@@ -11,6 +11,7 @@ equal directly. The transducer's step k reads frame k − u, and has no term lab
 path ends with a blank at the last position.
 """
 
+import math
 from typing import NamedTuple
 
 from dloss.core import checks
@@ -30,6 +31,11 @@ class Options(NamedTuple):
     zero_infinity: bool = False
     clamp: float | None = None  # bounds each sample's gradient, before the upstream one scales it
     longest: int | None = None  # of the targets that lie end to end, if it is known
+
+
+def least_loss(options: Options) -> float:
+    """After a log-softmax the paths' probabilities sum to at most 1, but for rounding."""
+    return 0.0 if options.normalize else -math.inf
 
 
 def results(arrays: Arrays, options: Options) -> list[Result]:

@@ -14,13 +14,13 @@ from dloss.cpu.dtypes import STORAGE, encode
 from dloss.cpu.grids import Items
 from dloss.cpu.host import Host
 from dloss.cpu.kernel import kernel
-from dloss.cpu.math import at_most, exp
+from dloss.cpu.math import at_least, at_most, exp
 from dloss.cpu.reductions import finish
 from dloss.cpu.sums import new_row_total, report
 from dloss.cpu.tracing import loop, traced
 from dloss.cpu.values import F64, Int, Value, emit
 from dloss.cpu.views import View, gather
-from dloss.ops.lattice import Options
+from dloss.ops.lattice import Options, least_loss
 from dloss.ops.lattice.layouts import (
     CLASS,
     FAULT,
@@ -153,6 +153,7 @@ def _real(count: Int) -> Value:
 def _solve(
     task: Task, table: View, counts: View, repeats: View, slots: View, states: View,
     onward: View, losses: View, weights: View, by_label: int, part: Value, no_path: Value,
+    least: Value,
 ) -> None:  # fmt: skip
     total, faults = new_row_total(task), 0
     for n in task:
@@ -165,7 +166,7 @@ def _solve(
             if found != -math.inf:
                 flow_back(task, n, steps, length, table, repeats, slots, states, onward)
                 labels = _real(max(1, by_label * length))
-                loss, weight = (0.0 - found) / labels, part / labels
+                loss, weight = at_least(0.0 - found, least) / labels, part / labels
         losses[n], weights[n], total = loss, weight, total + loss
     report(task, total, 0, faults)
 
@@ -269,7 +270,7 @@ def forward(host: Host, arrays: Arrays, results: Arrays, options: Options) -> An
         host, saved.table, saved.counts, repeats, slots, saved.states,
         _view(saved.states, offset=1), None if reduced else results[0], saved.weights,
         int(mean and is_ctc), share(options.reduction, size.batch),
-        0.0 if options.zero_infinity else math.inf,
+        0.0 if options.zero_infinity else math.inf, least_loss(options),
     )  # fmt: skip
     return finish(host, totals, results[0] if reduced else None, divisor=size.batch if mean else 1)
 

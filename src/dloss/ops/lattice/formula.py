@@ -13,6 +13,7 @@ from dloss.core.primitives import (
     add_rows,
     arange,
     cast,
+    constant,
     reduce,
     total,
     unreduce,
@@ -33,6 +34,11 @@ def own_slope(xp: Namespace, log_prob: Array, posterior: Array, other: Array) ->
     """The gradient of a transducer's logit that is the blank or the label, which at a probability
     near 1 would cancel. `other` is the other one's posterior."""
     return other * xp.exp(log_prob) + posterior * xp.expm1(xp.where(log_prob < -99, -99, log_prob))
+
+
+def never_negative(xp: Namespace, losses: Array) -> Array:
+    """Rounding can take a sum of probabilities past 1. Its derivatives stay as they are."""
+    return losses - constant(xp, xp.where(losses < 0, losses, 0.0))
 
 
 class _Lattice:
@@ -141,7 +147,9 @@ class _Lattice:
 def forward(xp: Namespace, *arguments: Any) -> Array:
     lattice, options = _Lattice(xp, *arguments), arguments[-1]
     none = 0.0 if options.zero_infinity else math.inf
-    losses = xp.where(lattice.has_path, 0.0 - lattice.log_sum, none) * lattice.weights()
+    losses = 0.0 - lattice.log_sum
+    losses = never_negative(xp, losses) if options.normalize else losses
+    losses = xp.where(lattice.has_path, losses, none) * lattice.weights()
     value = reduce(xp, losses, options.reduction, lattice.size.batch)
     return value if "N" in options.layout else xp.reshape(value, ())
 

@@ -14,7 +14,7 @@ from dloss.gpu.programs import Buffer, recorded
 from dloss.gpu.softmax import below, log1p_rest, root_of, summarise
 from dloss.gpu.sums import outcome_of, summing
 from dloss.gpu.views import Value, read, write
-from dloss.ops.lattice import Options, layouts
+from dloss.ops.lattice import Options, layouts, least_loss
 from dloss.ops.lattice.layouts import TRANSDUCER, Saved, Sizes, most_labels, sizes_of, spread
 from dloss.ops.lattice.recursion_gpu import FAULT, REPEATS, solve
 from dloss.ops.softmax.excess_gpu import excess
@@ -299,7 +299,7 @@ def forward(arrays: Arrays, results: Arrays, options: Options) -> None:
             solve, programs, min(max(launch.known["POSITIONS"] // 32, 1), 16),
             shares=x.queue.empty(saved.table.shape), outcome=outcome,
             losses=results[0] if reduction == "none" else None, part=share(reduction, size.batch),
-            no_path=0.0 if options.zero_infinity else math.inf,
+            no_path=0.0 if options.zero_infinity else math.inf, least=least_loss(options),
             BY_LABEL=int(is_ctc and reduction == "mean"),
         )  # fmt: skip
 

@@ -89,7 +89,8 @@ def _flow_back(
 def solve(
     table: Value, shares: Value, counts: Value, labels: Value, losses: Value, weights: Value,
     outcome: Outcome, batch: Value, most_steps: Value, positions: Value, part: Value,
-    no_path: Value, CTC: tl.constexpr, BY_LABEL: tl.constexpr, POSITIONS: tl.constexpr,
+    no_path: Value, least: Value, CTC: tl.constexpr, BY_LABEL: tl.constexpr,
+    POSITIONS: tl.constexpr,
 ) -> None:  # fmt: skip
     n, u = tl.program_id(0).to(tl.int64), tl.arange(0, POSITIONS)
     steps, length = tl.load(counts + 2 * n, n < batch, 0), tl.load(counts + 2 * n + 1, n < batch, 0)
@@ -104,7 +105,8 @@ def solve(
     _flow_back(table + first, shares + first, steps, length, positions, u, repeats, CTC)
 
     divisor = tl.maximum(length * BY_LABEL, 1).to(tl.float64)
-    loss = nan_where(bad, tl.where(has_path, ((0.0 - found) / divisor).to(tl.float32), no_path))
+    loss = ((0.0 - found) / divisor).to(tl.float32)
+    loss = nan_where(bad, tl.where(has_path, tl.where(loss < least, least, loss), no_path))
     weight = nan_where(bad, tl.where(has_path, (part / divisor).to(tl.float32), 0.0))
     tl.store(weights + n, weight, n < batch)
     if losses is not None:

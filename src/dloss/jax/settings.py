@@ -1,0 +1,41 @@
+"""JAX's debugging flags are about the caller's code, and not about the steps inside a loss."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+
+@contextlib.contextmanager
+def numpy_promotion() -> Iterator[None]:
+    """Formulas are written for every framework, so they broadcast and promote as NumPy does."""
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        yield
+
+
+def always_jit(statics: int) -> Callable[[Callable[..., jax.Array]], Callable[..., jax.Array]]:
+    """`jax.jit` with so many static arguments first, which holds under `disable_jit` too.
+
+    `debug_nans` and `debug_infs` then see a loss's results, and not the constants in its formula.
+    """
+
+    def decorate(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+        @functools.partial(jax.jit, static_argnums=tuple(range(statics)))
+        @functools.wraps(function)
+        def compiled(*args: Any) -> jax.Array:
+            # After a NaN, `debug_nans` calls this with Python's own numbers.
+            with numpy_promotion():
+                return function(*args[:statics], *jax.tree.map(jnp.asarray, args[statics:]))
+
+        def call(*args: Any) -> jax.Array:
+            if not jax.config.jax_disable_jit:  # type: ignore[attr-defined]
+                return compiled(*args)
+            with jax.disable_jit(False):
+                return compiled(*args)
+
+        return call
+
+    return decorate
