@@ -17,6 +17,7 @@ from tests.processes import ROOT
 MODULES = ["dloss"] + [
     f"dloss.{name}" for name in ("torch", "jax", "paddle", "transformers", "onnx", "testing")
 ]
+STANDS_FOR = {"dloss.torch": "torch.nn.functional", "dloss.paddle": "paddle.nn.functional"}
 every_module = pytest.mark.parametrize(
     "name", [name for name in MODULES if name != "dloss.paddle" or find_spec("paddle")]
 )
@@ -25,6 +26,11 @@ every_module = pytest.mark.parametrize(
 def exported(name):
     module = importlib.import_module(name)
     return {key: getattr(module, key) for key in module.__all__}
+
+
+def borrowed(name):
+    """The names of the module that a front end stands in for."""
+    return set(dir(importlib.import_module(STANDS_FOR[name]))) if name in STANDS_FOR else set()
 
 
 def methods(kind):
@@ -87,8 +93,7 @@ def test_every_name_that_a_page_takes_from_a_module_is_public(name):
         for names in re.findall(rf"from {name} import (.*)", text):
             listed |= set(names.split(", "))
     listed -= {module.partition(".")[2] for module in MODULES}
-    if name == "dloss.torch":
-        listed -= vars(importlib.import_module("torch.nn.functional")).keys()
+    listed -= borrowed(name)
     assert listed and listed <= exported(name).keys()
 
 
@@ -96,5 +101,4 @@ def test_every_name_that_a_page_takes_from_a_module_is_public(name):
 def test_a_module_shows_no_other_operator_or_class(name):
     shown = vars(importlib.import_module(name)).items()
     public = {key for key, a in shown if key[0] != "_" and not inspect.ismodule(a)}
-    stock = vars(importlib.import_module("torch.nn.functional")) if name == "dloss.torch" else {}
-    assert public - {"require"} - (stock.keys() - exported(name).keys()) == exported(name).keys()
+    assert public - {"require"} - (borrowed(name) - exported(name).keys()) == exported(name).keys()

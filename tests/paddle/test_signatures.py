@@ -1,6 +1,7 @@
 """The public functions, beside Paddle's own where those are right."""
 
 import inspect
+import pickle
 
 import numpy as np
 import paddle
@@ -296,3 +297,34 @@ def test_focal_loss_is_that_of_paddle(reduction):
     )
     np.testing.assert_allclose(ours, theirs, rtol=1e-4, strict=True)
     np.testing.assert_allclose(*(paddle.grad(a, x)[0] for a in (ours, theirs)), rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("BCEWithLogitsLoss", dict(weight=np.arange(5.0), pos_weight=np.ones(1) / 2)),
+        ("CrossEntropyLoss", dict(weight=np.arange(5.0), soft_label=True, label_smoothing=0.25)),
+        ("KLDivLoss", dict(reduction="batchmean", log_target=True)),
+    ],
+)
+def test_a_layer_is_paddles_with_the_function_inside(r, name, options):
+    options = {key: to_paddle(a) for key, a in options.items()}
+    ours, theirs = (getattr(module, name)(**options) for module in (P, paddle.nn))
+    assert isinstance(ours, type(theirs))
+    arguments = dict(x=table.logits(r, 4, 5), y=r.dirichlet(np.ones(5), 4))
+    assert_agrees(lambda x, y: ours(x, y), lambda x, y: theirs(x, y), ["x"], **arguments)
+    with dloss.backend("triton"), pytest.raises(RuntimeError, match="triton"):
+        ours(*map(to_paddle, arguments.values()))
+
+
+def test_the_dropout_layer_follows_its_mode():
+    layer, x = P.Dropout(0.75, axis=0, mode="downscale_in_infer"), paddle.ones([64, 2])
+    paddle.seed(0)
+    assert set(map(tuple, layer(x).tolist())) == {(0, 0), (1, 1)}
+    layer.eval()
+    assert (layer(x) == 0.25).all()
+
+
+def test_a_function_pickles_although_paddles_softmax_hides_its_module():
+    assert P.softmax is F.softmax
+    assert pickle.loads(pickle.dumps(P.cross_entropy)) is P.cross_entropy

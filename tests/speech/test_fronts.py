@@ -14,10 +14,10 @@ backends = pytest.mark.parametrize("backend", ["cpu", "formula"])
 G = upstream(8).astype(np.float32)
 
 
-def assert_true(losses, dx, batch, normalize, g=G):
+def assert_true(losses, dx, batch, normalize, g=G, no_path=np.inf):
     solve = truth.rnnt_by_paths if batch.x.ndim == 4 else truth.ctc_by_paths
     expected, slopes = truth.of_batch(solve, *batch, normalize)
-    assert_allclose(losses, expected, 1e-5)
+    assert_allclose(losses, np.where(np.isinf(expected), no_path, expected), 1e-5)
     assert_allclose(dx, by_sample(g, slopes), 1e-5, 1e-6)
 
 
@@ -146,7 +146,8 @@ def test_paddle(paddle, backend):
 
     batch = small(False)
     with dloss.backend(backend):
-        assert_true(*paddle_results(paddle, ctc_loss, batch, G, reduction="none"), batch, True)
+        found = paddle_results(paddle, ctc_loss, batch, G, reduction="none")
+        assert_true(*found, batch, True, no_path=0)
         batch.targets[3, 0], batch.lengths[3] = 2, 1
         with pytest.raises(IndexError, match="has 2 at position 0 of sample 3"):
             paddle_results(paddle, ctc_loss, batch, 1)

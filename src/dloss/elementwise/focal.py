@@ -31,6 +31,13 @@ def loss(
     return xp.where(y == _PADDING, 0, each) if padded else each
 
 
+def check_pair(names: tuple[str, ...], x: Any, y: Any) -> None:
+    """Only optax broadcasts: a mask `[N, H, W]` would meet every image of logits `[N, 1, H, W]`."""
+    checks.check_array(names[0], x, checks.FLOATS)
+    checks.check_array(names[1], y, checks.NUMBERS)
+    checks.check_shape(names[1], y, x.shape, f"the shape of {names[0]}")
+
+
 def of(
     names: tuple[str, ...], x: Any, y: Any, alpha: Any, gamma: Any, reduction: str,
     divisor: Any = None, padded: bool = False,

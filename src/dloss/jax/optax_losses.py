@@ -34,9 +34,8 @@ def _axes(axis: Axes, rank: int) -> tuple[tuple[int, ...], list[int]]:
 def _mask(where: ArrayLike, shape: tuple[int, ...], axes: tuple[int, ...]) -> jax.Array:
     """`where` has an entry for each class of each row, or one for each row."""
     where = jnp.asarray(where, bool)
-    return jnp.broadcast_to(
-        where if where.ndim == len(shape) else jnp.expand_dims(where, axes), shape
-    )
+    by_row = where.ndim not in (0, len(shape))
+    return jnp.broadcast_to(jnp.expand_dims(where, axes) if by_row else where, shape)
 
 
 def _classes_second(a: jax.Array, axes: tuple[int, ...]) -> jax.Array:
@@ -100,7 +99,7 @@ def sigmoid_focal_loss(
         alpha: α, the weight of the positives, at most 1. None gives a = 1.
 
     Returns:
-        Each element's loss, in the dtype of the logits.
+        Each element's loss, in the dtype of the logits, or of an α or γ that is a wider array.
 
     Examples:
         >>> import dloss.jax as J
@@ -109,6 +108,8 @@ def sigmoid_focal_loss(
     """
     x, alpha = as_array(logits), -1.0 if alpha is None else alpha
     dtype = checks.check_array("logits", x, checks.FLOATS)
+    typed = [a for a in (alpha, gamma) if isinstance(a, jax.Array) and not a.weak_type]
+    dtype = checks.promote(dtype, *map(checks.dtype_of, typed))
     return run_pointwise(focal.of(("logits", "labels"), x, labels, alpha, gamma, "none"), dtype)
 
 
@@ -160,9 +161,14 @@ def softmax_cross_entropy_with_integer_labels(
     x, labels = as_array(logits), as_array(labels)
     checks.check_array("logits", x, checks.FLOATS)
     checks.check_array("labels", labels, checks.INDICES)
-    shape = tuple(x.shape[k] for k in _axes(axis, x.ndim)[1])
-    if checks.broadcast_shape(labels.shape, shape) != shape:
-        checks.check_shape("labels", labels, shape, "the shape of logits without its classes")
+    others = _axes(axis, x.ndim)[1]
+    own = tuple(x.shape[k] for k in others)
+    shape = checks.broadcast_shape(labels.shape, own) or own
+    if len(shape) != len(own) or checks.broadcast_shape(labels.shape, shape) is None:
+        checks.check_shape("labels", labels, own, "the shape of logits without its classes")
+    if shape != own:  # One row of logits meets several labels.
+        sizes = dict(enumerate(x.shape)) | dict(zip(others, shape, strict=True))
+        x = jnp.broadcast_to(x, tuple(sizes.values()))
 
     def targets(labels: Any, mask: Any, axes: tuple[int, ...], rows: tuple[int, ...]) -> Any:
         labels = (np if isinstance(labels, np.ndarray) else jnp).broadcast_to(labels, shape)

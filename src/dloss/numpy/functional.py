@@ -57,8 +57,7 @@ def sigmoid_focal_loss(
         array([0.4125, 0.0005])
     """
     x, y = as_floats(inputs=inputs, targets=targets)
-    if x is not None and y is not None:
-        checks.check_shape("targets", y, x.shape, "the shape of inputs")
+    focal.check_pair(("inputs", "targets"), x, y)
     return pointwise.bind(focal.of(("inputs", "targets"), x, y, alpha, gamma, reduction))
 
 

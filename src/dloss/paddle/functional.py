@@ -122,18 +122,17 @@ def sigmoid_focal_loss(
     As in Paddle, a label of −100 gives no loss, but counts in the mean.
 
     Args:
-        normalizer: A tensor of one number, by which the loss is divided.
+        normalizer: A tensor that divides the loss: one number, or one for each of the last axis.
 
     Examples:
         >>> import dloss.paddle as P
         >>> f"{P.sigmoid_focal_loss(paddle.to_tensor([-2.0]), paddle.ones([1])).item():.4f}"
         '0.4125'
     """
-    if normalizer is not None and as_array("normalizer", normalizer).shape not in ((), (1,)):
-        raise BadValue(f"normalizer has shape {tuple(normalizer.shape)}; expected () or (1,)")
-    shape = as_array("logit", logit).shape
-    checks.check_shape("label", as_array("label", label), shape, "the shape of logit")
+    if normalizer is not None and as_array("normalizer", normalizer).ndim > 1:
+        raise BadValue(f"normalizer has shape {tuple(normalizer.shape)}; expected at most one axis")
     names = "logit", "label", "normalizer"
+    focal.check_pair(names, as_array("logit", logit), as_array("label", label))
     loss = focal.of(names, logit, label, alpha, gamma, reduction, normalizer, padded=True)
     return run_pointwise(loss)
 

@@ -80,8 +80,7 @@ def sigmoid_focal_loss(
     """
     if overridden(inputs, targets):
         return dispatch(sigmoid_focal_loss, locals())
-    if isinstance(inputs, Tensor) and isinstance(targets, Tensor):
-        checks.check_shape("targets", targets, inputs.shape, "the shape of inputs")
+    focal.check_pair(("inputs", "targets"), inputs, targets)
     if reduction == "none":
         inputs = in_target_layout(inputs, targets)
     return run_pointwise(focal.of(("inputs", "targets"), inputs, targets, alpha, gamma, reduction))

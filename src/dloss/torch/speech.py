@@ -78,8 +78,8 @@ def ctc_loss(
     """
     if overridden(log_probs, targets, input_lengths, target_lengths):
         return dispatch(ctc_loss, locals())
-    if isinstance(targets, Tensor) and targets.is_floating_point():  # PyTorch takes those too.
-        targets = targets.long()
+    if isinstance(targets, Tensor) and (targets.is_floating_point() or targets.dtype == torch.bool):
+        targets = targets.long()  # PyTorch takes those too.
     lengths, longest = _tensor(target_lengths), None
     if isinstance(lengths, Tensor) and not routes.watched() and routes.plain([lengths]):
         longest = lattice.longest_of(targets, lengths)
