@@ -11,7 +11,6 @@ from jax.experimental import checkify
 
 import dloss
 import dloss.jax as J
-from tests import contract
 
 
 @dloss.pointwise
@@ -69,7 +68,7 @@ def step(name):
 
     def both(x, *rest):
         value, pullback = jax.vjp(lambda x: function(x, *rest), x)
-        g = jnp.resize(contract.upstream((7,), "float32"), value.shape)
+        g = jnp.cos(2 + jnp.arange(value.size, dtype=float)).reshape(value.shape)
         return value, *pullback(g.astype(value.dtype))
 
     return both
@@ -132,9 +131,9 @@ def test_the_debugging_flags_change_nothing(name):
     assert_same(found, wanted, name, 1e-2)
 
 
-@pytest.mark.parametrize("name", ["cross_entropy", "linear_cross_entropy"])
+@pytest.mark.parametrize("name", ["cross_entropy", "linear_cross_entropy", "linear_map"])
 def test_debug_nans_finds_a_real_nan(name):
     x, *rest = drawn(name)
     x = x.at[0].set(jnp.nan)
     with jax.debug_nans(), pytest.raises(FloatingPointError):
-        getattr(J, name)(x, *rest, **CALLS[name][1])
+        step(name)(x, *rest)

@@ -26,7 +26,7 @@ def joint():
 
 
 def assert_tiny_and_not_negative(losses):
-    assert 0 <= losses.min() and losses.max() < 1e-6 and not losses.signbit().any()
+    assert losses.min() >= 0 and losses.max() < 1e-6 and not losses.signbit().any()
 
 
 def test_ctc(device):

@@ -1,6 +1,7 @@
 """The operators on JAX arrays, with the NumPy front end's arguments."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -125,10 +126,10 @@ def distillation_loss(
     return run(call, class_axis=-1)
 
 
-def _complete_paths(labels: jax.Array, nodes: int) -> tuple[jax.Array, jax.Array]:
+def _complete_paths(labels: jax.Array, nodes: Any) -> tuple[jax.Array, jax.Array]:
     """The default tree as a path table, for an export that leaves its size and depth open."""
     checks.check_array("target", labels, checks.INDICES)
-    labels, classes = jnp.asarray(labels, int), jnp.asarray(nodes + 1, int)
+    labels, classes = jnp.asarray(labels, int), nodes + 1
     steps = hsigmoid.formula.climb(jnp, labels, None, classes, _DEEPEST)
     in_range = ((labels >= 0) & (labels < classes))[..., None]
     return jnp.where(in_range, steps >> 1, classes), steps & 1

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from dloss.jax.settings import run_eagerly
 from dloss.jax.sharding import mesh_of
 
 Function = Callable[..., Any]  # from trees of arrays to a tree of arrays
@@ -53,8 +54,7 @@ def _flat(function: Function, tree: Any) -> Function:
 
 
 def _impl(*arrays: jax.Array, function: Opaque, tree: Any) -> Any:
-    with jax.disable_jit(False):
-        return jax.jit(_flat(function, tree))(*arrays)
+    return run_eagerly(function.name, _flat(function, tree), arrays)
 
 
 def _abstract(*_: Any, function: Opaque, tree: Any) -> list[Any]:

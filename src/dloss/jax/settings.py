@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -39,3 +39,17 @@ def always_jit(statics: int) -> Callable[[Callable[..., jax.Array]], Callable[..
         return call
 
     return decorate
+
+
+def run_eagerly(name: str, bind: Callable[..., Any], arrays: Sequence[jax.Array]) -> Any:
+    """A primitive's results outside `jit`.
+
+    After a NaN, `debug_nans` would run `bind` again without `jit`, and so return here for ever.
+    """
+    checks = ("nan", jax.debug_nans.value, jnp.isnan), ("inf", jax.debug_infs.value, jnp.isinf)
+    with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
+        results = jax.jit(bind)(*arrays)
+        for kind, wanted, test in checks:
+            if wanted and any(test(a).any() for a in results):
+                raise FloatingPointError(f"invalid value ({kind}) encountered in dloss's {name}")
+    return results

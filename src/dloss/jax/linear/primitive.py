@@ -17,6 +17,7 @@ from dloss.core.operator import Arrays
 from dloss.jax.absorbing import product
 from dloss.jax.linear import devices
 from dloss.jax.linear.sweep import Sweep, retyped, widened, zeros
+from dloss.jax.settings import run_eagerly
 
 
 def run(sweep: Sweep, *arrays: jax.Array) -> list[jax.Array]:
@@ -164,8 +165,7 @@ def _batch(axis: Any, arrays: Arrays, axes: Sequence[int | None], sweep: Sweep) 
 
 
 def _impl(*arrays: jax.Array, sweep: Sweep) -> list[jax.Array]:
-    with jax.disable_jit(False):
-        return jax.jit(functools.partial(run, sweep))(*arrays)
+    return run_eagerly("linear head", functools.partial(run, sweep), arrays)
 
 
 _PRIMITIVE = Primitive("dloss_sweep")
