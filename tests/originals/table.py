@@ -272,27 +272,26 @@ add(0 * X, Y, where=f([[1, 0, 1]]), differs=LOOSE, gives=LOG2)
 add(0 * X, Y, axis=[1], differs=LOOSE, gives=LOG3)
 add(0 * X, i(1), differs=LOOSE, gives=LOG3)
 
+# Most have the same shapes and dtypes, since a new program takes seconds to compile.
 add = adder("optax", "ctc_loss")
 LOGITS, ALL, BOTH = FRAMES.swapaxes(0, 1), np.zeros((2, 4), "float32"), f([[0, 0], [0, 0]])
+FLOATS, FIRST = f(WORDS), f([[0, 1], [0, 1]])
 for dtype in "float32", "float16", bfloat16:
-    add(f(LOGITS, dtype), ALL, f(WORDS), BOTH)
+    add(f(LOGITS, dtype), ALL, FLOATS, BOTH)
     row = "a CTC sample with no path"
-    add(f(LOGITS[:, :1], dtype), ALL[:, :1], WORDS, BOTH, differs=row, gives=1e5, gradient=0)
-add(LOGITS, i([[0, 1, 0, 0], [1, 0, 0, 0]], bool), WORDS, BOTH > 0)
-add(LOGITS, ALL + 1, WORDS, BOTH + 1)
-add(LOGITS, ALL, i([[1, -1], [2, 9]]), f([[0, 1], [0, 1]]))
-add(LOGITS, ALL[:1], WORDS, BOTH)
-add(LOGITS, ALL, WORDS - 1, BOTH, blank_id=2)
-add(f([[[-40, 0, -40], [-0.25, 0, -40]]]), ZEROS, i([[1]]), ZEROS[:, :1])
-add(LOGITS[:, :0], ALL[:, :0], WORDS, BOTH + 1, differs=LOOSE, gives=0)
+    add(f(LOGITS, dtype), f([[0, 1, 1, 1]] * 2), FLOATS, BOTH, differs=row, gives=1e5, gradient=0)
+add(LOGITS, i([[0, 1, 0, 0], [1, 0, 0, 0]], bool), WORDS - 1, BOTH > 0, blank_id=2)
+add(LOGITS, ALL + 1, FLOATS, BOTH + 1)
+add(LOGITS, ALL, f([[1, -1], [2, 9]]), FIRST)
+add(LOGITS, ALL[:1], FLOATS, BOTH)
+add(LOGITS[:, :0], ALL[:, :0], FLOATS, BOTH + 1, differs=LOOSE, gives=0)
 row = "a CTC label that is the blank, out of range or a fraction"
-for words in WORDS - 1, WORDS + 1, f(WORDS) - 0.5:
-    add(LOGITS, ALL, words, BOTH, differs=row, gives=IndexError)
-row = "a padding between 0 and 1"
-add(LOGITS, ALL + 0.5, WORDS, BOTH + 1, differs=row, gives=0)
+for shift in -1, 1, -0.5:
+    add(LOGITS, ALL, FLOATS + shift, BOTH, differs=row, gives=IndexError)
+add(LOGITS, ALL + 0.5, FLOATS, BOTH + 1, differs="a padding between 0 and 1", gives=0)
 row = "a CTC loss near `-log_epsilon` or above"
-add(f([[[0, -50]]]), f([[0]]), i([[1]]), f([[0]]), log_epsilon=-5.0, differs=row, gives=50)
-add(0 * LOGITS + f([0, 0, -inf]), ALL, 0 * WORDS + 1, BOTH, differs=INFINITE, gives=log(16 / 5))
+add(0 * LOGITS + f([0, -2e5, -2e5]), ALL, FLOATS, FIRST, differs=row, gives=2e5)
+add(0 * LOGITS + f([0, 0, -inf]), ALL, BOTH + 1, BOTH, differs=INFINITE, gives=log(16 / 5))
 
 # Paddle. Its CTC and its hierarchical sigmoid write out of bounds on bad lengths, so none is here.
 

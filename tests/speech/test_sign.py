@@ -62,3 +62,11 @@ def test_autodiff_passes_through_the_floor():
     (wanted,), found = torch.autograd.grad(loss(x), x), torch.func.grad(loss)(x)
     assert wanted[:, :, 1].all()
     np.testing.assert_allclose(found[:, :, 1, 1].detach(), wanted[:, :, 1, 1], 1e-4)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "formula"])
+def test_optaxs_signature(backend):
+    ctc_loss = pytest.importorskip("dloss.jax").ctc_loss
+    x = np.float32([[[-40, 0, -40], [-0.25, 0, -40]]])
+    with dloss.backend(backend):
+        assert 0 <= ctc_loss(x, np.zeros((1, 2)), np.array([[1]]), np.zeros((1, 1)))[0] < 1e-6
