@@ -67,7 +67,7 @@ def check(case):
         np.testing.assert_allclose(ours.gradient, g * np.array(case.gradient), share)
 
 
-# The kernels take minutes to compile for these dtypes and layouts.
+# Each dtype and layout here is another kernel to compile.
 @pytest.mark.parametrize("backend", ["formula", pytest.param("auto", marks=pytest.mark.exhaustive)])
 @pytest.mark.parametrize(("library", "function"), FUNCTIONS)
 def test_a_function_does_what_its_original_does_or_the_docs_say(library, function, backend):
