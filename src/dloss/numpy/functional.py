@@ -56,7 +56,9 @@ def sigmoid_focal_loss(
         >>> dloss.sigmoid_focal_loss([-2.0, 2.0], [1, 1]).round(4)
         array([0.4125, 0.0005])
     """
-    return pointwise.bind(focal.of(("inputs", "targets"), inputs, targets, alpha, gamma, reduction))
+    x, y = as_floats(inputs=inputs, targets=targets)
+    focal.check_pair(("inputs", "targets"), x, y)
+    return pointwise.bind(focal.of(("inputs", "targets"), x, y, alpha, gamma, reduction))
 
 
 @operator

@@ -119,18 +119,22 @@ def sigmoid_focal_loss(
 ) -> Tensor:
     """Binary cross entropy that weighs hard examples more.
 
+    As in Paddle, a label of −100 gives no loss, but counts in the mean.
+
     Args:
-        normalizer: A tensor of one number, by which the loss is divided.
+        normalizer: A tensor that divides the loss: one number, or one for each of the last axis.
 
     Examples:
         >>> import dloss.paddle as P
         >>> f"{P.sigmoid_focal_loss(paddle.to_tensor([-2.0]), paddle.ones([1])).item():.4f}"
         '0.4125'
     """
-    if normalizer is not None and as_array("normalizer", normalizer).shape not in ((), (1,)):
-        raise BadValue(f"normalizer has shape {tuple(normalizer.shape)}; expected () or (1,)")
+    if normalizer is not None and as_array("normalizer", normalizer).ndim > 1:
+        raise BadValue(f"normalizer has shape {tuple(normalizer.shape)}; expected at most one axis")
     names = "logit", "label", "normalizer"
-    return run_pointwise(focal.of(names, logit, label, alpha, gamma, reduction, normalizer))
+    focal.check_pair(names, as_array("logit", logit), as_array("label", label))
+    loss = focal.of(names, logit, label, alpha, gamma, reduction, normalizer, padded=True)
+    return run_pointwise(loss)
 
 
 @untraced
@@ -144,12 +148,16 @@ def kl_div(
 ) -> Tensor:
     """Kullback-Leibler divergence from log-probabilities.
 
+    Args:
+        label: Probabilities, in the shape of the input.
+
     Examples:
         >>> import dloss.paddle as P
         >>> P.kl_div(paddle.to_tensor([-1.0, -2.0]), paddle.to_tensor([0.0, 1.0]), "sum").item()
         2.0
     """
     x, t = as_array("input", input), as_array("label", label)
+    checks.check_shape("label", t, x.shape, "the shape of input")
     return run(_kl_div.bind(x, t, reduction, log_target)).tensor
 
 
