@@ -45,7 +45,7 @@ CALLS = {
     "linear_binary_cross_entropy": ("bd cd BS", {}),
     "linear_cross_entropy": ("btd cd BT", dict(label_smoothing=0.1, softcap=3.0)),
     "linear_distillation_loss": ("bd cd bs cs", {}),
-    "linear_log_probs": ("bd 5d B", lambda *arrays: sum(J.linear_log_probs(*arrays)[:3])),
+    "linear_log_probs": ("bd cd B", lambda *arrays: sum(J.linear_log_probs(*arrays)[:3])),
     "linear_map": ("btd cd", lambda x, w: J.linear_map(lambda z: z.max(1), x, w)),
     "nll_loss": ("bc B c", {}),
     "pointwise": ("bc bc", poisson),
@@ -54,7 +54,7 @@ CALLS = {
     "softmax_cross_entropy": ("btc btc", dict(axis=1)),
     "softmax_cross_entropy_with_integer_labels": ("btc BT", {}),
 }
-SIZES = {"v": 2, "b": 3, "t": 6, "c": 5, "s": 2, "d": 4, "5": 5}
+SIZES = {"v": 2, "b": 3, "t": 6, "c": 5, "s": 2, "d": 4}
 QUICK = "ctc_loss", "hsigmoid_loss", "linear_cross_entropy", "sigmoid_focal_loss"
 every_call = pytest.mark.parametrize(
     "name", [pytest.param(n, marks=() if n in QUICK else pytest.mark.exhaustive) for n in CALLS]

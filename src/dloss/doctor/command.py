@@ -8,6 +8,7 @@ import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from dloss.core.backends import DEFAULT
 from dloss.doctor import accuracy, cost, fronts, system
 from dloss.doctor.fronts.base import Front
 from dloss.doctor.table import ROWS, Row
@@ -53,6 +54,8 @@ def _examine(front: Front, row: Row) -> Json:
     errors: list[float] = []
     with _recording(faults, "on the hard cases"):
         found["backend"], found["why"] = front.backend()
+        if DEFAULT != "auto":
+            found["backend"], found["why"] = DEFAULT, "DLOSS_BACKEND chose it"
         for outcome in accuracy.outcomes(front, row):
             errors.append(outcome.error)
             faults += outcome.faults

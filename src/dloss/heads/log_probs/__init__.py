@@ -67,10 +67,10 @@ def bind(
 ) -> Call:
     matmul = heads.check_head(input, linear_weight, linear_bias)
     heads.check_matrix("linear_weight", linear_weight)
-    if linear_weight.shape[0] > MOST_CLASSES:
-        raise BadValue(
-            f"linear_weight has {linear_weight.shape[0]} classes; allowed are {MOST_CLASSES}"
-        )
+    classes = linear_weight.shape[0]
+    # A size that `jax.export` leaves open cannot be compared.
+    if not hasattr(classes, "dimension_as_value") and classes > MOST_CLASSES:
+        raise BadValue(f"linear_weight has {classes} classes; allowed are {MOST_CLASSES}")
     checks.check_array("target", target, checks.INDICES)
     tokens = tuple(input.shape[:-1])
     if target.ndim != input.ndim or tuple(target.shape[:-1]) != tokens or not target.shape[-1]:

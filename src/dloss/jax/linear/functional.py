@@ -120,6 +120,8 @@ def linear_log_probs(
     ids, (scale, cap) = as_array(target), _numbers(logit_scale=logit_scale, softcap=softcap)
     call = log_probs.bind(x, head, ids, bias, ignore_index, scale, cap, as_array(exclude))
     value = _run(call, chunk_size)
+    if jax.export.is_symbolic_dim(head.shape[0]):  # `bind` could not check it.
+        value = jnp.where(jnp.asarray(head.shape[0]) > log_probs.MOST_CLASSES, jnp.nan, value)
     log_prob = value[..., :-3] if ids.ndim == x.ndim else value[..., 0]
     return LogProbs(log_prob, value[..., -3], value[..., -2], value[..., -1].astype(int) - 1)
 
