@@ -94,7 +94,8 @@ def test_exported_programs(name, operators):
     assert_as_stored(name, uses.run(program.module()))
 
 
-def test_a_pickled_patched_model():
+@pytest.mark.parametrize("folder", [DATA, SECOND], ids=["first", "second"])
+def test_a_pickled_patched_model(folder):
     pytest.importorskip("transformers")
     from dloss.transformers import NotFusedWarning, unpatch
 
@@ -102,11 +103,14 @@ def test_a_pickled_patched_model():
         uses.run_language_model(torch.load(DATA / "stock_llama.pickle", weights_only=False))
     except Exception as error:
         pytest.skip(f"this transformers cannot run its own pickle from 5.27: {error!r}")
-    model = torch.load(DATA / "patched_llama.pickle", weights_only=False)
+    model = torch.load(folder / "patched_llama.pickle", weights_only=False)
     with warnings.catch_warnings():
         warnings.simplefilter("error", NotFusedWarning)
         assert_as_stored("llama", uses.run_language_model(model))
         assert type(model(uses.TOKENS, labels=uses.TOKENS).logits) is not torch.Tensor
+        assert (type(model.eval()(uses.TOKENS).logits) is torch.Tensor) == (folder is DATA)
+    with pytest.warns(NotFusedWarning, match="sort"):
+        model(uses.TOKENS, labels=uses.TOKENS).logits.sort()
     assert b"dloss" not in pickle.dumps(unpatch(model))
     assert_as_stored("llama", uses.run_language_model(model))
 

@@ -8,7 +8,16 @@ import os
 import numpy as np
 import torch
 
+import dloss.transformers
 from tests.released import uses
+
+
+def patched_model():
+    """It has run, so its head has a hook, and it has given its warning."""
+    model = torch.load(uses.DATA / "stock_llama.pickle", weights_only=False)
+    dloss.transformers.patch(model, always=True)(uses.TOKENS).logits.cumsum(-1)
+    torch.save(model, uses.DATA / "second" / "patched_llama.pickle")
+
 
 if __name__ == "__main__":
     (uses.DATA / "second").mkdir()
@@ -25,3 +34,4 @@ if __name__ == "__main__":
     results = {"custom": uses.run(module), "head": uses.run(module.huffman)}
     arrays = {f"{name}.{i}": a for name, each in results.items() for i, a in enumerate(each)}
     np.savez_compressed("results.npz", **arrays)
+    patched_model()
