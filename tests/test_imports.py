@@ -11,7 +11,7 @@ SOURCE = ROOT / "src"
 # A package imports only from its own level and from those before it.
 LEVELS = [
     {"core", "cpu", "gpu", "extras"},
-    {"ops", "elementwise", "heads"},
+    {"compiler", "losses", "ops", "heads"},
 ]
 FRAMEWORKS = {"torch", "jax", "paddle", "onnx", "onnx_ir", "transformers"}
 

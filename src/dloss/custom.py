@@ -6,8 +6,8 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from dloss.compiler.calls import Loss, is_number
 from dloss.core.errors import BadType
-from dloss.elementwise.calls import Loss, is_number
 from dloss.numpy import bridge
 from dloss.numpy import pointwise as of_numpy
 

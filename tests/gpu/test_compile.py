@@ -65,7 +65,7 @@ CALLS = STREAMING | {
     ),
 }  # fmt: skip
 KERNELS = {
-    "elementwise.triton_source.elementwise",
+    "compiler.pointwise.triton_source.elementwise",
     "gpu.sums._add", "ops.dropout.gpu._drop", "ops.cross_entropy.gpu._dense_masses",
     "ops.hsigmoid.nodes_gpu._sum_chunks", "ops.hsigmoid.nodes_gpu._sum_carries",
     *(

@@ -9,8 +9,8 @@ import torch
 import dloss
 import dloss.paddle as P
 import dloss.torch as L
+from dloss.compiler.pointwise import formula
 from dloss.core import framework
-from dloss.elementwise import formula
 from tests import table
 from tests.paddle.front import to_paddle
 

@@ -15,7 +15,7 @@ import dloss.torch as L
 from dloss.core import engines, framework
 from dloss.torch import routes
 from tests import contract, known, table
-from tests.elementwise.test_accuracy import drawn
+from tests.compiler.test_accuracy import drawn
 from tests.lm import close_logits
 from tests.torch import calls
 from tests.torch.front import front

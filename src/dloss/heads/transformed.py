@@ -8,10 +8,10 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from dloss.compiler import pointwise
+from dloss.compiler.tracing import of_arrays
 from dloss.core.operator import Arrays, Call
 from dloss.core.primitives import Array, Namespace, device, is_fixed_at, unbroadcast
-from dloss.elementwise import operators
-from dloss.elementwise.tracing import of_arrays
 from dloss.heads import ids
 from dloss.heads.engines import Engine
 from dloss.heads.linear import dtype_in, is_positive
@@ -38,7 +38,7 @@ class Options(NamedTuple):
         return False
 
 
-OP = operators.define("transformed_logits", ("input", "scale", "softcap", "excluded"), Options)
+OP = pointwise.define("transformed_logits", ("input", "scale", "softcap", "excluded"), Options)
 
 
 class Transformed(Objective):

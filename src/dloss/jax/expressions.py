@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
+from dloss.compiler.arrays import DIFFERENTIABLE, compute
+from dloss.compiler.derivatives import gradient
 from dloss.core.operator import Arrays
-from dloss.elementwise.arrays import DIFFERENTIABLE, compute
-from dloss.elementwise.derivatives import gradient
 from dloss.jax.absorbing import product
 
 

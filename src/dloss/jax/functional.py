@@ -10,10 +10,10 @@ from jax.typing import ArrayLike
 
 from dloss.core import checks
 from dloss.core.docstrings import described
-from dloss.elementwise import bce
-from dloss.elementwise import kl_div as _kl_div
 from dloss.jax.bridge import as_array, run
 from dloss.jax.numbers import Number, as_number
+from dloss.losses import bce
+from dloss.losses import kl_div as _kl_div
 from dloss.ops import cross_entropy as _cross_entropy
 from dloss.ops import distillation, hsigmoid, nll
 from dloss.ops import dropout as _dropout

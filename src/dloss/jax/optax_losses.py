@@ -13,11 +13,11 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from dloss.core import checks
 from dloss.core.docstrings import described
 from dloss.core.primitives import as_flags
-from dloss.elementwise import bce, focal, kl_div
 from dloss.jax.bridge import as_array, run
 from dloss.jax.numbers import Number
 from dloss.jax.pointwise import run_pointwise
 from dloss.jax.sharding import with_shardings_inferred
+from dloss.losses import bce, focal, kl_div
 from dloss.ops import cross_entropy
 
 Axes = int | tuple[int, ...] | None

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from dloss.elementwise import calls
+from dloss.compiler import calls
 from dloss.jax import expressions  # noqa: F401  It gives the formulas their derivatives.
 from dloss.jax.bridge import as_array, run
 

@@ -8,8 +8,8 @@ from numpy.typing import ArrayLike
 from dloss.core import checks
 from dloss.core.docstrings import described
 from dloss.core.errors import BadValue
-from dloss.elementwise import bce, focal
-from dloss.elementwise import kl_div as _kl_div
+from dloss.losses import bce, focal
+from dloss.losses import kl_div as _kl_div
 from dloss.numpy import pointwise
 from dloss.numpy.bridge import Bound, as_array, as_floats, operator
 from dloss.ops import cross_entropy as _cross_entropy

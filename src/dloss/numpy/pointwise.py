@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from dloss.compiler import calls
 from dloss.core import checks
-from dloss.elementwise import calls
 from dloss.numpy.bridge import Bound, as_array
 
 

@@ -9,7 +9,7 @@ import onnx
 
 from dloss.core import checks
 from dloss.core.operator import Call
-from dloss.elementwise import bce, kl_div
+from dloss.losses import bce, kl_div
 from dloss.numpy import functional
 from dloss.onnx import bridge
 from dloss.onnx.bridge import Input

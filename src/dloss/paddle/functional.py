@@ -13,8 +13,8 @@ from dloss.core import checks
 from dloss.core.docstrings import described
 from dloss.core.errors import BadValue
 from dloss.core.primitives import cast, divide
-from dloss.elementwise import bce, focal
-from dloss.elementwise import kl_div as _kl_div
+from dloss.losses import bce, focal
+from dloss.losses import kl_div as _kl_div
 from dloss.ops import dropout as _dropout
 from dloss.ops import hsigmoid
 from dloss.ops.hsigmoid.tree import Tree, all_links

@@ -4,11 +4,11 @@ from typing import Any
 
 import paddle
 
+from dloss.compiler import calls
+from dloss.compiler.arrays import DIFFERENTIABLE, compute
+from dloss.compiler.derivatives import gradient
 from dloss.core.operator import Arrays
 from dloss.core.primitives import cast, unbroadcast
-from dloss.elementwise import calls
-from dloss.elementwise.arrays import DIFFERENTIABLE, compute
-from dloss.elementwise.derivatives import gradient
 from dloss.paddle import graph
 from dloss.paddle import namespace as xp
 from dloss.paddle.array import Array, as_array

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from dloss.elementwise.arrays import DIFFERENTIABLE, compute
-from dloss.elementwise.derivatives import gradient
+from dloss.compiler.arrays import DIFFERENTIABLE, compute
+from dloss.compiler.derivatives import gradient
 from dloss.torch import namespace as xp
 from dloss.torch import private
 

@@ -9,8 +9,8 @@ from torch import Tensor
 from dloss.core import checks
 from dloss.core.docstrings import described
 from dloss.core.errors import BadType, BadValue
-from dloss.elementwise import bce, focal
-from dloss.elementwise import kl_div as _kl_div
+from dloss.losses import bce, focal
+from dloss.losses import kl_div as _kl_div
 from dloss.ops import cross_entropy as _cross_entropy
 from dloss.ops import distillation, hsigmoid, nll
 from dloss.ops import dropout as _dropout

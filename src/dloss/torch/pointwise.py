@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dloss.compiler import calls
 from dloss.core.errors import BadType
-from dloss.elementwise import calls
 from dloss.torch import (
     expressions,  # noqa: F401  It gives the formulas their derivatives.
     schedules,

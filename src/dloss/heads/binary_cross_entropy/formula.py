@@ -8,10 +8,10 @@ from typing import Any
 
 from dloss.core.operator import Arrays, Call
 from dloss.core.primitives import Array, Namespace, cast, device, total
-from dloss.elementwise import bce
 from dloss.heads import ids
 from dloss.heads.engines import Engine, Passes
 from dloss.heads.objective import Objective, Tokens
+from dloss.losses import bce
 
 
 class BinaryCrossEntropy(Objective):

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import dloss
+from dloss.compiler import calls
 from dloss.core.operator import Call
-from dloss.elementwise import calls
 from dloss.heads import cross_entropy as linear_cross_entropy
 from dloss.heads import distillation as linear_distillation
 from dloss.heads import log_probs as linear_log_probs

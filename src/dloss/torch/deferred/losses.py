@@ -9,10 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dloss.compiler.pointwise import formula as elementwise
 from dloss.core import checks, labels
 from dloss.core.operator import Call, replaced
 from dloss.core.primitives import divide, reduce, times
-from dloss.elementwise import formula as elementwise
 from dloss.ops import cross_entropy, distillation, nll
 from dloss.torch import bridge, functional
 from dloss.torch import namespace as xp

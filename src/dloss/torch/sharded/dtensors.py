@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import Replicate
 
+from dloss.compiler.pointwise import formula as elementwise
 from dloss.core import checks, labels
 from dloss.core.backends import choice
 from dloss.core.errors import BadValue
 from dloss.core.operator import Call, replaced
 from dloss.core.primitives import reduce
-from dloss.elementwise import formula as elementwise
 from dloss.heads import cross_entropy as _linear
 from dloss.torch import namespace as xp
 from dloss.torch import private, routes

@@ -12,7 +12,7 @@ import torch
 
 import dloss
 from dloss.cpu import cache
-from tests.elementwise.fronts import every_front, on_numpy
+from tests.compiler.fronts import every_front, on_numpy
 from tests.losses import poisson, robust
 
 X, Y = np.array([[-1.0, 0.0, 2.0], [0.5, 3.0, -2.0]], "f"), np.array([1.0, 0.0, 4.0], "f")

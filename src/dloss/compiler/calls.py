@@ -7,16 +7,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dloss.compiler import pointwise
+from dloss.compiler.arrays import apply
+from dloss.compiler.expressions import DIGITS
+from dloss.compiler.integers import LARGE_DTYPES
+from dloss.compiler.numbers import plain
+from dloss.compiler.tracing import Recording, trace
 from dloss.core import checks
 from dloss.core.errors import BadType, BadValue
 from dloss.core.operator import Arrays, Call
 from dloss.core.primitives import Array, Namespace
-from dloss.elementwise import operators
-from dloss.elementwise.arrays import apply
-from dloss.elementwise.expressions import DIGITS
-from dloss.elementwise.integers import LARGE_DTYPES
-from dloss.elementwise.numbers import plain
-from dloss.elementwise.tracing import Recording, trace
 
 MOST_OPERANDS = 16
 _PRECISION = {"bfloat16": 8, "float16": 11, "float32": 24, "float64": 53}  # bits
@@ -39,7 +39,7 @@ class Options(NamedTuple):
         return self.counted
 
 
-OP = operators.define("pointwise", tuple(f"array{i}" for i in range(MOST_OPERANDS)), Options)
+OP = pointwise.define("pointwise", tuple(f"array{i}" for i in range(MOST_OPERANDS)), Options)
 
 
 class Loss(NamedTuple):
@@ -131,8 +131,8 @@ def bind(
     loss: Loss, front: Front, is_fixed: Callable[[Any], bool] | None = None, folds: bool = True
 ) -> Bound:
     """Unless it `folds`, every number that is an array goes to the kernel as it is."""
-    checks.check_choice("reduction", loss.reduction, operators.REDUCTIONS)
-    operators.check_normalize(loss.normalize, loss.reduction)
+    checks.check_choice("reduction", loss.reduction, pointwise.REDUCTIONS)
+    pointwise.check_normalize(loss.normalize, loss.reduction)
     tape, symbols = Recording(is_fixed), {}
     places: dict[str, int] = {}
     names = [

@@ -5,12 +5,12 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+from dloss.compiler import derivatives, lowering
+from dloss.compiler.expressions import DIGIT_BITS, DIGITS, run
+from dloss.compiler.integers import LARGE_DTYPES
 from dloss.core.checks import dtype_of
 from dloss.core.operator import Arrays
 from dloss.core.primitives import Array, Namespace, as_index, cast, device
-from dloss.elementwise import derivatives, lowering
-from dloss.elementwise.expressions import DIGIT_BITS, DIGITS, run
-from dloss.elementwise.integers import LARGE_DTYPES
 
 # By the name of its namespace: a framework's way to `compute`, under which its autodiff takes
 # dloss's derivatives. Its own would be NaN beside a branch not taken, and miss those given by hand.

@@ -9,10 +9,10 @@ import traceback
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from dloss.elementwise import integers
-from dloss.elementwise.expressions import FLAGS, LEAVES, Operand, Symbol, Tape, Unsupported, steps
-from dloss.elementwise.namespace import Namespace
-from dloss.elementwise.numbers import RULES, Number, plain
+from dloss.compiler import integers
+from dloss.compiler.expressions import FLAGS, LEAVES, Operand, Symbol, Tape, Unsupported, steps
+from dloss.compiler.namespace import Namespace
+from dloss.compiler.numbers import RULES, Number, plain
 
 _GENERAL_ADVICE = (
     "A loss is elementwise: it may use arithmetic, comparisons and the functions of xp, but no "

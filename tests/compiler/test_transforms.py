@@ -12,7 +12,7 @@ from torch import func
 
 import dloss
 import dloss.torch as L
-from tests.elementwise.test_pointwise import close, textbook_bce
+from tests.compiler.test_pointwise import close, textbook_bce
 from tests.losses import poisson
 from tests.processes import run
 

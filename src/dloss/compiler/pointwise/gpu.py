@@ -2,13 +2,13 @@
 
 from typing import Any
 
+from dloss.compiler import derivatives
+from dloss.compiler.pointwise import divisor
+from dloss.compiler.pointwise.formula import normalizes
+from dloss.compiler.pointwise.triton_source import kernel_for
 from dloss.core.checks import common_shape
 from dloss.core.operator import Arrays
 from dloss.core.primitives import share
-from dloss.elementwise import derivatives
-from dloss.elementwise.formula import normalizes
-from dloss.elementwise.operators import divisor
-from dloss.elementwise.triton_source import kernel_for
 from dloss.gpu.math import is_half
 from dloss.gpu.programs import Buffer, recorded
 from dloss.gpu.sums import Outcome, outcome_of, summing

@@ -9,8 +9,8 @@ import numpy as np
 import triton
 import triton.language as tl
 
-from dloss.elementwise import lowering
-from dloss.elementwise.expressions import DIGITS, run
+from dloss.compiler import lowering
+from dloss.compiler.expressions import DIGITS, run
 from dloss.gpu import math, sums, views
 from dloss.gpu.math import INF, log, nan_where, quick_log, root_exp
 from dloss.gpu.views import Value

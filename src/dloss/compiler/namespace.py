@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from dloss.elementwise.expressions import Symbol, Tape, Unsupported
+from dloss.compiler.expressions import Symbol, Tape, Unsupported
 
 
 def _primitive(op: str) -> Callable[..., Symbol]:

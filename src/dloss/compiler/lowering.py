@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dloss.elementwise.expressions import FLAGS, LEAVES, Symbol, run, steps
-from dloss.elementwise.folding import Folding, is_finite
-from dloss.elementwise.namespace import Namespace
+from dloss.compiler.expressions import FLAGS, LEAVES, Symbol, run, steps
+from dloss.compiler.folding import Folding, is_finite
+from dloss.compiler.namespace import Namespace
 
 BASIC = (
     *("add", "sub", "mul", "div", "neg", "abs", "maximum", "minimum"),

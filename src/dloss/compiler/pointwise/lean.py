@@ -13,14 +13,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from dloss.compiler import derivatives, lowering
+from dloss.compiler.arrays import digit
+from dloss.compiler.expressions import DIGITS, FLAGS, LEAVES, Symbol, run
+from dloss.compiler.folding import is_finite
 from dloss.core.blocks import Blocks
 from dloss.core.framework import Framework
 from dloss.core.lean import nan_of, without_nan_
 from dloss.core.operator import Arrays, Call
-from dloss.elementwise import derivatives, lowering
-from dloss.elementwise.arrays import digit
-from dloss.elementwise.expressions import DIGITS, FLAGS, LEAVES, Symbol, run
-from dloss.elementwise.folding import is_finite
 
 _NATIVE = "sigmoid", "expm1", "log1p", "tanh"
 # These are NaN just where an operand is.

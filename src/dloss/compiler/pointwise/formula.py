@@ -5,13 +5,13 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from dloss.compiler.arrays import apply
+from dloss.compiler.derivatives import gradient, part
+from dloss.compiler.expressions import DIGITS
+from dloss.compiler.integers import LARGE_DTYPES
 from dloss.core.checks import NUMBERS, dtype_of, work_dtype
 from dloss.core.operator import Arrays, Split
 from dloss.core.primitives import Array, Namespace, cast, divide, reduce, unreduce
-from dloss.elementwise.arrays import apply
-from dloss.elementwise.derivatives import gradient, part
-from dloss.elementwise.expressions import DIGITS
-from dloss.elementwise.integers import LARGE_DTYPES
 
 
 def normalizes(options: Any) -> bool:

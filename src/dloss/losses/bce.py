@@ -2,12 +2,12 @@
 
 from typing import Any, NamedTuple
 
+from dloss.compiler import pointwise
+from dloss.compiler.tracing import of_arrays
 from dloss.core import checks
 from dloss.core.errors import BadValue
 from dloss.core.operator import Arrays, Call
 from dloss.core.primitives import Array
-from dloss.elementwise import operators
-from dloss.elementwise.tracing import of_arrays
 
 _DIGITS = {"bfloat16": 8, "float16": 11}  # binary ones
 _LARGEST_FLOAT16 = 65504
@@ -36,7 +36,7 @@ class Options(NamedTuple):
 
 
 _NAMES = "input", "target", "weight", "pos_weight"
-OP = operators.define("binary_cross_entropy_with_logits", _NAMES, Options)
+OP = pointwise.define("binary_cross_entropy_with_logits", _NAMES, Options)
 
 
 def _as_stored(ignore_index: int, dtype: str) -> int:
@@ -74,7 +74,7 @@ def bind(
                     f"it must broadcast to the shape of input, {tuple(input.shape)}"
                 )
     checks.check_choice("reduction", reduction, checks.REDUCTIONS)
-    operators.check_normalize(normalize, reduction)
+    pointwise.check_normalize(normalize, reduction)
     if ignore_index is not None:
         ignore_index = _as_stored(ignore_index, checks.dtype_of(target))
     options = Options(dtype, reduction, ignore_index, bool(normalize))

@@ -7,6 +7,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from dloss.compiler import derivatives, lowering
+from dloss.compiler.expressions import DIGIT_BITS, DIGITS, Table, run
+from dloss.compiler.pointwise import divisor
+from dloss.compiler.pointwise.formula import normalizes
 from dloss.core.operator import Arrays
 from dloss.core.primitives import Array, share
 from dloss.cpu import math as vector
@@ -20,10 +24,6 @@ from dloss.cpu.reductions import finish
 from dloss.cpu.sums import Total, new_total, report
 from dloss.cpu.tracing import traced
 from dloss.cpu.values import F64, I16, I32, I64, Value, branch, constant, emit, intrinsic
-from dloss.elementwise import derivatives, lowering
-from dloss.elementwise.expressions import DIGIT_BITS, DIGITS, Table, run
-from dloss.elementwise.formula import normalizes
-from dloss.elementwise.operators import divisor
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
-from dloss.elementwise.expressions import DIGITS, Symbol, Table, Tape, run, steps
+from dloss.compiler.expressions import DIGITS, Symbol, Table, Tape, run, steps
 
 _OF_CONSTANTS: Table = {
     "add": operator.add, "sub": operator.sub, "mul": operator.mul, "neg": operator.neg,

@@ -8,8 +8,8 @@ import pytest
 
 import dloss
 from tests import contract
-from tests.elementwise.exact import truth
-from tests.elementwise.fronts import every_front
+from tests.compiler.exact import truth
+from tests.compiler.fronts import every_front
 
 SIZES = [1e-30, 1e-9, 3e-4, 0.1, 0.3, 0.49, 0.51, 0.99, 1.01, 1.9, 7.3, 17.5, 40.5, 80.5]
 BOTH, POSITIVE = [*SIZES, *(-a for a in SIZES), 0.0], [*SIZES, 1e9, 1e30]

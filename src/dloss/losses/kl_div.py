@@ -2,12 +2,12 @@
 
 from typing import Any, NamedTuple
 
+from dloss.compiler import pointwise
+from dloss.compiler.tracing import of_arrays
 from dloss.core import checks
 from dloss.core.errors import BadValue
 from dloss.core.operator import Arrays, Call
 from dloss.core.primitives import Array
-from dloss.elementwise import operators
-from dloss.elementwise.tracing import of_arrays
 
 
 def loss(xp: Any, x: Any, target: Any, *, log_target: bool) -> Any:
@@ -34,7 +34,7 @@ class Options(NamedTuple):
         return False
 
 
-OP = operators.define("kl_div", ("input", "target"), Options)
+OP = pointwise.define("kl_div", ("input", "target"), Options)
 
 
 def bind(input: Array, target: Array, reduction: str, log_target: bool) -> Call:
@@ -47,5 +47,5 @@ def bind(input: Array, target: Array, reduction: str, log_target: bool) -> Call:
             f"target has shape {tuple(target.shape)}; "
             f"it must broadcast with the shape of input, {tuple(input.shape)}"
         )
-    checks.check_choice("reduction", reduction, operators.REDUCTIONS)
+    checks.check_choice("reduction", reduction, pointwise.REDUCTIONS)
     return Call(OP, (input, target), Options(dtype, reduction, bool(log_target)))

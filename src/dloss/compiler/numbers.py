@@ -8,7 +8,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from dloss.elementwise.expressions import Operand, Symbol, Table, refusal
+from dloss.compiler.expressions import Operand, Symbol, Table, refusal
 
 
 class Number(Operand):

@@ -7,10 +7,10 @@ expression, `shape(arrays)` its shape, and `counts()` tells whether it leaves el
 import math
 from typing import Any
 
+from dloss.compiler.pointwise import formula
 from dloss.core import checks
 from dloss.core.errors import BadValue
 from dloss.core.operator import Arrays, Operator, Result
-from dloss.elementwise import formula
 
 REDUCTIONS = (*checks.REDUCTIONS, "batchmean")
 
@@ -41,4 +41,4 @@ def _results(arrays: Arrays, options: Any) -> list[Result]:
 
 
 def define(name: str, arrays: tuple[str, ...], options: type) -> Operator:
-    return Operator(name, "dloss.elementwise", arrays, options, _results, formula)
+    return Operator(name, __name__, arrays, options, _results, formula)

@@ -10,9 +10,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from dloss.elementwise.expressions import FLAGS, Symbol, Table
-from dloss.elementwise.folding import Folding
-from dloss.elementwise.namespace import Namespace
+from dloss.compiler.expressions import FLAGS, Symbol, Table
+from dloss.compiler.folding import Folding
+from dloss.compiler.namespace import Namespace
 
 # From xp, the result u and the arguments, to the partial derivative by each argument.
 _PARTIALS: Table = {

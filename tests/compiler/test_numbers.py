@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import dloss
-from tests.elementwise.fronts import on_triton
-from tests.elementwise.test_pointwise import close
+from tests.compiler.fronts import on_triton
+from tests.compiler.test_pointwise import close
 
 X = np.array([2.0, -3.0], "f")
 

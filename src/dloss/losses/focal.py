@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from dloss.compiler.calls import Loss, is_number
 from dloss.core import checks
-from dloss.elementwise.calls import Loss, is_number
 
 _PADDING = -100
 
