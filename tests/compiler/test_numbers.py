@@ -217,6 +217,37 @@ def test_a_difference_of_integers_is_exact_however_they_are_passed():
     close(step(x, start, end, reduction="none"), X * [3, -5])
 
 
+@pytest.mark.parametrize("make", [int, np.int64, torch.tensor])
+def test_integer_keywords_are_exact_after_a_choice(make):
+    @dloss.pointwise
+    def loss(xp, x, *, a, b):
+        spread = xp.maximum(a, b) - xp.minimum(a, b)
+        return (xp.where(x > 0, a, b) == b) + 10 * spread
+
+    got = loss(torch.tensor(X), a=make(2**24 + 1), b=make(2**24), reduction="none")
+    assert got.tolist() == [10, 11]
+
+
+@pytest.mark.parametrize("make", [np.float32, lambda a: np.array(a, "f"), torch.tensor, float])
+def test_a_number_equals_the_constant_that_it_was_made_from(make):
+    loss = dloss.pointwise(lambda xp, x, *, a: xp.where(a <= 0.1, x, 0) * (2 if a <= 0.1 else 3))
+    assert loss(torch.tensor(X), a=make(0.1), reduction="none").tolist() == [4, -6]
+
+
+def test_lists_keep_their_masks_and_large_integers():
+    masked = dloss.pointwise(lambda xp, x, mask: (x, mask))
+    assert masked(X, [False, True]) == masked(jnp.array(X), [False, True]) == -3
+    same = dloss.pointwise(lambda xp, x, a, b: x * (xp.where(x > 0, a, xp.zeros_like(a)) == b))
+    ids = [2**60 + 1, 7], [2**60, 0]
+    assert same([2.0, -3.0], *ids, reduction="none").tolist() == [0, -3]
+    with jax.enable_x64(False):
+        with pytest.raises(ValueError, match="jax_enable_x64"):
+            same(jnp.array(X), *ids)
+        product = dloss.pointwise(lambda xp, x, count: x * count)
+        for counts in [2**40, 1], np.array([2**40, 1]):
+            assert product(jnp.array(X), counts, reduction="none").tolist() == [2**41, -3]
+
+
 def test_exported_integers_stay_exact():
     pytest.importorskip("onnxscript")
 

@@ -20,6 +20,7 @@ from dloss.core.primitives import Array, Namespace
 
 MOST_OPERANDS = 16
 _PRECISION = {"bfloat16": 8, "float16": 11, "float32": 24, "float64": 53}  # bits
+_NARROW_FLOATS = "bfloat16", "float16", "float32"
 
 
 class Options(NamedTuple):
@@ -62,12 +63,12 @@ def is_number(value: Any) -> bool:
     return isinstance(value, (float, int, numbers.Real)) and not isinstance(value, bool)
 
 
-def are_large_integers(value: Any, dtype: Any) -> bool:
-    """Whether a list or a Python number holds integers that this float dtype might round."""
-    if hasattr(value, "dtype") or (array := np.asarray(value)).dtype.kind not in "iu":
+def keeps_dtype(value: Any, floats: Any) -> bool:
+    """Whether a list or a Python number is a mask, or has integers that `floats` might round."""
+    if hasattr(value, "dtype") or (array := np.asarray(value)).dtype.kind not in "biu":
         return False
-    limit = 2 ** _PRECISION[checks.dtype_name(dtype)]
-    return bool(((array >= limit) | (array <= -limit)).any())
+    limit = 2 ** _PRECISION[checks.dtype_name(floats)]
+    return array.dtype == bool or bool(((array >= limit) | (array <= -limit)).any())
 
 
 def _check(arrays: Mapping[str, Array]) -> str:
@@ -115,14 +116,17 @@ def _evaluate(front: Front, work: str, first: Array, text: str, values: Any, wid
 
 def _argument(tape: Recording, front: Front, name: str, value: Any, keyword: bool) -> Any:
     """What the function sees in its place."""
-    if is_number(value):
+    if isinstance(value, np.generic) or (keyword and isinstance(value, np.ndarray)):
+        if not value.ndim and not isinstance(value, str):
+            dtype = checks.check_array(name, value, checks.NUMBERS)
+            # Like a tensor, a narrow float meets constants in the kernel's precision.
+            return tape.number(value.item(), dtype if dtype in _NARROW_FLOATS else None)
+    elif is_number(value):
         return tape.number(plain(value))
     if value is None or isinstance(value, bool) or (keyword and not hasattr(value, "shape")):
         return value
     if keyword and not len(value.shape):
-        dtype = checks.check_array(name, value, checks.NUMBERS)
-        is_numpy = isinstance(value, (np.ndarray, np.generic))
-        return tape.number(value.item()) if is_numpy else tape.number(value, dtype)
+        return tape.number(value, checks.check_array(name, value, checks.NUMBERS))
     array = front.as_array(name, value)
     return tape.array(array, checks.check_array(name, array, checks.NUMBERS))
 

@@ -21,7 +21,7 @@ OPS = "add", "sub", "neg", "abs", "maximum", "minimum", "where", *_COMPARISONS
 
 def _value(a: Any) -> Any:
     """The Python number that it is, if any."""
-    a = a.value if isinstance(a, Number) else a
+    a = a.value if isinstance(a, Number) else a.constant if isinstance(a, Symbol) else a
     return a if isinstance(a, (int, float)) else None
 
 
@@ -80,10 +80,16 @@ def _joined(tape: Tape, digits: list[Any]) -> Symbol:
     return total
 
 
-def has_array(args: Sequence[Any]) -> bool:
-    """Whether any may be an array's large integer."""
-    for a in args:  # noqa: SIM110  A generator would take twice as long.
+def is_large_int(value: Any) -> bool:
+    return isinstance(value, int) and abs(value) >= _SMALL
+
+
+def has_large(args: Sequence[Any]) -> bool:
+    """Whether any may be a large integer that is known only at run time."""
+    for a in args:  # A generator would take twice as long.
         if isinstance(a, Operand) and (a.origin is not None or a.dtype in LARGE_DTYPES):
+            return True
+        if isinstance(a, Number) and is_large_int(a.value):
             return True
     return False
 
@@ -92,7 +98,7 @@ def apply(tape: Tape, op: str, given: Sequence[Any]) -> Symbol:
     """One of `OPS`. A result that may be a large integer remembers its origin, for its digits."""
     args = [_admitted(tape, a) for a in given]
     operands = args[1:] if op == "where" else args
-    if not (has_array(operands) and all(_is_integer(tape, a) for a in operands)):
+    if not (has_large(operands) and all(_is_integer(tape, a) for a in operands)):
         return tape.record(op, args)
     if len(operands) < 2 or not (_is_large(operands[0]) and _is_large(operands[1])):
         result = tape.record(op, args)

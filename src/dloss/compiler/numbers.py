@@ -67,10 +67,15 @@ def _pow(a: Any, b: Any) -> Any:
         return -math.inf if a < 0 and b % 2 else math.inf
 
 
+def _extreme(wins: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    return lambda a, b: b if wins(b, a) or b != b else a
+
+
 # What an operator makes of Python numbers. In float64, 1 − 0.999999 keeps its digits.
 RULES: Table = {
     "add": operator.add, "sub": operator.sub, "mul": _mul, "div": _div, "pow": _pow,
     "neg": operator.neg, "abs": abs, "sqrt": lambda a: _pow(a, 0.5),
+    "maximum": _extreme(operator.gt), "minimum": _extreme(operator.lt),
     "lt": _test(operator.lt), "le": _test(operator.le), "eq": _test(operator.eq),
     "and": _test(lambda a, b: a != 0 and b != 0), "or": _test(lambda a, b: a != 0 or b != 0),
     "not": lambda a: _is_true(a == 0),

@@ -58,7 +58,8 @@ class Recording(Tape):
         return symbol
 
     def number(self, value: Any, dtype: str | None = None) -> Number:
-        self.has_large_integers = self.has_large_integers or dtype in integers.LARGE_DTYPES
+        if dtype in integers.LARGE_DTYPES or integers.is_large_int(value):
+            self.has_large_integers = True
         return Number(self, value, dtype)
 
     def adopt(self, a: Any) -> Symbol:
@@ -83,7 +84,7 @@ class Recording(Tape):
                 return folded
         if op == "slope" and isinstance(args[1], Number) and args[1].dtype == "float64":
             self.has_slope_by_float64 = True
-        if self.has_large_integers and op in integers.OPS and integers.has_array(args):
+        if self.has_large_integers and op in integers.OPS and integers.has_large(args):
             return integers.apply(self, op, args)
         return self.record(op, args)
 

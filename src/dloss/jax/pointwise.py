@@ -7,6 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from dloss.compiler import calls
+from dloss.compiler.expressions import DIGITS
+from dloss.core.errors import BadValue
 from dloss.jax import expressions  # noqa: F401  It gives the formulas their derivatives.
 from dloss.jax.bridge import as_array, run
 
@@ -15,20 +17,29 @@ def _as_scalar(number: Any, dtype: str, _: Any) -> Any:
     return number.astype(dtype) if isinstance(number, jax.Array) else np.asarray(number, dtype)
 
 
-def _would_round(value: Any, like: Any) -> bool:
-    if like is None or not getattr(value, "weak_type", True):
-        return False
+def _as_array(value: Any, like: Any) -> Any:
     if isinstance(value, jax.Array):
-        return jnp.issubdtype(value.dtype, jnp.integer)
-    return calls.are_large_integers(value, like.dtype)
+        return as_array(value, like if jnp.issubdtype(value.dtype, jnp.floating) else None)
+    exact = calls.keeps_dtype(value, jnp.result_type(float) if like is None else like.dtype)
+    return as_array(np.asarray(value)) if exact else as_array(value, like)
+
+
+def _uncut(a: Any, exact: bool) -> Any:
+    """Without x64, JAX would silently drop the upper half of NumPy's 64-bit integers."""
+    if not (isinstance(a, np.ndarray) and a.dtype.kind in "iu"):
+        return a
+    if np.array_equal(a, a.astype(jax.dtypes.canonicalize_dtype(a.dtype))):
+        return a
+    if exact:
+        raise BadValue("integers past 32 bits can be compared exactly only with jax_enable_x64")
+    return a.astype(np.float32)
 
 
 def run_pointwise(loss: calls.Loss, dtype: str | None = None) -> jax.Array:
-    """Lists and weakly typed arrays take the dtype of the first array of floats, unless that
-    could round their integers."""
+    """Lists and weakly typed floats take the dtype of the first array of floats, but for masks and
+    integers that it could round."""
     arrays = [a for a in loss.arrays if isinstance(a, jax.Array) and not a.weak_type]
     like = next((a for a in arrays if jnp.issubdtype(a.dtype, jnp.floating)), None)
-    front = calls.Front(
-        jnp, lambda _, a: as_array(a, None if _would_round(a, like) else like), _as_scalar
-    )
-    return run(calls.bind(loss, front).call, dtype)
+    call = calls.bind(loss, calls.Front(jnp, lambda _, a: _as_array(a, like), _as_scalar)).call
+    exact = DIGITS[0] in call.options.expression
+    return run(call._replace(arrays=tuple(_uncut(a, exact) for a in call.arrays)), dtype)

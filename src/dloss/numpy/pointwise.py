@@ -10,14 +10,14 @@ from dloss.numpy.bridge import Bound, as_array
 
 
 def bind(loss: calls.Loss) -> Bound:
-    """Lists and Python numbers take the dtype of the first array of floats, unless that would
-    round their integers."""
+    """Lists and Python numbers take the dtype of the first array of floats, but for masks
+    and integers that it would round."""
     dtypes = [a.dtype for a in loss.arrays if isinstance(a, (np.ndarray, np.generic))]
-    floats = [d for d in dtypes if checks.dtype_name(d.newbyteorder("=")) in checks.FLOATS]
+    native = [dtype.newbyteorder("=") for dtype in dtypes]
+    like = next((d for d in native if checks.dtype_name(d) in checks.FLOATS), np.dtype(float))
 
     def array(name: str, value: Any) -> Any:
-        exact = floats and calls.are_large_integers(value, floats[0].newbyteorder("="))
-        return as_array(name, value, None if exact else floats[0] if floats else np.float64)
+        return as_array(name, value, None if calls.keeps_dtype(value, like) else like)
 
     given = [np.asarray(array("", a)) if calls.is_number(a) else a for a in loss.arrays]
     front = calls.Front(np, array, lambda number, dtype, _: np.asarray(number, dtype))
