@@ -2,7 +2,7 @@
 
 from dloss.core.backends import backend
 from dloss.core.operator import SparseRows
-from dloss.custom import pointwise
+from dloss.custom import pointwise, rowwise
 from dloss.numpy.bridge import value_and_grad, vjp
 from dloss.numpy.functional import (
     binary_cross_entropy_with_logits,
@@ -42,6 +42,7 @@ __all__ = [
     "nll_loss",
     "pointwise",
     "rnnt_loss",
+    "rowwise",
     "sigmoid_focal_loss",
     "value_and_grad",
     "vjp",

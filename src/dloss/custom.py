@@ -1,4 +1,4 @@
-"""`dloss.pointwise`: a user's own elementwise loss, for whichever framework owns its arrays."""
+"""`dloss.pointwise` and `dloss.rowwise`: a user's own loss, on any framework's arrays."""
 
 import functools
 import inspect
@@ -7,9 +7,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from dloss.compiler.calls import Loss, is_number
+from dloss.compiler.rowwise import calls as rows
 from dloss.core.errors import BadType
 from dloss.numpy import bridge
-from dloss.numpy import pointwise as of_numpy
+from dloss.numpy import custom as of_numpy
 
 _POSITIONAL = inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD
 
@@ -19,29 +20,29 @@ def _holds(arguments: Sequence[Any], framework: str, kind: str) -> bool:
     return module is not None and any(isinstance(a, getattr(module, kind)) for a in arguments)
 
 
-def _on_paddle(loss: Loss) -> Any:
+def _on_paddle(loss: Any) -> Any:
     # Otherwise `to_static` would trace the import below, and it fails in some import hooks.
     if "paddle.jit.sot.psdb" in sys.modules:
         sys.modules["paddle.jit.sot.psdb"].fallback(recursive=True)
-    from dloss.paddle import pointwise as of_paddle
+    from dloss.paddle import custom as of_paddle
 
-    return of_paddle.run_pointwise(loss)
+    return of_paddle.run_loss_function(loss)
 
 
-def _run(public: Any, describe: Callable[..., Loss], arrays: Any, keywords: Any) -> Any:
+def _run(public: Any, describe: Callable[..., Any], arrays: Any, keywords: Any) -> Any:
     arguments = [*arrays, *keywords.values()]
     if _holds(arguments, "torch", "Tensor") or _holds(arguments, "torch.fx", "Proxy"):
+        from dloss.torch import custom as of_torch
         from dloss.torch import overrides
-        from dloss.torch import pointwise as of_torch
 
         if overrides.overridden(*arguments):
             return overrides.hand_over(public, arrays, keywords)
-        return of_torch.run_pointwise(describe(*arrays, **keywords))
+        return of_torch.run_loss_function(describe(*arrays, **keywords))
     loss = describe(*arrays, **keywords)
     if _holds(arguments, "jax", "Array"):
-        from dloss.jax import pointwise as of_jax
+        from dloss.jax import custom as of_jax
 
-        return of_jax.run_pointwise(loss)
+        return of_jax.run_loss_function(loss)
     if _holds(arguments, "paddle", "Tensor"):
         return _on_paddle(loss)
     return bridge.run(of_numpy.bind(loss))
@@ -70,14 +71,70 @@ def pointwise(function: Callable[..., Any]) -> Callable[..., Any]:
         >>> dloss.value_and_grad(poisson)(np.zeros(3), [0, 1, 2], reduction="sum")[1]
         array([ 1.,  0., -1.])
     """
+    own = inspect.signature(function).parameters
+    added = {"reduction": "mean"} | ({} if "normalize" in own else {"normalize": False})
+    return _public(function, added, Loss)
+
+
+def rowwise(
+    function: Callable[..., Any] | None = None, *, per_class: Sequence[str] = ()
+) -> Callable[..., Any]:
+    """Make fused kernels, with derived gradients, of a loss that is written for one row of scores.
+
+    Args:
+        function: It takes a namespace `xp`, the scores, other arrays, and then numbers by keyword.
+            An array with as many axes as the scores has a value for each score, and one with an
+            axis fewer has a value for each row. It returns a value for the row or for each class,
+            or a dict of such; and then perhaps a condition for what to keep.
+        per_class: The names of the arguments that have one value for each class.
+
+    Returns:
+        A function of NumPy, PyTorch, JAX or Paddle arrays, with four more keywords. `axis` is that
+        of the classes, −1 by default. A row whose label is `ignore_index`, −100, is left out.
+        `reduction` is `"mean"`, `"sum"` or `"none"`, and `keep` names the scores' axes that a mean
+        or a sum leaves.
+
+    Raises:
+        TypeError: The function has no `xp`, has one of those keywords, or lacks an argument in
+            `per_class`. A call raises it too if the function does what `xp` cannot.
+        IndexError: In a call, a label is out of range.
+
+    Examples:
+        >>> @dloss.rowwise
+        ... def poly1(xp, z, label, *, epsilon=1.0):
+        ...     log_p = xp.pick(xp.log_softmax(z), label)
+        ...     return -log_p - epsilon * xp.expm1(log_p)
+        >>> dloss.value_and_grad(poly1)(np.zeros((1, 2)), [0])[1]
+        array([[-0.75,  0.75]])
+    """
+    names = (per_class,) if isinstance(per_class, str) else tuple(per_class)
+    if function is None:
+        return functools.partial(rowwise, per_class=names)
+    if missing := set(names) - set(list(inspect.signature(function).parameters)[2:]):
+        raise BadType(
+            f"per_class names {sorted(missing)}, which the function lacks after its scores"
+        )
+
+    def described(function: Any, positional: Any, arrays: Any, keywords: Any, *how: Any) -> Any:
+        return rows.Loss(function, positional, arrays, keywords, names, *how)
+
+    added = {"reduction": "mean", "axis": -1, "keep": (), "ignore_index": -100}
+    return _public(function, added, described)
+
+
+def _public(
+    function: Callable[..., Any], added: dict[str, Any], described: Callable[..., Any]
+) -> Callable[..., Any]:
+    """`described` makes a `Loss` of the function, its arguments and the `added` keywords."""
     own = inspect.signature(function)
     names = [name for name, p in own.parameters.items() if p.kind in _POSITIONAL][1:]
-    if "reduction" in own.parameters or not own.parameters:
-        raise BadType("a pointwise function takes xp first, and leaves `reduction` to dloss")
+    taken = [f"`{name}`" for name in added if name in own.parameters]
+    if taken or not own.parameters:
+        taken = taken or ["`reduction`"]
+        raise BadType(f"a loss function takes xp first, and leaves {', '.join(taken)} to dloss")
     defaults = {name: p.default for name, p in own.parameters.items() if is_number(p.default)}
-    added = {"reduction": "mean"} | ({} if "normalize" in own.parameters else {"normalize": False})
 
-    def describe(*arrays: Any, **keywords: Any) -> Loss:
+    def describe(*arrays: Any, **keywords: Any) -> Any:
         how = [keywords.pop(name, default) for name, default in added.items()]
         given = list(arrays)
         for name in names[len(arrays) :]:
@@ -86,7 +143,7 @@ def pointwise(function: Callable[..., Any]) -> Callable[..., Any]:
             given.append(keywords.pop(name))
         # A default too is a run-time number, so that giving another compiles nothing.
         unset = {k: v for k, v in defaults.items() if k not in names[: len(given)]}
-        return Loss(function, names, given, unset | keywords, *how)
+        return described(function, names, given, unset | keywords, *how)
 
     @functools.wraps(function)
     def loss(*arrays: Any, **keywords: Any) -> Any:

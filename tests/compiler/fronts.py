@@ -1,5 +1,5 @@
-"""Each framework as a function from a loss, NumPy arrays and keywords to the unreduced loss, and
-every array's gradient for an upstream `g`."""
+"""Each framework as a function from a loss, NumPy arrays and keywords to the loss, and every float
+array's gradient for an upstream `g`."""
 
 from importlib.util import find_spec
 
@@ -11,20 +11,36 @@ import dloss
 from tests.gpu.device import DEVICE
 
 
+def _floats(arrays):
+    return [i for i, a in enumerate(arrays) if a.dtype.kind == "f"]
+
+
+def _of_floats(loss, arrays, convert, keywords):
+    """The loss as a function of the float arrays alone, and those."""
+    places, given = _floats(arrays), [convert(a) for a in arrays]
+
+    def function(*floats):
+        moved = dict(zip(places, floats, strict=True))
+        return loss(*[moved.get(i, a) for i, a in enumerate(given)], **keywords)
+
+    return function, [given[i] for i in places]
+
+
 def on_numpy(loss, arrays, g, **keywords):
-    value, pullback = dloss.vjp(loss, *arrays, argnums=range(len(arrays)), **keywords)
+    value, pullback = dloss.vjp(loss, *arrays, argnums=_floats(arrays), **keywords)
     return value, *pullback(g)
 
 
 def on_torch(loss, arrays, g, device="cpu", **keywords):
-    leaves = [torch.tensor(a, device=device, requires_grad=True) for a in arrays]
-    value = loss(*leaves, **keywords)
+    function, leaves = _of_floats(loss, arrays, lambda a: torch.tensor(a, device=device), keywords)
+    value = function(*[a.requires_grad_() for a in leaves])
     gradients = torch.autograd.grad(value, leaves, torch.tensor(g, device=device))
     return [a.detach().cpu().numpy() for a in (value, *gradients)]
 
 
 def on_torch_func(loss, arrays, g, **keywords):
-    value, pullback = torch.func.vjp(lambda *a: loss(*a, **keywords), *map(torch.tensor, arrays))
+    function, leaves = _of_floats(loss, arrays, torch.tensor, keywords)
+    value, pullback = torch.func.vjp(function, *leaves)
     return [a.numpy() for a in (value, *pullback(torch.tensor(g)))]
 
 
@@ -44,7 +60,8 @@ def on_jax(loss, arrays, g, **keywords):
     jax = pytest.importorskip("jax")
 
     def both(g, *arrays):
-        value, pullback = jax.vjp(lambda *a: loss(*a, **keywords), *arrays)
+        function, leaves = _of_floats(loss, arrays, lambda a: a, keywords)
+        value, pullback = jax.vjp(function, *leaves)
         return value, *pullback(g)
 
     with jax.enable_x64(arrays[0].dtype == np.float64):
@@ -53,8 +70,10 @@ def on_jax(loss, arrays, g, **keywords):
 
 def on_paddle(loss, arrays, g, **keywords):
     paddle = pytest.importorskip("paddle")
-    leaves = [paddle.to_tensor(a, stop_gradient=False) for a in arrays]
-    value = loss(*leaves, **keywords)
+    function, leaves = _of_floats(
+        loss, arrays, lambda a: paddle.to_tensor(a, stop_gradient=a.dtype.kind != "f"), keywords
+    )
+    value = function(*leaves)
     return [a.numpy() for a in (value, *paddle.grad(value, leaves, paddle.to_tensor(g)))]
 
 

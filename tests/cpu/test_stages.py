@@ -6,7 +6,7 @@ import pytest
 import dloss
 from dloss.cpu.grids import STAGE_BLOCK
 from dloss.cpu.host import Host
-from dloss.ops import cross_entropy
+from dloss.losses import cross_entropy
 
 # 16 and 17 rows are a whole tile and a ragged one; from 512 on, tiles are twice as wide.
 # Stages hold up to 48 classes, or in a forward pass of cross entropy 128.

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 
-from dloss.ops import nll
+from dloss.losses import nll
 from dloss.torch import accelerators, routes
 
 triton = pytest.importorskip("triton", minversion="3.6")

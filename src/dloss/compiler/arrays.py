@@ -8,7 +8,7 @@ from typing import Any
 from dloss.compiler import derivatives, lowering
 from dloss.compiler.expressions import DIGIT_BITS, DIGITS, run
 from dloss.compiler.integers import LARGE_DTYPES
-from dloss.core.checks import dtype_of
+from dloss.core.checks import NUMBERS, dtype_of, work_dtype
 from dloss.core.operator import Arrays
 from dloss.core.primitives import Array, Namespace, as_index, cast, device
 
@@ -31,6 +31,15 @@ def digit(xp: Namespace, a: Array, k: int) -> Array:
     if dtype == "uint32" and k >= 2:  # The cast may have given it a sign.
         return a * 0
     return a & (2**DIGIT_BITS - 1) if k < 3 or dtype == "uint64" else a
+
+
+def as_floats(xp: Namespace, arrays: Arrays, text: str) -> Arrays:
+    """The checker's references are in NumPy's `longdouble`, which stays. So do large integers, if
+    the expression reads digits."""
+    exact = LARGE_DTYPES if DIGITS[0] in text else ()
+    wider = [a.dtype for a in arrays if a is not None and dtype_of(a) not in NUMBERS]
+    work = wider[0] if wider else getattr(xp, work_dtype(*arrays), work_dtype(*arrays))
+    return [a if a is None or dtype_of(a) in exact else cast(xp, a, work) for a in arrays]
 
 
 def compute(xp: Namespace, text: str, arrays: Arrays) -> Array:

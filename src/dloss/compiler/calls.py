@@ -40,7 +40,8 @@ class Options(NamedTuple):
         return self.counted
 
 
-OP = pointwise.define("pointwise", tuple(f"array{i}" for i in range(MOST_OPERANDS)), Options)
+OPERANDS = tuple(f"array{i}" for i in range(MOST_OPERANDS))
+OP = pointwise.define("pointwise", OPERANDS, Options)
 
 
 class Loss(NamedTuple):
@@ -53,36 +54,38 @@ class Loss(NamedTuple):
     reduction: str
     normalize: bool = False
 
+    def may_be_label(self, name: str) -> bool:
+        return False
+
+    def bind(self, front: "Front", is_fixed: Callable[[Any], bool] | None = None) -> "Bound":
+        return _bind(self, front, is_fixed)
+
 
 class Bound(NamedTuple):
     call: Call
     places: dict[str, int]  # of the named arrays among the call's
+    outputs: Any = None  # a `rowwise.calls.Outputs`, if the call's value is not yet the result
 
 
 def is_number(value: Any) -> bool:
     return isinstance(value, (float, int, numbers.Real)) and not isinstance(value, bool)
 
 
-def keeps_dtype(value: Any, floats: Any) -> bool:
-    """Whether a list or a Python number is a mask, or has integers that `floats` might round."""
+def keeps_dtype(value: Any, floats: Any, may_be_label: bool) -> bool:
+    """Whether a list or a Python number is a mask, or has integers that may be labels or that
+    `floats` might round."""
     if hasattr(value, "dtype") or (array := np.asarray(value)).dtype.kind not in "biu":
         return False
     limit = 2 ** _PRECISION[checks.dtype_name(floats)]
-    return array.dtype == bool or bool(((array >= limit) | (array <= -limit)).any())
+    return may_be_label or array.dtype == bool or bool(((array >= limit) | (array <= -limit)).any())
 
 
-def _check(arrays: Mapping[str, Array]) -> str:
-    """Return the loss's dtype."""
+def _check_shapes(arrays: Mapping[str, Array]) -> None:
     shape: Any = ()
-    floats = []
     for name, a in arrays.items():
-        floats += [d for d in [checks.dtype_of(a)] if d in checks.FLOATS]
         before, shape = shape, checks.broadcast_shape(shape, a.shape)
         if shape is None:
             raise BadValue(f"{name} has shape {tuple(a.shape)}; it must broadcast with {before}")
-    if not floats:
-        raise BadType(f"a loss needs an array of floats, and has none in {', '.join(arrays)}")
-    return checks.promote(*floats)
 
 
 class Front(NamedTuple):
@@ -131,39 +134,59 @@ def _argument(tape: Recording, front: Front, name: str, value: Any, keyword: boo
     return tape.array(array, checks.check_array(name, array, checks.NUMBERS))
 
 
-def bind(
-    loss: Loss, front: Front, is_fixed: Callable[[Any], bool] | None = None, folds: bool = True
+class Arguments:
+    """What a loss's function sees of a call, on a new tape. Unless it `folds`, every number that
+    is an array goes to the kernel as it is."""
+
+    def __init__(
+        self, loss: Any, front: Front, is_fixed: Callable[[Any], bool] | None, folds: bool
+    ) -> None:
+        self.front, self.tape = front, Recording(is_fixed)
+        self.places: dict[str, int] = {}  # of the arrays with names, among the tape's operands
+        tape, given, symbols = self.tape, loss.names, {}
+        names = [given[i] if i < len(given) else f"array {i}" for i in range(len(loss.arrays))]
+        for name, value in [*zip(names, loss.arrays, strict=True), *loss.keywords.items()]:
+            symbols[name] = _argument(tape, front, name, value, name in loss.keywords)
+            if len(tape.operands) > len(self.places):
+                self.places[name] = len(tape.operands) - 1
+        self.arrays = {name: tape.operands[i] for name, i in self.places.items()}
+        floats = [d for d in map(checks.dtype_of, tape.operands) if d in checks.FLOATS]
+        if not floats:
+            raise BadType(
+                f"a loss needs an array of floats, and has none in {', '.join(self.arrays)}"
+            )
+        self.dtype, self.work = checks.promote(*floats), checks.work_dtype(*tape.operands)
+        tape.evaluate = functools.partial(_evaluate, front, self.work, tape.operands[0])
+        tape.folds_float64 = folds and self.work != "float64"
+        self.positional = [symbols[name] for name in names]
+        self.keywords = {name: symbols[name] for name in loss.keywords}
+
+    def must_not_fold(self) -> bool:
+        """A slope by a number that was folded would not replace all the derived ones."""
+        return self.tape.folds_float64 and self.tape.has_slope_by_float64
+
+    def operands(self, text: str) -> tuple[Any, ...]:
+        """The operator's: the arrays, the numbers that the expression reads, and then None."""
+        arrays, scalars = list(self.arrays.values()), self.tape.operands[len(self.arrays) :]
+        if len(self.tape.operands) > MOST_OPERANDS:
+            raise BadValue(
+                f"a loss may read {MOST_OPERANDS} arrays and run-time numbers together; "
+                f"this one reads {len(arrays)} and {len(scalars)}"
+            )
+        exact = LARGE_DTYPES if DIGITS[0] in text else ()
+        operands = [*arrays, *_scalars(self.front, scalars, self.work, arrays[0], exact)]
+        return *operands, *[None] * (MOST_OPERANDS - len(operands))
+
+
+def _bind(
+    loss: Loss, front: Front, is_fixed: Callable[[Any], bool] | None, folds: bool = True
 ) -> Bound:
-    """Unless it `folds`, every number that is an array goes to the kernel as it is."""
     checks.check_choice("reduction", loss.reduction, pointwise.REDUCTIONS)
     pointwise.check_normalize(loss.normalize, loss.reduction)
-    tape, symbols = Recording(is_fixed), {}
-    places: dict[str, int] = {}
-    names = [
-        loss.names[i] if i < len(loss.names) else f"array {i}" for i in range(len(loss.arrays))
-    ]
-    for name, value in [*zip(names, loss.arrays, strict=True), *loss.keywords.items()]:
-        symbols[name] = _argument(tape, front, name, value, name in loss.keywords)
-        if len(tape.operands) > len(places):
-            places[name] = len(tape.operands) - 1
-    arrays = tape.operands[:]
-    dtype, work = (
-        _check({name: arrays[i] for name, i in places.items()}),
-        checks.work_dtype(*arrays),
-    )
-    tape.evaluate = functools.partial(_evaluate, front, work, arrays[0])
-    tape.folds_float64 = folds and work != "float64"
-    keywords = {name: symbols[name] for name in loss.keywords}
-    text, counted = trace(tape, loss.function, *[symbols[name] for name in names], **keywords)
-    if tape.folds_float64 and tape.has_slope_by_float64:  # That must replace all derived slopes.
-        return bind(loss, front, is_fixed, folds=False)
-    scalars = tape.operands[len(arrays) :]
-    if len(tape.operands) > MOST_OPERANDS:
-        raise BadValue(
-            f"a pointwise loss may read {MOST_OPERANDS} arrays and run-time numbers together; "
-            f"this one reads {len(arrays)} and {len(scalars)}"
-        )
-    exact = LARGE_DTYPES if DIGITS[0] in text else ()
-    operands = [*arrays, *_scalars(front, scalars, work, arrays[0], exact)]
-    options = Options(dtype, loss.reduction, bool(loss.normalize), counted, text)
-    return Bound(Call(OP, (*operands, *[None] * (MOST_OPERANDS - len(operands))), options), places)
+    given = Arguments(loss, front, is_fixed, folds)
+    _check_shapes(given.arrays)
+    text, counted = trace(given.tape, loss.function, *given.positional, **given.keywords)
+    if given.must_not_fold():
+        return _bind(loss, front, is_fixed, folds=False)
+    options = Options(given.dtype, loss.reduction, bool(loss.normalize), counted, text)
+    return Bound(Call(OP, given.operands(text), options), given.places)

@@ -25,6 +25,7 @@ _PARTIALS: Table = {
     "sqrt": lambda xp, u, a: (0.5 / xp.with_slope(abs(u), u, 1),),  # It may be −0.
     "exp": lambda xp, u, a: (u,),
     "expm1": lambda xp, u, a: (xp.exp(a),),
+    "excess": lambda xp, u, a: (xp.expm1(a),),
     "log": lambda xp, u, a: (1 / a,),
     "log1p": lambda xp, u, a: (1 / (1 + a),),
     "xlogy": lambda xp, u, a, b: (xp.log(b), a / xp.where((a == 0) & (b == 0), 1, b)),
@@ -32,7 +33,7 @@ _PARTIALS: Table = {
     "softplus": lambda xp, u, a: (xp.sigmoid(a),),
     "sigmoid": lambda xp, u, a: (u * xp.sigmoid(-a),),
 }
-_FLAT = ("floor", *FLAGS)
+FLAT = ("floor", "stop", "top", *FLAGS)  # whose derivatives are 0
 _KINKS = ("abs", "maximum", "minimum")
 
 
@@ -57,7 +58,7 @@ class _OneSided:
         """That of `root`, given those that are `known` of some steps."""
         needed, slopes, steps = {root.index}, dict(known), list(self.tape.lines.values())
         for u in reversed(steps[: root.index + 1]):
-            if u.index in needed and u.index not in known and u.op not in _FLAT:
+            if u.index in needed and u.index not in known and u.op not in FLAT:
                 needed.update(a.index for a in (u.args[1:2] if u.op == "slope" else u.args))
         for u in [steps[i] for i in sorted(needed - known.keys())]:
             given = [slopes.get(a.index) for a in u.args]
@@ -65,7 +66,7 @@ class _OneSided:
                 value, by, slope = u.args
                 rest = self.slope(value, known | {by.index: None})
                 slopes[u.index] = _sum([None if given[1] is None else slope * given[1], rest])
-            elif u.op not in _FLAT and any(d is not None for d in given):
+            elif u.op not in FLAT and any(d is not None for d in given):
                 slopes[u.index] = self._through(u, given)
         return slopes.get(root.index)
 
@@ -102,7 +103,7 @@ class _OneSided:
 def _has_nested_kinks(tape: Folding, root: Symbol) -> bool:
     kinked: set[int] = set()
     for u in list(tape.lines.values())[: root.index + 1]:
-        follows = u.op not in _FLAT and any(a.index in kinked for a in u.args)
+        follows = u.op not in FLAT and any(a.index in kinked for a in u.args)
         if follows and u.op in _KINKS:
             return True
         if follows or u.op in _KINKS:
@@ -110,8 +111,9 @@ def _has_nested_kinks(tape: Folding, root: Symbol) -> bool:
     return False
 
 
-def _slope(tape: Folding, root: Symbol, array: int, again: bool) -> Any:
-    xp, seed = Namespace(tape), {tape.leaf("array", array).index: tape.lift(1)}
+def partial_derivative(tape: Folding, root: Symbol, seed: dict[int, Any], again: bool) -> Any:
+    """By the step whose index has 1 in `seed`, with those that have None held. None means 0."""
+    xp = Namespace(tape)
     if not (again or _has_nested_kinks(tape, root)):  # All that follows a kink's slope is linear.
         return _OneSided(tape, 0, again).slope(root, seed)
     right, left = (_OneSided(tape, side, again).slope(root, seed) for side in (1, -1))
@@ -127,7 +129,8 @@ def scaled(text: str, factor: int, by: tuple[int | None, ...], again: bool = Fal
     tape = Folding()
     xp, (loss, *kept), results = Namespace(tape), tape.read(text), []
     for i in by:
-        result = loss if i is None else _slope(tape, loss, i, again)
+        seed = None if i is None else {tape.leaf("array", i).index: tape.lift(1)}
+        result = loss if seed is None else partial_derivative(tape, loss, seed, again)
         if result is not None:
             result = tape.leaf("array", factor) * result
         result = tape.lift(0 if result is None else result)

@@ -18,10 +18,11 @@ from dloss.core.errors import BadType, BadValue
 Table = Mapping[str, Callable[..., Any]]  # what each operation does
 
 _OF_FLAGS = ("and", "or", "not")
-FLAGS = ("lt", "le", "eq", *_OF_FLAGS)  # the operations that give a truth value
+# The operations that give a truth value. The last three are of a row's label.
+FLAGS = ("lt", "le", "eq", *_OF_FLAGS, "hot", "ignored", "outside")
 # An integer array's digits in base 2¹⁶, from the lowest. The last has the sign.
 DIGITS, DIGIT_BITS = ("digit0", "digit1", "digit2", "digit3"), 16
-LEAVES: Table = {"array": int, "constant": float, **dict.fromkeys(DIGITS, int)}
+LEAVES: Table = {"array": int, "label": int, "constant": float, **dict.fromkeys(DIGITS, int)}
 _NO_IF = (
     "Python's if, and, or, min and max cannot see an array's values; "
     "write xp.where(condition, a, b), &, |, xp.minimum or xp.maximum."
@@ -41,15 +42,13 @@ class Tape:
         self.lines: dict[str, Symbol] = {}
 
     def leaf(self, op: str, number: float) -> Symbol:
-        return self.write(f"{op} {number!r}", op, (), number if op == "constant" else None)
+        return self.write(f"{op} {number!r}", op, (), number)
 
-    def write(self, line: str, op: str, args: Sequence[Symbol], constant: Any = None) -> Symbol:
+    def write(self, line: str, op: str, args: Sequence[Symbol], number: Any = None) -> Symbol:
         if line not in self.lines:
             if len(self.lines) > self.most_steps:
-                raise BadValue(
-                    f"a pointwise loss may have up to {self.most_steps} steps; this has more"
-                )
-            self.lines[line] = Symbol(self, len(self.lines), op, args, constant)
+                raise BadValue(f"a loss may have up to {self.most_steps} steps; this has more")
+            self.lines[line] = Symbol(self, len(self.lines), op, args, number)
         return self.lines[line]
 
     def apply(self, op: str, *args: Any) -> Any:
@@ -174,18 +173,22 @@ class Operand:
         "This function needs values that exist only in the kernel; use those of xp, like xp.exp."
     )
     __getitem__ = __matmul__ = __rmatmul__ = refusal(
-        "This is not elementwise; do it before the call, and pass the result as an array."
+        "This is not elementwise; do it before the call and pass the result as an array, or for a "
+        "label's element use xp.pick in a rowwise loss."
     )
 
 
 class Symbol(Operand):
     """One element of an array, or of a step's result."""
 
+    per_class = False  # In a row loss, whether it has a value for each class.
+
     def __init__(
-        self, tape: Tape, index: int, op: str, args: Sequence[Symbol], constant: Any
+        self, tape: Tape, index: int, op: str, args: Sequence[Symbol], number: Any
     ) -> None:
         self.tape, self.index, self.op, self.args = tape, index, op, args
-        self.name, self.constant = str(index), constant
+        self.name, self.number = str(index), number  # a leaf's: a constant, or an operand's place
+        self.constant: Any = number if op == "constant" else None
 
 
 def steps(text: str) -> list[tuple[str, list[Any]] | None]:

@@ -47,7 +47,7 @@ class Folding(Tape):
 
     def copies(self, ops: Iterable[str]) -> dict[str, Any]:
         """A table that writes these operations here as they are."""
-        leaves: dict[str, Any] = {op: partial(self.leaf, op) for op in ("array", *DIGITS)}
+        leaves: dict[str, Any] = {op: partial(self.leaf, op) for op in ("array", "label", *DIGITS)}
         return {op: partial(self.apply, op) for op in ops} | leaves | {"constant": self.lift}
 
     def read(self, text: str) -> list[Symbol]:

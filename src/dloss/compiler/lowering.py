@@ -26,16 +26,17 @@ QUICK = {"mul": "product", "log": "quick_log", "power": "quick_power"}
 class Plain:
     """The operations that are not basic, in terms of those that are."""
 
-    def __init__(self, dtype: str) -> None:
-        self.tape, self.info = Folding(), np.finfo(dtype)
+    def __init__(self, dtype: str, tape: Folding | None = None) -> None:
+        self.tape, self.info = tape or Folding(), np.finfo(dtype)
         self.xp = Namespace(self.tape)
 
     def table(self) -> dict[str, Any]:
-        others = "mul", "exp", "expm1", "log1p", "tanh", "softplus", "sigmoid", "pow"
+        others = "mul", "exp", "expm1", "excess", "log1p", "tanh", "softplus", "sigmoid", "pow"
         return self.tape.copies(BASIC) | {
             **{op: getattr(self, op) for op in others},
             "xlogy": lambda a, b: self.mul(a, self.xp.log(b)),
             "slope": lambda value, by, slope: value,
+            "stop": lambda value: value,
             "smallest_normal": lambda: self.tape.lift(self.info.smallest_normal),
         }
 
@@ -67,6 +68,13 @@ class Plain:
             series = self.product(x, series + 1 / math.factorial(n))
         return self.xp.where(abs(x) < 0.5, series, self.whole(self.exp(x)) - 1)
 
+    def excess(self, x: Symbol) -> Symbol:
+        """e^x − 1 − x on |x| <= 1, by Taylor's series cut at a relative 7e-8, or 3e-17."""
+        series: Any = 0
+        for n in range(10 if self.info.bits == 32 else 18, 1, -1):
+            series = self.product(x, series + 1 / math.factorial(n))
+        return self.product(x, series)
+
     def log1p(self, x: Symbol) -> Symbol:
         """The second term makes up for the rounding of u. Without `abs`, XLA cancels it."""
         u = 1 + x
@@ -83,7 +91,7 @@ class Plain:
         return xp.where(a < 0, xp.where(xp.floor(b) == b, signed, math.nan), size)
 
 
-class _Tail(NamedTuple):
+class Tail(NamedTuple):
     """near·a + far·b·root². Factors are multiplied in before the root is, so a product of e^x
     underflows only if its true value does. A sum of tails multiplies by the rest just once."""
 
@@ -94,25 +102,25 @@ class _Tail(NamedTuple):
     root: Symbol
 
 
-class _WithTails(Plain):
+class WithTails(Plain):
     def table(self) -> dict[str, Any]:
         def of_wholes(function: Any, *args: Any) -> Any:
             return function(*map(self.whole, args))
 
         table = super().table()
         own = {"mul": self.scale, "add": self.add, "sub": self.sub, "neg": self.neg}
-        own["slope"] = table["slope"]
+        own |= {op: table[op] for op in ("slope", "stop")}
         return {op: functools.partial(of_wholes, f) for op, f in table.items()} | own
 
     def whole(self, t: Any) -> Symbol:
-        if not isinstance(t, _Tail):
+        if not isinstance(t, Tail):
             return t
         tail = self.mul(self.mul(self.mul(t.far, t.b), t.root), t.root)
         return tail if t.near is None else tail + self.mul(t.near, t.a)
 
     def scale(self, factor: Any, t: Any) -> Any:
-        factor, t = (t, factor) if isinstance(factor, _Tail) else (factor, t)
-        if factor is t or not isinstance(t, _Tail):
+        factor, t = (t, factor) if isinstance(factor, Tail) else (factor, t)
+        if factor is t or not isinstance(t, Tail):
             return self.mul(self.whole(factor), self.whole(t))
         factor = self.whole(factor)
         if t.a is t.b and not _is_step(t.near):
@@ -133,12 +141,12 @@ class _WithTails(Plain):
         return self.add(s, self.neg(t))
 
     def add(self, s: Any, t: Any) -> Any:
-        if not (isinstance(s, _Tail) and isinstance(t, _Tail) and s.root is t.root):
+        if not (isinstance(s, Tail) and isinstance(t, Tail) and s.root is t.root):
             return self.whole(s) + self.whole(t)
         if s.a is not t.a or s.b is not t.b:
             one = self.tape.lift(1)
             s, t = (
-                _Tail(self._times(u.a, u.near), one, self._times(u.b, u.far), one, u.root)
+                Tail(self._times(u.a, u.near), one, self._times(u.b, u.far), one, u.root)
                 for u in (s, t)
             )
         return s._replace(near=self._plus(s.near, t.near), far=self._plus(s.far, t.far))
@@ -148,21 +156,21 @@ class _WithTails(Plain):
             return self.xp.where(p.args[0], p.args[1] + q.args[1], p.args[2] + q.args[2])
         return q if p is None else p if q is None else p + q
 
-    def exp(self, x: Symbol) -> _Tail:
+    def exp(self, x: Symbol) -> Tail:
         if not (x.op == "neg" and x.args[0].op == "abs"):
             x = self.xp.minimum(x, 2 * self.info.maxexp * math.log(2))
         one = self.tape.lift(1)
-        return _Tail(None, one, one, one, self.tape.apply("root_exp", x))
+        return Tail(None, one, one, one, self.tape.apply("root_exp", x))
 
-    def softplus(self, x: Symbol) -> _Tail:
+    def softplus(self, x: Symbol) -> Tail:
         e = self.exp(-abs(x))
         ratio = self.tape.apply("log1p_ratio", self.whole(e))
         return e._replace(near=self.xp.where(_is_low(x), 0, 1), a=abs(x), b=ratio)
 
-    def sigmoid(self, x: Symbol) -> _Tail:
+    def sigmoid(self, x: Symbol) -> Tail:
         e, low = self.exp(-abs(x)), _is_low(x)
         share = self.tape.apply("reciprocal", 1 + self.whole(e))
-        return _Tail(self.xp.where(low, 0, 1), share, self.xp.where(low, 1, 0), share, e.root)
+        return Tail(self.xp.where(low, 0, 1), share, self.xp.where(low, 1, 0), share, e.root)
 
 
 def _is_low(x: Symbol) -> Symbol:
@@ -187,7 +195,7 @@ def for_arrays(text: str, dtype: str) -> str:
 @functools.lru_cache(1024)
 def for_kernels(text: str, dtype: str) -> tuple[str, str]:
     """A quick form, and the careful one that a kernel runs where that gives NaN."""
-    careful = lowered(text, _WithTails(dtype))
+    careful = lowered(text, WithTails(dtype))
     lines, decisive = careful.split(";"), set()
     for i, step in reversed(list(enumerate(steps(careful)))):
         if step is None or step[0] in LEAVES:

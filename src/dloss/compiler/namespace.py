@@ -7,7 +7,7 @@ from typing import Any
 from dloss.compiler.expressions import Symbol, Tape, Unsupported
 
 
-def _primitive(op: str) -> Callable[..., Symbol]:
+def primitive(op: str) -> Callable[..., Symbol]:
     def unary(self: "Namespace", x: Any, /) -> Symbol:
         return self._tape.apply(op, x)
 
@@ -35,9 +35,9 @@ class Namespace:
     def __init__(self, tape: Tape) -> None:
         self._tape = tape
 
-    abs, negative, floor, sqrt = map(_primitive, ("abs", "neg", "floor", "sqrt"))
-    exp, expm1, log, log1p = map(_primitive, ("exp", "expm1", "log", "log1p"))
-    tanh, softplus, sigmoid, logical_not = map(_primitive, ("tanh", "softplus", "sigmoid", "not"))
+    abs, negative, floor, sqrt = map(primitive, ("abs", "neg", "floor", "sqrt"))
+    exp, expm1, log, log1p = map(primitive, ("exp", "expm1", "log", "log1p"))
+    tanh, softplus, sigmoid, logical_not = map(primitive, ("tanh", "softplus", "sigmoid", "not"))
     add, subtract, multiply, divide = map(_binary, ("add", "sub", "mul", "div"))
     maximum, minimum, xlogy = map(_binary, ("maximum", "minimum", "xlogy"))
     less, less_equal, equal = map(_binary, ("lt", "le", "eq"))
@@ -55,6 +55,9 @@ class Namespace:
         if result.args[1].args and not _leads_to(result.args[1], result.args[0]):
             raise Unsupported("In with_slope(value, by, slope), compute `value` from `by`.")
         return result
+
+    def stop_gradient(self, x: Any, /) -> Symbol:
+        return self._tape.apply("stop", x)
 
     def where(self, condition: Any, a: Any, b: Any, /) -> Symbol:
         if isinstance(condition, bool):

@@ -15,13 +15,11 @@ from dloss.compiler.namespace import Namespace
 from dloss.compiler.numbers import RULES, Number, plain
 
 _GENERAL_ADVICE = (
-    "A loss is elementwise: it may use arithmetic, comparisons and the functions of xp, but no "
-    "other library's, and no method or shape of an array. xp has "
-    + ", ".join(name for name in dir(Namespace) if name[0] != "_")
-    + "."
+    "A loss may use arithmetic, comparisons and the functions of xp, but no other library's, and "
+    "no method or shape of an array. xp has {}."
 )
 _FORGOT_XP = (
-    "A pointwise function's first parameter is the namespace xp, which dloss supplies; "
+    "A loss function's first parameter is the namespace xp, which dloss supplies; "
     "its arrays come after it, as in `def loss(xp, input, target)`."
 )
 Evaluate = Callable[[str, Sequence[Any], bool], Any]
@@ -123,7 +121,7 @@ class Trace(NamedTuple):
     counted: bool  # whether some may be
 
 
-def _is_condition(tape: Recording, a: Any) -> bool:
+def _is_condition(tape: Tape, a: Any) -> bool:
     """Whether it can be only 0 or 1, whatever the arrays hold."""
     if isinstance(a, Symbol) and a.op in FLAGS:
         return True
@@ -139,21 +137,33 @@ def _is_condition(tape: Recording, a: Any) -> bool:
     return found[-1]
 
 
-def trace(tape: Recording, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Trace:
+def results_of(
+    xp: Namespace, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+) -> tuple[Any, list[Any]]:
+    """What the function returns for its loss, and the condition if it returns one."""
     try:
-        result = function(Namespace(tape), *args, **kwargs)
+        result = function(xp, *args, **kwargs)
     except (TypeError, AttributeError) as error:
-        raise _explained(error, function) from None
+        raise _explained(error, function, xp) from None
     loss, *kept = result if isinstance(result, tuple) and len(result) == 2 else (result,)
-    if not isinstance(loss, (Operand, numbers.Real)):
-        if isinstance(loss, Namespace):
-            raise Unsupported(_FORGOT_XP)
-        raise Unsupported(f"a pointwise function must return loss or (loss, kept), got {result!r}")
-    if kept and not _is_condition(tape, kept[0]):
+    if isinstance(loss, Namespace):
+        raise Unsupported(_FORGOT_XP)
+    if kept and not _is_condition(xp._tape, kept[0]):
         raise Unsupported(
-            "a pointwise function's second result must be a condition, which says what to keep; "
+            "a loss function's second result must be a condition, which says what to keep; "
             "return `weight * loss` to weigh the elements, or `loss, mask != 0` to leave some out"
         )
+    return loss, kept
+
+
+def is_value(a: Any) -> bool:
+    return isinstance(a, (Operand, int, float, numbers.Real))
+
+
+def trace(tape: Recording, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Trace:
+    loss, kept = results_of(Namespace(tape), function, args, kwargs)
+    if not is_value(loss):
+        raise Unsupported(f"a pointwise function must return loss or (loss, kept), got {loss!r}")
     text = tape.text([tape.lift(loss), *[tape.lift(a, True) for a in kept]])
     tape.lines.clear()  # They point back at the tape, which would keep its arrays alive.
     return Trace(text, len(kept) > 0)
@@ -165,7 +175,7 @@ def of_arrays(function: Callable[..., Any], arrays: Sequence[Any], **constants: 
     return trace(tape, function, *[tape.array(a) for a in arrays], **constants).text
 
 
-def _explained(error: Exception, function: Callable[..., Any]) -> Exception:
+def _explained(error: Exception, function: Callable[..., Any], xp: Namespace) -> Exception:
     """The error, with the last line of the user's own code that led to it."""
     libraries = {"dloss", "numpy", "torch", "jax", "paddle", *sys.stdlib_module_names}
     frames = [
@@ -182,5 +192,6 @@ def _explained(error: Exception, function: Callable[..., Any]) -> Exception:
     if not frames or not (ours or any(n in str(error) for n in ("Symbol", "Number", "Namespace"))):
         return error
     (place,) = traceback.StackSummary.extract(frames[-1:])
-    advice = error if ours else f"{str(error).splitlines()[0]}\n{_GENERAL_ADVICE}"
+    general = _GENERAL_ADVICE.format(", ".join(name for name in dir(xp) if name[0] != "_"))
+    advice = error if ours else f"{str(error).splitlines()[0]}\n{general}"
     return Unsupported(f"{place.filename}, line {place.lineno}:\n    {place.line}\n{advice}")

@@ -9,6 +9,7 @@ from typing import Any
 
 from dloss.core.blocks import Blocks
 from dloss.core.checks import FLOATS, dtype_of
+from dloss.core.errors import InputChanged
 from dloss.core.framework import Framework
 from dloss.core.operator import Arrays, Call, Operator, SparseRows, replaced
 from dloss.core.primitives import Array
@@ -48,7 +49,7 @@ def _pieces(framework: Framework, call: Call) -> str | None:
         return "lean"
     if not hasattr(op.formula, "split"):
         return None
-    rows = op.results(arrays, replaced(options, reduction="none"))[0].shape
+    rows = op.value_of(arrays, replaced(options, reduction="none")).shape
     size = max(math.prod(rows), math.prod(arrays[0].shape))
     return "blocks" if size > framework.block_sizes(arrays[0])[0] else None
 
@@ -122,6 +123,6 @@ def backward(
             gradients[i] = new(arrays[i])
     if engine == "triton":
         op.gpu.backward(g, arrays, saved, gradients, options)
-    else:
-        op.cpu.backward(framework, g, arrays, saved, gradients, options)
+    elif op.cpu.backward(framework, g, arrays, saved, gradients, options):
+        raise InputChanged(op.name)
     return gradients

@@ -30,7 +30,7 @@ class Framework(Host):
         return self.new_results([Result(tuple(shape), dtype)], beside)[0]
 
     def new_value(self, call: Call) -> Array:
-        return self.new_results(call.op.results(call.arrays, call.options)[:1], call.arrays[0])[0]
+        return self.new_results([call.op.value_of(call.arrays, call.options)], call.arrays[0])[0]
 
     def empty_like(self, like: Array) -> Array:
         return self.empty(like.shape, like.dtype, like)

@@ -1,7 +1,5 @@
 """Class labels, as cross entropy, NLL and the hierarchical sigmoid take them."""
 
-from typing import Any
-
 from dloss.core import checks
 from dloss.core.errors import BadValue
 from dloss.core.primitives import Array, Namespace, as_index
@@ -64,8 +62,3 @@ def check_range(xp: Namespace, label: Array, classes: int, ignore_index: int) ->
     allowed = f"allowed are 0 to {classes - 1}, and ignore_index {ignore_index}"
     bad = _kept_and_bad(as_index(xp, label), classes, ignore_index)[1]
     checks.raise_first(xp, "target", label, bad, allowed)
-
-
-def check_indices(xp: Namespace, x: Array, target: Array, weight: Array, options: Any) -> None:
-    if target.ndim < x.ndim:
-        check_range(xp, target, x.shape[class_axis(x)], options.ignore_index)

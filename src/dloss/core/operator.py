@@ -91,6 +91,10 @@ class Operator:
     linear: bool = False  # in its first array, and its own transpose: so forward is backward too
     sparse: tuple[str, ...] = ()  # arrays whose gradients are SparseRows if `options.sparse`
     driver: Any = None  # two passes in which kernels alternate with matmuls or collectives
+    value: Callable[[Arrays, Any], Result] | None = None  # the first of `results`, for less work
+    # Whether the last array that it saves is a checksum of the inputs. A caller that leaves that
+    # out has them unchecked. Otherwise cpu.backward returns a number that is nonzero on a change.
+    checksum: bool = False
     engines: set[str] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -114,6 +118,9 @@ class Operator:
             if self.driver or not importlib.util.find_spec(name)
             else importlib.import_module(name)
         )
+
+    def value_of(self, arrays: Arrays, options: Any) -> Result:
+        return self.value(arrays, options) if self.value else self.results(arrays, options)[0]
 
     def is_sparse(self, index: int, options: Any) -> bool:
         return bool(self.sparse) and self.arrays[index] in self.sparse and options.sparse

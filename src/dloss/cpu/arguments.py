@@ -15,6 +15,7 @@ C_TYPES: dict[str, Any] = {
     "int64": ctypes.c_int64,
     "uint32": ctypes.c_uint32,
 }
+_ITEM_SIZES = {"float64": 8, "float32": 4, "float16": 2, "bfloat16": 2}
 
 
 def row_major(shape: Sequence[int]) -> tuple[int, ...]:
@@ -57,12 +58,13 @@ class Compiled:
 
 
 @dataclass(frozen=True)
-class _Spare(Compiled):
-    pass
+class Scratch(Compiled):
+    """As an argument, it gives each thread a `stages.Spare` for this many arrays of a tile."""
+
+    count: int = 1
 
 
-# As an argument, it gives each thread a `stages.Spare`. A JAX handler has no room for one.
-SPARE = _Spare()
+SPARE = Scratch()
 
 
 @functools.lru_cache(1024)
@@ -104,6 +106,20 @@ def flat(array: Any) -> Raw:
     """A row-major array, as one axis."""
     (address,), ((dtype, shape, _),) = read((array,))
     return Raw(address, dtype, (math.prod(shape),), (1,), array)
+
+
+def raw(array: Any) -> Raw:
+    (address,), ((dtype, shape, strides),) = read((array,))
+    return Raw(address, dtype, tuple(shape), tuple(strides), array)
+
+
+def part(array: Any, start: int, shape: Sequence[int]) -> Raw:
+    """The elements from `start` on of an array that is flat or row-major, in another shape."""
+    a = raw(array)
+    step = a.strides[0] if a.ndim == 1 else 1
+    address = a.address + start * step * _ITEM_SIZES[name_of(a.dtype)]
+    strides = tuple([step * stride for stride in row_major(shape)])
+    return a._replace(address=address, shape=tuple(shape), strides=strides)
 
 
 def element(array: Any, index: int) -> Pending:

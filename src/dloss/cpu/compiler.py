@@ -15,7 +15,7 @@ from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 
 from dloss.cpu import frames, lowering, target
-from dloss.cpu.arguments import SPARE
+from dloss.cpu.arguments import Scratch
 from dloss.cpu.cursors import Task, Tiles
 from dloss.cpu.frames import ArraySlot, Variant
 from dloss.cpu.stages import Spare, new_stage
@@ -37,12 +37,13 @@ def _read(block: Any, index: int, kind: Any = I64) -> Value:
 
 def _claim_spare(frame: Any, variant: Variant) -> Spare | None:
     """Each thread takes its part by moving the argument's address on."""
-    if SPARE not in variant.slots:
+    slot = next((slot for slot in variant.slots if isinstance(slot, Scratch)), None)
+    if slot is None:
         return None
-    b, word = emit(), _word(frame, frames.HEADER + variant.slots.index(SPARE))
+    b, word = emit(), _word(frame, frames.HEADER + variant.slots.index(slot))
     size = _read(_read(frame, frames.GEOMETRY, _POINTER).llvm, 2)
     address = b.inttoptr(b.atomic_rmw("add", word, size.llvm, "monotonic"), _POINTER)
-    return Spare(Value(address), F64 if variant.double else F32)
+    return Spare(Value(address), F64 if variant.double else F32, slot.count)
 
 
 def _arguments(frame: Any, variant: Variant, task: Value, spare: Spare | None) -> list[Any]:
@@ -66,7 +67,7 @@ def _arguments(frame: Any, variant: Variant, task: Value, spare: Spare | None) -
         elif isinstance(slot, str):
             arguments.append(_read(frame, i) if slot == "int" else _read(frame, i, F64).to(work))
         else:
-            arguments.append(spare if slot == SPARE else slot)
+            arguments.append(spare if isinstance(slot, Scratch) else slot)
     flat = iter(arguments)
     return [
         next(flat) if count is None else tuple(itertools.islice(flat, count))

@@ -40,7 +40,7 @@ class Grid(NamedTuple):
     shape: tuple[int, ...] = ()  # empty if the kernel indexes its arrays itself
     span: int = 0
     across: bool = False
-    stages: Mapping[str, int] = MappingProxyType({})  # by name, the classes that each has room for
+    stages: Mapping[int, int] = MappingProxyType({})  # by an array's place, the most classes
 
     @property
     def pieces(self) -> int:
@@ -150,13 +150,13 @@ class Rows:
             return grid._replace(stages=dict.fromkeys(staged, self.staged_classes))
         return _tiled([*rows, classes], _lanes(classes, 8), classes.size)
 
-    def _staged(self, arrays: Sequence[Layout], classes: Axis, rows: Axis) -> tuple[str, ...]:
-        """The arrays to transpose: none unless the first is among them."""
+    def _staged(self, arrays: Sequence[Layout], classes: Axis, rows: Axis) -> tuple[int, ...]:
+        """The places of the arrays to transpose: none unless the first is among them."""
         if not STAGE_BLOCK <= classes.size <= self.staged_classes or rows.size < _NARROW:
             return ()
-        steps = zip(arrays, classes.strides, rows.strides, strict=True)
-        names = [a.name for a, step, row in steps if step == 1 and row not in (0, 1)]
-        return tuple(n for n in names if n in self.staged) if arrays[0].name in names else ()
+        steps = enumerate(zip(classes.strides, rows.strides, strict=True))
+        found = [i for i, (step, row) in steps if step == 1 and row not in (0, 1)]
+        return tuple(i for i in found if arrays[i].name in self.staged) if 0 in found else ()
 
 
 @dataclass(frozen=True)

@@ -46,21 +46,14 @@ class Host:
         address, dtype = element(array, index)
         return C_TYPES[dtype].from_address(address).value
 
-    def write(self, array: Any, values: np.ndarray) -> None:
-        with np.errstate(over="ignore"):
-            array[...] = values
+    def zeros(self, shape: Sequence[int]) -> np.ndarray:
+        """In float64, for Python to read after a kernel."""
+        return np.zeros(shape)
 
     def launch(self, plan: Plan, args: Sequence[Any], words: list[Any]) -> Raw:
         """Run a kernel on arguments that `words` stand for, and return its tasks' totals."""
-        planes = {i: np.zeros((plan.tasks, 2, *args[i].shape)) for i in plan.summed}
-        for i, plane in planes.items():
-            words[i] = plane.ctypes.data
         frame = plan.frame(words)
-        self.start(plan, frame, 0, (args, planes))
-        for i, plane in planes.items():
-            with np.errstate(invalid="ignore", over="ignore"):
-                high, low = plane.sum(0)
-                self.write(args[i], np.where(np.isfinite(high), high + low, high))
+        self.start(plan, frame, 0, args)
         return plan.totals(frame.buffer_info()[0], frame)
 
     def start(self, plan: Plan, words: Any, first: int, memory: Any) -> None:

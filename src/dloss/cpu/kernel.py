@@ -5,15 +5,19 @@ import functools
 import inspect
 import math
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from dloss.cpu import cache, sources
-from dloss.cpu.arguments import SPARE, Raw, name_of, read, row_major
+from dloss.cpu.arguments import Raw, Scratch, name_of, read, row_major
+from dloss.cpu.cursors import Tiles
 from dloss.cpu.frames import TOTALS, ArraySlot, Variant
 from dloss.cpu.grids import Elements, Items, Layout, Rows
 from dloss.cpu.host import Host
 from dloss.cpu.plans import Plan
+from dloss.cpu.views import View
 
 _GRAIN = 2**14  # elements that make work worth sharing with a spinning OpenMP worker
 # Tasks depend on the shape alone, and their totals are added in order: so any number of threads
@@ -47,7 +51,12 @@ class Kernel:
             sizes = tuple([len(a) if type(a) is tuple else None for a in args])
             args = tuple([b for a in args for b in (a if type(a) is tuple else (a,))])
         words, kinds = read(args)
-        return host.launch(self.plan(sizes, *kinds), args, words)
+        plan = self.plan(sizes, *kinds)
+        return (
+            _launch_summing(host, plan, args, words)
+            if plan.summed
+            else host.launch(plan, args, words)
+        )
 
     def _plan(self, groups: tuple[int | None, ...], *kinds: Any) -> Plan:
         counts = [1 if count is None else count for count in groups]
@@ -72,15 +81,16 @@ class Kernel:
 
         double = any(name_of(kinds[i][0]) == "float64" for i in arrays)
         spare = None
-        if SPARE in kinds:
-            spare = kinds.index(SPARE), grid.vectors * grid.lanes * (8 if double else 4)
+        for i, kind in enumerate(kinds):
+            if isinstance(kind, Scratch):
+                spare = i, kind.count * grid.vectors * grid.lanes * (8 if double else 4)
         geometry = [grid.items, tasks, spare[1] if spare else 0]
         geometry += (grid.pieces, grid.span, *grid.shape) if grid.shape else ()
         slots = [kind.__name__ if kind in (int, float) else kind for kind in kinds]
-        for i, strides in zip(arrays, grid.strides, strict=True):
+        for k, (i, strides) in enumerate(zip(arrays, grid.strides, strict=True)):
             dtype = name_of(kinds[i][0])
             last = strides[-1] if strides[-1] in (0, 1) else None
-            roles = names[i] in self.integers, i in summed, grid.stages.get(names[i], 0)
+            roles = names[i] in self.integers, i in summed, grid.stages.get(k, 0)
             slots[i] = ArraySlot(dtype, len(strides), last, *roles)
             geometry += [summed[i], *strides] if i in summed else strides
         variant = Variant(tuple(slots), double, len(grid.shape), grid.lanes, grid.across, groups)
@@ -109,3 +119,23 @@ def kernel(
     where they are broadcast. Each argument named in `groups` is a tuple of any length.
     """
     return lambda body: Kernel(body, grid, integers, sums, groups)
+
+
+@kernel(Elements())
+def _copy(tiles: Tiles, source: View, out: View) -> None:
+    for tile in tiles:
+        for at in tile:
+            out[at] = source[at]
+
+
+def _launch_summing(host: Host, plan: Plan, args: Sequence[Any], words: list[Any]) -> Raw:
+    """Each task adds into planes of its own, for a sum and for its rounding error."""
+    planes = {i: host.zeros((plan.tasks, 2, *args[i].shape)) for i in plan.summed}
+    for i, plane in planes.items():
+        words[i] = plane.ctypes.data
+    totals = host.launch(plan, (*args, planes), words)
+    for i, plane in planes.items():
+        with np.errstate(invalid="ignore", over="ignore"):
+            high, low = plane.sum(0)
+            _copy(host, np.where(np.isfinite(high), high + low, high), args[i])
+    return totals

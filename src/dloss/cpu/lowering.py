@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import hashlib
 import operator
@@ -22,35 +21,12 @@ OPTIONS: dict[str, Any] = {"error_model": "numpy", "forceinline": True, "_nrt": 
 _current = operator.methodcaller("current")
 
 
-def _outline(obj: Any, leaves: list[Any]) -> tuple[Any, ...]:
-    """Return what is known of `obj` at compile time, and append its run-time parts to `leaves`."""
-    if isinstance(obj, Value):
-        leaves.append(obj.llvm)
-        return (Value, str(obj.llvm.type))
-    if isinstance(obj, tuple):
-        return (tuple, *(_outline(item, leaves) for item in obj))
-    if dataclasses.is_dataclass(obj):
-        parts = (getattr(obj, field.name) for field in dataclasses.fields(obj))
-        return (type(obj), *(_outline(part, leaves) for part in parts))
-    return (None, obj)
-
-
-def _rebuild(outline: Any, leaves: Iterator[Any]) -> Any:
-    kind, *parts = outline
-    if kind is Value:
-        return Value(next(leaves))
-    if kind is None:
-        return parts[0]
-    items = [_rebuild(part, leaves) for part in parts]
-    return tuple(items) if kind is tuple else kind(*items)
-
-
 class Traced(types.Type):
     """The Numba type of a traced object."""
 
     def __init__(self, example: Any) -> None:
         leaves: list[Any] = []
-        self.outline = _outline(example, leaves)
+        self.outline = tracing.outline_of(example, leaves)
         self.struct = ir.LiteralStructType([leaf.type for leaf in leaves])
         digest = hashlib.sha256(repr(self.outline).encode()).hexdigest()[:12]
         super().__init__(f"{type(example).__name__}_{digest}")
@@ -99,7 +75,7 @@ def to_numba(context: Any, kind: Any, obj: Any) -> Any:
     if not isinstance(kind, Traced):
         return obj.llvm
     leaves: list[Any] = []
-    _outline(obj, leaves)
+    tracing.outline_of(obj, leaves)
     return cgutils.make_anonymous_struct(builder, leaves, kind.struct)
 
 
@@ -114,7 +90,9 @@ def _from_numba(kind: Any, value: Any) -> Any:
     if isinstance(kind, Traced):
         value = value or kind.struct(ir.Undefined)
         count = len(kind.struct.elements)
-        return _rebuild(kind.outline, (builder.extract_value(value, i) for i in range(count)))
+        return tracing.rebuild(
+            kind.outline, (builder.extract_value(value, i) for i in range(count))
+        )
     native = {types.boolean: BOOL, types.int64: I64, types.float64: F64}[types.unliteral(kind)]
     return Value(value or native(ir.Undefined), weak=True)
 

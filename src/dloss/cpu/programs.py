@@ -85,12 +85,13 @@ class _Recorder(Host):
     def numpy(self, array: Any) -> np.ndarray:
         raise _NeedsPython
 
+    def zeros(self, shape: Sequence[int]) -> np.ndarray:
+        raise _NeedsPython
+
     def number(self, array: Any, index: int = 0) -> Pending:
         return element(array, index)
 
     def launch(self, plan: Plan, args: Sequence[Any], words: list[Any]) -> Raw:
-        if plan.summed:
-            raise _NeedsPython
         first, addresses, numbers = len(self.words), [], []
         for word, a in enumerate(args, first + HEADER):
             if type(a) is Pending:  # A float's bits are copied as they are.

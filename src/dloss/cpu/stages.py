@@ -53,9 +53,12 @@ class Spare:
 
     address: Value
     work: Any
+    count: int  # of such arrays, which take turns by the vector
+    place: int = 0  # of this one
 
     def pointer(self, at: Cursor) -> Any:
         offset = at.index[-2] * at.lanes if at.across else at.index[-1]
+        offset = offset * self.count + self.place * at.lanes
         return emit().gep(self.address.llvm, [offset.llvm], source_etype=self.work)
 
     def __getitem__(self, at: Cursor) -> Value:

@@ -139,9 +139,13 @@ class Accumulator:
     low: View
 
     def __setitem__(self, at: Cursor, value: Value) -> None:
+        self.add(at, where(at.mask(), value, 0.0) if self.high.shared else value)
+
+    def add(self, at: Cursor, value: Value) -> None:
+        """Where the lanes share an element, it gets every lane of `value`."""
         value = value.to(F64)
         if self.high.shared:
-            value = fold_lanes(where(at.mask(), value, 0.0), Value.__add__)
+            value = fold_lanes(value, Value.__add__)
         self.high[at], error = two_sum(self.high[at], value)
         self.low[at] += error
 

@@ -45,23 +45,29 @@ def as_array(value: Any, like: Any = None) -> Any:
     return jnp.asarray(value, like.dtype if floats else None)
 
 
-@always_jit(statics=2)
-def _run(plan: Plan, class_axis: int, *arrays: Any) -> jax.Array:
+def _kept_axes(plan: Plan, arrays: Sequence[Any], class_axis: int) -> tuple[int, ...]:
+    """The input's axes that the value has too."""
     given, rank = arrays[0].ndim, len(plan.results(arrays)[0].shape)
-    kept: Sequence[int] = range(given - rank, given)  # the input's axes that the value has too
+    kept: Sequence[int] = range(given - rank, given)
     if 0 < rank < given:
         kept = [axis for axis in range(given) if axis != class_axis % given]
-    kept = [axis for axis in kept if axis not in plan.summed]
+    return tuple(axis for axis in kept if axis not in plan.summed)
+
+
+@always_jit(statics=3)
+def _run(plan: Plan, class_axis: int, kept: tuple[int, ...] | None, *arrays: Any) -> jax.Array:
+    kept = _kept_axes(plan, arrays, class_axis) if kept is None else kept
     return with_shardings_inferred(lambda *arrays: differentiable(plan, *arrays)[0], arrays, kept)
 
 
 def run(
     call: Call, dtype: str | None = None, class_axis: int = 1, backend: str | None = None,
-    **how: Any,
+    kept: tuple[int, ...] | None = None, **how: Any,
 ) -> jax.Array:  # fmt: skip
     """Run a call on the chosen back end, under any transformation.
 
-    `dtype` replaces the value's, and `how` has fields of a Plan.
+    `dtype` replaces the value's, and `how` has fields of a Plan. The value is sharded as the
+    input's axes `kept` are, which by default follow from its rank and the `class_axis`.
     """
     if dtype is not None:
         call = call._replace(options=call.options._replace(dtype=dtype))
@@ -70,4 +76,4 @@ def run(
     if plan.backend == "triton":
         raise RuntimeError("backend 'triton' cannot run JAX arrays; use 'cpu' or 'formula'")
     check_indices(call)
-    return _run(plan, class_axis, *call.arrays, *numbers.values())
+    return _run(plan, class_axis, kept, *call.arrays, *numbers.values())

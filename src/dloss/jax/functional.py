@@ -12,10 +12,10 @@ from dloss.core import checks
 from dloss.core.docstrings import described
 from dloss.jax.bridge import as_array, run
 from dloss.jax.numbers import Number, as_number
-from dloss.losses import bce
+from dloss.losses import bce, nll
+from dloss.losses import cross_entropy as _cross_entropy
 from dloss.losses import kl_div as _kl_div
-from dloss.ops import cross_entropy as _cross_entropy
-from dloss.ops import distillation, hsigmoid, nll
+from dloss.ops import distillation, hsigmoid
 from dloss.ops import dropout as _dropout
 from dloss.ops.hsigmoid.tree import Tree, all_links
 

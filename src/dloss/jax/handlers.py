@@ -11,7 +11,8 @@ import llvmlite.binding as llvm
 from llvmlite import ir
 
 from dloss.cpu import cache, target
-from dloss.cpu.frames import ENTRY
+from dloss.cpu.frames import ENTRY, HEADER
+from dloss.cpu.pages import CACHE_LINE
 from dloss.cpu.programs import OWN, Program
 
 # Positions, in 64-bit words, within the structures of xla/ffi/api/c_api.h at this version.
@@ -21,7 +22,8 @@ _KIND, _METADATA, _ASKS_FOR_METADATA = 1, 3, 1  # in XLA_FFI_Metadata_Extension
 _API_VERSION, _TRAITS = 3, 4  # in XLA_FFI_Metadata
 _DATA = 3  # in XLA_FFI_Buffer
 
-_I32, _I64, _POINTER = ir.IntType(32), ir.IntType(64), ir.PointerType()
+_MOST_SPARE = 2**17  # bytes of the stack that a pass's kernels may use as scratch
+_I8, _I32, _I64, _POINTER = ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.PointerType()
 _registered: dict[str, Any] = {}  # what each handler's code and addresses live in
 _MOST = 4096  # XLA never lets go of a handler, and each takes two memory mappings.
 _lock = threading.Lock()
@@ -76,6 +78,11 @@ def _module(program: Program, arguments: int, results: int) -> ir.Module:
         for word, buffer, offset, number in numbers:
             value = b.read(b.at(buffers[buffer], offset), 0, ir.IntType(8 * ctypes.sizeof(number)))
             b.write(own, word, b.zext(value, _I64))
+        if plan.spare:
+            slot, size = plan.spare
+            scratch = b.alloca(ir.ArrayType(_I8, size))
+            scratch.align = CACHE_LINE
+            b.write(own, first + HEADER + slot, b.ptrtoint(scratch, _I64))
         entry = ctypes.cast(plan.entry, ctypes.c_void_p).value
         b.call(b.inttoptr(_I64(entry), kernel), [b.at(own, 8 * first)])
     b.ret(_I64(0))  # no error
@@ -83,9 +90,11 @@ def _module(program: Program, arguments: int, results: int) -> ir.Module:
 
 
 def register(key: str, program: Program, arguments: int, results: int) -> str | None:
-    """The handler's name, or None if XLA takes no more. `key` must determine the program, and be
+    """The handler's name, or None if there can be none. `key` must determine the program, and be
     the same in every process, so that JAX's persistent cache can keep what calls it."""
     global _refused
+    if sum(launch.plan.spare[1] for launch in program.launches if launch.plan.spare) > _MOST_SPARE:
+        return None
     name = f"dloss_{hashlib.sha256(key.encode()).hexdigest()[:32]}"
     with _lock:
         if name not in _registered and len(_registered) < _MOST and not _refused:

@@ -31,7 +31,8 @@ class _OneThread(Host):
 
 
 def _saved(call: Call) -> list[Any]:
-    return call.op.results(call.arrays, call.options)[1:]
+    """JAX's arrays cannot change, so they need no checksum."""
+    return call.op.results(call.arrays, call.options)[1 : -1 if call.op.checksum else None]
 
 
 def nothing_saved(call: Call) -> jax.Array:
@@ -82,7 +83,7 @@ def _completed(host: Host, call: Call, numbers: Numbers, buffers: Arrays) -> tup
 def forward(call: Call, numbers: Numbers) -> list[jax.Array]:
     """The value, and what backward needs."""
     op, arrays, options = call
-    (shape, dtype, _), *layout = op.results(arrays, options)
+    (shape, dtype, _), layout = op.value_of(arrays, options), _saved(call)
 
     def fill(host: Host, results: Arrays, *buffers: Any) -> None:
         (value, saved), (arrays, options) = results, _completed(host, call, numbers, buffers)

@@ -14,11 +14,10 @@ from dloss.core import checks
 from dloss.core.docstrings import described
 from dloss.core.primitives import as_flags
 from dloss.jax.bridge import as_array, run
+from dloss.jax.custom import run_loss_function
 from dloss.jax.numbers import Number
-from dloss.jax.pointwise import run_pointwise
 from dloss.jax.sharding import with_shardings_inferred
-from dloss.losses import bce, focal, kl_div
-from dloss.ops import cross_entropy
+from dloss.losses import bce, cross_entropy, focal, kl_div
 
 Axes = int | tuple[int, ...] | None
 # optax has no ignore_index. This label of padding also marks the rows that `where` leaves out.
@@ -110,7 +109,7 @@ def sigmoid_focal_loss(
     dtype = checks.check_array("logits", x, checks.FLOATS)
     typed = [a for a in (alpha, gamma) if isinstance(a, jax.Array) and not a.weak_type]
     dtype = checks.promote(dtype, *map(checks.dtype_of, typed))
-    return run_pointwise(focal.of(("logits", "labels"), x, labels, alpha, gamma, "none"), dtype)
+    return run_loss_function(focal.of(("logits", "labels"), x, labels, alpha, gamma, "none"), dtype)
 
 
 @described("softmax_cross_entropy")

@@ -26,6 +26,7 @@ class Bound(NamedTuple):
     into: np.ndarray | None = None  # where the value goes, if not to a new array
     places: Mapping[str, int] | None = None  # of arguments among the arrays, if their names differ
     stack: Callable[[Any], Any] | None = None  # makes one upstream gradient of a value's several
+    split: Callable[[Any], Any] | None = None  # from the value, what to return and its `stack`
 
 
 def as_array(name: str, value: Any, floats: Any = None) -> Any:
@@ -76,7 +77,8 @@ def _forward(bound: Bound, engine: str) -> tuple[Any, list[np.ndarray]]:
 
 
 def run(bound: Bound) -> Floats:
-    return _forward(bound, _engine(bound.call))[0]
+    value = _forward(bound, _engine(bound.call))[0]
+    return bound.split(np.asarray(value))[0] if bound.split else value
 
 
 def _backward(
@@ -115,7 +117,7 @@ def vjp(
     """Call a NumPy operator, and keep what its backward pass needs.
 
     Args:
-        function: One of dloss's operators, a `pointwise` loss, or a `functools.partial` of one.
+        function: One of dloss's operators, a loss of your own, or a `functools.partial` of one.
         *args: Its arguments.
         argnums: Which arguments get gradients, by their places in the operator's signature.
         **kwargs: Its keyword arguments.
@@ -141,9 +143,10 @@ def vjp(
     if bound.call.op.driver and engine == "cpu":
         bound = bound._replace(call=bound.call.op.driver.plan(bound.call, wanted))
     value, saved = _forward(bound, engine)
+    results, stack = bound.split(np.asarray(value)) if bound.split else (value, bound.stack)
 
     def pullback(upstream: Any) -> Any:
-        upstream = bound.stack(upstream) if bound.stack else upstream
+        upstream = stack(upstream) if stack else upstream
         g = as_array("the upstream gradient", upstream, value.dtype)
         checks.check_array("the upstream gradient", g, checks.NUMBERS)
         checks.check_shape("the upstream gradient", g, value.shape, "the shape of the value")
@@ -152,7 +155,7 @@ def vjp(
         gradients = _backward(bound.call, engine, saved, g, wanted)
         return tuple(gradients[i] for i in positions) if several else gradients[positions[0]]
 
-    return value, pullback
+    return results, pullback
 
 
 def value_and_grad(
@@ -161,7 +164,7 @@ def value_and_grad(
     """Make a NumPy operator return its gradients too.
 
     Args:
-        function: One of dloss's operators, a `pointwise` loss, or a `functools.partial` of one.
+        function: One of dloss's operators, a loss of your own, or a `functools.partial` of one.
         argnums: Which arguments get gradients, by their places in the operator's signature.
 
     Returns:
@@ -181,6 +184,8 @@ def value_and_grad(
 
     def both(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
         value, pullback = vjp(function, *args, argnums=argnums, **kwargs)
+        if isinstance(value, dict):
+            raise BadValue("the value is a dict; use vjp, whose pullback takes a dict of gradients")
         if value.ndim:
             raise BadValue(f"the value has shape {value.shape}; reduce it to a scalar, or use vjp")
         return value, pullback(1.0)

@@ -8,12 +8,12 @@ from numpy.typing import ArrayLike
 from dloss.core import checks
 from dloss.core.docstrings import described
 from dloss.core.errors import BadValue
-from dloss.losses import bce, focal
+from dloss.losses import bce, focal, nll
+from dloss.losses import cross_entropy as _cross_entropy
 from dloss.losses import kl_div as _kl_div
-from dloss.numpy import pointwise
+from dloss.numpy import custom
 from dloss.numpy.bridge import Bound, as_array, as_floats, operator
-from dloss.ops import cross_entropy as _cross_entropy
-from dloss.ops import distillation, hsigmoid, nll
+from dloss.ops import distillation, hsigmoid
 from dloss.ops import dropout as _dropout
 from dloss.ops.hsigmoid.tree import Tree, all_links
 
@@ -58,7 +58,7 @@ def sigmoid_focal_loss(
     """
     x, y = as_floats(inputs=inputs, targets=targets)
     focal.check_pair(("inputs", "targets"), x, y)
-    return pointwise.bind(focal.of(("inputs", "targets"), x, y, alpha, gamma, reduction))
+    return custom.bind(focal.of(("inputs", "targets"), x, y, alpha, gamma, reduction))
 
 
 @operator

@@ -8,12 +8,10 @@ import onnx
 
 from dloss.core import checks
 from dloss.core.operator import Call, Operator, SparseRows
+from dloss.onnx import cross_entropy, nll, shapes, sums, tensor
 from dloss.onnx import namespace as xp
-from dloss.onnx import shapes, sums, tensor
 from dloss.onnx.recording import Recording
 from dloss.onnx.tensor import Tensor
-from dloss.ops.cross_entropy import onnx as cross_entropy
-from dloss.ops.nll import onnx as nll
 
 _KERNELS = {"cross_entropy": cross_entropy, "nll_loss": nll}
 
@@ -84,7 +82,7 @@ def backward(call: Call, wrt: Sequence[str], opset: int) -> onnx.FunctionProto:
         upstream = recording.input("output_grad")
         given = [_tensor(a) for a in arrays]
         ready = _prepared(op, given, options)
-        shape = op.results(ready, options)[0].shape
+        shape = op.value_of(ready, options).shape
         g = xp.astype(Tensor(upstream, np.dtype(options.dtype), len(shape)), ready[0].dtype)
         g = xp.checked(g, shape, "output_grad must have the shape of the output")
         makers = _passes(op).backward(xp, g, *ready, options)

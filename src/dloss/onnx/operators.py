@@ -9,11 +9,11 @@ import onnx
 
 from dloss.core import checks
 from dloss.core.operator import Call
-from dloss.losses import bce, kl_div
+from dloss.losses import bce, cross_entropy, kl_div, nll
 from dloss.numpy import functional
 from dloss.onnx import bridge
 from dloss.onnx.bridge import Input
-from dloss.ops import cross_entropy, dropout, hsigmoid, nll
+from dloss.ops import dropout, hsigmoid
 from dloss.ops.hsigmoid.tree import all_links
 
 

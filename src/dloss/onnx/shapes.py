@@ -119,6 +119,7 @@ RULES = {
     # Only `torch.onnx.export` reaches these. ONNX checks a pointwise loss's broadcasting itself.
     "distillation_loss": Rule(_distillation),
     "pointwise": Rule(lambda *arguments: arguments[:-1], backward=False),
+    "rowwise": Rule(lambda *arguments: arguments[:-1], backward=False),
     "linear_cross_entropy": Rule(_head, backward=False),
     "linear_log_probs": Rule(_head, backward=False),
     "linear_distillation_loss": Rule(_two_heads, backward=False),

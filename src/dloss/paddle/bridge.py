@@ -1,6 +1,5 @@
 """The one link between Paddle's autograd and every operator."""
 
-import ctypes
 import functools
 import math
 import os
@@ -58,11 +57,6 @@ class _Paddle(framework.Framework):
 
     def for_formula(self) -> AbstractContextManager:
         return paddle.amp.auto_cast(False)
-
-    def write(self, array: Array, values: np.ndarray) -> None:
-        exact = Array(graph.sharing(np.array(values, np.float64, order="C")))
-        source = xp.astype(exact, array.dtype)
-        ctypes.memmove(array.data_ptr(), source.data_ptr(), _bytes(array))
 
 
 def _empty(shape: Sequence[int], dtype: str, place: Any) -> Array:

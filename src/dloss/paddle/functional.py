@@ -21,7 +21,7 @@ from dloss.ops.hsigmoid.tree import Tree, all_links
 from dloss.paddle import namespace as xp
 from dloss.paddle.array import Array, as_array
 from dloss.paddle.bridge import run, untraced
-from dloss.paddle.pointwise import run_pointwise
+from dloss.paddle.custom import run_loss_function
 
 _IGNORED = -100
 _NO_LABEL = -(2**63)
@@ -134,7 +134,7 @@ def sigmoid_focal_loss(
     names = "logit", "label", "normalizer"
     focal.check_pair(names, as_array("logit", logit), as_array("label", label))
     loss = focal.of(names, logit, label, alpha, gamma, reduction, normalizer, padded=True)
-    return run_pointwise(loss)
+    return run_loss_function(loss)
 
 
 @untraced

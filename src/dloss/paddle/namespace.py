@@ -22,7 +22,6 @@ abs, any, log, sign = map(_lifted, (paddle.abs, paddle.any, paddle.log, paddle.s
 isinf, isnan, moveaxis = map(_lifted, (paddle.isinf, paddle.isnan, paddle.moveaxis))
 broadcast_to, floor, sqrt = map(_lifted, (paddle.broadcast_to, paddle.floor, paddle.sqrt))
 zeros_like, ones_like = _lifted(paddle.zeros_like), _lifted(paddle.ones_like)
-max = _lifted(paddle.max)
 reshape = Array.reshape
 
 
@@ -72,6 +71,10 @@ def sum(x: Array, axis: Any = None, keepdims: builtins.bool = False) -> Array:
     if not x.tensor.is_floating_point():
         return Array(paddle.sum(x.tensor, axis, "int64", keepdims))
     return Array(paddle.sum(x.tensor.astype("float64"), axis, keepdim=keepdims).astype(x.dtype))
+
+
+def max(x: Array, axis: Any = None, keepdims: builtins.bool = False) -> Array:
+    return Array(paddle.max(x.tensor, axis, keepdims))
 
 
 def cumulative_sum(x: Array, axis: int) -> Array:

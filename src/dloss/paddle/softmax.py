@@ -9,10 +9,9 @@ from paddle.utils.decorator_utils import param_one_alias
 from dloss.core import checks, labels
 from dloss.core.docstrings import described
 from dloss.core.operator import Call
-from dloss.core.primitives import cast, divide, times, total
-from dloss.ops import cross_entropy as _cross_entropy
-from dloss.ops import nll
-from dloss.ops.nll.formula import classes_last, read_rows
+from dloss.core.primitives import arange, cast, divide, times, total
+from dloss.losses import cross_entropy as _cross_entropy
+from dloss.losses import nll
 from dloss.paddle import namespace as xp
 from dloss.paddle.array import Array, as_array
 from dloss.paddle.bridge import run, untraced
@@ -22,11 +21,11 @@ def _smoothed(call: Call, work: str) -> Array:
     """The target as probabilities along the last axis, which are 0 in an ignored row."""
     (x, target, _), options = call.arrays, call.options
     if target.ndim == x.ndim:
-        t, kept = cast(xp, classes_last(xp, target), work), 1
+        t, kept = cast(xp, xp.moveaxis(target, 1, -1), work), 1
     else:
         labels.check_range(xp, target, x.shape[1], options.ignore_index)
-        rows = read_rows(xp, classes_last(xp, x), target, None, options.ignore_index)
-        t, kept = cast(xp, rows.hot, work), cast(xp, rows.kept, work)
+        label, named, _ = labels.classify(xp, target[..., None], x.shape[1], options.ignore_index)
+        t, kept = cast(xp, arange(xp, x.shape[1], x) == label, work), cast(xp, named, work)
     return ((1 - options.label_smoothing) * t + options.label_smoothing / x.shape[1]) * kept
 
 
@@ -37,7 +36,7 @@ def _without_softmax(call: Call, work: str) -> Array:
         chosen = -run(nll.bind(x, target, None, options.ignore_index, "none"), work)
         kept = labels.classify(xp, target, x.shape[1], options.ignore_index)[1]
         return 0 - xp.log(xp.where(kept, chosen, 1.0))
-    x, t = cast(xp, classes_last(xp, x), work), _smoothed(call, work)
+    x, t = cast(xp, xp.moveaxis(x, 1, -1), work), _smoothed(call, work)
     return 0 - total(xp, t * xp.log(xp.where((t != 0) | (x > 0), x, 1.0)), -1)
 
 

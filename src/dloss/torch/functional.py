@@ -9,19 +9,19 @@ from torch import Tensor
 from dloss.core import checks
 from dloss.core.docstrings import described
 from dloss.core.errors import BadType, BadValue
-from dloss.losses import bce, focal
+from dloss.losses import bce, focal, nll
+from dloss.losses import cross_entropy as _cross_entropy
 from dloss.losses import kl_div as _kl_div
-from dloss.ops import cross_entropy as _cross_entropy
-from dloss.ops import distillation, hsigmoid, nll
+from dloss.ops import distillation, hsigmoid
 from dloss.ops import dropout as _dropout
 from dloss.ops.hsigmoid.tree import Tree
 from dloss.torch import routes, sharded, stock
 from dloss.torch.bridge import bind_and_run_loss, register, run, run_loss
+from dloss.torch.custom import run_loss_function
 from dloss.torch.host import FLOATS
 from dloss.torch.keys import key_for
 from dloss.torch.layouts import in_target_layout
 from dloss.torch.overrides import dispatch, overridden
-from dloss.torch.pointwise import run_pointwise
 from dloss.torch.schedules import number, with_rate
 from dloss.torch.trees import links_on
 
@@ -83,7 +83,9 @@ def sigmoid_focal_loss(
     focal.check_pair(("inputs", "targets"), inputs, targets)
     if reduction == "none":
         inputs = in_target_layout(inputs, targets)
-    return run_pointwise(focal.of(("inputs", "targets"), inputs, targets, alpha, gamma, reduction))
+    return run_loss_function(
+        focal.of(("inputs", "targets"), inputs, targets, alpha, gamma, reduction)
+    )
 
 
 @stock.scripted_as(F.cross_entropy)

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-import numpy as np
 import torch
 
 from dloss.core import checks, framework
@@ -56,9 +55,6 @@ class TorchHost(framework.Framework):
 
     def for_formula(self) -> AbstractContextManager:
         return nullcontext()
-
-    def write(self, array: torch.Tensor, values: np.ndarray) -> None:
-        array.copy_(torch.from_numpy(values))
 
 
 def on_huge_pages(tensor: torch.Tensor) -> torch.Tensor:

@@ -82,6 +82,8 @@ def _run_backward(
     routes.check_memory("the upstream gradient", g)
     engine = _engine(call, backend)
     wanted = [*wanted, *[False] * (len(call.arrays) - len(wanted))]  # A stored graph's is shorter.
+    if call.op.checksum:  # A compiler may have computed an input again, with other roundings.
+        saved = saved[: len(call.op.results(call.arrays, call.options)) - 2]
     gradients = engines.backward(schedules.settled(call), engine, saved, g, wanted)
     return [gradient for gradient in gradients if gradient is not None]
 

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
+from dloss.core.errors import InputChanged
 from dloss.core.operator import Arrays, Call, Result
 from dloss.cpu import pool, programs
 from dloss.cpu.packing import packed_size, unpacked
@@ -181,7 +182,8 @@ class OnCpu(Shortcut):
             return gradients
         addresses.append(saved.buffer_info()[0])
         gradients = _made(makers, len(tensors), addresses)
-        program.run(HOST, addresses, (given, saved, gradients))
+        if program.run(HOST, addresses, (given, saved, gradients)) and self.op.checksum:
+            raise InputChanged(self.op.name)
         return gradients
 
     def _saved_in(self, buffer: int) -> list[Any]:

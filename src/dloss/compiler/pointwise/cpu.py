@@ -4,77 +4,25 @@ import functools
 import math
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from dloss.compiler import derivatives, lowering
-from dloss.compiler.expressions import DIGIT_BITS, DIGITS, Table, run
+from dloss.compiler.expressions import DIGITS, Table, run
 from dloss.compiler.pointwise import divisor
 from dloss.compiler.pointwise.formula import normalizes
+from dloss.compiler.vectors import OPERATIONS, digit, or_carefully
 from dloss.core.operator import Arrays
 from dloss.core.primitives import Array, share
-from dloss.cpu import math as vector
 from dloss.cpu.arguments import Compiled, Raw
 from dloss.cpu.cursors import Cursor, Tiles, inside
 from dloss.cpu.grids import Elements
 from dloss.cpu.host import Host
 from dloss.cpu.kernel import kernel
-from dloss.cpu.math import any_lane, fma, where
 from dloss.cpu.reductions import finish
 from dloss.cpu.sums import Total, new_total, report
 from dloss.cpu.tracing import traced
-from dloss.cpu.values import F64, I16, I32, I64, Value, branch, constant, emit, intrinsic
-
-
-@dataclass(frozen=True, eq=False)
-class _Product(Value):
-    """It remembers its factors, so that a sum can fuse with it in the same way in every kernel."""
-
-    factors: Any = None
-
-
-def _add(a: Value, b: Value) -> Value:
-    if isinstance(a, _Product):
-        return fma(a.factors[0], a.factors[1], b)
-    return _add(b, a) if isinstance(b, _Product) else a + b
-
-
-def _sub(a: Value, b: Value) -> Value:
-    if isinstance(b, _Product) and not isinstance(a, _Product):
-        return fma(-b.factors[0], b.factors[1], a)
-    return _add(a, -b)
-
-
-def _log(x: Value) -> Value:
-    return where(x == 0.0, -math.inf, vector.log(x))
-
-
-def _quick_log(x: Value) -> Value:
-    return where(vector.is_normal(x), vector.normal_log(x), math.nan)
-
-
-def _power(a: Value, b: Value) -> Value:
-    """In float64, since exp magnifies the rounding of its argument."""
-    root = vector.full_root_exp(vector.times(b.to(F64), _log(a.to(F64))))
-    return (root * root).to(a.dtype)
-
-
-def _quick_power(a: Value, b: Value) -> Value:
-    exponent = b * _quick_log(a)
-    return where(abs(exponent) < 32.0, vector.exp(exponent), math.nan)
-
-
-_TABLE: Table = {
-    "add": _add, "sub": _sub, "mul": vector.times, "div": operator.truediv,
-    "product": lambda a, b: _Product((a * b).llvm, factors=(a, b)),
-    "neg": operator.neg, "abs": abs, "sqrt": vector.sqrt, "floor": lambda x: intrinsic("floor", x),
-    "maximum": lambda a, b: where((a < b) | (b != b), b, a),
-    "minimum": lambda a, b: where((a > b) | (b != b), b, a),
-    "lt": operator.lt, "le": operator.le, "eq": operator.eq,
-    "and": operator.and_, "or": operator.or_, "not": operator.invert, "where": where,
-    "root_exp": vector.root_exp, "log1p_ratio": vector.log1p_ratio, "reciprocal": lambda x: 1.0 / x,
-    "log": _log, "quick_log": _quick_log, "power": _power, "quick_power": _quick_power,
-}  # fmt: skip
+from dloss.cpu.values import F64, Value, constant
 
 
 @dataclass(frozen=True)
@@ -83,11 +31,6 @@ class _Pass(Compiled):
 
     totalled: str | None  # whose results are summed
     written: str | None  # whose results go to the outputs
-
-
-def _digit(view: Any, at: Cursor, k: int) -> Value:
-    bits = (replace(view, work=I64)[at] >> DIGIT_BITS * k).to(I16)
-    return bits.to(I32, signed=k == 3 and view.dtype != "uint64").to(view.work)
 
 
 def _results(texts: list[str], leaves: Table, work: Any, lanes: int) -> tuple[Value, ...]:
@@ -99,19 +42,12 @@ def _results(texts: list[str], leaves: Table, work: Any, lanes: int) -> tuple[Va
 
     def found_by(form: int) -> tuple[Value, ...]:
         loads = {op: functools.cache(load) for op, load in leaves.items()}
-        table: Table = {**_TABLE, **loads, "constant": lambda k: constant(k, work)}
+        table: Table = {**OPERATIONS, **loads, "constant": lambda k: constant(k, work)}
         return tuple(a.spread(lanes) for each in forms for a in run(each[form], table))
 
-    found = found_by(0)
     if all(quick == careful for quick, careful in forms):
-        return found
-
-    def again() -> tuple[Value, ...]:  # Lane by lane, so that neighbours cannot change a result.
-        emit().fence("acquire", "singlethread")  # Else the usual path would save all its steps.
-        return tuple(where(a != a, b, a) for a, b in zip(found, found_by(1), strict=True))
-
-    failed = functools.reduce(operator.or_, [a != a for a in found])
-    return branch(~any_lane(failed), lambda: found, again)
+        return found_by(0)
+    return or_carefully(found_by(0), lambda: found_by(1))
 
 
 @traced
@@ -124,7 +60,7 @@ def _visit(
     texts = [text for text in dict.fromkeys((what.written, what.totalled)) if text]
     leaves: Table = {
         "array": lambda i: arrays[i](),
-        **{op: lambda i, k=k: _digit(inputs[i], at, k) for k, op in enumerate(DIGITS)},
+        **{op: lambda i, k=k: digit(inputs[i], at, k) for k, op in enumerate(DIGITS)},
     }
     results = _results(texts, leaves, tiles.work, at.lanes)
     for view, value in zip(outputs, results, strict=False):

@@ -5,13 +5,10 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from dloss.compiler.arrays import apply
+from dloss.compiler.arrays import apply, as_floats
 from dloss.compiler.derivatives import gradient, part
-from dloss.compiler.expressions import DIGITS
-from dloss.compiler.integers import LARGE_DTYPES
-from dloss.core.checks import NUMBERS, dtype_of, work_dtype
 from dloss.core.operator import Arrays, Split
-from dloss.core.primitives import Array, Namespace, cast, divide, reduce, unreduce
+from dloss.core.primitives import Array, Namespace, divide, reduce, unreduce
 
 
 def normalizes(options: Any) -> bool:
@@ -23,15 +20,6 @@ def reduction_of(options: Any) -> str:
     return "mean" if normalizes(options) else options.reduction
 
 
-def _floats(xp: Namespace, arrays: Arrays, text: str) -> Arrays:
-    """The checker's references are in NumPy's `longdouble`, which stays. So do large integers, if
-    the expression reads digits."""
-    exact = LARGE_DTYPES if DIGITS[0] in text else ()
-    wider = [a.dtype for a in arrays if a is not None and dtype_of(a) not in NUMBERS]
-    work = wider[0] if wider else getattr(xp, work_dtype(*arrays), work_dtype(*arrays))
-    return [a if a is None or dtype_of(a) in exact else cast(xp, a, work) for a in arrays]
-
-
 def _count(xp: Namespace, text: str, arrays: Arrays, shape: Any, options: Any) -> Any:
     if reduction_of(options) == "mean" and options.counts():
         return xp.sum(apply(xp, part(text, 1), arrays) != 0)
@@ -41,7 +29,7 @@ def _count(xp: Namespace, text: str, arrays: Arrays, shape: Any, options: Any) -
 def count(xp: Namespace, arrays: Arrays, options: Any) -> Any:
     """A mean's divisor."""
     text = options.text(arrays)
-    return _count(xp, text, _floats(xp, arrays, text), options.shape(arrays), options)
+    return _count(xp, text, as_floats(xp, arrays, text), options.shape(arrays), options)
 
 
 def split(arrays: Arrays, options: Any) -> Split:
@@ -53,7 +41,7 @@ def split(arrays: Arrays, options: Any) -> Split:
 
 def forward(xp: Namespace, *arguments: Any) -> Array:
     text, options = arguments[-1].text(arguments[:-1]), arguments[-1]
-    arrays = _floats(xp, arguments[:-1], text)
+    arrays = as_floats(xp, arguments[:-1], text)
     each = apply(xp, part(text, 0), arrays)
     divisor = _count(xp, text, arrays, each.shape, options)
     loss = reduce(xp, each, options.reduction, divisor)
@@ -62,7 +50,7 @@ def forward(xp: Namespace, *arguments: Any) -> Array:
 
 def backward(xp: Namespace, g: Array, *arguments: Any) -> list[Callable[[], Array]]:
     text, options = arguments[-1].text(arguments[:-1]), arguments[-1]
-    arrays, last = _floats(xp, arguments[:-1], text), len(arguments) - 1
+    arrays, last = as_floats(xp, arguments[:-1], text), len(arguments) - 1
     divisor = _count(xp, text, arrays, options.shape(arrays), options)
     g = unreduce(xp, g, reduction_of(options), divisor)
     return [

@@ -54,7 +54,7 @@ class _Owing(lowering.Plain):
             **{op: lambda *words, op=op: self.source(plain[op](*words)) for op in leaves},
             "mul": self.times,
             "xlogy": lambda a, b: self.times(a, table["log"](b)),
-            "slope": plain["slope"],
+            **{op: plain[op] for op in ("slope", "stop")},
         }
 
     def source(self, value: Symbol, owed: frozenset[int] = frozenset()) -> _Step:

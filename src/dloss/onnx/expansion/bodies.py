@@ -11,13 +11,11 @@ import numpy as np
 import onnx
 
 from dloss.core import checks
+from dloss.onnx import cross_entropy, nll, shapes, tensor
 from dloss.onnx import namespace as xp
-from dloss.onnx import shapes, tensor
 from dloss.onnx.bridge import widened
 from dloss.onnx.recording import Recording
 from dloss.onnx.tensor import Tensor
-from dloss.ops.cross_entropy import onnx as cross_entropy
-from dloss.ops.nll import onnx as nll
 
 Attributes = Mapping[str, Any]
 Outputs = dict[str, Tensor]

@@ -14,12 +14,12 @@ from dloss.core.primitives import (
     Array,
     Namespace,
     constant,
+    log_softmax,
     reduce,
     times,
     total,
     unreduce,
 )
-from dloss.ops.cross_entropy.formula import log_softmax
 from dloss.ops.softmax.formula import excess_series
 
 _NEAR = 16.0  # Beyond this δ, e^δ outweighs any share, and nothing cancels.

@@ -8,6 +8,7 @@ end, so that the rest of the room is never touched. Unless they fill it, the las
 ~(the number of steps).
 """
 
+import ctypes
 import math
 from typing import Any
 
@@ -16,7 +17,7 @@ import numpy as np
 from dloss.core.checks import dtype_of
 from dloss.core.operator import Arrays, SparseRows
 from dloss.core.primitives import Array
-from dloss.cpu.arguments import flat
+from dloss.cpu.arguments import flat, raw
 from dloss.cpu.cursors import Cursor, Task, filled, following, inside, vectors, vectors_between
 from dloss.cpu.grids import Items
 from dloss.cpu.host import Host
@@ -351,6 +352,6 @@ def _sparse(host: Host, gradient: SparseRows | None, of: Array, rows: np.ndarray
     if gradient is None:
         return None
     gradient.rows = host.empty(rows.shape, "int64")
-    host.write(gradient.rows, rows)
+    ctypes.memmove(raw(gradient.rows).address, rows.astype(np.int64).tobytes(), 8 * len(rows))
     gradient.values = host.empty((len(rows), *of.shape[1:]), dtype_of(of))
     return gradient.values

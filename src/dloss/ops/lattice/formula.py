@@ -14,11 +14,11 @@ from dloss.core.primitives import (
     arange,
     cast,
     constant,
+    log_softmax,
     reduce,
     total,
     unreduce,
 )
-from dloss.ops.cross_entropy.formula import log_softmax
 from dloss.ops.lattice import recursion, samples
 from dloss.ops.lattice.layouts import TRANSDUCER, sizes_of
 

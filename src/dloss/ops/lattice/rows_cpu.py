@@ -8,13 +8,7 @@ from dloss.cpu.grids import Rows
 from dloss.cpu.kernel import kernel
 from dloss.cpu.labels import put_label, with_label
 from dloss.cpu.math import any_lane, at_least, at_most, exp, times, where
-from dloss.cpu.stages import Stage, stage, unstage
-from dloss.cpu.sums import in_row, new_sum
-from dloss.cpu.tracing import traced
-from dloss.cpu.values import Int, Value
-from dloss.cpu.views import View, pick, prefetch
-from dloss.ops.softmax.excess_cpu import excess
-from dloss.ops.softmax.rows_cpu import (
+from dloss.cpu.softmax import (
     add_exp,
     below,
     log_whole_of,
@@ -23,6 +17,12 @@ from dloss.ops.softmax.rows_cpu import (
     row_top,
     softmax_times,
 )
+from dloss.cpu.stages import Stage, stage, unstage
+from dloss.cpu.sums import in_row, new_sum
+from dloss.cpu.tracing import traced
+from dloss.cpu.values import Int, Value
+from dloss.cpu.views import View, pick, prefetch
+from dloss.ops.softmax.excess_cpu import excess
 
 _ROWS = Rows(staged=("x", "dx"))
 

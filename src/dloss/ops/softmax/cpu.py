@@ -15,13 +15,7 @@ from dloss.cpu.kernel import kernel
 from dloss.cpu.labels import put_label, with_label
 from dloss.cpu.math import at_least, at_most, exp, fma, root_exp, times, where
 from dloss.cpu.numbers import quotient
-from dloss.cpu.sums import Sum, fold_lanes, in_row, new_sum, row_sum
-from dloss.cpu.tracing import traced
-from dloss.cpu.values import I32, Value, constant, iota
-from dloss.cpu.views import View, pick, prefetch
-from dloss.ops.softmax import Columns, Options, Statistics, upstreams
-from dloss.ops.softmax.excess_cpu import excess
-from dloss.ops.softmax.rows_cpu import (
+from dloss.cpu.softmax import (
     add_exp,
     below,
     log1p_rest,
@@ -30,6 +24,12 @@ from dloss.ops.softmax.rows_cpu import (
     root_of,
     row_top,
 )
+from dloss.cpu.sums import Sum, fold_lanes, in_row, new_sum, row_sum
+from dloss.cpu.tracing import traced
+from dloss.cpu.values import I32, Value, constant, iota
+from dloss.cpu.views import View, pick, prefetch
+from dloss.ops.softmax import Columns, Options, Statistics, upstreams
+from dloss.ops.softmax.excess_cpu import excess
 
 _ROWS = Rows()
 _NOWHERE = 2**31 - 1

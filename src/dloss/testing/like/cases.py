@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.random import Generator
 
-from dloss.ops.cross_entropy.formula import log_softmax
+from dloss.core.primitives import log_softmax
 from dloss.ops.hsigmoid.tree import Tree
 
 TAILS = np.array([0.5, 3, 6, 9, 12, 17, 20, 30, 39, 45, 60, 85, 100])

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dloss.core.operator import Call, SparseRows
-from dloss.ops.cross_entropy.formula import log_softmax
+from dloss.core.primitives import log_softmax
 from dloss.testing.calls.precision import finite
 from dloss.testing.like.definitions import Definition
 

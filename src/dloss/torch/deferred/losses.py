@@ -13,7 +13,8 @@ from dloss.compiler.pointwise import formula as elementwise
 from dloss.core import checks, labels
 from dloss.core.operator import Call, replaced
 from dloss.core.primitives import divide, reduce, times
-from dloss.ops import cross_entropy, distillation, nll
+from dloss.losses import cross_entropy, nll
+from dloss.ops import distillation
 from dloss.torch import bridge, functional
 from dloss.torch import namespace as xp
 from dloss.torch.deferred import history, patterns, reductions, statistics, steps, tensor

@@ -74,7 +74,7 @@ def _joined(layout: Layout, call: Call, own: Call, loss_of: Whole) -> Tensor:
     """Run this process's `own` part of a call, and reduce over those that hold other tokens."""
     options = own.options
     if options.reduction == "none" or not layout.batch:
-        return layout.joined(loss_of(own), call.op.results(call.arrays, call.options)[0].shape)
+        return layout.joined(loss_of(own), call.op.value_of(call.arrays, call.options).shape)
     wide = replaced(options, reduction="sum", dtype=checks.promote("float32", options.dtype))
     loss, count = loss_of(Call(own.op, own.arrays, wide)), _divisor(call, own)
     if isinstance(count, Tensor):

@@ -1,4 +1,4 @@
-"""Pointwise losses on Paddle's tensors, and the derivatives of their formulas."""
+"""Pointwise and rowwise losses on Paddle's tensors, and the derivatives of their formulas."""
 
 from typing import Any
 
@@ -44,5 +44,10 @@ def _as_scalar(number: Any, dtype: str, beside: Any) -> Array:
 
 
 @untraced
-def run_pointwise(loss: calls.Loss) -> paddle.Tensor:
-    return run(calls.bind(loss, calls.Front(xp, as_array, _as_scalar)).call).tensor
+def run_loss_function(loss: Any) -> Any:
+    """Of a `Loss` that is pointwise or rowwise."""
+    call, _, outputs = loss.bind(calls.Front(xp, as_array, _as_scalar))
+    found = run(call) if outputs is None else outputs.results(xp, outputs.parts(xp, run(call)))
+    return (
+        {name: a.tensor for name, a in found.items()} if isinstance(found, dict) else found.tensor
+    )

@@ -1,4 +1,4 @@
-"""Pointwise losses on JAX arrays."""
+"""Pointwise and rowwise losses on JAX arrays."""
 
 from typing import Any
 
@@ -10,17 +10,19 @@ from dloss.compiler import calls
 from dloss.compiler.expressions import DIGITS
 from dloss.core.errors import BadValue
 from dloss.jax import expressions  # noqa: F401  It gives the formulas their derivatives.
-from dloss.jax.bridge import as_array, run
+from dloss.jax.bridge import as_array, check_indices, run
 
 
 def _as_scalar(number: Any, dtype: str, _: Any) -> Any:
     return number.astype(dtype) if isinstance(number, jax.Array) else np.asarray(number, dtype)
 
 
-def _as_array(value: Any, like: Any) -> Any:
+def _as_array(value: Any, like: Any, may_be_label: bool) -> Any:
     if isinstance(value, jax.Array):
         return as_array(value, like if jnp.issubdtype(value.dtype, jnp.floating) else None)
-    exact = calls.keeps_dtype(value, jnp.result_type(float) if like is None else like.dtype)
+    exact = calls.keeps_dtype(
+        value, jnp.result_type(float) if like is None else like.dtype, may_be_label
+    )
     return as_array(np.asarray(value)) if exact else as_array(value, like)
 
 
@@ -35,11 +37,21 @@ def _uncut(a: Any, exact: bool) -> Any:
     return a.astype(np.float32)
 
 
-def run_pointwise(loss: calls.Loss, dtype: str | None = None) -> jax.Array:
-    """Lists and weakly typed floats take the dtype of the first array of floats, but for masks and
-    integers that it could round."""
+def run_loss_function(loss: Any, dtype: str | None = None) -> Any:
+    """Of a `Loss` that is pointwise or rowwise. Lists and weakly typed floats take the dtype of the
+    first array of floats, but for masks, labels and integers that it could round."""
     arrays = [a for a in loss.arrays if isinstance(a, jax.Array) and not a.weak_type]
     like = next((a for a in arrays if jnp.issubdtype(a.dtype, jnp.floating)), None)
-    call = calls.bind(loss, calls.Front(jnp, lambda _, a: _as_array(a, like), _as_scalar)).call
+    front = calls.Front(
+        jnp, lambda name, a: _as_array(a, like, loss.may_be_label(name)), _as_scalar
+    )
+    call, _, outputs = loss.bind(front)
+    check_indices(call)
     exact = DIGITS[0] in call.options.expression
-    return run(call._replace(arrays=tuple(_uncut(a, exact) for a in call.arrays)), dtype)
+    call = call._replace(arrays=tuple(_uncut(a, exact) for a in call.arrays))
+    if call.op is calls.OP:
+        return run(call, dtype)
+    spec = call.options.spec(call.arrays)
+    kept = spec.kept_axes(call.arrays[0].ndim, spec.results, call.options.reduction)
+    value = run(call, kept=tuple(kept) if len(spec.results) == 1 else (-1,))
+    return value if outputs is None else outputs.results(jnp, outputs.parts(jnp, value))

@@ -67,11 +67,20 @@ def root_times(factor: Value, root: Value) -> Value:
     return factor * h * h
 
 
+def finite_root(tile: Cursor, rest: Sum, ties: Value) -> Value:
+    others = at_least(ties - 1, 0).to(rest.batch.dtype)
+    return sqrt(fma(others, 2.0**_LIFT, row_sum(tile, rest))) * 2.0 ** (-_LIFT // 2)
+
+
 @traced
 def root_of(tile: Cursor, rest: Sum, ties: Value, top: Value) -> Value:
-    others = at_least(ties - 1, 0).to(top.dtype)
-    root = sqrt(fma(others, 2.0**_LIFT, row_sum(tile, rest))) * 2.0 ** (-_LIFT // 2)
-    return where((abs(top) == math.inf) & (others > 0.0), math.nan, root)  # There is no limit.
+    root = finite_root(tile, rest, ties)
+    return where((abs(top) == math.inf) & (root > 0.0), math.nan, root)  # There is no limit.
+
+
+def unlifted(root: Value) -> Value:
+    """e^((x − top)/2), from what `add_root` returned."""
+    return root * 2.0 ** (-_LIFT // 2)
 
 
 @traced

@@ -7,9 +7,9 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from dloss.compiler.rowwise import formula
 from dloss.core import labels
 from dloss.core.primitives import Array, Namespace, cast, reduce, times, total, unreduce
-from dloss.ops.nll import formula
 
 
 class Picks(NamedTuple):

@@ -4,13 +4,13 @@ The formula's one-hots and selections cost several passes each, so these scatter
 here depends on the number of axes after the classes.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from dloss.compiler.rowwise import formula
 from dloss.core import labels
 from dloss.core.primitives import Array, Namespace, total
-from dloss.ops.cross_entropy import formula
-from dloss.ops.nll import onnx as nll
+from dloss.onnx import nll
 
 
 def log_softmax(xp: Namespace, x: Array) -> Array:
@@ -59,7 +59,7 @@ def forward(xp: Namespace, x: Array, target: Array, w: Array, options: Any) -> A
 
 def backward(
     xp: Namespace, g: Array, x: Array, target: Array, w: Array, options: Any
-) -> tuple[Callable[[], Array], ...]:
+) -> Sequence[Callable[[], Array]]:
     makers = formula.backward(xp, g, x, target, w, options)
     if not _is_plain(x, target, options):
         return makers

@@ -1,0 +1,229 @@
+"""Turn a call of any rowwise function into a call of the one operator that runs them all."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from dloss.compiler import rowwise
+from dloss.compiler.calls import OPERANDS, Arguments, Bound, Front
+from dloss.compiler.expressions import Symbol, Unsupported
+from dloss.compiler.rowwise.graph import is_per_class
+from dloss.compiler.rowwise.namespace import Namespace
+from dloss.compiler.rowwise.spec import ABSENT, CLASS, ELEMENT, LABEL, ROW, Spec
+from dloss.compiler.tracing import Recording, is_value, results_of
+from dloss.core import checks
+from dloss.core.errors import BadType, BadValue
+from dloss.core.operator import Arrays, Call
+from dloss.core.primitives import Array, cast, divide
+
+_MOST_COUNTED = 2**24  # classes that float32 can number
+
+
+class Options(NamedTuple):
+    dtype: str
+    reduction: str
+    axis: int
+    keep: str  # the axes, with spaces between them
+    ignore_index: int
+    roles: str
+    results: str
+    expression: str
+
+    def spec(self, arrays: Arrays) -> Spec:
+        keep = tuple([int(axis) for axis in self.keep.split()])
+        return Spec(self.expression, self.roles, self.results, self.axis, keep, self.ignore_index)
+
+    def numbers(self, subtract: Any) -> tuple[()]:
+        return ()
+
+
+OP = rowwise.define("rowwise", OPERANDS, Options)
+
+
+class Outputs(NamedTuple):
+    """How the operator's flat value becomes the function's results. For a mean, it holds sums and
+    then counts."""
+
+    names: Sequence[Any] | None  # of the dict, if the function returns one
+    shapes: Sequence[tuple[int, ...]]
+    counts: Sequence[int]  # for a mean, the place of each result's count
+    dtype: str
+
+    def parts(self, xp: Any, value: Array, split: Any = None) -> list[Array]:
+        """`split(value, sizes)` may replace slicing, whose backward pass fills a whole array."""
+        if len(self.shapes) == 1:
+            return [value]
+        sizes = [math.prod(shape) for shape in self.shapes]
+        starts = [sum(sizes[:i]) for i in range(len(sizes))]
+        flat = (
+            split(value, sizes)
+            if split
+            else [value[i : i + n] for i, n in zip(starts, sizes, strict=True)]
+        )
+        return [xp.reshape(a, shape) for a, shape in zip(flat, self.shapes, strict=True)]
+
+    def results(self, xp: Any, parts: Sequence[Array], dtype: str | None = None) -> Any:
+        found = list(parts)
+        if self.counts:
+            means = [
+                divide(xp, a, parts[i], math.nan) for a, i in zip(parts, self.counts, strict=False)
+            ]
+            dtype = dtype or self.dtype
+            found = [cast(xp, a, getattr(xp, dtype, dtype)) for a in means]
+        return found[0] if self.names is None else dict(zip(self.names, found, strict=True))
+
+
+class Loss(NamedTuple):
+    """A function with its arguments, which a front end has yet to turn into its own arrays."""
+
+    function: Callable[..., Any]
+    names: Sequence[str]  # of `arrays`, and perhaps more
+    arrays: Sequence[Any]
+    keywords: Mapping[str, Any]
+    per_class: Sequence[str]
+    reduction: str
+    axis: int
+    keep: Any
+    ignore_index: int
+
+    def may_be_label(self, name: str) -> bool:
+        return name not in (*self.names[:1], *self.per_class)
+
+    def bind(self, front: Front, is_fixed: Callable[[Any], bool] | None = None) -> Bound:
+        return _bind(self, front, is_fixed)
+
+
+def _axis(name: str, axis: Any, rank: int) -> int:
+    return checks.check_integer(name, axis, -rank, rank - 1) % rank
+
+
+def _kept_axes(loss: Loss, rank: int) -> tuple[int, ...]:
+    given = loss.keep if isinstance(loss.keep, (tuple, list)) else [loss.keep]
+    keep = [_axis("keep", axis, rank) for axis in given]
+    if len(set(keep)) < len(keep):
+        raise BadValue(f"keep names an axis twice: {loss.keep}")
+    if keep and loss.reduction == "none":
+        raise BadValue("keep names the axes that a sum or a mean leaves, but reduction is 'none'")
+    return tuple(sorted(keep))
+
+
+def _role(name: str, a: Array, x: Sequence[int], axis: int, per_class: bool) -> str:
+    shape, rows = tuple(a.shape), (*x[:axis], *x[axis + 1 :])
+    if per_class:
+        checks.check_shape(name, a, (x[axis],), "one for each class")
+        return CLASS
+    for role, full in (ELEMENT, tuple(x)), (ROW, rows):
+        if len(shape) == len(full) and checks.broadcast_shape(full, shape) == full:
+            return role
+    if not shape:
+        return ROW
+    raise BadValue(
+        f"{name} has shape {shape}; expected one with as many axes that broadcasts to {tuple(x)}, "
+        f"a value for each score, or to {rows}, a value for each row. For a value for each class, "
+        f"use @dloss.rowwise(per_class=[{name!r}])"
+    )
+
+
+def _with_labels(tape: Recording, arrays: Mapping[str, Array], roles: list[str]) -> list[str]:
+    for place in [u.number for u in tape.lines.values() if u.op == "label"]:
+        name, a = list(arrays.items())[place] if place < len(arrays) else ("a label", None)
+        if roles[place] not in (ROW, LABEL) or a is None:
+            raise BadValue(
+                f"{name} is a label, so it must be an array with one axis fewer than the scores"
+            )
+        checks.check_array(name, a, checks.INDICES)
+        roles[place] = LABEL
+    return roles
+
+
+def _per_class(tape: Recording, roles: Sequence[str]) -> list[bool]:
+    """For each step so far."""
+    found: list[bool] = []
+    for u in tape.lines.values():
+        role = None if u.number is None or u.op == "constant" else roles[u.number]
+        found.append(is_per_class(u.op, role, [found[a.index] for a in u.args]))
+    return found
+
+
+def _returned(tape: Recording, result: Any) -> tuple[list[Any] | None, list[Symbol]]:
+    names, values = (
+        (list(result), list(result.values())) if isinstance(result, dict) else (None, [result])
+    )
+    if not values or not all(is_value(a) for a in values):
+        raise Unsupported(
+            f"a rowwise function must return a value or a dict of them, and then perhaps a "
+            f"condition; got {result!r}"
+        )
+    return names, [tape.lift(a) for a in values]
+
+
+def _bind(
+    loss: Loss, front: Front, is_fixed: Callable[[Any], bool] | None, folds: bool = True
+) -> Bound:
+    checks.check_choice("reduction", loss.reduction, checks.REDUCTIONS)
+    ignore_index = checks.check_integer("ignore_index", loss.ignore_index)
+    given = Arguments(loss, front, is_fixed, folds)
+    tape, (first, x) = given.tape, next(iter(given.arrays.items()))
+    if not (given.positional and isinstance(given.positional[0], Symbol) and x.ndim):
+        raise BadType(
+            "a rowwise loss's first argument is its scores, an array with an axis of classes"
+        )
+    checks.check_array(first, x, checks.FLOATS)
+    axis, keep = _axis("axis", loss.axis, x.ndim), _kept_axes(loss, x.ndim)
+    roles = [
+        _role(name, a, x.shape, axis, name in loss.per_class) for name, a in given.arrays.items()
+    ]
+
+    xp = Namespace(tape)
+    result, conditions = results_of(xp, loss.function, given.positional, given.keywords)
+    if given.must_not_fold():
+        return _bind(loss, front, is_fixed, folds=False)
+    names, results = _returned(tape, result)
+    condition = tape.lift(conditions[0], True) if conditions else None
+    roles = _with_labels(tape, given.arrays, roles + [ROW] * (len(tape.operands) - len(roles)))
+    per_class, ops = _per_class(tape, roles), [u.op for u in tape.lines.values()]
+    if ("argmax" in ops or roles.count(LABEL) > 1) and x.shape[axis] > _MOST_COUNTED:
+        raise BadValue(f"with argmax or two labels, a row may have up to {_MOST_COUNTED} classes")
+
+    # The operator leaves out whole rows. Single classes are left out here.
+    counted = tape.lift(1)
+    kinds = [CLASS if per_class[a.index] else ROW for a in results]
+    if condition is not None and per_class[condition.index]:
+        if ROW in kinds:
+            raise Unsupported(
+                "a condition for each class needs results for each class; for a result for the "
+                "row, use xp.where inside its sum"
+            )
+        results = [xp.where(condition, a, 0) for a in results]
+        counted, condition = tape.lift(condition), None
+    counts = [counted if kind == CLASS else tape.lift(1) for kind in kinds]
+    if loss.reduction != "none" and axis not in keep:
+        each_row = xp.classes if counted.constant == 1 else xp.sum(counted)
+        results = [
+            xp.sum(a) if kind == CLASS else a for a, kind in zip(results, kinds, strict=True)
+        ]
+        counts, kinds = (
+            [each_row if kind == CLASS else tape.lift(1) for kind in kinds],
+            [ROW] * len(kinds),
+        )
+
+    reduction, dtype, weight, places = loss.reduction, given.dtype, counts[0], []
+    if reduction == "mean" and (keep or len(results) > 1):  # `Outputs` divides.
+        reduction, dtype, seen = "sum", given.work, []
+        for count, kind in zip(counts, kinds[:], strict=True):
+            if (count.index, kind) not in seen:
+                seen.append((count.index, kind))
+                results, kinds = [*results, count], [*kinds, kind]
+            places.append(len(counts) + seen.index((count.index, kind)))
+    weight = weight if reduction == "mean" else tape.lift(1)
+    text = tape.text([*results, tape.lift(1) if condition is None else condition, weight])
+    tape.lines.clear()  # They point back at the tape, which would keep its arrays alive.
+
+    operands = given.operands(text)
+    options = Options(
+        dtype, reduction, axis, " ".join([str(k) for k in keep]), ignore_index,
+        "".join(roles) + ABSENT * (len(operands) - len(roles)), "".join(kinds), text,
+    )  # fmt: skip
+    shapes = options.spec(operands).shapes(x.shape, reduction)
+    outputs = Outputs(names, shapes, places, given.dtype) if names or places else None
+    return Bound(Call(OP, operands, options), given.places, outputs)

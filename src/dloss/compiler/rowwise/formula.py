@@ -1,0 +1,187 @@
+"""A row loss and its gradients, in any framework's array operations.
+
+The elementwise parts run as `pointwise` expressions do, so a framework's autodiff takes their
+derived derivatives. Between them come the row operations below, which are right under autodiff.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from dloss.compiler.arrays import apply, as_floats
+from dloss.compiler.rowwise.segments import segments
+from dloss.compiler.rowwise.spec import CLASS, ELEMENT, Spec
+from dloss.core import labels
+from dloss.core.operator import Arrays
+from dloss.core.primitives import (
+    Array,
+    Namespace,
+    arange,
+    cast,
+    constant,
+    device,
+    divide,
+    log_softmax,
+    reduce,
+    total,
+)
+
+# x − top with the slope 1, even at an infinite maximum; and 0 with the slope of its second array.
+_GAP = (
+    "array 0;array 1;eq 0 1;constant 0.0;sub 0 1;where 2 3 4;stop 5;constant 1.0;slope 6 0 7;"
+    "return 8"
+)
+_ZERO = "array 0;array 1;constant 0.0;slope 2 0 1;return 3"
+
+
+def _top(xp: Namespace, x: Array) -> Array:
+    if isinstance(x.shape[-1], int) and not x.shape[-1]:
+        return total(xp, x, -1, keepdims=True) - math.inf
+    return xp.max(constant(xp, x), axis=-1, keepdims=True)
+
+
+def _max(xp: Namespace, x: Array) -> Array:
+    """Ties share the gradient."""
+    top = _top(xp, x)
+    ties = xp.where(xp.isnan(x), math.nan, cast(xp, constant(xp, x) == top, x.dtype))
+    count = total(xp, ties, -1, keepdims=True)
+    return top + total(xp, apply(xp, _ZERO, [x, ties]), -1, keepdims=True) / count
+
+
+def _logsumexp(xp: Namespace, x: Array) -> Array:
+    """The plain sum gives the derivatives, and the largest log-probability the exact value."""
+    top = _top(xp, x)
+    plain = xp.log(total(xp, xp.exp(apply(xp, _GAP, [x, top])), -1, keepdims=True))
+    exact = xp.where(xp.isinf(top), top, top - _top(xp, log_softmax(xp, constant(xp, x))))
+    return exact + (plain - constant(xp, plain))
+
+
+_OF_ROWS: dict[str, Callable[[Namespace, Array], Array]] = {
+    "sum": lambda xp, x: total(xp, x, -1, keepdims=True),
+    "max": _max,
+    "top": _top,
+    "logsumexp": _logsumexp,
+    "log_softmax": log_softmax,
+}
+
+
+class _Rows:
+    """Here every array has the first one's axes, with the classes last, or else no axes."""
+
+    def __init__(self, xp: Namespace, arrays: Arrays, options: Any) -> None:
+        self.xp, self.options, self.given = xp, options, arrays
+        self.spec: Spec = options.spec(arrays)
+        self.rank = arrays[0].ndim
+        self.axes: list[list[int]] = [
+            [] if a is None else self.spec.operand_axes(self.rank, role, a.ndim)
+            for a, role in zip(arrays, self.spec.roles, strict=False)
+        ]
+        self.aligned = [self.align(a, axes) for a, axes in zip(arrays, self.axes, strict=True)]
+        self.operands = list(as_floats(xp, self.aligned, self.spec.text))
+        self.x = x = self.operands[0]
+        zero = xp.zeros((), dtype=x.dtype, device=device(x))
+        self.operands += [zero + number for number in options.numbers(lambda a, b: a - b)]
+
+    def align(self, a: Array, axes: Sequence[int]) -> Array:
+        """`axes` are those of the first array that this one has."""
+        if a is None or not axes:
+            return a
+        if len(axes) < self.rank:
+            a = a[tuple([slice(None) if axis in axes else None for axis in range(self.rank)])]
+        return a if self.spec.axis == self.rank - 1 else self.xp.moveaxis(a, self.spec.axis, -1)
+
+    def restore(self, a: Array, per_class: bool, axes: Sequence[int]) -> Array:
+        """Spread a value over the rows, and sum it over all but these axes of the first array."""
+        xp, like = self.xp, self.x if per_class else self.x[..., :1]
+        if isinstance(self.x.shape[-1], int) and not (per_class or self.x.shape[-1]):
+            like = total(xp, self.x, -1, keepdims=True)
+        a = xp.broadcast_arrays(a, like)[0]
+        if self.spec.axis != self.rank - 1:
+            a = xp.moveaxis(a, -1, self.spec.axis)
+        if not axes:
+            return total(xp, a)
+        for axis in reversed(range(self.rank)):
+            if axis == self.spec.axis and not per_class:
+                a = a[(*[slice(None)] * axis, 0)]
+            elif axis not in axes:
+                a = total(xp, a, axis)
+        return a
+
+    def _of_label(self, op: str, place: int) -> Array:
+        xp, classes = self.xp, self.x.shape[-1]
+        label, kept, bad = labels.classify(xp, self.aligned[place], classes, self.spec.ignore_index)
+        holds = (
+            arange(xp, classes, self.x) == label
+            if op == "hot"
+            else bad
+            if op == "outside"
+            else ~kept
+        )
+        return cast(xp, holds, self.x.dtype)
+
+    def run(self, wanted: int | None, more: Arrays = ()) -> list[Array]:
+        """The results and the rows' weights; or the gradient by the operand that is `wanted`."""
+        xp, spec, values = self.xp, self.spec, [*self.operands, *more]
+        *steps, outputs = segments(
+            spec.text, spec.roles, spec.results, wanted, len(more) > len(spec.results)
+        )
+        values += [None] * (len(spec.roles) + len(spec.results) + 1 - len(values))
+        for op, text, places in steps:
+            if op in ("hot", "ignored", "outside"):
+                found = self._of_label(op, places[0])
+            elif op in ("index", "classes"):
+                found = cast(xp, arange(xp, self.x.shape[-1], self.x), self.x.dtype)
+                found = found if op == "index" else total(xp, xp.ones_like(found))
+            else:
+                # An expression needs one array for its dtype and device.
+                given = [values[i] for i in places] + [
+                    xp.zeros((), dtype=self.x.dtype, device=device(self.x))
+                ]
+                found = given[0] if not text else apply(xp, text, given)
+                if op in _OF_ROWS:
+                    found = _OF_ROWS[op](xp, xp.broadcast_arrays(found, self.x)[0])
+            values.append(found)
+        return [values[i] for i in outputs[2]]
+
+    def result_axes(self) -> list[list[int]]:
+        spec = self.spec
+        return [spec.kept_axes(self.rank, kind, self.options.reduction) for kind in spec.results]
+
+    def value(self) -> tuple[Array, Array]:
+        """And a mean's divisor."""
+        xp, (*results, weight) = self.xp, self.run(None)
+        each = zip(results, self.spec.results, self.result_axes(), strict=True)
+        found = [self.restore(a, kind == CLASS, axes) for a, kind, axes in each]
+        if len(found) > 1:
+            return xp.concat([xp.reshape(a, (-1,)) for a in found], axis=0), None
+        if self.options.reduction != "mean":
+            return found[0], None
+        count = self.restore(weight, False, ())
+        return reduce(xp, found[0], "mean", count), count
+
+
+def forward(xp: Namespace, *arguments: Any) -> Array:
+    return _Rows(xp, arguments[:-1], arguments[-1]).value()[0]
+
+
+def backward(xp: Namespace, g: Array, *arguments: Any) -> list[Callable[[], Array]]:
+    rows = _Rows(xp, arguments[:-1], arguments[-1])
+    spec, upstream = rows.spec, [g]
+    if len(spec.results) > 1:
+        upstream, start = [], 0
+        for shape in spec.shapes(arguments[0].shape, rows.options.reduction):
+            upstream.append(xp.reshape(g[start : start + math.prod(shape)], shape))
+            start += math.prod(shape)
+    more = [rows.align(a, axes) for a, axes in zip(upstream, rows.result_axes(), strict=True)]
+    if rows.options.reduction == "mean":
+        value, count = rows.value()
+        share = divide(xp, g, count)
+        # A bad label makes the divisor NaN, and an upstream gradient of 0 masks that.
+        more = [xp.where((g == 0) & xp.isnan(share), g, share), xp.where(count == 0, 0.0, value)]
+
+    def gradient(i: int) -> Array:
+        per_class = spec.roles[i] in (ELEMENT, CLASS)
+        return rows.restore(rows.run(i, more)[0], per_class, rows.axes[i])
+
+    return [functools.partial(gradient, i) for i in range(len(arguments) - 1)]

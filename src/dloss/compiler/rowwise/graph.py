@@ -1,0 +1,213 @@
+"""A row loss's expression, in the few row operations that the rest of the compiler knows.
+
+| operation | gives |
+|---|---|
+| `sum`, `max`, `logsumexp` | a value for the row |
+| `top` | the maximum of the numbers, as a constant |
+| `log_softmax` | a value for each class |
+| `log_prob z label own` | the label's element of `log_softmax z`, where z is `own` |
+| `pick array label` | the label's element of an array in memory, or 0 if it names none |
+| `hot`, `ignored`, `outside` | conditions on a label; the first is one for each class |
+| `index`, `classes` | each class's number, and how many there are |
+"""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from dloss.compiler.expressions import LEAVES, Symbol, Tape, Unsupported, run, steps
+from dloss.compiler.folding import Folding
+from dloss.compiler.rowwise.namespace import Namespace
+from dloss.compiler.rowwise.spec import CLASS, ELEMENT, LABEL, ROW, Spec
+
+# These read a whole row, or a place in it. Every other operation is elementwise.
+ROW_OPERATIONS = "sum", "max", "top", "logsumexp", "log_softmax", "log_prob", "pick"
+_ONE_FOR_THE_ROW = {*ROW_OPERATIONS, "argmax", "kl_div", "root"} - {"log_softmax"}
+
+
+def is_per_class(op: str, role: str | None, of_arguments: Iterable[bool]) -> bool:
+    """Whether a step has a value for each class, and not one for the row. A leaf has a `role`."""
+    if op in ("hot", "index", "log_softmax") or role in (ELEMENT, CLASS):
+        return True
+    return op not in _ONE_FOR_THE_ROW and any(of_arguments)
+
+
+def ancestors(roots: Sequence[Symbol], ends: Callable[[Symbol], bool]) -> list[Symbol]:
+    """The roots and what they are computed from, in order, as far back as the steps that `ends`."""
+    found, waiting = {}, list(roots)
+    while waiting:
+        if (u := waiting.pop()).index not in found:
+            found[u.index] = u
+            waiting += () if ends(u) else u.args
+    return [found[i] for i in sorted(found)]
+
+
+def rewritten(
+    roots: Sequence[Symbol], rule: Callable[[Symbol, list[Symbol]], Any],
+    ends: Callable[[Symbol], bool] = lambda u: False,
+) -> list[Any]:  # fmt: skip
+    """Replace each step by `rule(step, its new arguments)`. One that `ends` keeps its own."""
+    new: dict[int, Any] = {}
+    for u in ancestors(roots, ends):
+        new[u.index] = rule(u, list(u.args) if ends(u) else [new[a.index] for a in u.args])
+    return [new[u.index] for u in roots]
+
+
+class RowTape(Folding):
+    def __init__(self, roles: str) -> None:
+        super().__init__()
+        self.roles, self.xp = roles, Namespace(self)
+
+    def write(self, line: str, op: str, args: Sequence[Symbol], number: Any = None) -> Symbol:
+        u = super().write(line, op, args, number)
+        role = self.roles[number] if op in LEAVES and op != "constant" else None
+        u.per_class = is_per_class(op, role, [a.per_class for a in args])
+        return u
+
+    def truth_of(self, holds: bool) -> Symbol:
+        """A condition that `where` folds."""
+        return self.lift(0) < self.lift(int(holds))
+
+    def remade(self, u: Symbol, args: list[Symbol]) -> Symbol:
+        return self.step(u.op, args) if args else u
+
+
+class Graph(RowTape):
+    """After the loss's operands come each result's upstream gradient, and the value of a mean."""
+
+    def __init__(self, spec: Spec) -> None:
+        super().__init__(spec.roles + spec.results + ROW)
+        self.spec = spec
+        table = {
+            step[0]: functools.partial(self.copy, step[0]) for step in steps(spec.text) if step
+        }
+        own: dict[str, Any] = {
+            "pick": self.at,
+            "argmax": self._argmax,
+            "kl_div": self._kl_div,
+            "slope": self._slope,
+        }
+        *self.results, condition, self.weight = run(spec.text, table | self.copies(()) | own)
+        self.labels = [self.leaf("label", i) for i, role in enumerate(spec.roles) if role == LABEL]
+        conditions = [~self.apply("ignored", label) for label in self.labels]
+        conditions += [] if condition.constant == 1 else [condition]
+        self.kept: Any = functools.reduce(operator.and_, conditions) if conditions else None
+        outside = [self.apply("outside", label) for label in self.labels]
+        # Where nothing can raise for a label out of range, its row is NaN.
+        self.bad: Any = functools.reduce(operator.or_, outside) & self.kept if outside else None
+
+    def copy(self, op: str, *args: Symbol) -> Symbol:
+        """Without folding, which could lead a value around the step that it has a slope by."""
+        return Tape.step(self, op, list(args))
+
+    def masked(self, a: Any, spoiled: Any) -> Symbol:
+        """0 in a row that does not count. In a bad one, NaN if that is `spoiled`."""
+        if self.bad is None:
+            return a if self.kept is None else self.xp.where(self.kept, a, 0)
+        return self.xp.where(self.kept & ~self.bad, a, self.xp.where(spoiled, math.nan, 0))
+
+    def values(self) -> list[Symbol]:
+        """The results, and then the row's weight in a mean."""
+        return [self.masked(a, self.bad) for a in (*self.results, self.weight)]
+
+    def at(self, root: Symbol, label: Symbol) -> Symbol:
+        """The label's element, computed from the arrays' elements there and from no others."""
+
+        def picked(u: Symbol, args: list[Symbol]) -> Symbol:
+            if not u.per_class:
+                return u
+            own = self.leaf("array", label.number)
+            match u.op:
+                case "array":
+                    return self.copy("pick", u, label)
+                case "log_softmax":
+                    return self.copy("log_prob", *args, label, self.at(args[0], label))
+                case "hot":
+                    same = args[0] is label
+                    return (
+                        self.truth_of(True) if same else own == self.leaf("array", args[0].number)
+                    )
+                case "index":
+                    return own
+                case _ if not args:  # a digit
+                    return self.xp.sum(self.xp.where(self.copy("hot", label), u, 0))
+            return self.copy(u.op, *args)
+
+        return rewritten([root], picked, _is_no_arithmetic)[0]
+
+    def sparse(self, roots: Sequence[Symbol]) -> list[Symbol]:
+        """What only the label's class takes is computed once for the row, as a margin is."""
+
+        def rule(u: Symbol, args: list[Symbol]) -> Symbol:
+            if u.op == "where" and args[0].op == "hot":
+                args[1] = self.at(args[1], args[0].args[0])
+            return args[0] if u.op in ("slope", "stop") else self.remade(u, args)
+
+        # The first round drops the slopes, and the last folds what `at` has copied.
+        return rewritten(rewritten(roots, rule), rule)
+
+    def apart_from_labels(self, root: Symbol) -> list[Symbol]:
+        """Its value at the classes that no label names, and then at each label. Most rows have many
+        classes, so one more store costs less than a choice in every vector."""
+
+        def rule(u: Symbol, args: list[Symbol]) -> Symbol:
+            if u.op == "hot":
+                return self.truth_of(False)
+            return u if _is_no_arithmetic(u) else self.remade(u, args)
+
+        (others,) = rewritten([root], rule, _is_no_arithmetic)
+        return [others, *self.sparse([self.at(root, a) for a in self.labels if others is not root])]
+
+    def _slope(self, value: Symbol, by: Symbol, slope: Symbol) -> Symbol:
+        path = ancestors([value], lambda u: u is by or u.op == "stop")
+        reading_rows = [u for u in path if u.op in ROW_OPERATIONS and u is not by]
+        if any(u is by for u in ancestors(reading_rows, lambda u: u.op == "stop")):
+            raise Unsupported(
+                "In with_slope(value, by, slope), no reduction, softmax or pick may lie between "
+                "`by` and `value`; give the slope of the terms that you reduce."
+            )
+        return self.copy("slope", value, by, slope)
+
+    def _argmax(self, x: Symbol) -> Symbol:
+        """The first of equals, and as in the frameworks a NaN wins."""
+        xp, index = self.xp, self.apply("index")
+        return xp.min(xp.where((x == xp.max(x)) | xp.isnan(x), index, math.inf))
+
+    def _kl_div(self, a: Symbol, b: Symbol) -> Symbol:
+        """Σ p·(e^δ − 1 − δ) with δ = log(q / p). That adds Σ q − Σ p = 0, and no term is negative.
+
+        Two rounded logarithms would lose a small δ. So its value comes from the logits' exact
+        difference, less the offset that makes q sum to 1.
+        """
+        xp, stop = self.xp, self.xp.stop_gradient
+        log_p, log_q = xp.log_softmax(a), xp.log_softmax(b)
+        p, q = xp.exp(log_p), xp.exp(log_q)
+
+        def by_logs(value: Symbol, by_p: Any, by_q: Any) -> Symbol:
+            return self.copy("slope", self.copy("slope", stop(value), log_p, by_p), log_q, by_q)
+
+        def gain(delta: Symbol) -> Symbol:  # q − p
+            return xp.where(abs(delta) < 1, p * xp.expm1(delta), q - p)
+
+        high, low = _exact_difference(b, a)
+        top_high, top_low = _exact_difference(self.apply("top", b), self.apply("top", a))
+        fine = (high - top_high) + (low - top_low) + (xp.max(log_q) - xp.max(log_p))
+        rough = xp.where(log_p == log_q, 0, log_q - log_p)
+        delta = xp.where(abs(fine) < 1, fine, rough)
+        delta = by_logs(delta - xp.log1p(xp.sum(gain(delta))), self.lift(-1), self.lift(1))
+        term = xp.where(abs(delta) < 1, p * self.apply("excess", delta), (q - p) - p * delta)
+        return xp.sum(by_logs(term, -(p * delta), gain(delta)))
+
+
+def _is_no_arithmetic(u: Symbol) -> bool:
+    """Whether it is anything but a function of one class's elements."""
+    return not u.per_class or u.op in ("log_softmax", "hot")
+
+
+def _exact_difference(a: Symbol, b: Symbol) -> tuple[Symbol, Symbol]:
+    """a − b, and the rounding error of that difference."""
+    high = a - b
+    from_b = a - high
+    return high, (a - (high + from_b)) + (from_b - b)

@@ -1,0 +1,132 @@
+"""Spell the softmax for kernels, from two numbers a row.
+
+`top z` is the maximum. `root z top` is the square root of the rest: Σ exp(z − top) without one
+maximum. So log softmax(z) = (z − top) − log1p(root²), which keeps a confident row's small loss, and
+the root stays in range where the rest would underflow. `gap z top` is z − top, or 0 at an infinite
+maximum.
+"""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+from dloss.compiler.expressions import Symbol
+from dloss.compiler.lowering import Tail, WithTails
+from dloss.compiler.rowwise.graph import RowTape
+
+_UNCHANGED = "sum", "top", "pick", "hot", "ignored", "outside", "index", "classes"
+
+
+class _Softmax(NamedTuple):
+    top: Symbol
+    root: Symbol  # NaN if several logits share an infinite maximum, since that has no limit
+    inverse: Symbol  # 1 / (1 + root²), the largest probability
+    ratio: Symbol  # log1p(root²) / root²
+
+
+class _LogProb(NamedTuple):
+    gap: Symbol
+    is_top: Symbol
+    softmax: _Softmax
+
+
+class WithSoftmax(WithTails):
+    """It knows which values are log-probabilities, so that their exp and expm1 stay exact."""
+
+    tape: RowTape
+
+    def __init__(self, dtype: str, roles: str) -> None:
+        super().__init__(dtype, RowTape(roles))
+        # By a value's id. Holding the value keeps that its own.
+        self.log_probs: dict[int, tuple[Any, _LogProb]] = {}
+        self.probs: dict[int, tuple[Any, _LogProb]] = {}
+
+    def table(self) -> dict[str, Any]:
+        def of_wholes(op: str, *args: Any) -> Symbol:
+            return self.tape.step(op, [self.whole(a) for a in args])
+
+        table = super().table() | {op: functools.partial(of_wholes, op) for op in _UNCHANGED}
+        exp, expm1 = table["exp"], table["expm1"]
+
+        def knowing(own: Any, otherwise: Any) -> Any:
+            return lambda a: (
+                own(self.log_probs[id(a)][1]) if id(a) in self.log_probs else otherwise(a)
+            )
+
+        return table | {
+            "exp": knowing(self._prob, exp),
+            "expm1": knowing(self._prob_less_one, expm1),
+            "max": knowing(self._peak, functools.partial(of_wholes, "max")),
+            "sub": self._difference,
+            "logsumexp": self._logsumexp,
+            "log_softmax": lambda z: self._log_prob(self.whole(z), self.whole(z)),
+            "log_prob": lambda z, _, own: self._log_prob(self.whole(z), self.whole(own)),
+        }
+
+    def add(self, s: Any, t: Any) -> Any:
+        """A term for the row joins a tail for each class, which other tails can then join."""
+        for term, tail in (s, t), (t, s):
+            if isinstance(tail, Tail) and tail.root.per_class and isinstance(term, Symbol):
+                if not term.per_class and term.constant != 0:
+                    one, zero = self.tape.lift(1), self.tape.lift(0)
+                    return super().add(Tail(term, one, zero, one, tail.root), tail)
+                if term.constant == 0:
+                    return tail
+        return super().add(s, t)
+
+    def _ratio(self, root: Symbol) -> Symbol:
+        """Dividing by `whole − 1` undoes the rounding of `whole`."""
+        whole = 1 + self.product(root, root)
+        return self.xp.where(whole == 1, 1, self.xp.log(whole) / (whole - 1))
+
+    def _top_and_root(self, z: Symbol) -> tuple[Symbol, Symbol]:
+        top = self.tape.step("top", [z])
+        return top, self.tape.step("root", [z, top])
+
+    def _softmax(self, z: Symbol) -> _Softmax:
+        top, root = self._top_and_root(z)
+        root = self.xp.where(self.xp.isinf(top) & (root > 0), math.nan, root)
+        return _Softmax(top, root, 1 / (1 + self.product(root, root)), self._ratio(root))
+
+    def _logsumexp(self, z: Any) -> Symbol:
+        top, root = self._top_and_root(self.whole(z))
+        return top + self.product(self.product(self._ratio(root), root), root)
+
+    def _log_prob(self, z: Symbol, own: Symbol) -> Any:
+        """That of the logit `own`, in the row `z`."""
+        softmax = self._softmax(z)
+        gap = self.tape.step("gap", [own, softmax.top])
+        return self._noted(_LogProb(gap, own == softmax.top, softmax))
+
+    def _peak(self, of: _LogProb) -> Any:
+        return self._noted(_LogProb(self.tape.lift(0), self.tape.truth_of(True), of.softmax))
+
+    def _noted(self, of: _LogProb) -> Any:
+        """For a whole row of them, the factors that a tail takes in would cost too much."""
+        one, (_, root, _, ratio) = self.tape.lift(1), of.softmax
+        value: Any = Tail(of.gap, one, -one, ratio, root)
+        if of.gap.per_class:
+            value = of.gap - self.product(self.product(ratio, root), root)
+        self.log_probs[id(value)] = value, of
+        return value
+
+    def _prob(self, of: _LogProb) -> Tail:
+        one, inverse = self.tape.lift(1), of.softmax.inverse
+        root = one if of.gap.constant == 0 else self.tape.step("root_exp", [of.gap])
+        value = Tail(None, inverse, one, inverse, root)
+        self.probs[id(value)] = value, of
+        return value
+
+    def _prob_less_one(self, of: _LogProb) -> Any:
+        """Any class but the likeliest has p <= 1/2, so nothing cancels there."""
+        where, one, (_, root, inverse, _) = self.xp.where, self.tape.lift(1), of.softmax
+        others = self.whole(self._prob(of)) - 1
+        if of.gap.per_class:
+            return where(of.is_top, -self.product(self.product(inverse, root), root), others)
+        return Tail(where(of.is_top, 0, others), one, where(of.is_top, -1, 0), inverse, root)
+
+    def _difference(self, a: Any, b: Any) -> Any:
+        """People write 1 − p."""
+        if id(b) in self.probs and isinstance(a, Symbol) and a.constant == 1:
+            return self.neg(self._prob_less_one(self.probs[id(b)][1]))
+        return self.sub(a, b)

@@ -1,0 +1,86 @@
+"""What each lowered operation does to the CPU's vectors."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from dloss.compiler.expressions import DIGIT_BITS, Table
+from dloss.cpu import math as vector
+from dloss.cpu.cursors import Cursor
+from dloss.cpu.math import any_lane, fma, where
+from dloss.cpu.values import F64, I16, I32, I64, Value, branch, emit, intrinsic
+
+
+@dataclass(frozen=True, eq=False)
+class _Product(Value):
+    """It remembers its factors, so that a sum can fuse with it in the same way in every kernel."""
+
+    factors: Any = None
+
+
+def _add(a: Value, b: Value) -> Value:
+    if isinstance(a, _Product):
+        return fma(a.factors[0], a.factors[1], b)
+    return _add(b, a) if isinstance(b, _Product) else a + b
+
+
+def add_alike(a: Value, b: Value) -> Value:
+    """With the same bits in either order."""
+    return a + b if isinstance(a, _Product) and isinstance(b, _Product) else _add(a, b)
+
+
+def _sub(a: Value, b: Value) -> Value:
+    if isinstance(b, _Product) and not isinstance(a, _Product):
+        return fma(-b.factors[0], b.factors[1], a)
+    return _add(a, -b)
+
+
+def _log(x: Value) -> Value:
+    return where(x == 0.0, -math.inf, vector.log(x))
+
+
+def _quick_log(x: Value) -> Value:
+    return where(vector.is_normal(x), vector.normal_log(x), math.nan)
+
+
+def _power(a: Value, b: Value) -> Value:
+    """In float64, since exp magnifies the rounding of its argument."""
+    root = vector.full_root_exp(vector.times(b.to(F64), _log(a.to(F64))))
+    return (root * root).to(a.dtype)
+
+
+def _quick_power(a: Value, b: Value) -> Value:
+    exponent = b * _quick_log(a)
+    return where(abs(exponent) < 32.0, vector.exp(exponent), math.nan)
+
+
+OPERATIONS: Table = {
+    "add": _add, "sub": _sub, "mul": vector.times, "div": operator.truediv,
+    "product": lambda a, b: _Product((a * b).llvm, factors=(a, b)),
+    "neg": operator.neg, "abs": abs, "sqrt": vector.sqrt, "floor": lambda x: intrinsic("floor", x),
+    "maximum": lambda a, b: where((a < b) | (b != b), b, a),
+    "minimum": lambda a, b: where((a > b) | (b != b), b, a),
+    "lt": operator.lt, "le": operator.le, "eq": operator.eq,
+    "and": operator.and_, "or": operator.or_, "not": operator.invert, "where": where,
+    "root_exp": vector.root_exp, "log1p_ratio": vector.log1p_ratio, "reciprocal": lambda x: 1.0 / x,
+    "log": _log, "quick_log": _quick_log, "power": _power, "quick_power": _quick_power,
+}  # fmt: skip
+
+
+def digit(view: Any, at: Cursor, k: int) -> Value:
+    bits = (replace(view, work=I64)[at] >> DIGIT_BITS * k).to(I16)
+    return bits.to(I32, signed=k == 3 and view.dtype != "uint64").to(view.work)
+
+
+def or_carefully(quick: tuple[Value, ...], careful: Callable[[], Any]) -> tuple[Value, ...]:
+    """The quick results, with the careful ones in the lanes where those are NaN."""
+
+    def again() -> tuple[Value, ...]:  # Lane by lane, so that neighbours cannot change a result.
+        emit().fence("acquire", "singlethread")  # Else the usual path would save all its steps.
+        return tuple(where(a != a, b, a) for a, b in zip(quick, careful(), strict=True))
+
+    failed = functools.reduce(operator.or_, [a != a for a in quick])
+    return branch(~any_lane(failed), lambda: quick, again)
