@@ -13,14 +13,14 @@ from torch import Tensor
 
 import dloss
 import dloss.torch as L
-from benchmarks import HAS_PADDLE
+from benchmarks import HAS_PADDLE, rows
 from benchmarks.steps import torch_step
 from benchmarks.timing import Step
 from dloss import Tree
 from dloss.core.checks import dtype_of
 from dloss.torch.host import on_huge_pages
 
-OURS, LIMIT = "dloss", "the limit"
+OURS, LIMIT, BUILT_IN = "dloss", "the limit", "cross entropy"
 
 
 class Case(NamedTuple):
@@ -106,6 +106,20 @@ def cross_entropy(*shape: int, dtype: torch.dtype = torch.float32) -> dict[str, 
     theirs = partial(optax.softmax_cross_entropy_with_integer_labels, axis=1)
     steps = torch_steps(L.cross_entropy, F.cross_entropy, x, labels)
     steps["JAX"] = jax_step(lambda x, labels: theirs(x, labels).mean(), x, labels)
+    return steps | {LIMIT: limit(x)}
+
+
+def own_rows(name: str, *shape: int) -> dict[str, Step]:
+    """A user's row loss. The focal loss runs beside dloss's cross entropy too."""
+    x = (3 * torch.randn(shape)).requires_grad_()
+    args = [x, torch.randint(shape[1], (shape[0], *shape[2:]))]
+    if name == "policy":  # The old policy is near, so that some ratios are clipped and some not.
+        log_p = -F.cross_entropy(x.detach(), args[1], reduction="none")
+        args += log_p + 0.2 * torch.randn(shape[0]), torch.randn(shape[0])
+    steps = torch_steps(getattr(rows, name), getattr(rows, f"torch_{name}"), *args)
+    steps["JAX"] = jax_step(getattr(rows, f"jax_{name}"), *args)
+    if name == "focal":
+        steps[BUILT_IN] = torch_step(L.cross_entropy, *args)
     return steps | {LIMIT: limit(x)}
 
 
@@ -211,6 +225,9 @@ CASES = [
     Case(
         "a user's Poisson 4096×4096", partial(own, poisson, F.poisson_nll_loss, *SQUARE), (2.5, 1.5)
     ),
+    Case("a user's softmax focal 1024×32000", partial(own_rows, "focal", 1024, 32000), (5, 5)),
+    Case("a user's policy loss 1024×32000", partial(own_rows, "policy", 1024, 32000), (5, 5)),
+    Case("a user's Dice 8×21×256×256", partial(own_rows, "dice", 8, 21, 256, 256), (8, 8)),
     Case("BCE 256×1000", partial(bce, 256, 1000), (2, 2)),
     Case("cross entropy 256×1000", partial(cross_entropy, 256, 1000), (2, 2)),
     Case("cross entropy 65536×10", partial(cross_entropy, 65536, 10), (1.5, 1.5)),

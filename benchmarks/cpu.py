@@ -21,6 +21,7 @@ SETTINGS = {
     "caching allocator": ":".join(f"glibc.malloc.{k}={v}" for k, v in _CACHING.items()),
 }
 HALF = 0.65  # the target for half precision, in times the float32 time
+BUILT_IN = 1.15  # the target for a user's focal loss, in times the time of dloss's cross entropy
 
 
 def _check(steps: dict[str, Any]) -> None:
@@ -54,7 +55,8 @@ def _measure(setting: str, words: Sequence[str]) -> list[dict[str, Any]]:
             _check(steps)
         large = sum(result.nbytes for result in steps[cases.OURS]()) > 2**24
         ms = timing.medians(steps, 5, timing.LONG_TURN) if large else timing.medians(steps)
-        peers = {name: t for name, t in ms.items() if name not in (cases.OURS, cases.LIMIT)}
+        others = cases.OURS, cases.LIMIT, cases.BUILT_IN
+        peers = {name: t for name, t in ms.items() if name not in others}
         peer = case.against or min(peers, key=peers.__getitem__)
         row = {
             "case": case.name,
@@ -82,6 +84,9 @@ def _show(row: dict[str, Any], earlier: Sequence[dict[str, Any]]) -> None:
         f"{speedup:.2f}× {row['peer']}{_verdict(row['target'], speedup >= row['target'])}",
         f"{over:.2f}× the limit{_verdict(most, over <= (most or 0))}",
     ]
+    if built_in := row["ms"].get("cross entropy"):
+        part = row["ms"]["dloss"] / built_in
+        parts.append(f"{part:.2f}× dloss's cross entropy{_verdict(BUILT_IN, part <= BUILT_IN)}")
     for wide in earlier:
         if row["case"].endswith("float16") and row["case"].startswith(wide["case"] + " "):
             part = row["ms"]["dloss"] / wide["ms"]["dloss"]

@@ -92,6 +92,8 @@ class DlossRepeated(torch.autograd.Function):
     def forward(ctx: Any, how: tuple[Any, ...], *tensors: Any) -> torch.Tensor:
         shortcut, addresses, backend = how
         value, saved, ctx.made = shortcut.forward_for_backward(tensors, addresses)
+        if type(saved) is torch.Tensor:
+            tensors, saved = (*tensors, saved), None
         ctx.how = shortcut, saved, backend
         ctx.save_for_backward(*memory.kept(shortcut.op, tensors))
         return value
@@ -99,6 +101,8 @@ class DlossRepeated(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *upstream: torch.Tensor) -> Any:
         (shortcut, saved, backend), tensors, g = ctx.how, ctx.saved_tensors, upstream[0]
+        if saved is None:
+            tensors, saved = tensors[:-1], tensors[-1]
         made, ctx.made = [ctx.made], None  # In a list, so that a wrong guess can be freed early.
         if not (torch.is_grad_enabled() or routes.watched()):
             gradients = shortcut.backward(tensors, saved, g, made)

@@ -138,12 +138,18 @@ class OnCpu(Shortcut):
         self.both: Any = None
 
     def unpacked(self, saved: Any) -> Arrays:
-        return unpacked(saved, self.saved)
+        return unpacked(saved.numpy() if type(saved) is Tensor else saved, self.saved)
+
+    def new_saved(self) -> Any:
+        """A large buffer is a tensor, so that autograd can free it after the backward pass."""
+        if self.size <= _SMALL:
+            return _BYTE * self.size
+        return private.empty_strided_cpu((self.size,), (1,), torch.uint8)
 
     def forward(self, tensors: Arrays, addresses: list[int]) -> tuple[Tensor, Any]:
         """The value, and the buffer of what is saved. It uses up `addresses`."""
-        saved, value = _BYTE * self.size, self.new_value()
-        addresses += saved.buffer_info()[0], value.data_ptr()
+        saved, value = self.new_saved(), self.new_value()
+        addresses += _address(saved), value.data_ptr()
         if self.program.run(HOST, addresses, (tensors, saved, value)) and self.op.check_indices:
             self.op.check_indices(xp, *self.arrays(tensors), self.options)
         return value, saved
@@ -156,9 +162,9 @@ class OnCpu(Shortcut):
         forward = self.guess.begin(addresses)
         if forward.upstream is None:
             return *self.forward(tensors, addresses), self.guess.end(forward, None)
-        saved, value, g = _BYTE * self.size, self.new_value(), self.new_value()
+        saved, value, g = self.new_saved(), self.new_value(), self.new_value()
         self.both = program, makers = self.both or self._record_both([*tensors, g])
-        addresses += g.fill_(forward.upstream).data_ptr(), saved.buffer_info()[0], value.data_ptr()
+        addresses += g.fill_(forward.upstream).data_ptr(), _address(saved), value.data_ptr()
         gradients = _made(makers, len(tensors), addresses)
         faults = program.run(HOST, addresses, (tensors, g, saved, value, gradients))
         if faults and self.op.check_indices:
@@ -180,7 +186,7 @@ class OnCpu(Shortcut):
             return None
         if self.guess and (gradients := self.guess.settle(made.pop(), g.item(), addresses[:-1])):
             return gradients
-        addresses.append(saved.buffer_info()[0])
+        addresses.append(_address(saved))
         gradients = _made(makers, len(tensors), addresses)
         if program.run(HOST, addresses, (given, saved, gradients)) and self.op.checksum:
             raise InputChanged(self.op.name)
@@ -218,6 +224,10 @@ class OnCpu(Shortcut):
         outputs, makers = self._gradients_from(len(given) + 2, given)
         args = g, self.arrays(inputs), results, outputs, self.options
         return programs.record(self.op.cpu.both, *args), makers
+
+
+def _address(saved: Any) -> int:
+    return saved.data_ptr() if type(saved) is Tensor else saved.buffer_info()[0]
 
 
 def _made(makers: list[Any], count: int, addresses: list[int]) -> list[Any]:
@@ -281,13 +291,14 @@ def _shortcut(call: Call, tensors: Sequence[Tensor], backend: str) -> Shortcut |
     arrays = [a for a in call.arrays if a is not None]
     value, *saved = call.op.results(call.arrays, call.options)
     as_given = list(map(id, arrays)) == list(map(id, tensors))
-    if not as_given or packed_size(saved) > _SMALL or not routes.plain(arrays):
+    if not as_given or not routes.plain(arrays):
         return None
     engine = routes.engine_for(backend, call)
     if engine == "cpu":
         shortcut = OnCpu(call, value, saved)
         return shortcut if shortcut.program else None
-    return OnGpu(call, value, saved) if engine == "triton" else None
+    is_small = packed_size(saved) <= _SMALL
+    return OnGpu(call, value, saved) if engine == "triton" and is_small else None
 
 
 def learn(key: Any, call: Call, tensors: Sequence[Tensor], backend: str) -> Shortcut | None:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from dloss.compiler.rowwise import formula
-from dloss.compiler.rowwise.schedule import saved_steps
+from dloss.compiler.rowwise.schedule import saved_reductions
 from dloss.compiler.rowwise.spec import CLASS, LABEL, ROW, Spec
 from dloss.core import checks, labels
 from dloss.core.operator import Arrays, Operator, Result
@@ -31,7 +31,7 @@ def _results(arrays: Arrays, options: Any) -> list[Result]:
     spec, work = options.spec(arrays), checks.work_dtype(*arrays)
     rows = spec.shape(arrays[0].shape, ROW, "none")
     mean = [Result((2,), "float64")] * (options.reduction == "mean")
-    reductions = Result((len(saved_steps(spec.mathematics(), work)), *rows), work)
+    reductions = Result((saved_reductions(spec.mathematics(), work), *rows), work)
     return [value_of(arrays, options), *mean, reductions, Result(rows, "int32")]
 
 

@@ -14,16 +14,16 @@ from dloss.core.checks import work_dtype
 from dloss.core.operator import Arrays
 from dloss.core.primitives import Array
 from dloss.cpu.arguments import Compiled, Raw, Scratch, part, raw
-from dloss.cpu.cursors import Tiles
+from dloss.cpu.cursors import Cursor, Tiles
 from dloss.cpu.grids import Rows
 from dloss.cpu.host import Host
 from dloss.cpu.kernel import kernel
-from dloss.cpu.math import where
+from dloss.cpu.math import any_lane, where
 from dloss.cpu.numbers import difference
 from dloss.cpu.reductions import finish
-from dloss.cpu.sums import new_row_total, of_rows, report
+from dloss.cpu.sums import new_row_total, new_total, of_rows, report
 from dloss.cpu.tracing import fold, traced
-from dloss.cpu.values import F64, I32, Value, constant
+from dloss.cpu.values import BOOL, F64, I32, Value, branch, constant
 from dloss.cpu.views import Accumulator
 
 
@@ -51,6 +51,12 @@ class _Scaled:
         return where(g == 0.0, g, g * self.share)
 
 
+def _in_any_row(tile: Cursor, holds: Value) -> Value:
+    if not (tile.across and holds.lanes):
+        return holds
+    return branch(tile.full(), lambda: any_lane(holds), lambda: any_lane(holds & tile.mask()))
+
+
 @traced
 def _emit(
     tiles: Tiles, job: _Job, inputs: Any, labels: Any, outputs: Any, sums: Any, saved: Any,
@@ -70,7 +76,7 @@ def _emit(
     def visit(tiles: Tiles, state: Any) -> Any:
         (total, count, faults), batched = state
         work = Tile(plan, tiles, operands, written, spare, ignore_index, batched)
-        tile, rows, one = work.tile, work.rows, constant(1, tiles.work)
+        tile, rows = work.tile, work.rows
         if not job.forward:
             rows.update({i: view[tile] for i, view in zip(plan.saved, saved, strict=True)})
         work.run(checks=checksums is not None)
@@ -82,14 +88,15 @@ def _emit(
             if written[0] is None:
                 total += of_rows(tile, rows[plan.results[0].step])
         elif checksums is not None:
-            faults += of_rows(tile, where(checksums[tile].to(I32) != work.checksum, one, 0.0))
+            faults |= _in_any_row(tile, checksums[tile].to(I32) != work.checksum)
         if plan.bad is not None:
-            faults += of_rows(tile, where(rows[plan.bad], one, 0.0))
+            faults |= _in_any_row(tile, rows[plan.bad])
         if plan.weight is not None and job.mean:
             count += of_rows(tile, rows[plan.weight])
         return (total, count, faults), flushed(tiles, batches, batched)
 
-    start = (new_row_total(tiles),) * 3, constant(0)
+    total = new_total(tiles) if tiles.across else new_row_total(tiles)
+    start = (total, total, constant(0, BOOL)), constant(0)
     report(tiles, *fold(_Each(tiles), start, visit)[0])
 
 

@@ -126,14 +126,22 @@ class _Lowered:
         return ancestors([*found, *labels], lambda u: True)
 
 
-@functools.lru_cache(1024)
-def saved_steps(spec: Spec, dtype: str) -> tuple[int, ...]:
-    """The value's reductions that some gradient needs."""
+def _between_passes(spec: Spec, dtype: str) -> tuple[_Lowered, tuple[int, ...], tuple[int, ...]]:
+    """The value, the reductions of it that some gradient needs, and the inputs that those read."""
     lowered = _Lowered(spec, dtype)
     reductions = [u.index for u in lowered.read if u.op in REDUCTIONS]
     arrays = [i for i, role in enumerate(spec.roles) if role in (ELEMENT, CLASS, ROW)]
     needed = lowered.needed(lowered.roots(lowered.gradients(arrays, mean=True)), reductions)
-    return tuple(u.index for u in needed if u.index in reductions)
+    inputs = [u for u in needed if u.op == "label" or (u.op == "array" and u.number in arrays)]
+    in_part = set(arrays) - {u.number for u in inputs}
+    inputs += [u for u in needed if u.op == "pick" and u.args[0].number in in_part]
+    saved = tuple(u.index for u in needed if u.index in reductions)
+    return lowered, saved, tuple(u.index for u in inputs)
+
+
+@functools.lru_cache(1024)
+def saved_reductions(spec: Spec, dtype: str) -> int:
+    return len(_between_passes(spec, dtype)[1])
 
 
 @functools.lru_cache(1024)
@@ -142,12 +150,10 @@ def schedule(
 ) -> Schedule:
     """Of the `forward` pass, of the backward pass for the arrays that are `wanted`, or of both
     joined. With neither, it finds only the rows' weights."""
-    lowered = _Lowered(spec, dtype)
+    lowered, saved, checked = _between_passes(spec, dtype)
     slopes, backward = lowered.gradients(wanted, mean), bool(wanted) and not forward
     results, weight = lowered.results * forward, None if backward else lowered.weight.index
-    saved = saved_steps(spec, dtype) if forward or wanted else ()
-    inputs = [u.index for u in lowered.read if u.op in ("array", "label", "pick")]
-    checked = tuple(inputs) if forward or wanted else ()
+    saved, checked = (saved, checked) if forward or wanted else ((), ())
     bad, kept = lowered.bad if forward else None, lowered.kept
 
     roots = [

@@ -21,7 +21,7 @@ from dloss.cpu.math import at_least, where
 from dloss.cpu.stages import Spare, Stage, stage, unstage
 from dloss.cpu.sums import BATCH, fold_lanes, in_row, new_sum, of_rows, row_max, row_sum
 from dloss.cpu.tracing import fold
-from dloss.cpu.values import I32, Value, branch, constant, iota
+from dloss.cpu.values import I32, I64, Value, branch, constant, emit, iota, unify
 from dloss.cpu.views import Accumulator, View, pick, prefetch
 
 _TABLE: Table = {
@@ -31,6 +31,11 @@ _TABLE: Table = {
     "quick_gap": lambda z, top: z - top,
 }
 _EXP = 12  # about the instructions in an exponential, where most other steps take one
+_IGNORED = -2
+
+
+def _is_label(at: Cursor, label: Value) -> Value:
+    return label == at.index[-2].to(I32) if at.across else is_label(at, label)
 
 
 @dataclass(frozen=True)
@@ -120,18 +125,18 @@ class Tile:
             case "array" | "label":
                 a = self.operands[number]
                 a = a if isinstance(a, Value) else a[at]
-                return a if op == "label" else a.to(work)
+                return self._label(a) if op == "label" else a.to(work)
             case "classes":
                 return self.tile.length.to(work)
             case "index":
                 first = at.index[at.axis].to(work)
                 return first if at.across else first + iota(at.lanes).to(work)
             case "hot":
-                return is_label(at, args[0])
+                return _is_label(at, args[0])
             case "ignored":
-                return args[0] == self.ignore_index
+                return args[0] == _IGNORED
             case "outside":
-                return ~self._names_a_class(args[0])
+                return args[0] < 0
             case "pick":
                 return self._pick(self.plan.steps[places[0]].number, args[1])
             case _ if op in DIGITS:
@@ -139,18 +144,21 @@ class Tile:
                 return digit(a.home if isinstance(a, Stage) else a, at, DIGITS.index(op)).to(work)
         return _TABLE[quick_op if quick else op](*args)
 
-    def _names_a_class(self, label: Value) -> Value:
-        return (label >= 0) & (label < self.tile.length)
+    def _label(self, label: Value) -> Value:
+        """Negative if it names no class. Across lanes, 32 bits take half the instructions."""
+        inside = Value(emit().icmp_unsigned("<", *(a.llvm for a in unify(label, self.tile.length))))
+        label = where(label == self.ignore_index, _IGNORED, where(inside, label, -1))
+        return label.to(I32) if self.tile.across else label
 
     def _pick(self, place: int, label: Value) -> Value:
         """Across rows that are read anyway, a choice at each class is cheaper than gathering."""
         a, tile = self.operands[place], self.tile
         if not (tile.across and place in self.walked):
             view = a.home if isinstance(a, Stage) else a
-            return pick(view, tile, label, self._names_a_class(label)).to(self.tiles.work)
+            return pick(view, tile, label.to(I64), label >= 0).to(self.tiles.work)
 
         def choose(at: Cursor, found: Value) -> Value:
-            return where(is_label(at, label), a[at].to(self.tiles.work), found)
+            return where(_is_label(at, label), a[at].to(self.tiles.work), found)
 
         return fold(tile, filled(self.tiles, constant(0)), choose)
 
@@ -242,7 +250,7 @@ class Tile:
     def _write(self, at: Cursor, output: Output, view: Any, value: Value) -> None:
         if at.across or isinstance(view, Batch):
             for label, own in output.at_labels:
-                value = where(is_label(at, self.rows[label]), self.rows[own], value)
+                value = where(_is_label(at, self.rows[label]), self.rows[own], value)
         if isinstance(view, Batch):
             view.add(at, value, self.batched)
         else:
@@ -252,7 +260,7 @@ class Tile:
         for label, own in output.at_labels:
             place, value = (*self.tile.index[:-1], self.rows[label]), self.rows[own]
             store = functools.partial(view.__setitem__, place, value)
-            branch(self._names_a_class(self.rows[label]), store, lambda: None)
+            branch(self.rows[label] >= 0, store, lambda: None)
 
     def _fetch(self, at: Cursor, of: Pass) -> None:
         """While the busiest pass computes, memory brings what the others would wait for. With a
