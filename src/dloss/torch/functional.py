@@ -19,7 +19,7 @@ from dloss.torch import routes, sharded, stock
 from dloss.torch.bridge import bind_and_run_loss, register, run, run_loss
 from dloss.torch.host import FLOATS
 from dloss.torch.keys import key_for
-from dloss.torch.layouts import in_target_layout
+from dloss.torch.layouts import in_pytorchs_layout
 from dloss.torch.overrides import dispatch, overridden
 from dloss.torch.pointwise import run_pointwise
 from dloss.torch.schedules import number, with_rate
@@ -60,11 +60,12 @@ def binary_cross_entropy_with_logits(
     if overridden(input, target, weight, pos_weight):
         return dispatch(binary_cross_entropy_with_logits, locals())
     reduction = _reduction(size_average, reduce, reduction)
-    if reduction == "none":
-        input = in_target_layout(input, target)
-    return bind_and_run_loss(
-        bce.bind, input, target, weight, reduction, pos_weight, ignore_index, normalize
-    )
+
+    def loss_of(x: Tensor) -> Tensor:
+        args = x, target, weight, reduction, pos_weight, ignore_index, normalize
+        return bind_and_run_loss(bce.bind, *args)
+
+    return in_pytorchs_layout(loss_of, input, target) if reduction == "none" else loss_of(input)
 
 
 @described()
@@ -81,9 +82,11 @@ def sigmoid_focal_loss(
     if overridden(inputs, targets):
         return dispatch(sigmoid_focal_loss, locals())
     focal.check_pair(("inputs", "targets"), inputs, targets)
-    if reduction == "none":
-        inputs = in_target_layout(inputs, targets)
-    return run_pointwise(focal.of(("inputs", "targets"), inputs, targets, alpha, gamma, reduction))
+
+    def loss_of(x: Tensor) -> Tensor:
+        return run_pointwise(focal.of(("inputs", "targets"), x, targets, alpha, gamma, reduction))
+
+    return in_pytorchs_layout(loss_of, inputs, targets) if reduction == "none" else loss_of(inputs)
 
 
 @stock.scripted_as(F.cross_entropy)
@@ -161,9 +164,13 @@ def kl_div(
     if overridden(input, target):
         return dispatch(kl_div, locals())
     reduction = _reduction(size_average, reduce, reduction)
+
+    def loss_of(x: Tensor) -> Tensor:
+        return bind_and_run_loss(_kl_div.bind, x, target, reduction, log_target)
+
     if reduction == "none":
-        input = in_target_layout(input, target, broadcast=True)
-    return bind_and_run_loss(_kl_div.bind, input, target, reduction, log_target)
+        return in_pytorchs_layout(loss_of, input, target, broadcast=True)
+    return loss_of(input)
 
 
 @described()
