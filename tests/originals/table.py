@@ -172,7 +172,7 @@ add(i(X), training=False)
 add(f([inf]), p=1.0, differs="a dropped inf or NaN", gives=0)
 
 add = adder("torch", "linear_cross_entropy")
-reductions(add, X, HEAD, Y)
+reductions(add, X, HEAD, Y, names=(*REDUCTIONS, "elementwise_mean"))
 for target in i([0, -100]), i([-100, -100]), i([0, 4]), Y[:, None], MASKS[:, 0, :, 0]:
     add(X, HEAD, target)
 for options in dict(linear_bias=HEAD[:, 0]), dict(linear_bias=W[:1]), dict(weight=W):
@@ -185,8 +185,6 @@ add(X, HEAD, MASKS[:, 0, :, 0], ignore_index=-100)
 add(X, f(0 * HEAD, "float64"), Y, differs=DTYPES, gives=log(4))
 row = "`linear_cross_entropy` of features with more than two axes"
 add(X[None], 0 * HEAD, Y[None], differs=row, gives=log(4))
-row = '`linear_cross_entropy` with `"elementwise_mean"`'
-add(X, HEAD, Y, reduction="elementwise_mean", differs=row, gives=ValueError)
 
 add = adder("torch after log_softmax", "ctc_loss")
 reductions(add, FRAMES, WORDS, [4, 4], [2, 2], names=(*REDUCTIONS, "elementwise_mean"))

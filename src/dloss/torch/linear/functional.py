@@ -80,6 +80,7 @@ def linear_cross_entropy(
     """
     if overridden(input, linear_weight, target, linear_bias, weight):
         return dispatch(linear_cross_entropy, locals())
+    reduction = "mean" if reduction == "elementwise_mean" else reduction
     call = _cross_entropy.bind(
         input, linear_weight, target, linear_bias, weight, reduction, ignore_index,
         number(label_smoothing), calls.as_scale(logit_scale, input), number(softcap),
