@@ -118,3 +118,28 @@ def test_numpy_alone():
     printed = run(program)
     assert "numpy on cpu" in printed and "left out" not in printed
     assert "binary_cross_entropy_with_logits  cpu       right" in printed
+
+
+@pytest.mark.parametrize(("backend", "status"), [("formula", 0), ("triton", 1)])
+def test_the_back_end_in_the_environment_runs_and_is_named_or_its_refusal_is(backend, status):
+    program = """
+        import json
+        from dloss.cli import main
+        from dloss.core import engines
+        from dloss.doctor import command, cost, table
+        del command.ROWS[1:]
+        cost._ON_A_CPU, forward, ran = table.Size(8, 133, 16), engines.forward, set()
+        engines.forward = lambda *args: ran.add(args[2]) or forward(*args)
+        status = main(["doctor", "--framework=numpy", "--json"])
+        print(json.dumps([status, sorted(ran)]))
+    """
+    *printed, last = run(program, DLOSS_BACKEND=backend).splitlines()
+    report = json.loads("".join(printed))
+    (found,) = report["frameworks"][0]["operators"]
+    assert report["settings"]["DLOSS_BACKEND"] == backend
+    assert (found["backend"], found["why"]) == (backend, "DLOSS_BACKEND chose it")
+    assert json.loads(last) == [status, [] if status else [backend]]
+    if status:  # Triton cannot take NumPy's arrays, and nothing may run in its place.
+        assert found["faults"] and all("triton" in fault for fault in found["faults"])
+    else:
+        assert found["cases"] and found["dloss"] and not found["faults"]
