@@ -3,6 +3,8 @@
 The pickles name the classes here, so those must keep their names.
 """
 
+import gzip
+import io
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +18,11 @@ COUNTS = [40, 1, 9, 2, 17]
 X = 2 * torch.cos(torch.arange(30.0) ** 2).view(6, 5)
 LABELS = torch.tensor([3, 0, -100, 4, 1, 2])
 TOKENS = torch.tensor([[3, 9, 1, 12, 7, 5], [2, 2, 11, 0, 4, 8]])
+# What the stored graphs of named losses take. The first four have gradients.
+INPUTS = dict(
+    x=X, t=X.flip(0).softmax(1), w=torch.linspace(0.5, 2, 5), head=X[1:].sin(), y=LABELS,
+    rate=torch.tensor(0.25),
+)  # fmt: skip
 
 
 class Holder(torch.nn.Module):
@@ -94,6 +101,31 @@ class Custom(torch.nn.Module):
         return own, self.complete(x, y), self.huffman(x, y), self.huffman.log_prob(x)
 
 
+def utterances(x):
+    """Scores of two utterances for CTC and for the transducer, then their labels and lengths."""
+    frames = x.view(3, 2, 5)
+    joint = frames.transpose(0, 1)[:, :, None] * x[:3]
+    return frames, joint, torch.tensor([[1, 3], [2, 0]]), torch.tensor([3, 2]), torch.tensor([2, 1])
+
+
+class AllLayers(Layers):
+    """With the modules that came in the second release, and a pointwise loss as an attribute."""
+
+    def __init__(self):
+        super().__init__()
+        self.ctc, self.rnnt = L.CTCLoss(4, "sum", zero_infinity=True), L.RNNTLoss(4, 0.25, "none")
+        self.head = L.LinearCrossEntropyLoss(
+            5, 5, bias=True, weight=X[0].exp(), label_smoothing=0.1
+        )
+        self.ranked = _ranked
+
+    def forward(self, x, y):
+        frames, joint, *words = utterances(x)
+        own = self.ranked(x, y[:, None], torch.arange(5), X.relu(), margin=0.5)
+        speech = self.ctc(frames, *words), self.rnnt(joint, *words)
+        return *super().forward(x, y), *speech, self.head(x, y), own
+
+
 def _with_gradients(values, leaves):
     total = sum(
         (v * torch.cos(i + torch.arange(v.numel())).view(v.shape)).sum()
@@ -139,3 +171,18 @@ def run_onnx(path):
     weight = np.cos(np.arange(20, dtype=np.float32)).reshape(4, 5)
     feeds = dict(x=X.numpy(), y=LABELS.numpy(), w=weight, g=np.array(-1.5, np.float32))
     return onnxruntime.InferenceSession(path).run(None, feeds)
+
+
+def run_named(losses, *inputs):
+    """For each name that `losses` returns: the value, then the gradient of each input it uses."""
+    leaves = [a.detach().requires_grad_() for a in inputs[:4]]
+    results = {}
+    for name, value in losses(*leaves, *inputs[4:]).items():
+        upstream = torch.cos(2.0 + torch.arange(value.numel())).view(value.shape)
+        found = torch.autograd.grad(value, leaves, upstream, retain_graph=True, allow_unused=True)
+        results[name] = [value.detach(), *(a for a in found if a is not None)]
+    return results
+
+
+def unzipped(name):
+    return io.BytesIO(gzip.decompress((DATA / "operators" / f"{name}.gz").read_bytes()))
