@@ -18,6 +18,7 @@ def test_digits_are_learnt_on_both_libraries():
     assert len(accuracies) == 6 and min(accuracies) > 88
 
 
+@pytest.mark.exhaustive
 def test_the_word_model_learns_a_users_text(tmp_path):
     text = tmp_path / "a text.txt"
     text.write_bytes(("le café est très chaud ce matin\r\n" * 400).encode("utf-8-sig"))

@@ -133,6 +133,7 @@ def test_random_expressions(seed, front):
     check_drawn(front, seed, "float32", 2e-5)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("seed", range(3, 15))
 @every_front("numpy", "triton")
 def test_more_random_expressions(seed, front):

@@ -113,6 +113,7 @@ def test_compiled_transforms():
     close(slopes(torch.tensor(POINTS)), DERIVATIVES[0])
 
 
+@pytest.mark.exhaustive
 def test_the_first_call_may_be_compiled():
     run("""
         import torch, dloss

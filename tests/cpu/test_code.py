@@ -13,6 +13,8 @@ from tests import contract, table
 from tests.numpy.front import front
 from tests.processes import run
 
+pytestmark = pytest.mark.exhaustive
+
 EVERYDAY = "plain", "wide rows", "narrow rows", "frozen target", "default tree"
 SCALAR = "_sort_by_digit", "_finish"
 # A triple, a processor, and its arithmetic on whole vectors of floats.

@@ -8,6 +8,8 @@ from benchmarks.deferred import LOSSES
 from dloss.doctor.system import peak_mib
 from dloss.heads import chunks
 
+pytestmark = pytest.mark.exhaustive
+
 CLASSES = 4096
 CASES = {name: LOSSES[name] for name in ("z-loss", "policy with entropy")} | dict(
     two_heads=lambda z, y: L.kl_div(z.log_softmax(-1), z.teacher.softmax(-1), reduction="sum"),

@@ -10,6 +10,8 @@ from torch.testing._internal.common_methods_invocations import op_db
 import dloss.torch as L
 from dloss.torch.deferred.tensor import with_each
 
+pytestmark = pytest.mark.exhaustive
+
 # Their results are uninitialised memory, or lie outside the tensor that they are given.
 UNDEFINED = "empty", "new_empty", "as_strided", "resize"
 OPS = [

@@ -43,7 +43,13 @@ def test_the_table_has_every_operator_and_names_only_cases_that_exist():
         assert set(row.hard) <= {case.name for case in cases}, row.name
 
 
-@pytest.mark.parametrize("framework", FRAMEWORKS)
+@pytest.mark.parametrize(
+    "framework",
+    [
+        pytest.param(n, marks=pytest.mark.exhaustive) if n in ("jax", "numpy") else n
+        for n in FRAMEWORKS
+    ],
+)
 def test_every_operator_is_checked_and_timed(framework, capsys):
     status, report, _ = doctor(capsys, f"--framework={framework}")
     (section,) = report["frameworks"]

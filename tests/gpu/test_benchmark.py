@@ -5,6 +5,7 @@ import pytest
 from benchmarks import gpu, gpu_cases
 
 
+@pytest.mark.exhaustive
 def test_every_case_runs_at_tiny_sizes(tmp_path, capsys):
     gpu.main(["--tiny", "--json", str(tmp_path / "results.json")])
     rows = json.loads((tmp_path / "results.json").read_text())["cases"]

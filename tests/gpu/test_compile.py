@@ -82,7 +82,10 @@ WIDE_LOAD = r"ld\.global\.v[48]\.b32|(global|buffer)_load_dwordx4"
 WIDE_STORE = r"st\.global\.v[48]\.b32|(global|buffer)_store_dwordx4"
 
 
-@pytest.fixture(scope="module", params=TARGETS)
+@pytest.fixture(
+    scope="module",
+    params=[t if t == "sm_90" else pytest.param(t, marks=pytest.mark.exhaustive) for t in TARGETS],
+)
 def built(request, tmp_path_factory):
     names = CALLS if request.param in ("sm_90", "gfx942") else STREAMING
     cache = tmp_path_factory.mktemp("triton")
@@ -115,6 +118,7 @@ def test_memory_moves_128_bits_at_a_time(built, name):
         assert re.search(WIDE_LOAD, code(kernel)), kernel.name
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("target", ["sm_75", "sm_89", "sm_100", "gfx942"])
 def test_language_model_kernels_compile_for_other_targets(target, tmp_path):
     """`test_linear.py` has sm_80 and sm_90."""

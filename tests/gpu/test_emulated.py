@@ -8,6 +8,8 @@ import pytest
 
 from tests.gpu.device import DEVICE
 
+pytestmark = pytest.mark.exhaustive
+
 CASES = {
     "test_table.py::test_case": [
         "binary_cross_entropy_with_logits-soft_with_both_weights-bfloat16",

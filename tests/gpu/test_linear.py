@@ -126,6 +126,7 @@ CALLS = {
 }  # fmt: skip
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("capability", [80, 90])
 def test_kernels_compile_without_spilling(capability, tmp_path):
     """Every kernel for both architectures, and its rarer variants for one."""

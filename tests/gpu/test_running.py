@@ -62,6 +62,7 @@ def test_dropout_follows_the_generator():
     assert torch.equal(L.dropout(x), first) and not torch.equal(first, second)
 
 
+@pytest.mark.exhaustive
 def test_hsigmoid_gives_the_same_bits_each_time():
     x, t, y = tensors(48 if DEVICE == "cpu" else 4096)
     first = step(STEPS["hsigmoid"], x, t, y)

@@ -26,6 +26,7 @@ def test_case(case, dtype):
     contract.check(front, case, dtype)
 
 
+@pytest.mark.exhaustive
 @table.every(dtypes=("float32",))
 def test_case_in_tiny_tiles(case, dtype, tiny_tiles):
     contract.check(front, case, dtype)

@@ -23,6 +23,7 @@ def test_values_and_gradients(name):
     assert_close(jax.jit(step(CALLS[name], FUSED))(*ARRAYS), true)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", CALLS)
 def test_the_formula_in_float64_with_a_short_last_chunk(name):
     arrays = X[0, :7], W, B, GAINS[0, :7], IDS[0, :7]
@@ -77,7 +78,13 @@ TRANSFORMS = {
 
 
 @pytest.mark.parametrize("loss", [mean, mapped])
-@pytest.mark.parametrize("name", TRANSFORMS)
+@pytest.mark.parametrize(
+    "name",
+    [
+        n if n in ("jvp", "second") else pytest.param(n, marks=pytest.mark.exhaustive)
+        for n in TRANSFORMS
+    ],
+)
 def test_transformations(name, loss):
     ours, plain = (TRANSFORMS[name](lambda x, w, m=m: loss(m, x, w)) for m in (FUSED, PLAIN))
     assert_close(jax.jit(ours)(X, W), truth(plain, X, W), 1e-4)
@@ -202,5 +209,6 @@ def test_four_devices():
     _on_four_devices("bytes and Auto")
 
 
+@pytest.mark.exhaustive
 def test_four_devices_in_every_other_way():
     _on_four_devices("not (bytes and Auto)")

@@ -29,6 +29,7 @@ def test_case(case, dtype, backend, request):
         contract.check(front, case, dtype)
 
 
+@pytest.mark.exhaustive
 @every_backend
 @pytest.mark.parametrize("dtype", ["float64", "bfloat16"])
 @pytest.mark.parametrize("case", FIRST_CASES, ids=str)

@@ -155,6 +155,7 @@ def test_dropout_with_a_key_for_each_row_takes_kernels():
     np.testing.assert_array_equal(rows(X, jnp.arange(3)), wanted)
 
 
+@pytest.mark.exhaustive
 def test_the_persistent_cache_keeps_a_program_with_native_kernels(tmp_path):
     program = """
         import jax, dloss.jax as J
@@ -198,6 +199,7 @@ def test_strict_settings():
         assert jax.eval_shape(jax.grad(loss), X[0]).shape == X[0].shape
 
 
+@pytest.mark.exhaustive
 def test_sharded_arrays():
     printed = processes.run("from tests.jax import sharded; sharded.main()", JAX_NUM_CPU_DEVICES=4)
     assert printed.split() == ["Auto", "Explicit", "shard_map", "in_shardings", "refused"]

@@ -111,6 +111,7 @@ def meta_head(dtype, tokens=TOKENS):
     ]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("function", "dtype"),
     [
@@ -160,6 +161,7 @@ def test_nor_for_a_second_derivative():
     assert peak(2048) < 2 * 2048 * CLASSES * 4  # PyTorch's loss holds several times the logits.
 
 
+@pytest.mark.exhaustive
 @each_function
 def test_a_third_derivative_through_the_chunks(name):
     call, make = CALLS[name]

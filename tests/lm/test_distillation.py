@@ -48,6 +48,7 @@ def test_never_negative(divergence):
         assert loss.min() >= 0 and 0 < loss.max() < 1e-11
 
 
+@pytest.mark.exhaustive
 @every_divergence
 @pytest.mark.parametrize("apart", [0.0, 2.0])
 def test_higher_derivatives(divergence, apart):

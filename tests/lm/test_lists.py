@@ -31,6 +31,7 @@ def test_equals_the_unfused_loss(backend, monkeypatch, name, dtype):
     calls.check(name, dtype)
 
 
+@pytest.mark.exhaustive
 @every_other_call
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_half_precision(name, dtype):

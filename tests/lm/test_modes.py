@@ -25,11 +25,13 @@ def test_one_graph(name):
     calls.check(name, F32, wrap=compiling(backend="aot_eager"))
 
 
+@pytest.mark.exhaustive
 @calls.each_other_form
 def test_one_graph_for_the_other_forms(form):
     calls.check_other_form(form, F32, wrap=compiling(backend="aot_eager"))
 
 
+@pytest.mark.exhaustive
 @calls.each_other_form
 def test_the_other_forms_in_onnx(form):
     runtime = pytest.importorskip("onnxruntime")

@@ -6,6 +6,8 @@ import pytest
 
 from tests.lm import shards
 
+pytestmark = pytest.mark.exhaustive
+
 
 @pytest.fixture(scope="module")
 def failures(tmp_path_factory):

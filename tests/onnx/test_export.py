@@ -73,7 +73,7 @@ def assert_agrees(path, model, x, y):
         np.testing.assert_allclose(got, eager.detach().numpy(), 1e-5, strict=True)
 
 
-@pytest.mark.parametrize("dynamo", [True, False])
+@pytest.mark.parametrize("dynamo", [pytest.param(True, marks=pytest.mark.exhaustive), False])
 @pytest.mark.parametrize("module", [Everything, Heads])
 def test_export_agrees_with_eager_at_another_batch_size(tmp_path, module, dynamo):
     torch.manual_seed(0)
@@ -107,6 +107,7 @@ def test_dropout_in_training_draws_a_new_mask_each_run():
     assert set(first) == {0, 4} and abs(first.mean() - 1) < 0.2 and (first != second).any()
 
 
+@pytest.mark.exhaustive
 def test_translations_wait_for_the_exporter_or_join_it():
     """The other tests import dloss.torch before the exporter's table; this one imports it after."""
     script = """

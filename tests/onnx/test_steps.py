@@ -41,7 +41,12 @@ def test_a_backward_pass_that_needs_sizes_says_what_to_do(name):
 
 @pytest.mark.parametrize(
     "name, way",
-    [(name, by_func) for name in STEPS] + [(n, by_autograd) for n in STEPS if n not in SIZED],
+    [
+        pytest.param(name, way, marks=() if name == "bce" else pytest.mark.exhaustive)
+        for way in (by_func, by_autograd)
+        for name in STEPS
+        if way is by_func or name not in SIZED
+    ],
 )
 def test_a_step_exports(name, way):
     model = exported(call := STEPS[name], way)

@@ -53,6 +53,7 @@ def _combinations():
         yield dtype, reduction, weighted, trailing, next(opsets), np.dtype(next(label_types)).name
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("dtype", "reduction", "weighted", "trailing", "opset", "label_type"),
     [*_combinations()],
@@ -219,6 +220,7 @@ def onnx_cases():
     return [case for case in ours if "_expanded" not in case.name]
 
 
+@pytest.mark.exhaustive
 @on_both
 @pytest.mark.parametrize("as_internal", [False, True])
 def test_onnx_node_cases(onnx_cases, runtime, as_internal):

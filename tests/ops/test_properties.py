@@ -60,6 +60,7 @@ def _run(operator, arguments, wrt, dtype):
     return [value, *gradients]
 
 
+@pytest.mark.exhaustive
 @every_maker
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @given(
@@ -102,6 +103,7 @@ LAYOUTS = {
 }
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", [name for name in MAKERS if " " not in name])
 @pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
 def test_any_layout_gives_the_same_result(name, layout):
@@ -111,6 +113,7 @@ def test_any_layout_gives_the_same_result(name, layout):
         np.testing.assert_allclose(*pair, 1e-12, 1e-15)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("backend", ["cpu", "formula"])
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_the_error_of_a_sum_does_not_grow_with_its_length(backend, dtype):

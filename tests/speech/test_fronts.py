@@ -115,6 +115,7 @@ def test_jax_with_no_path_or_a_bad_label(jax):
         ctc_loss(x, skipped, labels, unused[:, :2])
 
 
+@pytest.mark.exhaustive
 @backends
 def test_sweep_of_five_thousand_frames_in_jax(jax, backend):
     from dloss.jax import ctc_loss

@@ -32,6 +32,7 @@ CALLS = {
 }
 
 
+@pytest.mark.exhaustive
 @pytest.mark.skipif(bool(without_triton), reason="Triton is missing or too old")
 @pytest.mark.parametrize("target", [90, "gfx942"])
 def test_sweep_of_targets(target, tmp_path):

@@ -155,6 +155,7 @@ def test_bad_arguments(change, error, message):
         L.linear_rnnt_loss(**given | change)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(("dtype", "scale"), [("bfloat16", 1), ("float16", 1), ("float16", 1e-7)])
 def test_sweep_of_autocast(device, small_chunks, dtype, scale):
     """No worse than the unfused computation, and a small upstream gradient does not underflow."""
@@ -165,6 +166,7 @@ def test_sweep_of_autocast(device, small_chunks, dtype, scale):
     assert_near([value, *(a / scale for a in found)], true(floats, indices, g), tolerance)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-12), (torch.bfloat16, 2**-6)])
 def test_sweep_of_dtypes(small_chunks, dtype, tolerance):
     (floats, indices), g = arguments(), upstream(4)

@@ -207,6 +207,7 @@ def test_several_vectors_of_positions(device, transducer):
     check(drawn(transducer, [9 if transducer else 45, 40], [35, 17], 5), device, long=True)
 
 
+@pytest.mark.exhaustive
 @both
 @pytest.mark.parametrize("spread", [0.1, 1.0, 8.0])
 def test_five_thousand_frames(device, transducer, spread):
@@ -218,6 +219,7 @@ def test_five_thousand_frames(device, transducer, spread):
     check(batch, device, transducer, long=True)
 
 
+@pytest.mark.exhaustive
 @both
 @pytest.mark.parametrize("classes", [5, 37, 300, 2100])
 def test_sweep_of_classes(device, transducer, classes):
@@ -227,6 +229,7 @@ def test_sweep_of_classes(device, transducer, classes):
     check(batch._replace(lengths=np.minimum(batch.lengths, batch.frames // 2)), device, True, True)
 
 
+@pytest.mark.exhaustive
 @both
 @pytest.mark.parametrize("dtype", [np.float64, np.float16, ml_dtypes.bfloat16])
 def test_sweep_of_dtypes(device, transducer, dtype):
@@ -242,6 +245,7 @@ def test_sweep_of_dtypes(device, transducer, dtype):
     assert_allclose(dx, by_sample(g, slopes), 0.51 * eps, 1e-6)
 
 
+@pytest.mark.exhaustive
 @both
 def test_sweep_of_strides_and_index_dtypes(device, transducer):
     batch, g = small(transducer), upstream(8)

@@ -70,6 +70,7 @@ def run_example(folder, monkeypatch):
     speech.main()
 
 
+@pytest.mark.exhaustive
 def test_sweep_of_recordings(folder, monkeypatch, capsys):
     from examples import speech
 
@@ -88,6 +89,7 @@ def test_sweep_of_recordings(folder, monkeypatch, capsys):
     np.testing.assert_allclose(*rows.T, 1e-3)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("text", "size", "message"),
     [
@@ -109,6 +111,7 @@ def test_sweep_of_unusable_recordings(folder, monkeypatch, capsys, text, size, m
     assert re.search(message, capsys.readouterr().err + str(raised.value))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("autocast", [False, True])
 def test_sweep_inside_wav2vec2(folder, monkeypatch, autocast):
     from transformers import Wav2Vec2ForCTC

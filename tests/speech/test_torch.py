@@ -242,6 +242,7 @@ def test_a_device_without_kernels_borrows_the_cpus(monkeypatch):
     assert value.is_cuda and [a.device.type for a in seen] == ["cpu"] * 4
 
 
+@pytest.mark.exhaustive
 @every_loss
 def test_sweep_under_inductor(loss):
     torch.compiler.reset()
@@ -249,6 +250,7 @@ def test_sweep_under_inductor(loss):
     assert_close(results(torch.compile(loss, fullgraph=True), *inputs), results(loss, *inputs))
 
 
+@pytest.mark.exhaustive
 def test_sweep_of_pytorchs_own_samples():
     from torch.testing._internal.common_methods_invocations import op_db
 

@@ -12,6 +12,8 @@ import dloss.torch
 from dloss.testing import assert_gradients
 from dloss.testing.like.definitions import DEFINITIONS
 
+pytestmark = pytest.mark.exhaustive
+
 NUMPY = [name for name in DEFINITIONS if hasattr(dloss, name)]
 rng = np.random.default_rng(0)
 X, T, LABELS = rng.normal(size=(3, 5)), rng.dirichlet(np.ones(5), 3), np.array([4, -100, 0])

@@ -5,6 +5,8 @@ import pytest
 from benchmarks.zoo import CORRECT, FAULTY
 from dloss.testing import assert_gradients, check_gradients
 
+pytestmark = pytest.mark.exhaustive
+
 DTYPES = pytest.mark.parametrize("dtype", ["float32", "float64"])
 
 

@@ -69,7 +69,11 @@ class Device(TorchDispatchMode):
 
 
 @every_call
-@pytest.mark.parametrize("dtype", [torch.float32, HALF, torch.float16], ids=str)
+@pytest.mark.parametrize(
+    "dtype",
+    [torch.float32, pytest.param(HALF, marks=pytest.mark.exhaustive), torch.float16],
+    ids=str,
+)
 def test_no_float64_and_no_wait(call, dtype, monkeypatch):
     """A meta tensor raises if anything reads it, or depends on its values for a shape."""
     monkeypatch.setattr(framework, "DEVICE_BLOCKS", (16, 16))

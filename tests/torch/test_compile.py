@@ -38,6 +38,7 @@ class Network(torch.nn.Module):
         return total + L.binary_cross_entropy_with_logits(h.T, h.T.cos()) + L.kl_div(h, h.exp())
 
 
+@pytest.mark.exhaustive
 @every_call
 def test_one_graph_serves_every_batch_size(call):
     counter = CompileCounterWithBackend("aot_eager")

@@ -12,7 +12,10 @@ import dloss.torch as L
 from tests.torch.calls import upstream
 
 LOSSES = "binary_cross_entropy_with_logits", "cross_entropy", "nll_loss", "kl_div"
-pytestmark = pytest.mark.filterwarnings("ignore:.*(reduction|size_average)")
+pytestmark = [
+    pytest.mark.exhaustive,
+    pytest.mark.filterwarnings("ignore:.*(reduction|size_average)"),
+]
 
 
 def samples(name):

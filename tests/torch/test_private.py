@@ -112,6 +112,7 @@ def assert_right_or_clear(found, names):
         assert outcome == "right" or (clear and use not in EAGER), (names, use, outcome)
 
 
+@pytest.mark.exhaustive
 @needs_fork
 def test_with_none_of_them_it_imports_and_with_one_it_runs():
     """A call that may be recorded needs that one."""
@@ -122,6 +123,7 @@ def test_with_none_of_them_it_imports_and_with_one_it_runs():
     assert "which PyTorch" in one["layer"]
 
 
+@pytest.mark.exhaustive
 @needs_fork
 @pytest.mark.parametrize("part", range(4))
 def test_without_each_a_call_is_right_or_says_what_it_lacks(part):

@@ -46,6 +46,7 @@ assert {tuple(found) for found in loader} == {wanted} == {step()}
     run(STEP + program)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("imports", ["numba, torch", "torch, numba"])
 def test_any_import_order_leaves_the_hosts_threads_alone(imports, tmp_path):
     program = """
@@ -110,6 +111,7 @@ def test_distributed_data_parallel(tmp_path):
         finish(process)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.skipif(not os.path.exists("/proc/self/statm"), reason="reads Linux's /proc")
 def test_ten_thousand_steps_leak_nothing():
     program = """

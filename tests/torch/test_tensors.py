@@ -21,6 +21,7 @@ def negated(a):
     return torch.complex(a, -a).conj().imag
 
 
+@pytest.mark.exhaustive
 @every_call
 @pytest.mark.parametrize("layout", [transposed, sliced, negated])
 def test_layouts(call, layout):

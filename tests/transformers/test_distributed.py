@@ -4,6 +4,7 @@ import sys
 import warnings
 
 import peft
+import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -12,6 +13,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from dloss.transformers import NotFusedWarning
 from tests.transformers.models import assert_close, batch, no_logits, twins, with_z_loss
+
+pytestmark = pytest.mark.exhaustive
 
 BFLOAT16 = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
 

@@ -11,6 +11,8 @@ from transformers import AutoModelForCausalLM
 from examples import distil, finetune, pairs, preferences
 from tests.transformers.models import tiny, tokenizer
 
+pytestmark = pytest.mark.exhaustive
+
 
 def save(folder, model, prefix="w"):
     tokenizer(prefix).save_pretrained(folder)

@@ -25,6 +25,8 @@ from tests.transformers.models import (
     with_z_loss,
 )
 
+pytestmark = pytest.mark.exhaustive
+
 FAMILIES = dict(
     gpt2={},  # tied weights, dropout
     llama={},

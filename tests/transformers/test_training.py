@@ -184,6 +184,7 @@ def test_compile():
         assert type(compiled(**batch()).logits) is not torch.Tensor
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("family", ["gemma2", "masked/bart"])
 def test_compile_under_a_loss_of_the_users(family):
     torch.compiler.reset()
