@@ -1,37 +1,19 @@
-"""One file knows PyTorch's private names, and dloss survives the loss of any."""
+"""One file knows PyTorch's private names, and says which one a release lacks."""
 
 import ast
 import importlib.util
-import json
-import os
 import re
 
 import pytest
 import torch
 
+import dloss.torch as L
 from dloss.torch import private
-from tests import processes
 from tests.test_imports import IMPORTS, MODULES
 
 OTHERS = {name: path for name, path in MODULES.items() if name != private.__name__}
 PRIVATE = re.compile(r"(?<![^.:])_(?:C\b|[A-Za-z]\w+)")
 NOT_PYTORCHS = {"_fields", "_asdict", "_make", "_replace", "_loss_function", "_dloss_patch"}
-_TREE = ast.parse(MODULES[private.__name__].read_bytes())
-# Each string by which `private.py` asks for something.
-NAMES = sorted(
-    {
-        node.value
-        for node in ast.walk(_TREE)
-        if isinstance(node, ast.Constant)
-        and isinstance(node.value, str)
-        and re.fullmatch(
-            r"(torch[.:]|_[a-z]|fake_mode|from_functional|one_graph)[\w.:]*", node.value
-        )
-    }
-)
-EAGER = ["eager", "forward_mode", "transforms", "virtual_tensors"]
-USES = [*EAGER, "recorded", "compiled", "layer", "fx", "patched"]
-needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 
 
 def named(tree):
@@ -92,41 +74,31 @@ def test_no_other_file_names_a_private_api():
 
 
 def test_this_release_lacks_none():
-    """A twin would hide that a name is misspelt, or has moved."""
-    paths = [name for name in NAMES if ":" in name]
+    """A name that is misspelt, or has moved, would raise only in the calls that need it."""
+    paths = re.findall(r'"(torch[\w.]*:[\w.]+)"', MODULES[private.__name__].read_text("utf-8"))
+    if torch.__version__ < "2.13":
+        paths.remove("torch:_C._remove_obj_from_tls")
     assert len(paths) > 25
     if not importlib.util.find_spec("onnxscript"):  # The exporter imports it.
         paths = [path for path in paths if not path.startswith("torch.onnx")]
     assert not [path for path in paths if isinstance(private._find(path), private.Missing)]
 
 
-def outcomes(trials):
-    code = "import json, sys; from tests.torch.lacking import main; main(json.loads(sys.argv[1]))"
-    printed = processes.run(code, json.dumps(trials)).splitlines()
-    return [json.loads(line) for line in printed if line.startswith('{"')]
+def test_any_use_of_a_missing_name_says_which_it_is():
+    uses = {
+        "torch._C._gone": lambda: private._find("torch:_C._gone")(1, key=2),
+        "torch._gone.Class": lambda: isinstance(1, private._find("torch._gone:Class")),
+        "torch.nn._gone": lambda: private._need("torch.nn:_gone"),
+        "Module._gone": lambda: private._part(torch.nn.Module(), "_gone"),
+    }
+    for name, use in uses.items():
+        with pytest.raises(RuntimeError, match=re.escape(f"{name}, which PyTorch")):
+            use()
 
 
-def assert_right_or_clear(found, names):
-    for use, outcome in found.items():
-        clear = "which PyTorch" in outcome or "No ONNX function found" in outcome
-        assert outcome == "right" or (clear and use not in EAGER), (names, use, outcome)
-
-
-@pytest.mark.exhaustive
-@needs_fork
-def test_with_none_of_them_it_imports_and_with_one_it_runs():
-    """A call that may be recorded needs that one."""
-    rest = [name for name in NAMES if "BelowAutograd" not in name]
-    none, one = outcomes([(NAMES, ["eager"]), (rest, [*EAGER, "recorded", "layer", "fx"])])
-    assert "needs torch._C._AutoDispatchBelowAutograd" in none["eager"]
-    assert_right_or_clear(one, "all but one")
-    assert "which PyTorch" in one["layer"]
-
-
-@pytest.mark.exhaustive
-@needs_fork
-@pytest.mark.parametrize("part", range(4))
-def test_without_each_a_call_is_right_or_says_what_it_lacks(part):
-    trials = [([name], ["exported_to_onnx"] if "onnx" in name else USES) for name in NAMES[part::4]]
-    for (names, _), found in zip(trials, outcomes(trials), strict=True):
-        assert_right_or_clear(found, names)
+def test_a_missing_name_fails_only_the_calls_that_need_it(monkeypatch):
+    monkeypatch.setattr(private, "new_wrapper", private._find("torch:Tensor._gone"))
+    x, labels = torch.eye(3), torch.arange(3)
+    with pytest.raises(RuntimeError, match="needs torch.Tensor._gone"):
+        L.deferred_linear(x, x)
+    torch.testing.assert_close(L.cross_entropy(x, labels), torch.nn.CrossEntropyLoss()(x, labels))

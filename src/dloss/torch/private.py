@@ -1,13 +1,11 @@
 """Everything that dloss needs of PyTorch and that PyTorch does not promise to keep.
 
-Each name is looked up by its path. Where a release lacks it, a slower public twin or a cautious
-answer takes its place, or else the call that needs it raises. Importing never fails.
+Each name is looked up by its path. Where a release lacks it, whatever needs it raises and names it.
 """
 
 import contextlib
 import functools
 import importlib
-import importlib.util
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, TypeVar
@@ -60,14 +58,6 @@ def _part(owner: Any, names: str) -> Any:
         return Missing(f"{type(owner).__name__}.{names}")()
 
 
-def _raises(action: Callable[..., Any], *args: Any) -> bool:
-    try:
-        action(*args)
-    except RuntimeError:
-        return True
-    return False
-
-
 # The compiler. Importing it takes seconds, and its public decorators do that at once.
 
 _COMPILER = "torch._dynamo"
@@ -75,71 +65,41 @@ _COMPILER = "torch._dynamo"
 
 def while_tracing(question: Function) -> Function:
     """Have the compiler run a function as it traces, and take its result for a constant."""
-    if importlib.util.find_spec(_COMPILER) is None:
-        return torch.compiler.assume_constant_result(question)
     once_imported(_COMPILER, lambda: torch.compiler.assume_constant_result(question))
     return question
 
 
-outside_graph = _find("torch:_disable_dynamo") or torch.compiler.disable
+outside_graph = _find("torch:_disable_dynamo")
 
 
 @while_tracing
 def all_floats_symbolic() -> bool:
     """Whether the compiler was given `dynamic=True`."""
-    return _find("torch._dynamo:config.assume_static_by_default") is False
+    return not _need("torch._dynamo:config.assume_static_by_default")
 
 
 @while_tracing
 def may_recompute() -> bool:
     """Whether the compiler may have been asked to trade time for memory."""
-    budget = _find("torch._functorch.config:activation_memory_budget")
-    aggressive = _find("torch._functorch.config:aggressive_recomputation")
+    budget = _need("torch._functorch.config:activation_memory_budget")
+    aggressive = _need("torch._functorch.config:aggressive_recomputation")
     marks = torch.fx.traceback.get_current_meta().get("custom", ())
     regional = any("memory_budget" in str(mark) for mark in marks)
-    return budget != 1 or aggressive is not False or regional
+    return budget != 1 or aggressive or regional
 
 
 @while_tracing
 def in_one_graph() -> bool:
     """Whether the compiler may forbid a graph break."""
-    tracer = _find("torch._dynamo.symbolic_convert:InstructionTranslator.current_tx")
-    return not tracer or getattr(tracer(), "one_graph", True)
+    return _need("torch._dynamo.symbolic_convert:InstructionTranslator.current_tx")().one_graph
 
 
 # What is watching a call.
 
-_PROBE = torch.empty(0, device="cpu")
-
-
-class _OldStyle(torch.autograd.Function):
-    """`torch.func` refuses a function that has no `setup_context`."""
-
-    @staticmethod
-    def forward(ctx: Any) -> None:
-        return None
-
-
-@while_tracing
-def _probe_transforms() -> bool:
-    """Only forward mode can make a dual tensor."""
-    return _raises(_OldStyle.apply) or not _raises(forward_ad.make_dual, _PROBE, _PROBE)
-
-
 _in_torch_func = _find("torch:_C._are_functorch_transforms_active")
-_knows_level = not isinstance(_find("torch.autograd.forward_ad:_current_level"), Missing)
-
-
-def _ask_transforms() -> bool:
-    """Whether forward mode or a `torch.func` transform is at work."""
-    return _in_torch_func() or forward_ad._current_level >= 0
-
-
-transformed = _ask_transforms if _in_torch_func and _knows_level else _probe_transforms
-dispatch_modes = _find("torch:_C._len_torch_dispatch_stack") or (lambda: 1)
-jit_is_tracing = _find("torch:_C._is_tracing") or torch.jit.is_tracing
-saving_hooks = _find("torch:_C._autograd._top_saved_tensors_default_hooks") or (lambda _: True)
-
+dispatch_modes = _find("torch:_C._len_torch_dispatch_stack")
+jit_is_tracing = _find("torch:_C._is_tracing")
+saving_hooks = _find("torch:_C._autograd._top_saved_tensors_default_hooks")
 _tracing_state = _find("torch:_C._get_tracing_state")
 _set_tracing_state = _find("torch:_C._set_tracing_state")
 _without_modes = _find("torch.utils._python_dispatch:_disable_current_modes")
@@ -149,8 +109,13 @@ without_subclasses = _find("torch:_C.DisableTorchFunctionSubclass")
 below_autograd = _find("torch:_C._AutoDispatchBelowAutograd")
 forward_mode_enabled = _find("torch.autograd.forward_ad:_set_fwd_grad_enabled")
 # Only from this dispatch key can an operator's kernel call an autograd.Function under `torch.func`.
-_outermost = _find("torch:_C.DispatchKey.FuncTorchDynamicLayerFrontMode")
-BEFORE_TRANSFORMS = [_outermost.name] if _outermost else []
+BEFORE_TRANSFORMS = [_need("torch:_C.DispatchKey.FuncTorchDynamicLayerFrontMode").name]
+_need("torch.autograd.forward_ad:_current_level")  # It changes, so `transformed` reads it anew.
+
+
+def transformed() -> bool:
+    """Whether forward mode or a `torch.func` transform is at work."""
+    return _in_torch_func() or forward_ad._current_level >= 0
 
 
 @contextlib.contextmanager
@@ -168,46 +133,36 @@ def unobserved() -> Iterator[None]:
         yield
 
 
-# Thread-local objects that autograd copies to its own threads. Without them, those threads run a
-# checkpoint's recomputation on the default back end, and the checkpoint raises if that differs.
+# Thread-local objects that autograd copies to its own threads.
 
 _stash = _find("torch:_C._stash_obj_in_tls")
 _is_stashed = _find("torch:_C._is_key_in_tls")
 _stashed = _find("torch:_C._get_obj_in_tls")
-_unstash = _find("torch:_C._remove_obj_from_tls")
+_unstash = _find("torch:_C._remove_obj_from_tls")  # It came in PyTorch 2.13.
 
 
 def get_for_autograd(key: str) -> Any:
-    return _stashed(key) if _is_stashed and _stashed and _is_stashed(key) else None
+    return _stashed(key) if _is_stashed(key) else None
 
 
 def set_for_autograd(key: str, value: Any) -> None:
     """None removes it, so that a thread that ends has no Python object to release."""
     if value is None and _unstash:
         _unstash(key)
-    elif _stash and (value is not None or get_for_autograd(key) is not None):
+    elif value is not None or get_for_autograd(key) is not None:
         _stash(key, value)
 
 
 # Tensors that are not simply their memory.
 
-
-def _has_no_address(a: Tensor) -> bool:
-    return _raises(lambda: a.untyped_storage().data_ptr())
-
-
 _PLAIN = Tensor, nn.Parameter
 _Fake = _find("torch._subclasses:FakeTensor")
 _Functional = _find("torch._subclasses.functional_tensor:FunctionalTensor")
-_is_transformed = _find("torch:_C._functorch.is_functorch_wrapped_tensor") or (
-    lambda a: torch.func.debug_unwrap(a) is not a
-)
-_is_batched_gradient = _find("torch:_C._functorch.is_legacy_batchedtensor") or _has_no_address
-_is_zeros = _find("torch:Tensor._is_zerotensor") or _has_no_address
-_is_tracked = _find("torch:_C._functorch.is_gradtrackingtensor") or (lambda _: False)
-_unwrapped = _find("torch:_C._functorch.get_unwrapped") or functools.partial(
-    torch.func.debug_unwrap, recurse=False
-)
+_is_transformed = _find("torch:_C._functorch.is_functorch_wrapped_tensor")
+_is_batched_gradient = _find("torch:_C._functorch.is_legacy_batchedtensor")
+_is_zeros = _find("torch:Tensor._is_zerotensor")
+_is_tracked = _find("torch:_C._functorch.is_gradtrackingtensor")
+_unwrapped = _find("torch:_C._functorch.get_unwrapped")
 _mapped_axis = _find("torch:_C._functorch.maybe_get_bdim")
 
 
@@ -244,58 +199,34 @@ def behind(a: Any) -> Tensor | None:
 
 def version(a: Tensor) -> object:
     """It differs after any change in place."""
-    return 0 if a.is_inference() else getattr(a, "_version", object())
+    return 0 if a.is_inference() else _part(a, "_version")
 
 
 # Cheaper ways to do public things.
 
-empty_strided_cpu = _find("torch._C._dynamo.guards:_empty_strided_cpu") or (
-    lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
-)
-any_requires_grad = _find("torch:_C._any_requires_grad") or (
-    lambda *arrays: any(a is not None and a.requires_grad for a in arrays)
-)
+empty_strided_cpu = _find("torch._C._dynamo.guards:_empty_strided_cpu")
+any_requires_grad = _find("torch:_C._any_requires_grad")
+assert_on_device = _find("torch:_assert_async")
 tree_map = _find("torch.utils._pytree:tree_map")
 tree_map_only = _find("torch.utils._pytree:tree_map_only")
 tree_leaves = _find("torch.utils._pytree:tree_leaves")
-library_file = _find("torch:_C.__file__") or None
+library_file = _need("torch:_C.__file__")
 
 
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply`, without the work that only `torch.func` needs."""
-    base = _find("torch:_C._FunctionBase")
-    apply = vars(base).get("apply") if base else None
-    return apply.__get__(None, function) if apply else function.apply
-
-
-_assert_async = _find("torch:_assert_async")
-
-
-def _assert_now(condition: Tensor, message: str) -> None:
-    if torch.compiler.is_compiling():  # A graph cannot wait for the answer.
-        _assert_async(condition, message)
-    elif not condition:
-        raise RuntimeError(message)
-
-
-assert_on_device = _assert_async or _assert_now
+    return vars(_need("torch:_C._FunctionBase"))["apply"].__get__(None, function)
 
 
 # Modules.
 
 
-def _hooks(module: nn.Module) -> tuple[Any, Any]:
-    return getattr(module, "_forward_pre_hooks", None), getattr(module, "_forward_hooks", None)
-
-
 def hooks_before(module: nn.Module) -> dict[int, Any]:
-    hooks = _hooks(module)[0]
-    return Missing("the table of a module's forward pre-hooks")() if hooks is None else hooks
+    return _part(module, "_forward_pre_hooks")
 
 
 def has_hooks(module: nn.Module) -> bool:
-    hooks = _hooks(module)
-    return Missing("the tables of a module's forward hooks")() if None in hooks else any(hooks)
+    return bool(hooks_before(module) or _part(module, "_forward_hooks"))
 
 
 def is_fsdp_hook(hook: Any) -> bool:
@@ -336,22 +267,16 @@ class Module(nn.Module):
 
 new_wrapper = _find("torch:Tensor._make_wrapper_subclass")
 forbid_data_pointer = _find("torch:_C._set_throw_on_mutable_data_ptr")
-cast_op = _find("torch:ops.aten._to_copy.default")
-unsafe_view_op = _find("torch:ops.aten._unsafe_view.default")
-softmax_op = _find("torch:ops.aten._softmax.default")
-log_softmax_op = _find("torch:ops.aten._log_softmax.default")
+cast_op = _need("torch:ops.aten._to_copy.default")
+unsafe_view_op = _need("torch:ops.aten._unsafe_view.default")
+softmax_op = _need("torch:ops.aten._softmax.default")
+log_softmax_op = _need("torch:ops.aten._log_softmax.default")
 without_dispatch = _find("torch:_C._DisableTorchDispatch")
-_graph_task = _find("torch:_C._current_graph_task_id") or (lambda: -1)
-_forward_mode_is_on = _find("torch:_C._is_fwd_grad_enabled") or (lambda: True)
-_may_share_data = _find("torch:ops.aten._has_compatible_shallow_copy_type.default")
-_subclass_key = _find("torch:_C.DispatchKey.PythonTLSSnapshot")
+_graph_task = _find("torch:_C._current_graph_task_id")
+_forward_mode_is_on = _find("torch:_C._is_fwd_grad_enabled")
+_may_share_data = _need("torch:ops.aten._has_compatible_shallow_copy_type.default")
+_subclass_key = _need("torch:_C.DispatchKey.PythonTLSSnapshot")
 _ATEN = torch.library.Library("aten", "IMPL")
-
-
-def lacking_for_wrappers() -> list[str]:
-    needed = new_wrapper, forbid_data_pointer, cast_op, _may_share_data, _subclass_key
-    found = *needed, without_torch_function, without_subclasses, without_dispatch, tree_map_only
-    return [each.name for each in found if isinstance(each, Missing)]
 
 
 def tracing_one_graph() -> bool | None:
@@ -448,14 +373,13 @@ def before_taking_data(check: Callable[[Tensor], None]) -> None:
         with without_torch_function():
             return _may_share_data.decompose(tensor, source)
 
-    if not lacking_for_wrappers():
-        _ATEN.impl(_may_share_data, checked, _subclass_key.name)
+    _ATEN.impl(_may_share_data, checked, _subclass_key.name)
 
 
 # TorchScript, ONNX and process groups.
 
 # TorchScript knows this annotation by its name, as an int or a list of them.
-BroadcastingList1: Any = _find("torch._jit_internal:BroadcastingList1") or list
+BroadcastingList1: Any = _need("torch._jit_internal:BroadcastingList1")
 
 
 def teach_onnx_exporter(target: Any, translate: Callable[..., Any]) -> None:

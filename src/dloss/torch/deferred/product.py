@@ -51,8 +51,7 @@ def obstacle() -> str | None:
     """Why nothing can be deferred now."""
     if routes.transformed() or routes.recording():
         return "it is being transformed or traced"
-    lacking = private.lacking_for_wrappers()
-    return f"this PyTorch lacks {', '.join(lacking)}" if lacking else None
+    return None
 
 
 def may_break_graph() -> bool:
