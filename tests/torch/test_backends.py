@@ -2,6 +2,7 @@
 
 import _thread
 import queue
+import sys
 import threading
 
 import pytest
@@ -59,6 +60,17 @@ def test_autograds_thread_keeps_no_choice():
         on_autograds_thread(look)
     on_autograds_thread(look)
     assert seen == ["formula", "cpu", "formula", "auto", "cpu", "auto"]
+
+
+def test_a_block_costs_its_name_no_reference():
+    """PyTorch 2.8 steals one from what it stores for autograd, so a loop would crash Python."""
+    names = ["".join(["for", "mula"])] * 100
+    before = sys.getrefcount(names[0])
+    for _ in range(10):
+        with dloss.backend(names[0]):
+            pass
+    after = sys.getrefcount(names[0])
+    assert after >= before
 
 
 def test_a_thread_that_python_did_not_start_has_its_own_choice_and_can_compile():

@@ -4,6 +4,7 @@ Each name is looked up by its path. Where a release lacks it, whatever needs it 
 """
 
 import contextlib
+import ctypes
 import functools
 import importlib
 import sys
@@ -150,6 +151,8 @@ def set_for_autograd(key: str, value: Any) -> None:
     if value is None and _unstash:
         _unstash(key)
     elif value is not None or get_for_autograd(key) is not None:
+        if not _unstash:  # Such a release may free a reference that it never took.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
         _stash(key, value)
 
 
