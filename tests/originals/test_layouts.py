@@ -94,3 +94,21 @@ def test_every_pair_of_layouts(loss, route, backend):
 def test_the_kernels_with_a_channels_last_input(loss, target, route):
     torch.compiler.reset()
     assert_like_pytorch(loss, route, ("channels_last", target))
+
+
+@pytest.mark.parametrize("target", ["expanded mask", "mask", "transposed image"])
+def test_an_export_keeps_its_batch_size_free(target):
+    class Loss(torch.nn.Module):
+        def forward(self, x, y):
+            return L.kl_div(x, ALL_LAYOUTS[target](y), reduction="none")
+
+    def arrays(batch):
+        x, y = torch.rand(2, batch, *SHAPE[1:], generator=torch.Generator().manual_seed(0))
+        return LAYOUTS["channels_last"](x), y.clone()
+
+    sizes = [{0: torch.export.Dim("batch")}] * 2
+    program = torch.export.export(Loss(), arrays(7), dynamic_shapes=sizes)
+    x, y = arrays(3)
+    got, wanted = program.module()(x, y), F.kl_div(x, ALL_LAYOUTS[target](y), reduction="none")
+    assert strides(got) == strides(wanted)
+    torch.testing.assert_close(got, wanted)

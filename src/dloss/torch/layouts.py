@@ -19,6 +19,19 @@ def _has_strides(a: Any) -> bool:
     return type(a).__torch_dispatch__ is Tensor.__torch_dispatch__ or is_fake(a)
 
 
+def _is_outside(
+    i: int, j: int, shape: Sequence[int], operands: Sequence[Sequence[int]]
+) -> bool | None:
+    """Whether axis i lies outside axis j. The first operand that varies along both decides."""
+    for strides in operands:
+        if strides[i] != 0 and strides[j] != 0:
+            if strides[i] != strides[j]:
+                return bool(strides[i] > strides[j])
+            if shape[i] > shape[j]:
+                return True
+    return None
+
+
 def _axis_order(shape: Sequence[int], *operands: Sequence[int]) -> list[int]:
     """The axes of PyTorch's elementwise result, innermost first, from its operands' strides.
 
@@ -26,20 +39,11 @@ def _axis_order(shape: Sequence[int], *operands: Sequence[int]) -> list[int]:
     sorting algorithm would give another answer.
     """
 
-    def is_outside(i: int, j: int) -> bool | None:
-        for strides in operands:
-            if strides[i] != 0 and strides[j] != 0:
-                if strides[i] != strides[j]:
-                    return bool(strides[i] > strides[j])
-                if shape[i] > shape[j]:
-                    return True
-        return None
-
     order = list(reversed(range(len(shape))))
     for start in range(1, len(shape)):
         place = start
         for earlier in reversed(range(start)):
-            outside = is_outside(order[earlier], order[place])
+            outside = _is_outside(order[earlier], order[place], shape, operands)
             if outside:
                 order[earlier], order[place] = order[place], order[earlier]
                 place = earlier
@@ -66,7 +70,7 @@ def _loss_order(shape: Sequence[int], input: Tensor, target: Tensor) -> list[int
 
     f(target) is dense even if the target is expanded, so it orders all the axes that it has.
     """
-    if input.shape == target.shape:
+    if input.ndim == target.ndim and input.shape == target.shape:
         return _axis_order(shape, target.stride())
     operands = [_broadcast(a, a.stride(), shape) for a in (target, input)]
     of_target = _broadcast(target, _result_strides(target.shape, target.stride()), shape)
@@ -96,7 +100,7 @@ def in_pytorchs_layout(
     """
     if not (_has_strides(input) and _has_strides(target)):
         return loss_of(input)
-    if input.shape == target.shape and input.is_contiguous() and target.is_contiguous():
+    if input.is_contiguous() and target.is_contiguous():
         loss = loss_of(input)
         return loss if loss.is_contiguous() else loss.contiguous()
     shape = checks.broadcast_shape(input.shape, target.shape)
