@@ -16,7 +16,7 @@ from dloss.compiler.numbers import RULES, Number, plain
 
 _GENERAL_ADVICE = (
     "A loss may use arithmetic, comparisons and the functions of xp, but no other library's, and "
-    "no method or shape of an array. xp has {}."
+    "no method or shape of an array. xp has {}. Sums and softmaxes are for dloss.rowwise."
 )
 _FORGOT_XP = (
     "A loss function's first parameter is the namespace xp, which dloss supplies; "

@@ -56,6 +56,10 @@ class Pending(NamedTuple):
 class Compiled:
     """A frozen dataclass of this kind is compiled into a kernel, as None, True and False are."""
 
+    def dtype(self) -> str | None:
+        """What the kernel must compute in, if that is not to follow from its arrays."""
+        return None
+
 
 @dataclass(frozen=True)
 class Scratch(Compiled):
@@ -113,13 +117,15 @@ def raw(array: Any) -> Raw:
     return Raw(address, dtype, tuple(shape), tuple(strides), array)
 
 
-def part(array: Any, start: int, shape: Sequence[int]) -> Raw:
-    """The elements from `start` on of an array that is flat or row-major, in another shape."""
+def part(array: Any, start: int, shape: Sequence[int] | None = None) -> Raw:
+    """`array[start]`; or with a `shape`, as many elements of a flat array from `start` on."""
     a = raw(array)
-    step = a.strides[0] if a.ndim == 1 else 1
-    address = a.address + start * step * _ITEM_SIZES[name_of(a.dtype)]
-    strides = tuple([step * stride for stride in row_major(shape)])
-    return a._replace(address=address, shape=tuple(shape), strides=strides)
+    address = a.address + start * a.strides[0] * _ITEM_SIZES[name_of(a.dtype)]
+    if shape is None:
+        return Raw(address, a.dtype, a.shape[1:], a.strides[1:], array)
+    return Raw(
+        address, a.dtype, tuple(shape), tuple([a.strides[0] * n for n in row_major(shape)]), array
+    )
 
 
 def element(array: Any, index: int) -> Pending:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from dloss.cpu import cache, sources
-from dloss.cpu.arguments import Raw, Scratch, name_of, read, row_major
+from dloss.cpu.arguments import Compiled, Raw, Scratch, name_of, read, row_major
 from dloss.cpu.cursors import Tiles
 from dloss.cpu.frames import TOTALS, ArraySlot, Variant
 from dloss.cpu.grids import Elements, Items, Layout, Rows
@@ -79,7 +79,8 @@ class Kernel:
             tasks = min(tasks, grid.items, grid.cost // (64 * sum(summed.values()) or 1))
         tasks = max(1, tasks)
 
-        double = any(name_of(kinds[i][0]) == "float64" for i in arrays)
+        chosen = [kind.dtype() for kind in kinds if isinstance(kind, Compiled) and kind.dtype()]
+        double = "float64" in (chosen or [name_of(kinds[i][0]) for i in arrays])
         spare = None
         for i, kind in enumerate(kinds):
             if isinstance(kind, Scratch):

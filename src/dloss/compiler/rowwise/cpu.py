@@ -23,21 +23,25 @@ from dloss.cpu.numbers import difference
 from dloss.cpu.reductions import finish
 from dloss.cpu.sums import new_row_total, new_total, of_rows, report
 from dloss.cpu.tracing import fold, traced
-from dloss.cpu.values import BOOL, F64, I32, Value, branch, constant
+from dloss.cpu.values import BOOL, I32, Value, branch, constant
 from dloss.cpu.views import Accumulator
 
 
 @dataclass(frozen=True)
 class _Job(Compiled):
-    """The arguments of `schedule`, but for the dtype."""
+    """The arguments of `schedule`."""
 
     spec: Spec
+    work: str
     mean: bool
     forward: bool
-    wanted: tuple[int, ...] = ()
+    wanted: tuple[int, ...]
 
-    def plan(self, dtype: str) -> Schedule:
-        return schedule(self.spec, dtype, self.mean, self.forward, self.wanted)
+    def dtype(self) -> str:
+        return self.work
+
+    def plan(self) -> Schedule:
+        return schedule(self.spec, self.work, self.mean, self.forward, self.wanted)
 
 
 class _Scaled:
@@ -62,7 +66,7 @@ def _emit(
     tiles: Tiles, job: _Job, inputs: Any, labels: Any, outputs: Any, sums: Any, saved: Any,
     checksums: Any, spare: Any, ignore_index: Value, share: Value | None,
 ) -> None:  # fmt: skip
-    plan = job.plan("float64" if tiles.work == F64 else "float32")
+    plan = job.plan()
     operands = [a if label is None else label for a, label in zip(inputs, labels, strict=True)]
     if share is not None:
         operands[-2] = _Scaled(operands[-2], share)
@@ -172,8 +176,8 @@ class _Call:
         host, spec, mean = self.host, self.spec, self.options.reduction == "mean"
         note, reductions, checksums = split_saved(saved, self.options)
         wanted = tuple([i for i, gradient in enumerate(gradients) if gradient is not None])
-        job = _Job(spec.mathematics(), mean, value is not None, wanted)
-        plan = job.plan(self.work)
+        job = _Job(spec.mathematics(), self.work, mean, value is not None, wanted)
+        plan = job.plan()
 
         given = [a if a is None else self.operand(a, i) for i, a in enumerate(self.arrays)]
         given += self.options.numbers(functools.partial(difference, host))
@@ -196,11 +200,7 @@ class _Call:
         ]
         batches = sum(s and kind in (CLASS, ELEMENT) for s, kind in zip(summed, kinds, strict=True))
         scratch = batches + sum(len(each.cached) for each in plan.passes)
-        count = math.prod(rows)
-        known = [
-            self.on_grid(part(reductions, k * count, rows), self.rows)
-            for k in range(len(plan.saved))
-        ]
+        known = [self.on_grid(part(reductions, k), self.rows) for k in range(len(plan.saved))]
         return _sweep(
             host, job, tuple(inputs), (*labels, *[None] * (len(inputs) - len(labels))),
             tuple([None if s else a for a, s in zip(written, summed, strict=True)]),

@@ -100,7 +100,14 @@ class Graph(RowTape):
 
     def copy(self, op: str, *args: Symbol) -> Symbol:
         """Without folding, which could lead a value around the step that it has a slope by."""
+        for a, b in (args, args[::-1]) if op == "mul" else ():
+            if _is_at_label(a) and a.args[1].constant == 1:  # A product with a one-hot is a choice.
+                return self.copy("where", a.args[0], b, a.args[2])
         return Tape.step(self, op, list(args))
+
+    def step(self, op: str, args: list[Symbol]) -> Symbol:
+        found = super().step(op, args)
+        return self.copy("mul", *found.args) if found.op == op == "mul" else found
 
     def masked(self, a: Any, spoiled: Any) -> Symbol:
         """0 in a row that does not count. In a bad one, NaN if that is `spoiled`."""
@@ -143,6 +150,8 @@ class Graph(RowTape):
         def rule(u: Symbol, args: list[Symbol]) -> Symbol:
             if u.op == "where" and args[0].op == "hot":
                 args[1] = self.at(args[1], args[0].args[0])
+            if u.op == "sum" and _is_at_label(args[0]):
+                return self.at(args[0].args[1], args[0].args[0].args[0])
             return args[0] if u.op in ("slope", "stop") else self.remade(u, args)
 
         # The first round drops the slopes, and the last folds what `at` has copied.
@@ -199,6 +208,11 @@ class Graph(RowTape):
         delta = by_logs(delta - xp.log1p(xp.sum(gain(delta))), self.lift(-1), self.lift(1))
         term = xp.where(abs(delta) < 1, p * self.apply("excess", delta), (q - p) - p * delta)
         return xp.sum(by_logs(term, -(p * delta), gain(delta)))
+
+
+def _is_at_label(u: Symbol) -> bool:
+    """Whether it is 0 at every other class."""
+    return u.op == "where" and u.args[0].op == "hot" and u.args[2].constant == 0
 
 
 def _is_no_arithmetic(u: Symbol) -> bool:

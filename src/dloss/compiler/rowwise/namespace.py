@@ -1,26 +1,43 @@
 """What `xp` gains for a loss that sees a whole row. Nothing here takes an axis."""
 
+from collections.abc import Callable
 from typing import Any
 
 from dloss.compiler import namespace
 from dloss.compiler.expressions import Symbol, Unsupported
 
 
+def _of_row(function: Callable[..., Any]) -> Callable[..., Symbol]:
+    def method(self: "Namespace", x: Any, /, *axis: Any, **others: Any) -> Symbol:
+        if axis or others:
+            raise Unsupported(
+                "The function sees one row, so this takes no axis; pass `axis` to the loss."
+            )
+        return function(self, x)
+
+    return method
+
+
 class Namespace(namespace.Namespace):
-    sum, max, argmax = map(namespace.primitive, ("sum", "max", "argmax"))
-    logsumexp, log_softmax = map(namespace.primitive, ("logsumexp", "log_softmax"))
+    sum, max, argmax, logsumexp, log_softmax = (
+        _of_row(namespace.primitive(op))
+        for op in ("sum", "max", "argmax", "logsumexp", "log_softmax")
+    )
 
     @property
     def classes(self) -> Symbol:
         """Their number."""
         return self._tape.apply("classes")
 
+    @_of_row
     def mean(self, x: Any, /) -> Symbol:
         return self.sum(x) / self.classes
 
+    @_of_row
     def min(self, x: Any, /) -> Symbol:
         return self.negative(self.max(self.negative(x)))
 
+    @_of_row
     def softmax(self, x: Any, /) -> Symbol:
         return self.exp(self.log_softmax(x))
 

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 from dloss.compiler.expressions import DIGITS, FLAGS, Symbol, Tape
@@ -16,17 +17,12 @@ _OF_LABELS = "hot", "ignored", "outside"
 _CUTS = *ROW_OPERATIONS, *_OF_LABELS, "index", "classes"
 
 
-def _for_arrays(graph: Graph, roots: list[Symbol], guarded: bool) -> list[Symbol]:
-    """Where autodiff will follow, a row operation is `guarded` from the rows that do not count:
-    their NaN would survive a gradient of 0."""
+def _for_arrays(graph: Graph, roots: list[Symbol], guard: Callable[[Symbol], Symbol] | None) -> Any:
+    """Where autodiff will follow, the argument of each row operation passes a `guard`."""
     xp, copy = graph.xp, graph.copy
 
     def of_row(op: str, x: Symbol) -> Symbol:
-        if guarded and graph.bad is not None:
-            x = copy("mul", x, xp.where(graph.bad, math.nan, 1))
-        if guarded and graph.kept is not None:
-            x = copy("where", graph.kept, x, graph.lift(0))
-        return copy(op, x)
+        return copy(op, guard(x) if guard else x)
 
     def rule(u: Symbol, args: list[Symbol]) -> Symbol:
         if u.op in ("pick", "log_prob"):
@@ -36,7 +32,7 @@ def _for_arrays(graph: Graph, roots: list[Symbol], guarded: bool) -> list[Symbol
             return of_row(u.op, args[0])
         if u.op == "sub" and u.args[0].constant == 1 and _is_probability(u.args[1]) and not sloped:
             return copy("neg", copy("expm1", args[1].args[0]))
-        if u.op == "mul" and not guarded:  # Near e^-87, p underflows where c·p need not.
+        if u.op == "mul" and not guard:  # Near e^-87, p underflows where c·p need not.
             for factor, p, old in (*args, u.args[1]), (*args[::-1], u.args[0]):
                 if _is_probability(old):
                     root = xp.exp(0.5 * p.args[0])
@@ -95,9 +91,9 @@ def segments(text: str, roles: str, results: str, wanted: int | None, mean: bool
 def _segments(spec: Spec, wanted: int | None, mean: bool) -> tuple[Segment, ...]:
     graph = Graph(spec)
     if wanted is None:
-        roots = _for_arrays(graph, _values(graph), guarded=True)
+        roots = _values(graph)
     else:
-        roots = _for_arrays(graph, gradients(graph, [wanted], mean, again=True), guarded=False)
+        roots = _for_arrays(graph, gradients(graph, [wanted], mean, again=True), None)
     cutter = _Cutter(len(graph.roles))
     for u in ancestors(roots, lambda u: False):
         if u.op in _CUTS:
@@ -107,11 +103,15 @@ def _segments(spec: Spec, wanted: int | None, mean: bool) -> tuple[Segment, ...]
 
 
 def _values(graph: Graph) -> list[Symbol]:
-    """Unlike a choice of NaN for a bad label, a product with it spoils the gradient too."""
-    found = [*graph.results, graph.weight]
-    if graph.bad is not None:
-        found = [graph.copy("mul", a, graph.xp.where(graph.bad, math.nan, 1)) for a in found]
-    return [
-        a if graph.kept is None else graph.copy("where", graph.kept, a, graph.lift(0))
-        for a in found
-    ]
+    """Autodiff must meet no NaN of a row that does not count, as that would survive a gradient of
+    0. And unlike a choice of NaN for a bad label, a product with it spoils the gradient too."""
+    kept, bad = (
+        flag if flag is None else _for_arrays(graph, [flag], graph.xp.stop_gradient)[0]
+        for flag in (graph.kept, graph.bad)
+    )
+
+    def guard(x: Symbol) -> Symbol:
+        x = x if bad is None else graph.copy("mul", x, graph.xp.where(bad, math.nan, 1))
+        return x if kept is None else graph.copy("where", kept, x, graph.lift(0))
+
+    return [guard(a) for a in _for_arrays(graph, [*graph.results, graph.weight], guard)]
