@@ -29,14 +29,17 @@ class Launcher:
 
     So Triton chooses the compiled variant only once, which takes far longer than starting it. The
     grid has one axis, since CUDA limits the other two to 65,535 programs.
+
+    Unless it `fuses`, the compiler makes no product and sum into one instruction.
     """
 
-    def __init__(self, kernel: Any, programs: int, warps: int) -> None:
-        self.kernel, self.grid, self.warps = kernel, (programs, 1, 1), warps
+    def __init__(self, kernel: Any, programs: int, warps: int, fuses: bool) -> None:
+        self.kernel, self.grid = kernel, (programs, 1, 1)
+        self.options = {"num_warps": warps, "enable_fp_fusion": fuses}
         self.chosen: Any = None
 
     def __call__(self, *arguments: Any) -> None:
         if self.chosen:
             return self.chosen(*arguments)
-        compiled = self.kernel[self.grid](*arguments, num_warps=self.warps, enable_fp_fusion=True)
+        compiled = self.kernel[self.grid](*arguments, **self.options)
         self.chosen = compiled and compiled[self.grid]  # The interpreter compiles nothing.

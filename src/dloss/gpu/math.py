@@ -3,6 +3,8 @@
 There, exp2, sqrt, rsqrt and division are good to 2 units in the last place, and all but the last
 take subnormal numbers for 0, as `tl.log` does. `tl.exp` also rounds x·log2(e), which costs 4e-6 at
 x = −87.
+
+Each fused multiply-add is written out, since some kernels are compiled without contraction.
 """
 
 import math
@@ -54,6 +56,15 @@ def times(a: Value, b: Value) -> Value:
 
 
 @triton.jit
+def polynomial(x: Value, COEFFICIENTS: tl.constexpr) -> Value:
+    """By Horner's rule, from the highest power's coefficient down."""
+    total = tl.fma(x, COEFFICIENTS[0], COEFFICIENTS[1])
+    for i in tl.static_range(2, len(COEFFICIENTS)):
+        total = tl.fma(x, total, COEFFICIENTS[i])
+    return total
+
+
+@triton.jit
 def root_exp(x: Value, QUICK: tl.constexpr = False) -> Value:
     """h = e^(x/2), for x < 200. Unlike c·e^x, (c·h)·h underflows only if its true value does.
 
@@ -66,7 +77,7 @@ def root_exp(x: Value, QUICK: tl.constexpr = False) -> Value:
         x = tl.maximum(x, -220.0, _ANY_NAN)  # h is 0 from here down.
         power = x * (0.5 / _LN2)
         lost = tl.fma(power, -2 * _LN2, x)  # by rounding `power`
-        h = tl.exp2(power) * (1.0 + 0.5 * lost)
+        h = tl.exp2(power) * tl.fma(lost, 0.5, 1.0)
     return h
 
 
@@ -85,8 +96,7 @@ def log1p_ratio(e: Value) -> Value:
     """
     inverse = reciprocal(2.0 + e)
     s = e * inverse
-    z = s * s
-    return inverse * (2 + z * (2 / 3 + z * (2 / 5 + z * (2 / 7 + z * (2 / 9 + z * (2 / 11))))))
+    return inverse * polynomial(s * s, (2 / 11, 2 / 9, 2 / 7, 2 / 5, 2 / 3, 2.0))
 
 
 @triton.jit
@@ -102,7 +112,7 @@ def quick_log(x: Value) -> Value:
             "lg2.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1
         )
     e = x - 1.0
-    series = e * (1 + e * (-1 / 2 + e * (1 / 3 + e * (-1 / 4 + e * (1 / 5 + e * (-1 / 6))))))
+    series = e * polynomial(e, (-1 / 6, 1 / 5, -1 / 4, 1 / 3, -1 / 2, 1.0))
     return tl.where(tl.abs(e) < 1 / 8, series, clamp(power * _LN2, -104.0, None))
 
 
@@ -114,7 +124,7 @@ def log(x: Value) -> Value:
     # Split x into m·2^n with m in [0.75, 1.5), so that nothing cancels near x = 1.
     field = (bits - 0x3F400000) & -(2**23)
     e = (bits - field).to(tl.float32, bitcast=True) - 1.0
-    n = field.to(tl.float32) * 2.0**-23 - tl.where(subnormal, 23.0, 0.0)
-    result = n * _LN2 + e * log1p_ratio(e)
+    n = tl.fma(field.to(tl.float32), 2.0**-23, tl.where(subnormal, -23.0, 0.0))
+    result = tl.fma(n, _LN2, e * log1p_ratio(e))
     result = clamp(result, x - _LARGEST, None)  # This bound passes on inf and NaN.
     return nan_where(x < 0.0, result)

@@ -108,9 +108,13 @@ class Queue:
         """Have `function` run on the tensors themselves, as PyTorch's own operations must."""
         self.steps.append(_step(function, arguments))
 
-    def launch(self, kernel: Any, programs: int, /, num_warps: int = 4, **arguments: Any) -> None:
+    def launch(
+        self, kernel: Any, programs: int, /, num_warps: int = 4, fuses: bool = True,
+        **arguments: Any,
+    ) -> None:  # fmt: skip
         if programs:
-            self.call(Launcher(kernel, programs, num_warps), *map(arguments.pop, kernel.arg_names))
+            launcher = Launcher(kernel, programs, num_warps, fuses)
+            self.call(launcher, *map(arguments.pop, kernel.arg_names))
             assert not arguments, f"{kernel} takes none of {list(arguments)}"
 
     def run(self, tensors: list[Any], device: torch.device) -> None:

@@ -13,7 +13,7 @@ import triton.language as tl
 from dloss.gpu.math import INF, nan_where, root_exp, times
 from dloss.gpu.views import Tile, Value, View, places, read_columns
 
-_ROOT_LIFT = tl.constexpr(2.0**32)  # `rest` is summed times 2^64, which leaves room for 2^63 terms
+ROOT_LIFT = tl.constexpr(2.0**32)  # `rest` is summed times 2^64, which leaves room for 2^63 terms
 LIFT = tl.constexpr(2.0**64)
 _LOG2_E = tl.constexpr(math.log2(math.e))
 
@@ -25,6 +25,17 @@ def load_logits(view: View, tile: Tile, wanted: Value) -> Value:
 
 
 @triton.jit
+def lifted_terms(x: Value, top: Value, QUICK: tl.constexpr) -> Value:
+    """exp(x − top) times the lift, but 0 at each maximum."""
+    if QUICK:  # As accurate as the quick `root_exp`, with the lift in the exponent.
+        terms = tl.where(x == top, 0.0, tl.exp2(tl.fma(x - top, _LOG2_E, 64.0)))
+    else:
+        h = tl.where(x == top, 0.0, root_exp(x - top)) * ROOT_LIFT
+        terms = h * h
+    return terms
+
+
+@triton.jit
 def summarise(x: Value, rests: Value, QUICK: tl.constexpr) -> tuple[Value, Value]:
     """Each row's `top` and lifted `rest`.
 
@@ -33,14 +44,11 @@ def summarise(x: Value, rests: Value, QUICK: tl.constexpr) -> tuple[Value, Value
     """
     top = tl.max(x, 1, keep_dims=True)
     is_top = x == top
-    if rests is not None:
+    if rests is None:
+        terms = lifted_terms(x, top, QUICK)
+    else:
         h = root_exp(x - top)
         terms = tl.where(is_top, rests, (LIFT + rests) * h * h)
-    elif QUICK:  # As accurate as the quick `root_exp`, with the lift in the exponent.
-        terms = tl.where(is_top, 0.0, tl.exp2((x - top) * _LOG2_E + 64.0))
-    else:
-        h = tl.where(is_top, 0.0, root_exp(x - top)) * _ROOT_LIFT
-        terms = h * h
     ties = tl.sum(tl.where(is_top, 1.0, 0.0), 1, keep_dims=True)
     return top, tl.sum(terms, 1, keep_dims=True) + tl.maximum(ties - 1.0, 0.0) * LIFT
 
@@ -48,7 +56,7 @@ def summarise(x: Value, rests: Value, QUICK: tl.constexpr) -> tuple[Value, Value
 @triton.jit
 def root_of(top: Value, rest: Value) -> Value:
     """Where several logits share an infinite maximum, the softmax has no limit."""
-    return nan_where((tl.abs(top) == INF) & (rest > 0.0), tl.sqrt(rest) * (1 / _ROOT_LIFT))
+    return nan_where((tl.abs(top) == INF) & (rest > 0.0), tl.sqrt(rest) * (1 / ROOT_LIFT))
 
 
 @triton.jit
@@ -62,25 +70,3 @@ def log1p_rest(factor: Value, root: Value) -> Value:
     """factor·log1p(root²). Dividing by `whole − 1` undoes the rounding of `whole`."""
     whole = 1.0 + root * root
     return times(factor, tl.where(whole == 1.0, 1.0, tl.log(whole) / (whole - 1.0)) * root) * root
-
-
-@triton.jit
-def surprise(factor: Value, x: Value, top: Value, root: Value) -> Value:
-    """−factor·log softmax(x)."""
-    return times(factor, below(x, top)) + log1p_rest(factor, root)
-
-
-@triton.jit
-def softmax_times(factor: Value, x: Value, top: Value, root: Value, QUICK: tl.constexpr) -> Value:
-    """factor·softmax(x). A NaN in x has reached `root` already; one from inf − inf means 0."""
-    h = root_exp(tl.where(x - top < 0.0, x - top, 0.0), QUICK)
-    return factor / (1.0 + root * root) * h * h
-
-
-@triton.jit
-def slope(
-    g: Value, x: Value, q: Value, mass: Value, top: Value, root: Value, QUICK: tl.constexpr
-) -> Value:
-    """g·(mass·softmax(x) − q). At the maximum, 1 − softmax(x) comes from `rest`."""
-    k, h = g / (1.0 + root * root), root_exp(x - top, QUICK)
-    return tl.where(x == top, k * (mass - q) - k * root * q * root, k * mass * h * h - g * q)

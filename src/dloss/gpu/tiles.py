@@ -10,7 +10,7 @@ import torch
 
 from dloss.gpu.plans import Strides, plan, view_fields
 from dloss.gpu.programs import Buffer
-from dloss.gpu.views import View, view_of
+from dloss.gpu.views import ABSENT, View, view_of
 
 
 class Strided(NamedTuple):
@@ -18,6 +18,7 @@ class Strided(NamedTuple):
 
     data: Any
     strides: Strides
+    start: int = 0  # its first element's place in `data`
 
 
 def _strides(tensor: Buffer, rank: int) -> Strides:
@@ -64,6 +65,9 @@ class Tiles:
 
     `sums` names the gradients that it writes with `store_sum`. Where one is broadcast, each tile
     writes a part of its own and the parts are added afterwards, so the order is always the same.
+
+    With `by_rows`, a program takes all the tiles of its rows, by `further`. It writes only one part
+    of each of the `row_sums`.
     """
 
     def __init__(
@@ -73,25 +77,34 @@ class Tiles:
         size: int | None,
         classes: Classes | None = None,
         sums: Sequence[str] = (),
+        by_rows: bool = False,
+        row_sums: Sequence[str] = (),
     ) -> None:
         given = {
             name: a if isinstance(a, Strided) else Strided(a, _strides(a, len(shape)))
             for name, a in arrays.items()
             if a is not None
         }
-        self.names, self.data = list(given), [a.data for a in given.values()]
-        self.sums = tuple(i for i, name in enumerate(given) if name in sums)
+        self.names, self.arrays = list(given), list(given.values())
         self.plan = plan(
             tuple(shape),
             tuple(a.strides for a in given.values()),
             None if classes is None else classes.axis,
             size,
-            self.sums,
+            tuple(i for i, name in enumerate(given) if name in sums),
         )
-        self.queue, self.programs = self.data[0].queue, math.prod(self.plan.counts)
+        self.span: Any = self.plan.span
+        counts, once = self.plan.counts, (1, *self.plan.counts[1:])
+        if by_rows and self.span.axis0 is not ABSENT:
+            self.span = self.span._replace(axis0=1)
+        self.queue, self.programs = self.arrays[0].data.queue, math.prod(once if by_rows else counts)
+        # For each sum, how many parts it has along each axis of the grid.
+        self.sums = {self.names.index(name): counts for name in sums if name in given}
+        self.sums |= {self.names.index(name): once for name in row_sums}
+        self.is_empty = self.plan.axes[classes is not None].size == 0
         self.views: dict[str, Any] = dict.fromkeys(arrays)
-        for name, data, fields in zip(given, self.data, self.plan.views, strict=True):
-            self.views[name] = view_of(data, fields)
+        for (name, a), fields in zip(given.items(), self.plan.views, strict=True):
+            self.views[name] = view_of(a.data, fields, a.start)
 
     @property
     def pieces(self) -> int:
@@ -103,37 +116,41 @@ class Tiles:
         return self.views[like]._replace(data=array, axis0=array.strides[0])
 
     def launch(self, kernel: Any, **arguments: Any) -> None:
-        if self.sums and any(axis.size == 0 for axis in self.plan.axes):
+        if self.sums and self.is_empty:
             for i in self.sums:
-                self.queue.call(torch.Tensor.zero_, self.data[i])
+                self.queue.call(torch.Tensor.zero_, self.arrays[i].data)
             return
         parts = {i: self._parts(i) for i in self.sums if self._repeated(i)}
         views = self.views | {self.names[i]: view for i, view in parts.items()}
         columns, rows = self.plan.lengths[:2]
         self.queue.launch(
-            kernel, self.programs, span=self.plan.span, ROWS=rows, COLUMNS=columns,
+            kernel, self.programs, span=self.span, ROWS=rows, COLUMNS=columns,
             **views, **arguments,
         )  # fmt: skip
         for i, view in parts.items():
             strides = [axis.strides[i] for axis in self.plan.axes]
-            self.queue.call(_add_parts, view.data, self._repeated(i), self.data[i], strides)
+            out, _, start = self.arrays[i]
+            self.queue.call(_add_parts, view.data, self._repeated(i), out, strides, start)
 
     def _repeated(self, i: int) -> list[int]:
         """The axes along which several tiles add to the same elements of an array."""
-        axes = enumerate(zip(self.plan.axes, self.plan.counts, strict=True))
+        axes = enumerate(zip(self.plan.axes, self.sums[i], strict=True))
         return [k for k, (axis, count) in axes if count > 1 and not axis.strides[i]]
 
     def _parts(self, i: int) -> View:
         """An array like the gradient, with room for each tile where the gradient has none."""
-        axes, lengths, counts = self.plan[:3]
+        axes, lengths, counts = self.plan.axes, self.plan.lengths, self.sums[i]
         sizes = [a.size if a.strides[i] else count for a, count in zip(axes, counts, strict=True)]
         dense = tuple(itertools.accumulate(sizes[:-1], operator.mul, initial=1))
         strides = tuple(s if a.strides[i] else 0 for a, s in zip(axes, dense, strict=True))
-        steps = tuple(s * n or d for s, n, d in zip(strides, lengths, dense, strict=True))
+        each = zip(strides, lengths, dense, counts, strict=True)
+        steps = tuple((s * n or d) * (count > 1) for s, n, d, count in each)
         return view_of(self.queue.empty(sizes[::-1]), view_fields(strides, steps))
 
 
-def _add_parts(parts: torch.Tensor, axes: list[int], out: torch.Tensor, strides: list[int]) -> None:
+def _add_parts(
+    parts: torch.Tensor, axes: list[int], out: torch.Tensor, strides: list[int], start: int
+) -> None:
     """The parts have the grid's axes in reverse."""
     total = parts.sum([-1 - axis for axis in axes], keepdim=True, dtype=torch.float64)
-    out.as_strided(total.shape, strides[::-1]).copy_(total)
+    out.as_strided(total.shape, strides[::-1], out.storage_offset() + start).copy_(total)

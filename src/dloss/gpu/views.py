@@ -42,6 +42,7 @@ class View(NamedTuple):
     tile to the next, along each axis of the grid."""
 
     data: Value
+    start: Value  # its first element's place in `data`
     row: Value
     column: Value
 
@@ -52,8 +53,8 @@ def extended(kind: Any, extra: int) -> Any:
     return namedtuple(kind.__name__, [*kind._fields, *(f"axis{i}" for i in range(extra))])
 
 
-def view_of(data: Any, fields: tuple) -> View:
-    return extended(View, len(fields) - 2)(data, *fields)
+def view_of(data: Any, fields: tuple, start: int = 0) -> View:
+    return extended(View, len(fields) - 2)(data, start or ABSENT, *fields)
 
 
 class Tile(NamedTuple):
@@ -111,9 +112,11 @@ def further(span: Span, tile: Tile, steps: Value) -> Tile:
 def row_starts(view: View, tile: Tile) -> tuple[Value, Value]:
     """Where each of the tile's rows begins, and whether it exists."""
     start = view.data
-    for axis in tl.static_range(len(view) - 3):
-        if view[3 + axis] is not ABSENT:
-            start += tile.index[axis] * view[3 + axis]
+    if view.start is not ABSENT:
+        start += view.start
+    for axis in tl.static_range(len(view) - 4):
+        if view[4 + axis] is not ABSENT:
+            start += tile.index[axis] * view[4 + axis]
     if view.column is not ABSENT:
         start += tile.carry * view.column
     if view.row is ABSENT:

@@ -1,31 +1,16 @@
-"""Write an expression as a Triton kernel. Only numbers pass from its text into the source."""
+"""Write an expression as a Triton kernel."""
 
 import functools
-import hashlib
-import linecache
 from typing import Any
 
-import numpy as np
 import triton
 import triton.language as tl
 
 from dloss.compiler import lowering
-from dloss.compiler.expressions import DIGITS, run
-from dloss.gpu import math, sums, views
-from dloss.gpu.math import INF, log, nan_where, quick_log, root_exp
+from dloss.compiler.expressions import run
+from dloss.compiler.triton_source import SPELLINGS, constant, jitted
+from dloss.gpu import sums, views
 from dloss.gpu.views import Value
-
-_SPELLINGS = {
-    "add": "{} + {}", "sub": "{} - {}", "product": "{} * {}", "div": "{} / {}", "neg": "{} * -1.0",
-    "mul": "times({}, {})", "abs": "tl.abs({})", "sqrt": "tl.sqrt_rn({})", "floor": "tl.floor({})",
-    "maximum": "clamp({}, {}, None)", "minimum": "clamp({}, None, {})",
-    "lt": "{} < {}", "le": "{} <= {}", "eq": "{} == {}",
-    "and": "{} & {}", "or": "{} | {}", "not": "~{}", "where": "tl.where({}, {}, {})",
-    "root_exp": "root_exp({}, QUICK)", "log1p_ratio": "log1p_ratio({})",
-    "reciprocal": "reciprocal({})", "log": "_log({}, QUICK)", "quick_log": "_log({}, QUICK)",
-    "power": "_power({}, {})", "quick_power": "_quick_power({}, {})",
-    **{op: f"_digit(in{{}}, tile, {k})" for k, op in enumerate(DIGITS)},
-}  # fmt: skip
 
 _KERNEL = """
 def elementwise(span, {views}, outcome, scale, count,
@@ -34,36 +19,6 @@ def elementwise(span, {views}, outcome, scale, count,
     inside = tile.rows & tile.columns
     {body}
 """
-
-
-@triton.jit
-def _log(x: Value, QUICK: tl.constexpr) -> Value:
-    return tl.where(x == 0.0, -INF, quick_log(x) if QUICK else log(x))
-
-
-@triton.jit
-def _power(a: Value, b: Value) -> Value:
-    """In float64, since exp magnifies the rounding of its argument."""
-    exponent = b.to(tl.float64) * tl.log(a.to(tl.float64))
-    flat = ((b == 0.0) & (a == a)) | ((a == 1.0) & (b == b))
-    return tl.where(flat, 1.0, tl.exp(exponent).to(tl.float32))
-
-
-@triton.jit
-def _quick_power(a: Value, b: Value) -> Value:
-    exponent = b * _log(a, False)
-    return nan_where(~(tl.abs(exponent) < 32.0), root_exp(2.0 * exponent))
-
-
-@triton.jit
-def _digit(view: Value, tile: Value, K: tl.constexpr) -> Value:
-    at, inside = views.places(view, tile)
-    at, inside = tl.broadcast(at, inside)
-    whole = tl.load(at, inside, other=0)
-    bits = whole.to(tl.int64) >> (16 * K)
-    if K < 3 or whole.dtype == tl.uint64:
-        bits = bits & 0xFFFF
-    return bits.to(tl.int32).to(tl.float32)
 
 
 @triton.jit
@@ -86,12 +41,8 @@ def _statements(text: str, inputs: tuple[str, ...], prefix: str) -> tuple[list[s
         given = f"in{i}" in inputs
         return assign("load(in{}, tile)" if given else "_factor(g, tile, scale, count)", i)
 
-    def constant(number: float) -> str:
-        with np.errstate(over="ignore"):
-            return assign("tl.full((1, 1), float('{}'), tl.float32)", float(np.float32(number)))
-
-    table = {op: functools.partial(assign, spelling) for op, spelling in _SPELLINGS.items()}
-    return lines, run(text, table | {"array": array, "constant": constant})
+    table = {op: functools.partial(assign, spelling) for op, spelling in SPELLINGS.items()}
+    return lines, run(text, table | {"array": array, "constant": lambda k: assign(constant(k))})
 
 
 def _body(text: str, inputs: tuple[str, ...], outputs: tuple[tuple[str, bool], ...]) -> list[str]:
@@ -117,8 +68,4 @@ def kernel_for(text: str, inputs: tuple[str, ...], outputs: tuple[tuple[str, boo
         views=", ".join([*inputs, "g", *(name for name, _ in outputs)]),
         body="\n    ".join(_body(text, inputs, outputs)),
     )
-    path = f"<dloss kernel {hashlib.sha256(source.encode()).hexdigest()[:16]}>"
-    linecache.cache[path] = len(source), None, source.splitlines(True), path  # Triton reads it.
-    scope = vars(math) | vars(views) | vars(sums) | globals()
-    exec(compile(source, path, "exec"), scope)
-    return triton.jit(scope["elementwise"])
+    return jitted(source, "elementwise", globals())

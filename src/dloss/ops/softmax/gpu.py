@@ -86,7 +86,7 @@ def _join(
     store(top, tile, highest)
     store(root, tile, row_root)
 
-    rows = read_labels(labels, None, tile, classes, -1)
+    rows = read_labels(labels, tile, classes)
     picked = _transform(pick(z, tile, rows.label, rows.valid), rate, cap)[0]
     log_whole = log1p_rest(None, row_root)
     at_label = tl.where(rows.valid, -below(picked, highest) - log_whole, 0.0)
@@ -135,7 +135,7 @@ def _slopes(
         by_p -= tilt * load(moment, tile)
 
     # The log-probabilities add p·Σ q − q, which at the top would cancel.
-    hot = is_label(read_labels(labels, None, tile, span.columns, -1), tile)
+    hot = is_label(read_labels(labels, tile, span.columns).label, tile)
     q, others, level = tl.where(hot, -pull, 0.0), tl.where(hot, by_p, by_p - pull), by_p - pull
     by_weight = tl.zeros_like(y)
     if mass is not None:

@@ -1,0 +1,124 @@
+"""Both passes of a row loss on a GPU, each by one kernel that `triton_source` writes."""
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+from dloss.compiler.rowwise import split_saved
+from dloss.compiler.rowwise.schedule import Schedule
+from dloss.compiler.rowwise.spec import ROW, Spec
+from dloss.compiler.rowwise.triton_source import Job, kernel_for
+from dloss.core.operator import Arrays
+from dloss.gpu.math import is_half
+from dloss.gpu.programs import Buffer, recorded
+from dloss.gpu.sums import Outcome, outcome_of, summing
+from dloss.gpu.tiles import Classes, Strided, Tiles
+
+_TILE = 4096  # elements, for the leanest kernels
+_ROWS = 512  # in a tile, if no pass walks the classes
+_THREADS = 128
+
+
+def _tile_size(plan: Schedule) -> int:
+    """To spare registers, it shrinks as more values for each class are alive at once."""
+    steps = plan.below(i for each in plan.passes for i in plan.roots(each))
+    arrays = sum(plan.steps[i].number is not None for i in steps)
+    arrays += sum(a.per_class for a in (*plan.results, *plan.gradients)[1:])
+    return _TILE >> (arrays > 1 or len(steps) > 12) >> (arrays > 3 or len(steps) > 40)
+
+
+class _Call:
+    """It gives each array a stride along each of the first one's axes."""
+
+    def __init__(self, arrays: Arrays, saved: Arrays, options: Any) -> None:
+        self.spec: Spec = options.spec(arrays)
+        self.arrays, self.options, self.shape = arrays, options, arrays[0].shape
+        self.note, self.reductions, self.checksums = split_saved(saved, options)
+
+    def on_grid(
+        self, a: Buffer, axes: Sequence[int], strides: Sequence[int], shape: Sequence[int],
+        start: int = 0,
+    ) -> Strided:  # fmt: skip
+        """A part of `a` that has these `axes` of the first array."""
+        own = {k: 0 if n == 1 else s or n == 0 for k, s, n in zip(axes, strides, shape, strict=True)}
+        return Strided(a, tuple(int(own.get(k, 0)) for k in range(len(self.shape))), start)
+
+    def operand(self, a: Buffer, role: str) -> Strided:
+        axes = self.spec.operand_axes(len(self.shape), role, a.ndim)
+        return self.on_grid(a, axes, a.strides, a.shape)
+
+    def results(self, value: Buffer) -> list[Strided]:
+        """Each result's part of the value, or of its upstream gradient."""
+        spec, reduction, found, start = self.spec, self.options.reduction, [], 0
+        for kind, shape in zip(spec.results, spec.shapes(self.shape, reduction), strict=True):
+            strides, step = list(value.strides), value.strides[0] if value.ndim else 0
+            if len(spec.results) > 1:
+                strides = [step * math.prod(shape[k + 1 :]) for k in range(len(shape))]
+            axes = spec.kept_axes(len(self.shape), kind, reduction)
+            found.append(self.on_grid(value, axes, strides, shape, start * step))
+            start += math.prod(shape)
+        return found
+
+    def saved(self, plan: Schedule) -> dict[str, Strided]:
+        a, axes = self.reductions, self.spec.kept_axes(len(self.shape), ROW, "none")
+        found = {
+            f"saved{i}": self.on_grid(a, axes, a.strides[1:], a.shape[1:], k * a.strides[0])
+            for k, i in enumerate(plan.saved)
+        }
+        if self.checksums is not None:
+            found["checksums"] = self.operand(self.checksums, ROW)
+        return found
+
+    def is_summed(self, a: Strided, per_class: bool) -> bool:
+        axes = [k for k in range(len(self.shape)) if per_class or k != self.spec.axis]
+        return any(self.shape[k] != 1 and not a.strides[k] for k in axes)
+
+    def launch(
+        self, written: Sequence[Strided], upstream: Sequence[Strided] = (),
+        wanted: tuple[int, ...] = (), outcome: Outcome | None = None,
+    ) -> None:  # fmt: skip
+        spec, x, mean = self.spec, self.arrays[0], self.options.reduction == "mean"
+        job = Job(spec.mathematics(), mean, wanted, self.checksums is not None)
+        plan, classes = job.plan(), Classes(spec.axis, x.ndim)
+        given = enumerate(zip(self.arrays, spec.roles, strict=False))
+        views = {f"in{i}": self.operand(a, role) for i, (a, role) in given if a is not None}
+        views |= {f"in{i}": a for i, a in enumerate(upstream, len(spec.roles))} | self.saved(plan)
+        sums: dict[bool, list[str]] = {True: [], False: []}
+        for k, (a, output) in enumerate(zip(written, plan.results + plan.gradients, strict=False)):
+            views[f"out{k}"] = a
+            sums[output.per_class] += [f"out{k}"] * self.is_summed(a, output.per_class)
+
+        shape = self.shape if plan.passes else classes.resized(self.shape, 1)
+        size = _tile_size(plan) if plan.passes else _ROWS
+        tiles = Tiles(shape, views, size, classes, sums[True], by_rows=True, row_sums=sums[False])
+        job = job._replace(views=tuple(views), summed=tuple(sums[True]), long=tiles.pieces > 1)
+        columns, rows = tiles.plan.lengths[:2]
+        run = min(16 // x.dtype.itemsize, columns)  # the elements in a thread's load
+        numbers = enumerate(self.options.numbers(operator.sub), len(self.arrays))
+        with summing(outcome, tiles.programs, tiles.queue) as outcome:
+            tiles.launch(
+                kernel_for(job), fuses=False, **{f"in{i}": float(a) for i, a in numbers},
+                outcome=outcome, note=self.note, classes=self.shape[spec.axis],
+                pieces=tiles.pieces, ignore_index=spec.ignore_index, QUICK=is_half(x),
+                LONG=job.long, LANES=min(_THREADS, columns // run) if rows == 1 else 1, RUN=run,
+            )  # fmt: skip
+
+
+@recorded
+def forward(arrays: Arrays, results: Arrays, options: Any) -> None:
+    """A mean saves its divisor, and then its value."""
+    value, *saved = results
+    call = _Call(arrays, saved, options)
+    if options.reduction == "none" or len(call.spec.results) > 1 or call.spec.keep:
+        call.launch(call.results(value))
+    else:
+        call.launch((), outcome=outcome_of(options.reduction, value, call.note))
+
+
+@recorded
+def backward(g: Buffer, arrays: Arrays, saved: Arrays, gradients: Arrays, options: Any) -> None:
+    call = _Call(arrays, saved, options)
+    wanted = tuple(i for i, gradient in enumerate(gradients) if gradient is not None)
+    written = [call.operand(gradients[i], call.spec.roles[i]) for i in wanted]
+    call.launch(written, call.results(g), wanted)

@@ -1,0 +1,163 @@
+"""Reductions over a row, which is one tile or several pieces that one program takes in turn.
+
+Threads exchange values only at the row's end. Until then, each keeps a running value for its own
+columns: an array of [rows, LANES]. Running sums are in float64, since a row may have many pieces.
+"""
+
+import triton
+import triton.language as tl
+
+from dloss.gpu.launch import INTERPRETED
+from dloss.gpu.math import INF, clamp, polynomial, root_exp
+from dloss.gpu.softmax import LIFT, ROOT_LIFT, lifted_terms, summarise
+from dloss.gpu.views import ABSENT, Tile, Value, View, store
+
+_INTERPRETED = tl.constexpr(INTERPRETED)
+_GOLDEN = tl.constexpr(0x61C88647)  # 2³²/φ², whose multiples spread evenly
+
+
+@triton.jit
+def padded(tile: Tile, x: Value, other: tl.constexpr, LONG: tl.constexpr) -> Value:
+    """In the tile's shape, with `other` outside the row. Only a long row's ends have any."""
+    x = tl.broadcast_to(x, (tile.rows.shape[0], tile.columns.shape[1]))
+    if not LONG:
+        x = tl.where(tile.columns, x, other)
+    elif tile.cut:
+        x = tl.where(tile.columns, x, other)
+    return x
+
+
+@triton.jit
+def anywhere(flags: Value) -> Value:
+    return tl.max(flags.to(tl.int32)) > 0
+
+
+@triton.jit
+def has_nan(tile: Tile, x: Value, LONG: tl.constexpr) -> Value:
+    """It may also be true of inf − inf."""
+    total = tl.sum(padded(tile, x, 0.0, LONG))
+    return total != total
+
+
+@triton.jit
+def _larger(a: Value, b: Value) -> Value:
+    return clamp(a, b, None)
+
+
+@triton.jit
+def _reduced(x: Value, axis: tl.constexpr, OP: tl.constexpr) -> Value:
+    """A NaN wins a "max", and loses a "top"."""
+    if OP == "sum":
+        found = tl.sum(x, axis)
+    elif OP == "top":
+        found = tl.max(x, axis)
+    elif _INTERPRETED:  # It would call `_larger` for each element.
+        found = tl.where(tl.max((x != x).to(tl.int32), axis) > 0, float("nan"), tl.max(x, axis))
+    else:
+        found = tl.reduce(x, axis, _larger)
+    return found
+
+
+@triton.jit
+def of_row(x: Value, OP: tl.constexpr) -> Value:
+    return _reduced(x, 1, OP)[:, None]
+
+
+@triton.jit
+def _by_thread(x: Value, LANES: tl.constexpr, RUN: tl.constexpr) -> Value:
+    """Each thread loads RUN neighbours at a time, so this moves nothing."""
+    return tl.reshape(x, (x.shape[0], x.shape[1] // (LANES * RUN), LANES, RUN))
+
+
+@triton.jit
+def _of_thread(x: Value, OP: tl.constexpr) -> Value:
+    return _reduced(_reduced(x, 1, OP), 2, OP)
+
+
+@triton.jit
+def gather(running: Value, x: Value, OP: tl.constexpr, RUN: tl.constexpr) -> Value:
+    """Take one more piece into a running reduction."""
+    x = _of_thread(_by_thread(x, running.shape[1], RUN), OP)
+    if OP == "sum":
+        running += x.to(running.dtype)
+    elif OP == "top":
+        running = tl.maximum(running, x)
+    else:
+        running = _larger(running, x)
+    return running
+
+
+@triton.jit
+def _fall(d: Value) -> Value:
+    """e^d for d < 0. In a row that rises slowly, the errors of many of these would add up."""
+    h = root_exp(d).to(tl.float64)
+    small = d * polynomial(d, (1 / 120, 1 / 24, 1 / 6, 1 / 2, 1.0))
+    return tl.where(d > -1 / 8, small.to(tl.float64) + 1.0, h * h)
+
+
+@triton.jit
+def gather_softmax(
+    top: Value, rest: Value, x: Value, QUICK: tl.constexpr, RUN: tl.constexpr
+) -> tuple[Value, Value]:
+    """Take one more piece into a running `top` and lifted `rest`, which start at −inf and 0."""
+    x = _by_thread(x, top.shape[1], RUN)
+    new = tl.maximum(top, _of_thread(x, "top"))
+    terms = _of_thread(lifted_terms(x, new[:, None, :, None], QUICK), "sum")
+    ties = _of_thread(tl.where(x == new[:, None, :, None], 1.0, 0.0), "sum")
+    rises = new > top  # Then the old maximum joins the rest, and one of the new ones does not.
+    rest = tl.where(rises, (rest + LIFT) * _fall(top - new), rest)
+    return new, rest + tl.fma(tl.where(rises, ties - 1.0, ties), LIFT, terms).to(tl.float64)
+
+
+@triton.jit
+def top_and_root(x: Value, rests: Value, QUICK: tl.constexpr) -> tuple[Value, Value]:
+    """Of a whole row, or of the threads' running tops and `rests`."""
+    top, rest = summarise(x, rests, QUICK)
+    return top, tl.sqrt(rest) * (1 / ROOT_LIFT)
+
+
+@triton.jit
+def _square(bits: Value) -> Value:
+    wide = bits.to(tl.uint32, bitcast=True).to(tl.uint64)
+    return wide * wide
+
+
+@triton.jit
+def hashed(tile: Tile, x: Value, SALT: tl.constexpr, LONG: tl.constexpr) -> Value:
+    """A checksum's terms: (bits + K·class)² in 64 bits, for two instructions each.
+
+    Their sum depends on no layout. Under weights that are linear in the class, changes of sign
+    would often cancel.
+    """
+    base = (tile.first.to(tl.int32) + SALT) * _GOLDEN
+    keys = tl.arange(0, tile.columns.shape[1])[None, :] * _GOLDEN + base
+    return _square(padded(tile, x.to(tl.int32, bitcast=True) + keys, 0, LONG))
+
+
+@triton.jit
+def hashed_number(x: Value, SALT: tl.constexpr) -> Value:
+    """The term of a value for the row."""
+    bits = x.to(tl.int32) if x.dtype == tl.int64 else x.to(tl.int32, bitcast=True)
+    return _square(bits + tl.full((1, 1), SALT, tl.int32) * _GOLDEN)
+
+
+@triton.jit
+def checksum_of(total: Value) -> Value:
+    return (total >> 32).to(tl.int32) + total.to(tl.int32) * _GOLDEN
+
+
+@triton.jit
+def store_rows(view: View, tile: Tile, value: Value) -> None:
+    """Store a value for each row, summed over those where the array is repeated."""
+    if view.row is ABSENT and tile.rows.shape[0] > 1:
+        value = tl.sum(tl.where(tile.rows, value, 0.0), 0, keep_dims=True)
+    store(view, tile, value)
+
+
+@triton.jit
+def spoil(view: View, tile: Tile, rows: Value) -> None:
+    """Overwrite these rows of the tile with NaN."""
+    only = Tile(
+        tile.index, tile.first, tile.carry, rows & tile.rows, tile.columns, tile.whole, tile.cut
+    )
+    store(view, only, tl.full((1, 1), INF, tl.float32) * 0.0)
