@@ -10,21 +10,43 @@ import triton.language as tl
 from dloss.gpu.launch import INTERPRETED
 from dloss.gpu.math import INF, clamp, polynomial, root_exp
 from dloss.gpu.softmax import LIFT, ROOT_LIFT, lifted_terms, summarise
-from dloss.gpu.views import ABSENT, Tile, Value, View, store
+from dloss.gpu.views import ABSENT, Span, Tile, Value, View, further, store
 
 _INTERPRETED = tl.constexpr(INTERPRETED)
 _GOLDEN = tl.constexpr(0x61C88647)  # 2³²/φ², whose multiples spread evenly
 
 
 @triton.jit
-def padded(tile: Tile, x: Value, other: tl.constexpr, LONG: tl.constexpr) -> Value:
-    """In the tile's shape, with `other` outside the row. Only a long row's ends have any."""
-    x = tl.broadcast_to(x, (tile.rows.shape[0], tile.columns.shape[1]))
-    if not LONG:
-        x = tl.where(tile.columns, x, other)
-    elif tile.cut:
-        x = tl.where(tile.columns, x, other)
-    return x
+def _uncut(span: Span, tile: Tile) -> tuple[Value, Value]:
+    """The first piece that lies wholly inside its rows, and the number of those."""
+    first = (tile.first < 0).to(tl.int32)
+    return first, ((-tile.first + span.columns) // tile.columns.shape[1]).to(tl.int32) - first
+
+
+@triton.jit
+def count_pieces(span: Span, tile: Tile, pieces: Value, CUT: tl.constexpr) -> Value:
+    """Those that a row's end cuts have a loop of their own, so the others need no masks."""
+    count = _uncut(span, tile)[1]
+    return -count + pieces if CUT else count
+
+
+@triton.jit
+def nth_piece(span: Span, tile: Tile, n: Value, CUT: tl.constexpr) -> Tile:
+    first, count = _uncut(span, tile)
+    if CUT:
+        piece = further(span, tile, tl.where(first > n, n, count + n))
+    else:
+        at, columns = further(span, tile, first + n), tl.full(tile.columns.shape, 1, tl.int1)
+        whole, cut = tl.full((1, 1), 1, tl.int1), tl.full((), 0, tl.int1)
+        piece = Tile(at.index, at.first, at.carry, at.rows, columns, whole, cut)
+    return piece
+
+
+@triton.jit
+def padded(tile: Tile, x: Value, other: tl.constexpr) -> Value:
+    """In the tile's shape, with `other` outside the row."""
+    shape: tl.constexpr = (tile.rows.shape[0], tile.columns.shape[1])
+    return tl.where(tile.columns, tl.broadcast_to(x, shape), other)
 
 
 @triton.jit
@@ -33,9 +55,9 @@ def anywhere(flags: Value) -> Value:
 
 
 @triton.jit
-def has_nan(tile: Tile, x: Value, LONG: tl.constexpr) -> Value:
-    """It may also be true of inf − inf."""
-    total = tl.sum(padded(tile, x, 0.0, LONG))
+def has_nan(tile: Tile, x: Value) -> Value:
+    """Its infinities may also add up to one."""
+    total = tl.sum(padded(tile, x, 0.0))
     return total != total
 
 
@@ -71,7 +93,7 @@ def _by_thread(x: Value, LANES: tl.constexpr, RUN: tl.constexpr) -> Value:
 
 @triton.jit
 def _of_thread(x: Value, OP: tl.constexpr) -> Value:
-    return _reduced(_reduced(x, 1, OP), 2, OP)
+    return _reduced(_reduced(x, 3, OP), 1, OP)
 
 
 @triton.jit
@@ -117,28 +139,31 @@ def top_and_root(x: Value, rests: Value, QUICK: tl.constexpr) -> tuple[Value, Va
 
 
 @triton.jit
-def _square(bits: Value) -> Value:
-    wide = bits.to(tl.uint32, bitcast=True).to(tl.uint64)
-    return wide * wide
+def _hashed(bits: Value, key: Value) -> Value:
+    """A checksum's term, in two instructions. It is 0 for padding. If it were linear in the bits,
+    changes of sign would often cancel."""
+    bits = bits.to(tl.uint32, bitcast=True)
+    return bits.to(tl.uint64) * (bits + key.to(tl.uint32, bitcast=True)).to(tl.uint64)
 
 
 @triton.jit
-def hashed(tile: Tile, x: Value, SALT: tl.constexpr, LONG: tl.constexpr) -> Value:
-    """A checksum's terms: (bits + K·class)² in 64 bits, for two instructions each.
-
-    Their sum depends on no layout. Under weights that are linear in the class, changes of sign
-    would often cancel.
-    """
-    base = (tile.first.to(tl.int32) + SALT) * _GOLDEN
-    keys = tl.arange(0, tile.columns.shape[1])[None, :] * _GOLDEN + base
-    return _square(padded(tile, x.to(tl.int32, bitcast=True) + keys, 0, LONG))
+def gather_checksum(
+    running: Value, tile: Tile, x: Value, SALT: tl.constexpr, RUN: tl.constexpr
+) -> Value:
+    """Each class has its own key, so the sum of a row's terms depends on no layout."""
+    LANES: tl.constexpr = running.shape[1]
+    x = _by_thread(tl.where(tile.columns, x, 0.0) if x.shape[1] == 1 else x, LANES, RUN)
+    # Within a thread the keys differ by constants, so they need no registers.
+    own = tl.arange(0, x.shape[1])[:, None, None] * (LANES * RUN) + tl.arange(0, RUN)
+    first = tl.arange(0, LANES)[:, None] * RUN + (tile.first.to(tl.int32) + SALT)
+    return running + _of_thread(_hashed(x, own * _GOLDEN + first * _GOLDEN), "sum")
 
 
 @triton.jit
 def hashed_number(x: Value, SALT: tl.constexpr) -> Value:
     """The term of a value for the row."""
-    bits = x.to(tl.int32) if x.dtype == tl.int64 else x.to(tl.int32, bitcast=True)
-    return _square(bits + tl.full((1, 1), SALT, tl.int32) * _GOLDEN)
+    bits = x.to(tl.int32) if x.dtype == tl.int64 else x
+    return _hashed(bits, tl.full((1, 1), SALT, tl.int32) * _GOLDEN)
 
 
 @triton.jit

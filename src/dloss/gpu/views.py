@@ -166,6 +166,8 @@ def read_columns(at: Value, rows: Value, tile: Tile, other: tl.constexpr = 0) ->
         if tile.cut:
             ends = _fetch(at, rows & tile.columns & ~tile.whole, other)
             value = tl.where(tile.whole, value, ends)
+    if value.dtype == tl.bfloat16:
+        value = (value.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
     return value.to(tl.float32)  # Widening before the branch would wait for the load.
 
 

@@ -69,8 +69,10 @@ class _Writer:
         if not self.job.long:
             yield
             return
-        with self.block("for k in range(pieces):"):
-            self.say("piece = further(span, tile, k)")
+        # Triton would keep a cut piece's every address in a register.
+        count = "count_pieces(span, tile, pieces, CUT), disable_licm=CUT == 1"
+        with self.block("for CUT in tl.static_range(2):"), self.block(f"for n in tl.range({count}):"):
+            self.say("piece = nth_piece(span, tile, n, CUT)")
             yield
         self.known.clear()
 
@@ -124,7 +126,7 @@ class _Writer:
         changed = {i for i in below(roots) if self.steps[i].quick != self.steps[i].op}
         doubtful = [i for i in dict.fromkeys(roots) if changed.intersection(below([i]))]
         if doubtful:
-            with self.block(f"if has_nan(piece, {' + '.join(map(self.name, doubtful))}, LONG):"):
+            with self.block(f"if has_nan(piece, {' + '.join(map(self.name, doubtful))}):"):
                 self.compute(below(doubtful), "c")  # It loads again, to spare registers.
                 self.say(*[f"q{i} = c{i}" for i in doubtful])
 
@@ -139,7 +141,7 @@ class _Writer:
     def reduction(self, i: int) -> tuple[list[str], str, str]:
         """The lines before the first piece, the one for each piece, and the one after the last."""
         op, _, args, _, _ = self.steps[i]
-        terms = f"padded(piece, {self.name(args[0])}, {_NEUTRAL[op]}, LONG)"
+        terms = f"padded(piece, {self.name(args[0])}, {_NEUTRAL[op]})"
         found = f"r{args[1]}, r{i}" if op == "root" else f"r{i}"
         if not self.job.long:
             whole = f"top_and_root({terms}, None, QUICK)" if op == "root" else ""
@@ -155,30 +157,21 @@ class _Writer:
         step = f"a{i} = gather(a{i}, {terms}, {op!r}, RUN)"
         return [start], step, f"{found} = of_row(a{i}, {op!r}).to(tl.float32)"
 
-    def checksum(self, steps: Sequence[int]) -> tuple[list[str], str, str]:
-        """In the form of a `reduction`. A row that does not count may not have been read."""
-        terms = " + ".join(f"hashed(piece, q{i}, {i << 20}, LONG)" for i in steps)
-        total = "of_row(hashes, 'sum')"
-        total = total if self.plan.kept is None else f"tl.where(r{self.plan.kept}, {total}, 0)"
-        if not self.job.long:
-            return [], f"hashes = {terms}", f"total += {total}"
-        start = "hashes = tl.full((ROWS, LANES), 0, tl.uint64)"
-        return [start], f"hashes = gather(hashes, {terms}, 'sum', RUN)", f"total += {total}"
-
     def walk(self, of: Pass, checked: Sequence[int]) -> None:
         reductions = self.reductions(of)
         written = {name: a for name, a in self.outputs.items() if a.per_class and of.writes}
         roots = [*(self.steps[i].args[0] for i in reductions), *(a.step for a in written.values())]
         if not (roots or checked):
             return
-        parts = [*map(self.reduction, reductions), *([self.checksum(checked)] if checked else [])]
+        parts = [self.reduction(i) for i in reductions]
         self.say(*[line for start, _, _ in parts for line in start])
         # A gradient may replace its array, so every thread must have read that before any writes.
         barrier = ["tl.debug_barrier()"] * bool(written and self.job.wanted)
         self.say(*barrier * self.job.long)
         with self.each_piece():
-            self.compute(self.plan.below(checked, self.known))
-            self.known.update(checked)
+            for i in checked:
+                self.values([i])
+                self.say(f"hashes = gather_checksum(hashes, piece, q{i}, {i << 20}, RUN)")
             self.values(roots)
             self.say(*[step for _, step, _ in parts], *barrier * (not self.job.long))
             for name, output in written.items():
@@ -191,13 +184,16 @@ class _Writer:
     def body(self) -> list[str]:
         plan, forward = self.plan, not self.job.wanted
         self.say("tile = locate(span, ROWS, COLUMNS)", *["piece = tile"] * (not self.job.long))
-        self.say("total = tl.full((ROWS, 1), 0, tl.uint64)")
+        self.say("hashes = tl.full((ROWS, LANES), 0, tl.uint64)")
         self.say(*[f"r{i} = load(saved{i}, tile)" for i in plan.saved if not forward])
         dense = [i for i in self.checked if self.steps[i].per_class]
         for k, each in enumerate(plan.passes):
             self.compute(each.before)
             self.walk(each, () if k else dense)
         self.compute(plan.after)
+        self.say("total = of_row(hashes, 'sum')" if dense else "total = tl.full((1, 1), 0, tl.uint64)")
+        if plan.kept is not None:  # A row that does not count may not have been read.
+            self.say(f"total = tl.where(r{plan.kept}, total, 0)")
         for i in self.checked:  # An array's checksum covers the elements that are picked from it.
             if i not in dense and not set(self.steps[i].args).intersection(dense):
                 self.say(f"total += hashed_number(r{i}, {~i})")
