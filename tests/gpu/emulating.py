@@ -1,6 +1,6 @@
 """A pytest plugin that runs tests on the kernels' compiled code, without a GPU.
 
-pytest -p tests.gpu.emulating tests/gpu/test_{table,numbers,layouts,linear}.py
+pytest -p tests.gpu.emulating tests/gpu/test_{table,numbers,layouts,linear,rowwise}.py
 """
 
 import os

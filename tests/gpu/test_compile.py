@@ -9,12 +9,18 @@ import pytest
 import torch
 
 import dloss.torch as L
-from dloss import Tree
+from dloss import Tree, rowwise
 from tests.gpu.compiling import compiled, fixed, labels, leaf
+from tests.gpu.test_rowwise import capped, several
 from tests.losses import robust
 
 F16, F32 = torch.float16, torch.float32
 BIG = 32768, 131072  # more than 2^31 elements
+
+
+@rowwise
+def divergence(xp, p, q):
+    return xp.kl_div(p, q)
 
 
 bce = L.binary_cross_entropy_with_logits
@@ -25,6 +31,7 @@ STREAMING = {
     ),
     "unaligned rows": lambda: L.cross_entropy(leaf(8192, 50257), labels(8192)),
     "an odd length": lambda: bce(leaf(2**20 + 3), fixed(2**20 + 3)),
+    "a user's row loss": lambda: capped(leaf(*BIG), labels(BIG[0])),
     "NLL": lambda: L.nll_loss(leaf(*BIG), labels(BIG[0])),
     "probabilities": lambda: L.cross_entropy(leaf(64, 8192), leaf(64, 8192), reduction="sum"),
     "BCE": lambda: bce(leaf(*BIG), fixed(*BIG)),
@@ -47,6 +54,10 @@ CALLS = STREAMING | {
     ),
     "focal with any power": lambda: L.sigmoid_focal_loss(leaf(64, 512), leaf(64, 512), gamma=1.5),
     "a user's loss": lambda: robust(leaf(64, 512), leaf(512), fixed(64, 1), delta=2.0),
+    "several results": lambda: several(
+        leaf(64, 5000), leaf(64, 5000), leaf(64), leaf(5000), labels(64), keep=1
+    )["loss"],
+    "a divergence of rows": lambda: divergence(leaf(64, 50257), leaf(64, 50257)),
     "KL of logarithms": lambda: L.kl_div(leaf(1, 512), leaf(64, 512), log_target=True),
     "dropout along axes": lambda: L.dropout(leaf(9, 3, 37, dtype=F16), 1.0, axis=(0, 2)),
     "hsigmoid with a tree": lambda: L.hsigmoid_loss(
@@ -66,13 +77,10 @@ CALLS = STREAMING | {
 }  # fmt: skip
 KERNELS = {
     "compiler.pointwise.triton_source.elementwise",
-    "gpu.sums._add", "ops.dropout.gpu._drop", "ops.cross_entropy.gpu._dense_masses",
+    "gpu.sums._add", "ops.dropout.gpu._drop",
     "ops.hsigmoid.nodes_gpu._sum_chunks", "ops.hsigmoid.nodes_gpu._sum_carries",
-    *(
-        f"ops.{name}.gpu._{way}"
-        for name in ("cross_entropy", "nll", "hsigmoid")
-        for way in ("forward", "backward")
-    ),
+    "ops.hsigmoid.gpu._forward", "ops.hsigmoid.gpu._backward",
+    "compiler.rowwise.triton_source.forward", "compiler.rowwise.triton_source.backward",
 }  # fmt: skip
 # Each of these has all that the usual calls launch, and sm_90 and gfx942 the rarer variants too.
 TARGETS = {"sm_75": 75, "sm_80": 80, "sm_89": 89, "sm_90": 90, "sm_100": 100, "gfx942": "gfx942"}

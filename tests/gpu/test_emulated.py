@@ -21,6 +21,8 @@ CASES = {
         "distillation_loss-jensen_shannon_of_narrow_rows-float32",
     ],
     "test_linear.py::test_linear_loss": ["capped_log_probs"],
+    "test_rowwise.py::test_a_computed_logit_has_the_same_bits_at_its_label": ["9"],
+    "test_rowwise.py::test_a_changed_row_has_a_nan_gradient": ["2048-dtype1"],
     "test_numbers.py::test_case": ["cross_entropy-smoothing_in_pieces-float32"],
 }
 

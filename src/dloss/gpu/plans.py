@@ -11,7 +11,7 @@ from dloss.gpu.views import ABSENT, VECTOR, Span, extended
 
 Strides = tuple[int, ...]
 
-_RUN = 32  # neighbouring rows in a tile, where memory or a sum runs along the rows
+HEIGHT = 32  # neighbouring rows in a tile, where memory or a sum runs along the rows
 _MOST_ROWS = 1024  # Each row of a tile costs registers for its label and statistics.
 _FEW_CLASSES = 32  # Up to here their number is compiled in, so that a thread loads whole rows.
 
@@ -74,6 +74,7 @@ def plan(
     class_axis: int | None,
     size: int | None,
     summed: tuple[int, ...],
+    least_height: int,
 ) -> Plan:
     """Tiles of up to `size` elements, whose columns are the classes if there is a `class_axis`.
     Without a `size`, they hold whole rows.
@@ -87,7 +88,7 @@ def plan(
     if size is None:
         size = max(width, _MOST_ROWS)
     else:
-        width = min(width, size // min(height, _RUN) if tall else size)
+        width = min(width, size // min(height, least_height) if tall else size)
     lengths = (width, min(height, size // width, _MOST_ROWS), *[1] * len(axes[2:]))
     long = lengths[1] == 1 and columns.strides[0] == 1 and columns.size > width
     skewed = long and all(0 not in (a.strides[i] for a in axes if a.size > 1) for i in summed)

@@ -19,8 +19,9 @@ _GOLDEN = tl.constexpr(0x61C88647)  # 2³²/φ², whose multiples spread evenly
 @triton.jit
 def _uncut(span: Span, tile: Tile) -> tuple[Value, Value]:
     """The first piece that lies wholly inside its rows, and the number of those."""
-    first = (tile.first < 0).to(tl.int32)
-    return first, ((-tile.first + span.columns) // tile.columns.shape[1]).to(tl.int32) - first
+    COLUMNS: tl.constexpr = tile.columns.shape[1]
+    first = tl.cdiv(-tile.first, COLUMNS).to(tl.int32)
+    return first, tl.maximum(((-tile.first + span.columns) // COLUMNS).to(tl.int32) - first, 0)
 
 
 @triton.jit
@@ -139,36 +140,28 @@ def top_and_root(x: Value, rests: Value, QUICK: tl.constexpr) -> tuple[Value, Va
 
 
 @triton.jit
-def _hashed(bits: Value, key: Value) -> Value:
-    """A checksum's term, in two instructions. It is 0 for padding. If it were linear in the bits,
-    changes of sign would often cancel."""
-    bits = bits.to(tl.uint32, bitcast=True)
-    return bits.to(tl.uint64) * (bits + key.to(tl.uint32, bitcast=True)).to(tl.uint64)
-
-
-@triton.jit
 def gather_checksum(
     running: Value, tile: Tile, x: Value, SALT: tl.constexpr, RUN: tl.constexpr
 ) -> Value:
-    """Each class has its own key, so the sum of a row's terms depends on no layout."""
+    """Add the high half of bits·(bits + key), with a key for each class, in two instructions.
+
+    The sum depends on no layout, and padding adds 0. If it were linear in the bits, changes of sign
+    would often cancel. It may miss a change in just the last bits of one float32.
+    """
     LANES: tl.constexpr = running.shape[1]
     x = _by_thread(tl.where(tile.columns, x, 0.0) if x.shape[1] == 1 else x, LANES, RUN)
     # Within a thread the keys differ by constants, so they need no registers.
     own = tl.arange(0, x.shape[1])[:, None, None] * (LANES * RUN) + tl.arange(0, RUN)
     first = tl.arange(0, LANES)[:, None] * RUN + (tile.first.to(tl.int32) + SALT)
-    return running + _of_thread(_hashed(x, own * _GOLDEN + first * _GOLDEN), "sum")
+    bits, keys = x.to(tl.uint32, bitcast=True), (own * _GOLDEN + first * _GOLDEN).to(tl.uint32)
+    return running + _of_thread(tl.umulhi(bits, bits + keys), "sum")
 
 
 @triton.jit
-def hashed_number(x: Value, SALT: tl.constexpr) -> Value:
-    """The term of a value for the row."""
-    bits = x.to(tl.int32) if x.dtype == tl.int64 else x
-    return _hashed(bits, tl.full((1, 1), SALT, tl.int32) * _GOLDEN)
-
-
-@triton.jit
-def checksum_of(total: Value) -> Value:
-    return (total >> 32).to(tl.int32) + total.to(tl.int32) * _GOLDEN
+def with_number(checksum: Value, x: Value) -> Value:
+    """Take in a label, or another value for the row."""
+    bits = x.to(tl.uint32) if x.dtype == tl.int64 else x.to(tl.uint32, bitcast=True)
+    return checksum * _GOLDEN + (bits ^ bits >> 16)
 
 
 @triton.jit

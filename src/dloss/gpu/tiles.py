@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from dloss.gpu.plans import Strides, plan, view_fields
+from dloss.gpu.plans import HEIGHT, Strides, plan, view_fields
 from dloss.gpu.programs import Buffer
 from dloss.gpu.views import ABSENT, View, view_of
 
@@ -67,7 +67,8 @@ class Tiles:
     writes a part of its own and the parts are added afterwards, so the order is always the same.
 
     With `by_rows`, a program takes all the tiles of its rows, by `further`. It writes only one part
-    of each of the `row_sums`.
+    of each of the `row_sums`. Where memory or a sum runs along the rows, a tile has `height` of them
+    or more.
     """
 
     def __init__(
@@ -79,6 +80,7 @@ class Tiles:
         sums: Sequence[str] = (),
         by_rows: bool = False,
         row_sums: Sequence[str] = (),
+        height: int = HEIGHT,
     ) -> None:
         given = {
             name: a if isinstance(a, Strided) else Strided(a, _strides(a, len(shape)))
@@ -92,12 +94,16 @@ class Tiles:
             None if classes is None else classes.axis,
             size,
             tuple(i for i, name in enumerate(given) if name in sums),
+            height,
         )
         self.span: Any = self.plan.span
         counts, once = self.plan.counts, (1, *self.plan.counts[1:])
         if by_rows and self.span.axis0 is not ABSENT:
             self.span = self.span._replace(axis0=1)
-        self.queue, self.programs = self.arrays[0].data.queue, math.prod(once if by_rows else counts)
+        self.queue, self.programs = (
+            self.arrays[0].data.queue,
+            math.prod(once if by_rows else counts),
+        )
         # For each sum, how many parts it has along each axis of the grid.
         self.sums = {self.names.index(name): counts for name in sums if name in given}
         self.sums |= {self.names.index(name): once for name in row_sums}

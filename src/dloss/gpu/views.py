@@ -42,9 +42,9 @@ class View(NamedTuple):
     tile to the next, along each axis of the grid."""
 
     data: Value
-    start: Value  # its first element's place in `data`
     row: Value
     column: Value
+    start: Value = ABSENT  # its first element's place in `data`
 
 
 @functools.cache
@@ -54,7 +54,7 @@ def extended(kind: Any, extra: int) -> Any:
 
 
 def view_of(data: Any, fields: tuple, start: int = 0) -> View:
-    return extended(View, len(fields) - 2)(data, start or ABSENT, *fields)
+    return extended(View, len(fields) - 2)(data, *fields[:2], start or ABSENT, *fields[2:])
 
 
 class Tile(NamedTuple):
@@ -166,7 +166,7 @@ def read_columns(at: Value, rows: Value, tile: Tile, other: tl.constexpr = 0) ->
         if tile.cut:
             ends = _fetch(at, rows & tile.columns & ~tile.whole, other)
             value = tl.where(tile.whole, value, ends)
-    if value.dtype == tl.bfloat16:
+    if value.dtype == tl.bfloat16:  # A conversion takes three instructions a pair, and this two.
         value = (value.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
     return value.to(tl.float32)  # Widening before the branch would wait for the load.
 

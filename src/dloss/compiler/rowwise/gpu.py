@@ -3,7 +3,9 @@
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
+
+import triton
 
 from dloss.compiler.rowwise import split_saved
 from dloss.compiler.rowwise.schedule import Schedule
@@ -11,21 +13,37 @@ from dloss.compiler.rowwise.spec import ROW, Spec
 from dloss.compiler.rowwise.triton_source import Job, kernel_for
 from dloss.core.operator import Arrays
 from dloss.gpu.math import is_half
+from dloss.gpu.plans import HEIGHT
 from dloss.gpu.programs import Buffer, recorded
 from dloss.gpu.sums import Outcome, outcome_of, summing
 from dloss.gpu.tiles import Classes, Strided, Tiles
 
-_TILE = 4096  # elements, for the leanest kernels
-_ROWS = 512  # in a tile, if no pass walks the classes
-_THREADS = 128
+_SHARE = 32  # a thread's elements in a tile, for the leanest kernels
+_WARP = 32  # threads
+_CLASSES_A_WARP = 8192  # Each warp repeats the work for a row, so it should have many classes.
+_SHORT = 256  # classes
 
 
-def _tile_size(plan: Schedule) -> int:
-    """To spare registers, it shrinks as more values for each class are alive at once."""
+class _Tiling(NamedTuple):
+    warps: int
+    size: int
+    height: int = HEIGHT
+
+
+def _tiling(plan: Schedule, length: int, run: int, strided: bool, summed: bool) -> _Tiling:
+    """For rows of `length` classes, which may be `strided`, and `summed` into a gradient. Their
+    number plays no part. A thread loads `run` elements at a time."""
     steps = plan.below(i for each in plan.passes for i in plan.roots(each))
     arrays = sum(plan.steps[i].number is not None for i in steps)
-    arrays += sum(a.per_class for a in (*plan.results, *plan.gradients)[1:])
-    return _TILE >> (arrays > 1 or len(steps) > 12) >> (arrays > 3 or len(steps) > 40)
+    arrays += sum(a.per_class for a in plan.results + plan.gradients)
+    # To spare registers, a thread has fewer elements where each needs more, and up to four rows.
+    share = _SHARE >> (arrays > 1 or len(steps) > 12) >> (arrays > 3 or len(steps) > 40)
+    share = min(share, 4 * triton.next_power_of_2(length or 1))
+    if strided and 1 < length <= _SHORT:  # As in an image. No two threads share a row.
+        return _Tiling(1, _WARP * max(share, run), _WARP * run)
+    warps = min(1 << (length // _CLASSES_A_WARP // 2).bit_length(), 8)
+    warps = 4 if strided or summed or length <= _SHORT else warps  # The tile has many rows.
+    return _Tiling(warps, warps * _WARP * share)
 
 
 class _Call:
@@ -41,7 +59,9 @@ class _Call:
         start: int = 0,
     ) -> Strided:  # fmt: skip
         """A part of `a` that has these `axes` of the first array."""
-        own = {k: 0 if n == 1 else s or n == 0 for k, s, n in zip(axes, strides, shape, strict=True)}
+        own = {
+            k: 0 if n == 1 else s or n == 0 for k, s, n in zip(axes, strides, shape, strict=True)
+        }
         return Strided(a, tuple(int(own.get(k, 0)) for k in range(len(self.shape))), start)
 
     def operand(self, a: Buffer, role: str) -> Strided:
@@ -89,19 +109,23 @@ class _Call:
             views[f"out{k}"] = a
             sums[output.per_class] += [f"out{k}"] * self.is_summed(a, output.per_class)
 
+        # Without a pass over the classes, the tiles need not span them.
         shape = self.shape if plan.passes else classes.resized(self.shape, 1)
-        size = _tile_size(plan) if plan.passes else _ROWS
-        tiles = Tiles(shape, views, size, classes, sums[True], by_rows=True, row_sums=sums[False])
+        run, strided = 16 // x.dtype.itemsize, x.strides[spec.axis] > 1
+        warps, size, height = _tiling(plan, shape[spec.axis], run, strided, bool(sums[True]))
+        tiles = Tiles(shape, views, size, classes, sums[True], True, sums[False], height)
         job = job._replace(views=tuple(views), summed=tuple(sums[True]), long=tiles.pieces > 1)
+        # Skipping short or strided rows would split the loads that span several.
+        job = job._replace(skips=shape[spec.axis] > _SHORT and not strided)
         columns, rows = tiles.plan.lengths[:2]
-        run = min(16 // x.dtype.itemsize, columns)  # the elements in a thread's load
+        run = min(run, columns)
         numbers = enumerate(self.options.numbers(operator.sub), len(self.arrays))
         with summing(outcome, tiles.programs, tiles.queue) as outcome:
             tiles.launch(
-                kernel_for(job), fuses=False, **{f"in{i}": float(a) for i, a in numbers},
+                kernel_for(job), num_warps=warps, fuses=False, **{f"in{i}": float(a) for i, a in numbers},
                 outcome=outcome, note=self.note, classes=self.shape[spec.axis],
                 pieces=tiles.pieces, ignore_index=spec.ignore_index, QUICK=is_half(x),
-                LONG=job.long, LANES=min(_THREADS, columns // run) if rows == 1 else 1, RUN=run,
+                LONG=job.long, LANES=min(_WARP * warps, columns // run) if rows == 1 else 1, RUN=run,
             )  # fmt: skip
 
 

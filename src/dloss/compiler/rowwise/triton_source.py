@@ -38,7 +38,8 @@ class Job(NamedTuple):
     checks: bool  # whether it stores a checksum, or compares one
     views: tuple[str, ...] = ()  # in{place}, out{output}, saved{step} and checksums
     summed: tuple[str, ...] = ()  # the outputs for each class that several rows add to
-    long: bool = False
+    long: bool = False  # whether a row has several pieces
+    skips: bool = False  # whether the rows that do not count are left unread
 
     def plan(self) -> Schedule:
         return schedule(self.spec, "float32", self.mean, not self.wanted, self.wanted)
@@ -71,7 +72,10 @@ class _Writer:
             return
         # Triton would keep a cut piece's every address in a register.
         count = "count_pieces(span, tile, pieces, CUT), disable_licm=CUT == 1"
-        with self.block("for CUT in tl.static_range(2):"), self.block(f"for n in tl.range({count}):"):
+        with (
+            self.block("for CUT in tl.static_range(2):"),
+            self.block(f"for n in tl.range({count}):"),
+        ):
             self.say("piece = nth_piece(span, tile, n, CUT)")
             yield
         self.known.clear()
@@ -110,7 +114,7 @@ class _Writer:
             return f"tl.full((1, 1), in{place}, tl.float32)"
         if place == len(spec.roles + spec.results):
             return "tl.load(note + 1).to(tl.float32) + tl.full((1, 1), 0, tl.float32)"
-        skips = role == ELEMENT and self.job.long and self.plan.kept is not None
+        skips = role == ELEMENT and self.job.skips and self.plan.kept is not None
         wanted = f", r{self.plan.kept}" * skips
         found = f"load(in{place}, {'piece' if per_class else 'tile'}{wanted})"
         return found if role else f"shared({found}, note)"
@@ -184,23 +188,25 @@ class _Writer:
     def body(self) -> list[str]:
         plan, forward = self.plan, not self.job.wanted
         self.say("tile = locate(span, ROWS, COLUMNS)", *["piece = tile"] * (not self.job.long))
-        self.say("hashes = tl.full((ROWS, LANES), 0, tl.uint64)")
+        self.say("hashes = tl.full((ROWS, LANES), 0, tl.uint32)")
         self.say(*[f"r{i} = load(saved{i}, tile)" for i in plan.saved if not forward])
         dense = [i for i in self.checked if self.steps[i].per_class]
         for k, each in enumerate(plan.passes):
             self.compute(each.before)
             self.walk(each, () if k else dense)
         self.compute(plan.after)
-        self.say("total = of_row(hashes, 'sum')" if dense else "total = tl.full((1, 1), 0, tl.uint64)")
+        self.say(
+            "total = of_row(hashes, 'sum')" if dense else "total = tl.full((1, 1), 0, tl.uint32)"
+        )
         if plan.kept is not None:  # A row that does not count may not have been read.
             self.say(f"total = tl.where(r{plan.kept}, total, 0)")
         for i in self.checked:  # An array's checksum covers the elements that are picked from it.
             if i not in dense and not set(self.steps[i].args).intersection(dense):
-                self.say(f"total += hashed_number(r{i}, {~i})")
+                self.say(f"total = with_number(total, r{i})")
         values = {name: f"r{a.step}" for name, a in self.outputs.items() if not a.per_class}
         if forward:
             values |= {f"saved{i}": f"r{i}" for i in plan.saved}
-            values |= {"checksums": "checksum_of(total)"} if self.checked else {}
+            values |= {"checksums": "total.to(tl.int32)"} if self.checked else {}
             weight = f"r{plan.weight}" if self.job.mean else None
             self.say(f"report(outcome, tile.rows, r{plan.results[0].step}, {weight})" * self.totals)
         elif self.checked:
@@ -215,8 +221,8 @@ class _Writer:
 
     def compare(self) -> None:
         """A change is known only once the row is written, so a rare branch writes it again."""
-        self.say("stored = load_integers(checksums, tile).to(tl.int32)")
-        self.say("changed = tile.rows & (stored != checksum_of(total))")
+        self.say("stored = load_integers(checksums, tile).to(tl.uint32)")
+        self.say("changed = tile.rows & (stored != total)")
         if written := [name for name, a in self.outputs.items() if a.per_class]:
             with self.block("if anywhere(changed):"):
                 self.say("tl.debug_barrier()")
