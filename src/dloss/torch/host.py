@@ -26,7 +26,7 @@ _CPU = torch.device("cpu")
 class TorchHost(framework.Framework):
     xp = namespace
     runs_lean = True
-    team = private.library_file and openmp_team(private.library_file)
+    team = openmp_team(private.library_file)
     threads: Any = staticmethod(torch.get_num_threads)
 
     def empty(self, shape: Sequence[int], dtype: str, like: Any = None) -> torch.Tensor:
