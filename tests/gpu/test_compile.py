@@ -55,7 +55,7 @@ CALLS = STREAMING | {
     "focal with any power": lambda: L.sigmoid_focal_loss(leaf(64, 512), leaf(64, 512), gamma=1.5),
     "a user's loss": lambda: robust(leaf(64, 512), leaf(512), fixed(64, 1), delta=2.0),
     "several results": lambda: several(
-        leaf(64, 5000), leaf(64, 5000), leaf(64), leaf(5000), labels(64), keep=1
+        leaf(64, 5120), leaf(64, 5120), leaf(64), leaf(5120), labels(64), keep=1
     )["loss"],
     "a divergence of rows": lambda: divergence(leaf(64, 50257), leaf(64, 50257)),
     "KL of logarithms": lambda: L.kl_div(leaf(1, 512), leaf(64, 512), log_target=True),

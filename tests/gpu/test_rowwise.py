@@ -84,6 +84,16 @@ def test_no_rows_give_zeros():
     assert [a.tolist() for a in (*found[:3], found[-1])] == [0, [0] * 7, 0, [0] * 7]
 
 
+def test_rows_without_classes_still_have_results():
+    @dloss.rowwise
+    def both(xp, z, r):
+        return {"total": xp.sum(z) + r, "terms": z * r}
+
+    z, r = torch.empty(3, 0), torch.tensor([1.0, 2.0, 4.0])
+    total, _, _, dr = outcome(partial(both, reduction="sum"), (z, r), DEVICE, torch.float32)
+    assert (total.item(), dr.tolist()) == (7, [-1.5] * 3)
+
+
 @pytest.mark.parametrize("classes", [9, 1100])
 def test_a_computed_logit_has_the_same_bits_at_its_label(classes):
     """Or else the rounding of one product would swamp these confident rows' losses."""
@@ -98,6 +108,7 @@ def test_a_computed_logit_has_the_same_bits_at_its_label(classes):
     torch.testing.assert_close(got, wanted, rtol=2e-5, atol=0)
 
 
+@pytest.mark.exhaustive
 def test_a_row_that_rises_through_many_pieces(monkeypatch):
     monkeypatch.setattr(gpu, "_SHARE", 2)
     z = torch.arange(9001.0)[None] / 2**15

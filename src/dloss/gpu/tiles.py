@@ -67,8 +67,8 @@ class Tiles:
     writes a part of its own and the parts are added afterwards, so the order is always the same.
 
     With `by_rows`, a program takes all the tiles of its rows, by `further`. It writes only one part
-    of each of the `row_sums`. Where memory or a sum runs along the rows, a tile has `height` of them
-    or more.
+    of each of the `row_sums`. Where memory or a sum runs along the rows, a tile has `height` of
+    them or more.
     """
 
     def __init__(
@@ -96,14 +96,11 @@ class Tiles:
             tuple(i for i, name in enumerate(given) if name in sums),
             height,
         )
-        self.span: Any = self.plan.span
+        span: Any = self.plan.span
         counts, once = self.plan.counts, (1, *self.plan.counts[1:])
-        if by_rows and self.span.axis0 is not ABSENT:
-            self.span = self.span._replace(axis0=1)
-        self.queue, self.programs = (
-            self.arrays[0].data.queue,
-            math.prod(once if by_rows else counts),
-        )
+        self.span = span._replace(axis0=1) if by_rows and span.axis0 is not ABSENT else span
+        self.queue = self.arrays[0].data.queue
+        self.programs = math.prod(once if by_rows else counts)
         # For each sum, how many parts it has along each axis of the grid.
         self.sums = {self.names.index(name): counts for name in sums if name in given}
         self.sums |= {self.names.index(name): once for name in row_sums}

@@ -19,7 +19,13 @@ from dloss.gpu.sums import Outcome, outcome_of, summing
 from dloss.gpu.tiles import Classes, Strided, Tiles
 
 _SHARE = 32  # a thread's elements in a tile, for the leanest kernels
+_HALVINGS = (
+    (1, 12),
+    (3, 40),
+    (5, 120),
+)  # of that share, above so many arrays or steps for each class
 _WARP = 32  # threads
+_VECTOR = 16  # bytes that a thread loads at once
 _CLASSES_A_WARP = 8192  # Each warp repeats the work for a row, so it should have many classes.
 _SHORT = 256  # classes
 
@@ -37,7 +43,7 @@ def _tiling(plan: Schedule, length: int, run: int, strided: bool, summed: bool) 
     arrays = sum(plan.steps[i].number is not None for i in steps)
     arrays += sum(a.per_class for a in plan.results + plan.gradients)
     # To spare registers, a thread has fewer elements where each needs more, and up to four rows.
-    share = _SHARE >> (arrays > 1 or len(steps) > 12) >> (arrays > 3 or len(steps) > 40)
+    share = _SHARE >> sum(arrays > a or len(steps) > s for a, s in _HALVINGS) or 1
     share = min(share, 4 * triton.next_power_of_2(length or 1))
     if strided and 1 < length <= _SHORT:  # As in an image. No two threads share a row.
         return _Tiling(1, _WARP * max(share, run), _WARP * run)
@@ -59,10 +65,11 @@ class _Call:
         start: int = 0,
     ) -> Strided:  # fmt: skip
         """A part of `a` that has these `axes` of the first array."""
-        own = {
-            k: 0 if n == 1 else s or n == 0 for k, s, n in zip(axes, strides, shape, strict=True)
-        }
-        return Strided(a, tuple(int(own.get(k, 0)) for k in range(len(self.shape))), start)
+        own = [0] * len(self.shape)
+        for axis, stride, size in zip(axes, strides, shape, strict=True):
+            # A stride of 0 would leave an empty axis unmasked.
+            own[axis] = 0 if size == 1 else stride if size else 1
+        return Strided(a, tuple(own), start)
 
     def operand(self, a: Buffer, role: str) -> Strided:
         axes = self.spec.operand_axes(len(self.shape), role, a.ndim)
@@ -104,28 +111,30 @@ class _Call:
         given = enumerate(zip(self.arrays, spec.roles, strict=False))
         views = {f"in{i}": self.operand(a, role) for i, (a, role) in given if a is not None}
         views |= {f"in{i}": a for i, a in enumerate(upstream, len(spec.roles))} | self.saved(plan)
-        sums: dict[bool, list[str]] = {True: [], False: []}
+        sums, row_sums = list[str](), list[str]()
         for k, (a, output) in enumerate(zip(written, plan.results + plan.gradients, strict=False)):
             views[f"out{k}"] = a
-            sums[output.per_class] += [f"out{k}"] * self.is_summed(a, output.per_class)
+            if self.is_summed(a, output.per_class):
+                (sums if output.per_class else row_sums).append(f"out{k}")
 
-        # Without a pass over the classes, the tiles need not span them.
-        shape = self.shape if plan.passes else classes.resized(self.shape, 1)
-        run, strided = 16 // x.dtype.itemsize, x.strides[spec.axis] > 1
-        warps, size, height = _tiling(plan, shape[spec.axis], run, strided, bool(sums[True]))
-        tiles = Tiles(shape, views, size, classes, sums[True], True, sums[False], height)
-        job = job._replace(views=tuple(views), summed=tuple(sums[True]), long=tiles.pieces > 1)
-        # Skipping short or strided rows would split the loads that span several.
-        job = job._replace(skips=shape[spec.axis] > _SHORT and not strided)
-        columns, rows = tiles.plan.lengths[:2]
+        length = self.shape[spec.axis] if plan.passes else 1  # of the rows that the tiles span
+        run, strided = _VECTOR // x.dtype.itemsize, x.strides[spec.axis] > 1
+        warps, size, height = _tiling(plan, length, run, strided, bool(sums))
+        shape = classes.resized(self.shape, length)
+        tiles = Tiles(shape, views, size, classes, sums, True, row_sums, height)
+        (columns, rows, *_), long = tiles.plan.lengths, tiles.pieces > 1
         run = min(run, columns)
+        lanes = min(_WARP * warps, columns // run) if rows == 1 else 1
+        skips = length > _SHORT and not strided  # or else it would split loads that span rows
+        kernel = kernel_for(job._replace(views=(*views,), summed=(*sums,), long=long, skips=skips))
+
         numbers = enumerate(self.options.numbers(operator.sub), len(self.arrays))
         with summing(outcome, tiles.programs, tiles.queue) as outcome:
             tiles.launch(
-                kernel_for(job), num_warps=warps, fuses=False, **{f"in{i}": float(a) for i, a in numbers},
-                outcome=outcome, note=self.note, classes=self.shape[spec.axis],
-                pieces=tiles.pieces, ignore_index=spec.ignore_index, QUICK=is_half(x),
-                LONG=job.long, LANES=min(_WARP * warps, columns // run) if rows == 1 else 1, RUN=run,
+                kernel, num_warps=warps, fuses=False, outcome=outcome, note=self.note,
+                classes=self.shape[spec.axis], pieces=tiles.pieces, ignore_index=spec.ignore_index,
+                QUICK=is_half(x), LONG=long, LANES=lanes, RUN=run,
+                **{f"in{i}": float(a) for i, a in numbers},
             )  # fmt: skip
 
 

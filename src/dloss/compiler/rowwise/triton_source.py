@@ -1,6 +1,6 @@
 """Write a schedule as a Triton kernel, in which a program takes some whole rows.
 
-If they fit in one tile, they stay in registers. If they are long, each pass loops over their pieces.
+If they fit in one tile, they stay in registers. If not, each pass loops over their pieces.
 
 Step i is r{i} if it has one value for the row, else q{i}, or c{i} in its careful form. The kernel
 is compiled without contraction and fuses by the steps alone, so a logit has the same bits wherever
@@ -200,24 +200,18 @@ class _Writer:
         )
         if plan.kept is not None:  # A row that does not count may not have been read.
             self.say(f"total = tl.where(r{plan.kept}, total, 0)")
-        for i in self.checked:  # An array's checksum covers the elements that are picked from it.
-            if i not in dense and not set(self.steps[i].args).intersection(dense):
-                self.say(f"total = with_number(total, r{i})")
+        self.say(*[f"total = with_number(total, r{i})" for i in self.checked if i not in dense])
         values = {name: f"r{a.step}" for name, a in self.outputs.items() if not a.per_class}
         if forward:
             values |= {f"saved{i}": f"r{i}" for i in plan.saved}
             values |= {"checksums": "total.to(tl.int32)"} if self.checked else {}
             weight = f"r{plan.weight}" if self.job.mean else None
-            self.say(f"report(outcome, tile.rows, r{plan.results[0].step}, {weight})" * self.totals)
+            self.say(f"report(outcome, tile.rows, r{plan.results[0].step}, {weight})")
         elif self.checked:
             self.compare()
             values = {name: f"nan_where(changed, {value})" for name, value in values.items()}
         self.say(*[f"store_rows({name}, tile, {value})" for name, value in values.items()])
         return self.lines
-
-    @property
-    def totals(self) -> bool:
-        return "out0" not in self.job.views
 
     def compare(self) -> None:
         """A change is known only once the row is written, so a rare branch writes it again."""
