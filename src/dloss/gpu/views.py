@@ -44,6 +44,7 @@ class View(NamedTuple):
     data: Value
     row: Value
     column: Value
+    start: Value = ABSENT  # its first element's place in `data`
 
 
 @functools.cache
@@ -52,8 +53,8 @@ def extended(kind: Any, extra: int) -> Any:
     return namedtuple(kind.__name__, [*kind._fields, *(f"axis{i}" for i in range(extra))])
 
 
-def view_of(data: Any, fields: tuple) -> View:
-    return extended(View, len(fields) - 2)(data, *fields)
+def view_of(data: Any, fields: tuple, start: int = 0) -> View:
+    return extended(View, len(fields) - 2)(data, *fields[:2], start or ABSENT, *fields[2:])
 
 
 class Tile(NamedTuple):
@@ -111,9 +112,11 @@ def further(span: Span, tile: Tile, steps: Value) -> Tile:
 def row_starts(view: View, tile: Tile) -> tuple[Value, Value]:
     """Where each of the tile's rows begins, and whether it exists."""
     start = view.data
-    for axis in tl.static_range(len(view) - 3):
-        if view[3 + axis] is not ABSENT:
-            start += tile.index[axis] * view[3 + axis]
+    if view.start is not ABSENT:
+        start += view.start
+    for axis in tl.static_range(len(view) - 4):
+        if view[4 + axis] is not ABSENT:
+            start += tile.index[axis] * view[4 + axis]
     if view.column is not ABSENT:
         start += tile.carry * view.column
     if view.row is ABSENT:
@@ -163,6 +166,8 @@ def read_columns(at: Value, rows: Value, tile: Tile, other: tl.constexpr = 0) ->
         if tile.cut:
             ends = _fetch(at, rows & tile.columns & ~tile.whole, other)
             value = tl.where(tile.whole, value, ends)
+    if value.dtype == tl.bfloat16:  # A conversion takes three instructions a pair, and this two.
+        value = (value.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
     return value.to(tl.float32)  # Widening before the branch would wait for the load.
 
 
