@@ -47,9 +47,11 @@ class Plain:
         return self.tape.apply("product", a, b)
 
     def mul(self, a: Symbol, b: Symbol) -> Any:
-        found = a * b
+        if (found := a * b).op != "mul":
+            return found
+        a, b = found.args  # A factor of ±1 has folded away, and may have left another product.
         harmless = a is b or any(is_finite(k) and 1e-37 < abs(k.constant) < 1e37 for k in (a, b))
-        return self.product(*found.args) if harmless and found.op == "mul" else found
+        return self.product(a, b) if harmless else found
 
     def exp(self, x: Symbol) -> Any:
         return self.xp.exp(x)
