@@ -54,7 +54,7 @@ def _present(arrays: Arrays) -> dict[int, Array]:
     return {i: a for i, a in enumerate(arrays) if a is not None}
 
 
-class _Sum:
+class PairwiseSum:
     """It adds in pairs, so that its error does not grow with the number of blocks."""
 
     def __init__(self) -> None:
@@ -106,7 +106,7 @@ class Blocks:
         count = self.split.divisor
         if not callable(count):
             return math.prod(self.shape) if count is None else count
-        counts = _Sum()
+        counts = PairwiseSum()
         for box in self.large_boxes:
             counts.add(count(self.xp, *self._parts(box, self.call.arrays), self.options))
         return counts.value()
@@ -117,7 +117,7 @@ class Blocks:
         lean(*arrays, options) gives a block's losses and its notes, stacked.
         """
         (op, arrays, options), xp, framework = self.call, self.xp, self.framework
-        reduced, sums = options.reduction != "none", _Sum()
+        reduced, sums = options.reduction != "none", PairwiseSum()
         divisor = self._divisor() if self.divides else 1
         value = None if reduced else framework.new_value(self.call)
         saved = [framework.new(arrays[0], (notes, *self.shape), self.work)] if notes else []
@@ -166,7 +166,7 @@ class Blocks:
         rooms = [a if i in due and i in covered else None for i, a in enumerate(gradients)]
         derived = [i in due and i not in covered for i in range(len(arrays))]
         divisor = self._divisor() if self.divides else None
-        sums: dict[tuple[int, str], tuple[Any, _Sum]] = {}
+        sums: dict[tuple[int, str], tuple[Any, PairwiseSum]] = {}
         whole_g = None if g.ndim else self._upstream(g, divisor)
         for box in self.boxes:
             parts = self._parts(box, arrays)
@@ -183,7 +183,7 @@ class Blocks:
                 at = index(box, arrays[i], self.whole[i])
                 gradient = unbroadcast(xp, gradient, parts[i].shape)
                 if self._is_repeated(i):
-                    sums.setdefault((i, str(at)), (at, _Sum()))[1].add(gradient)
+                    sums.setdefault((i, str(at)), (at, PairwiseSum()))[1].add(gradient)
                 else:
                     self.framework.put(gradients[i], at, gradient)
         for (i, _), (at, terms) in sums.items():

@@ -47,11 +47,16 @@ def _pieces(framework: Framework, call: Call) -> str | None:
         return None
     if framework.runs_lean and op.lean and not any(hasattr(each, "dtype") for each in options):
         return "lean"
-    if not hasattr(op.formula, "split"):
+    size = math.prod(arrays[0].shape)
+    if hasattr(op.formula, "split"):
+        size = max(size, math.prod(op.value_of(arrays, replaced(options, reduction="none")).shape))
+    elif not hasattr(op.formula, "Blocks"):
         return None
-    rows = op.value_of(arrays, replaced(options, reduction="none")).shape
-    size = max(math.prod(rows), math.prod(arrays[0].shape))
     return "blocks" if size > framework.block_sizes(arrays[0])[0] else None
+
+
+def _blocks(framework: Framework, call: Call) -> Any:
+    return getattr(call.op.formula, "Blocks", Blocks)(framework, call)
 
 
 def _formula_forward(framework: Framework, call: Call, into: Array) -> list[Any]:
@@ -60,7 +65,7 @@ def _formula_forward(framework: Framework, call: Call, into: Array) -> list[Any]
         with framework.for_formula():
             if pieces == "lean":
                 return call.op.lean.forward(framework, call, into)
-            return Blocks(framework, call).forward()
+            return _blocks(framework, call).forward()
     value = evaluate(framework, call)
     if into is None:
         return [framework.owned(value)]
@@ -76,7 +81,7 @@ def _formula_backward(
         if pieces == "lean":
             return call.op.lean.backward(framework, call, saved, g, wanted)
         if pieces == "blocks":
-            return Blocks(framework, call).backward((), g, wanted)
+            return _blocks(framework, call).backward(saved, g, wanted)
         return call.op.differentiate(framework.xp, g, call.arrays, call.options, wanted)
 
 

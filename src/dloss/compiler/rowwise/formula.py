@@ -6,14 +6,15 @@ derived derivatives. Between them come the row operations below, which are right
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from dloss.compiler.arrays import apply, as_floats
+from dloss.compiler.rowwise.blocks import Operand, Output, RowBlocks
 from dloss.compiler.rowwise.segments import segments
 from dloss.compiler.rowwise.spec import CLASS, ELEMENT, Spec
 from dloss.core import labels
-from dloss.core.operator import Arrays
+from dloss.core.operator import Arrays, widened
 from dloss.core.primitives import (
     Array,
     Namespace,
@@ -185,3 +186,26 @@ def backward(xp: Namespace, g: Array, *arguments: Any) -> list[Callable[[], Arra
         return rows.restore(rows.run(i, more)[0], per_class, rows.axes[i])
 
     return [functools.partial(gradient, i) for i in range(len(arguments) - 1)]
+
+
+class Blocks(RowBlocks):
+    """The formula, on one box of rows after another."""
+
+    def _each(self) -> Iterator[tuple[Any, _Rows]]:
+        for box in self.boxes(self.rows, self.shape[self.spec.axis]):
+            parts = [None if a is None else a.part(box) for a in self.operands]
+            yield box, _Rows(self.xp, widened(self.xp, parts), self.options)
+
+    def fill_results(self, outputs: Sequence[Output]) -> list[Array]:
+        for box, rows in self._each():
+            for output, a in zip(outputs, rows.run(None), strict=False):
+                output.add(box, rows.restore(a, output.per_class, output.axes))
+        return []
+
+    def fill_gradients(
+        self, outputs: dict[int, Output], upstream: Sequence[Operand], saved: Arrays
+    ) -> None:
+        for box, rows in self._each():
+            more = [rows.align(cast(self.xp, a.part(box), rows.x.dtype), a.axes) for a in upstream]
+            for i, output in outputs.items():
+                output.add(box, rows.restore(rows.run(i, more)[0], output.per_class, output.axes))
