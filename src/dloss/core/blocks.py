@@ -29,11 +29,14 @@ def _keep_freed_memory() -> None:
     np.empty(2**24, np.uint8)
 
 
-def cut(framework: Framework, shape: Sequence[int], width: int, beside: Array) -> list[Box]:
-    """Boxes that cover `shape` in row-major order. Each entry stands for `width` elements."""
+def cut(
+    framework: Framework, shape: Sequence[int], width: int, beside: Array, entries: int = 0
+) -> list[Box]:
+    """Boxes that cover `shape` in row-major order. Each entry stands for `width` elements. If it is
+    part of a larger array, that has so many `entries`."""
     least, most = framework.block_sizes(beside)
     _keep_freed_memory()
-    size = min(max(math.prod(shape) * width // _LEAST_BLOCKS, least), most)
+    size = min(max((entries or math.prod(shape)) * width // _LEAST_BLOCKS, least), most)
     room, cuts = max(1, size // width), []
     for length in reversed(shape):
         step = -(-length // -(-length // room))  # Equal steps leave no sliver.

@@ -80,12 +80,13 @@ class RowBlocks:
         """By the arrays' places. After each result's `upstream` gradient comes a mean's value."""
         raise NotImplementedError
 
-    def boxes(self, rows: Sequence[int], width: int) -> list[Box]:
-        """They have every class, and a row counts as `width` elements."""
-        axis, found = self.spec.axis, cut(self.framework, rows, width, self.arrays[0])
+    def boxes(self, width: int, rows: Sequence[int] = ()) -> list[Box]:
+        """Of all the rows, or of some. They have every class, and a row counts as `width`."""
+        axis, count = self.spec.axis, math.prod(self.rows)
+        found = cut(self.framework, rows or self.rows, width, self.arrays[0], count)
         return [(*box[:axis], slice(0, self.shape[axis]), *box[axis + 1 :]) for box in found]
 
-    def output(self, axes: Sequence[int], per_class: bool, dtype: str) -> Output:
+    def _output(self, axes: Sequence[int], per_class: bool, dtype: str) -> Output:
         array = self.framework.new(self.arrays[0], [self.shape[axis] for axis in axes], dtype)
         return Output(self, array, axes, per_class)
 
@@ -97,11 +98,11 @@ class RowBlocks:
         """The value, and what is saved."""
         xp, dtype, kinds, axes = self.xp, self.options.dtype, self.spec.results, self._result_axes()
         if self.is_mean:
-            outputs = [self.output((), False, self.work) for _ in range(2)]
+            outputs = [self._output((), False, self.work) for _ in range(2)]
         elif len(kinds) == 1:
             outputs = [Output(self, self.framework.new_value(self.call), axes[0], kinds == CLASS)]
         else:
-            outputs = [self.output(a, k == CLASS, dtype) for a, k in zip(axes, kinds, strict=True)]
+            outputs = [self._output(a, k == CLASS, dtype) for a, k in zip(axes, kinds, strict=True)]
         saved = self.fill_results(outputs)
         found = [output.finished() for output in outputs]
         if self.is_mean:

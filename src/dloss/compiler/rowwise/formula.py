@@ -192,7 +192,7 @@ class Blocks(RowBlocks):
     """The formula, on one box of rows after another."""
 
     def _each(self) -> Iterator[tuple[Any, _Rows]]:
-        for box in self.boxes(self.rows, self.shape[self.spec.axis]):
+        for box in self.boxes(self.shape[self.spec.axis]):
             parts = [None if a is None else a.part(box) for a in self.operands]
             yield box, _Rows(self.xp, widened(self.xp, parts), self.options)
 
