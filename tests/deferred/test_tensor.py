@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
+import dloss
 import dloss.torch as L
 from tests.deferred.test_answers import QUESTIONS
 from tests.deferred.twins import C, assert_fused, assert_same, never_whole, tensors
@@ -59,7 +60,19 @@ def assigned(z, t):
     return z.logsumexp(-1)
 
 
+@dloss.rowwise(per_class=["w"])
+def poly1(xp, z, t, w, label):
+    log_p = xp.pick(xp.log_softmax(z + t), label)
+    return {"loss": -xp.pick(w, label) * (log_p + xp.expm1(log_p)), "p": xp.softmax(z)}
+
+
+def rowwise(z, t):
+    with dloss.backend("formula"):  # It compiles nothing.
+        return list(poly1(z / 2, t.dense, t.by_class, t.labels, keep=-1).values())
+
+
 ORDINARY = dict(
+    rowwise=(rowwise, "rowwise"),
     cumsum=(lambda z, t: (z.logsumexp(-1), z.cumsum(-1), z.sort().values), "cumsum"),
     tokens=(lambda z, t: z.softmax(0).sum(-1), "softmax"),
     matmul=(lambda z, t: (z.tanh() * t.scale) @ t.by_class, "matmul"),

@@ -309,6 +309,72 @@ def any_placement(mesh):
             calls.assert_close([value.detach(), *map(whole, gradients)], true, torch.float64)
 
 
+@dloss.rowwise(per_class=["w"])
+def overlap(xp, z, t, r, w, label, *, part=None):
+    """Results for the row and for each class, under a condition that shards meet unequally."""
+    p = xp.softmax(z + t)
+    both = {"row": r * xp.pick(w * p, label), "each": r * w * p * t}
+    return (both if part is None else both[part]), r > -0.5
+
+
+@dloss.rowwise(per_class=["w"])
+def some_classes(xp, z, t, r, w, label):
+    return r * w * xp.log_softmax(z + t) * (1 + xp.one_hot(label)), z > 0
+
+
+def of_rows(mesh, loss, placements, wanted, shape=(3, 5, 4), dtype=torch.float64, **options):
+    """The classes are on axis 1. The results must have the placements that are `wanted`."""
+    shapes = shape, (1, *shape[1:]), (shape[0], 1), shape[1:2]
+    arrays = [calls.randn(i, *each).to(dtype) for i, each in enumerate(shapes)]
+    label = calls.labels(shape[1], (shape[0], shape[2]))
+
+    def call(*arrays):
+        found = loss(*arrays, label, axis=1, **options)
+        found = list(found.values()) if isinstance(found, dict) else [found]
+        if not isinstance(arrays[0], DTensor):
+            return torch.cat([a.flatten() for a in found])
+        assert [a.placements for a in found] == wanted, options
+        return DTensor.from_local(torch.cat([whole(a).flatten() for a in found]), mesh)
+
+    others = [spread(mesh, arrays[1], Shard(2)), arrays[2].clone(), spread(mesh, arrays[3], Shard(0))]
+    with dloss.backend("formula"):  # It compiles nothing.
+        compare(call, arrays, [spread(mesh, arrays[0], *placements), *others], dtype)
+
+
+def row_losses(mesh):
+    alike, first, second, third = [(p,) for p in (Replicate(), *map(Shard, range(3)))]
+    row, each = partial(overlap, part="row"), partial(overlap, part="each")
+    of_rows(mesh, row, first, [alike])
+    of_rows(mesh, row, third, [second], reduction="none")
+    of_rows(mesh, each, second, [alike], reduction="none")
+    of_rows(mesh, overlap, third, [second, third], reduction="none")
+    of_rows(mesh, overlap, first, [first, first], keep=(0, 1))
+    of_rows(mesh, overlap, first, [alike, alike], keep=(1, 2))
+    of_rows(mesh, some_classes, third, [alike])
+
+
+def more_row_losses(mesh):
+    alike, first, third = [(p,) for p in (Replicate(), Shard(0), Shard(2))]
+    of_rows(mesh, overlap, third, [first, first], keep=2, reduction="sum")
+    of_rows(mesh, overlap, first, [alike, alike], shape=(1, 5, 4))  # One shard is empty.
+    of_rows(mesh, some_classes, first, [alike], dtype=torch.bfloat16)
+    of_rows(mesh, some_classes, first, [alike], keep=1)
+    x, label = calls.randn(0, 5, 7).float(), calls.labels(7, (5,))
+    loss = dloss.rowwise(lambda xp, z, label: -xp.pick(xp.log_softmax(z), label))
+    for placement in PLACEMENTS:  # on the kernels
+        leaf = placed(mesh, x, placement).requires_grad_()
+        value = loss(leaf, spread(mesh, label, Shard(0))).full_tensor()
+        got = value.detach(), whole(*torch.autograd.grad(value, leaf, calls.upstream(value)))
+        calls.assert_close(got, calls.results(lambda _, z: loss(z, label), L, [x.double()]), F32)
+
+
+def rows_on_a_grid(_):
+    grid = init_device_mesh("cpu", (2, 2))
+    placements, kept = (Shard(0), Shard(2)), (Replicate(), Shard(0))
+    of_rows(grid, overlap, placements, [kept, kept], keep=2)
+    of_rows(grid, some_classes, placements, [(Replicate(), Replicate())])
+
+
 def dropout_masks(mesh):
     compiled = torch.compile(L.dropout, backend="aot_eager", fullgraph=True)
     functions = L.dropout, compiled, lambda x: L.dropout(x.clone(), inplace=True)
@@ -434,7 +500,7 @@ CHECKS = {
         empty_shard, hard_rows, no_logits_travel, sharded_tokens, gathered_forms, on_triton,
         refusals, second_derivatives, compiled, under_autocast, any_placement, dropout_masks,
         one_graph_of_sharded_tokens, probabilities, every_loss_with_an_empty_shard, a_masked_shard,
-        a_close_student, negatives_from_other_processes,
+        a_close_student, negatives_from_other_processes, row_losses, more_row_losses,
     )
 }  # fmt: skip
 
@@ -485,6 +551,7 @@ def bytes_follow_the_formula(mesh):
 OF_FOUR = {
     "bytes follow the formula": bytes_follow_the_formula,
     "tokens and classes both sharded": every_loss_of_sharded_tokens,
+    "rows on a grid": rows_on_a_grid,
     "four shards of three classes": lambda mesh: compare(
         on_shards(partial(every_loss, classes=3)),
         arrays := calls.head(F32, classes=3),

@@ -16,6 +16,8 @@ from dloss.core import engines, framework
 from dloss.torch import routes
 from tests import contract, known, table
 from tests.compiler.test_accuracy import drawn
+from tests.compiler.test_row_accuracy import TAILS
+from tests.compiler.test_row_accuracy import drawn as drawn_for_rows
 from tests.lm import close_logits
 from tests.torch import calls
 from tests.torch.front import front
@@ -29,6 +31,22 @@ CALLS = calls.CALLS | {
         lambda n: [(n, 5), (n, 5)],
     )
     for name in ("forward_kl", "reverse_kl", "jensen_shannon")
+}
+
+
+@dloss.rowwise(per_class=["w"])
+def overlap(xp, z, t, w, label):
+    p = xp.softmax(xp.where(xp.one_hot(label), z - 0.5, 3 * xp.tanh(z)))
+    return {"each": w * p * t, "row": xp.pick(p, label) * xp.max(t), "best": xp.argmax(z)}
+
+
+def joined(z, t, w, **options):
+    return torch.cat([a.flatten() for a in overlap(z, t, w, calls.labels(z), **options).values()])
+
+
+CALLS |= {
+    f"rowwise {name}": calls.Call(partial(joined, **{name: value}), lambda n: [(n, 5), (n, 5), (5,)])
+    for name, value in [("reduction", "none"), ("keep", 1)]
 }
 every_call = pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
 
@@ -212,6 +230,49 @@ def test_cross_entropy_at_special_values(smoothing, weighted, hard, monkeypatch)
     weight = SPECIAL[[3, 0, 1]] if weighted else None
     loss = partial(L.cross_entropy, reduction="none", label_smoothing=smoothing)
     assert_like_the_whole_formula(lambda x: loss(x, target, weight), [x], monkeypatch)
+
+
+@pytest.mark.parametrize("function", TAILS)
+def test_row_losses_at_special_values(function, monkeypatch):
+    z = torch.cartesian_prod(*[SPECIAL] * 3).repeat(2, 1)
+    labels = torch.tensor([1, -100]).repeat_interleave(len(z) // 2)
+    loss = partial(dloss.rowwise(function), reduction="none")
+    assert_like_the_whole_formula(lambda z: loss(z, labels), [z], monkeypatch)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_row_losses_in_tiny_blocks(seed, monkeypatch):
+    """Rows of 40 classes are so long that the steps for the row leave the blocks."""
+    monkeypatch.setattr(framework, "CPU_BLOCKS", (70, 70))
+    generator, loss = torch.manual_seed(seed), dloss.rowwise(drawn_for_rows(seed))
+    shapes = (2, 40, 3), (1, 40, 3), (2, 1)
+    inputs = [torch.randn(shape, generator=generator, dtype=torch.float64) for shape in shapes]
+    options = [{}, {"reduction": "none"}, {"keep": (1, 2)}][seed % 3]
+    labels = torch.tensor([[0, -100, 39], [7, 7, 20]])
+    assert_like_the_whole_formula(lambda *a: loss(*a, labels, axis=1, **options), inputs, monkeypatch)
+
+
+def test_a_confident_row_of_computed_logits_keeps_its_small_loss():
+    """PyTorch's vectors and its scalars round a sigmoid differently."""
+
+    @dloss.rowwise
+    def capped(xp, z, label):
+        return -xp.pick(xp.log_softmax(60 * xp.sigmoid(z)), label)
+
+    z, labels = torch.full((67, 67), -1.0), torch.arange(67)
+    z.diagonal().copy_(torch.linspace(0.5, 2, 67))
+    loss = partial(capped, label=labels, reduction="none")
+    got, true = (calls.results(loss, [a.requires_grad_()]) for a in (z.clone(), z.double()))
+    assert 0 < true[0].max() < 1e-7
+    torch.testing.assert_close([a.double() for a in got], list(true), rtol=3e-5, atol=0)
+
+
+def test_a_large_factor_lifts_a_tail_that_would_underflow():
+    x, weight = torch.tensor([[0.0, -110, -120]], requires_grad=True), torch.full((3,), 1e30)
+    loss = L.cross_entropy(x, torch.tensor([0]), weight, reduction="sum")
+    tails = torch.tensor([1e30 * math.exp(-110), 1e30 * math.exp(-120)])
+    wanted = tails.sum(), torch.cat([-tails.sum()[None], tails])[None]
+    torch.testing.assert_close((loss, *torch.autograd.grad(loss, x)), wanted, rtol=1e-5, atol=0)
 
 
 @close_logits.every_divergence

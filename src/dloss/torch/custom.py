@@ -17,6 +17,7 @@ from dloss.torch import (
     private,
     routes,
     schedules,
+    sharded,
 )
 from dloss.torch import namespace as xp
 from dloss.torch.bridge import register, run_loss
@@ -56,6 +57,9 @@ def run_loss_function(loss: Any) -> Any:
         call, _, outputs = replaced(loss, keywords=keywords).bind(_FRONT, schedules.is_fixed)
     if outputs is None:
         return run_loss(call)
-    parts = outputs.parts(xp, run_loss(call), torch.split)
+    if sharded.any_distributed(call.arrays):
+        parts = sharded.row_results(call)
+    else:
+        parts = outputs.parts(xp, run_loss(call), torch.split)
     wide = outputs.dtype != "float64" and routes.autocasts(call.arrays[0].device.type)
     return outputs.results(xp, parts, "float32" if wide else None)

@@ -27,16 +27,15 @@ class Operand:
 
 
 class Output(Operand):
-    """A result or a gradient. If it has fewer elements than it has terms, it sums them."""
+    """A result or a gradient. If it is a scalar, or has fewer elements than terms, it sums."""
 
     def __init__(
         self, blocks: "RowBlocks", array: Array, axes: Sequence[int], per_class: bool
     ) -> None:
         super().__init__(array, axes)
         self.framework, self.per_class = blocks.framework, per_class
-        self.is_summed = math.prod(array.shape) < math.prod(
-            blocks.shape if per_class else blocks.rows
-        )
+        terms = math.prod(blocks.shape if per_class else blocks.rows)
+        self.is_summed = not axes or math.prod(array.shape) < terms
         self.sums: dict[str, tuple[Any, PairwiseSum]] = {}
 
     def add(self, box: Box, values: Array) -> None:
@@ -51,6 +50,8 @@ class Output(Operand):
 
     def finished(self) -> Array:
         for at, terms in self.sums.values():
+            if not self.axes:  # Paddle cannot assign to a scalar.
+                return cast(self.framework.xp, terms.value(), self.array.dtype)
             self.framework.put(self.array, at, terms.value())
         return self.array
 

@@ -66,7 +66,7 @@ class _Tape(RowTape):
     def _is_tame(self, a: Symbol, b: Symbol) -> bool:
         """Whether their product is never 0 × inf."""
         are_finite = max(self.bounds[a.index], self.bounds[b.index]) < _FINITE
-        return are_finite or a.op in _NEVER_ZERO or b.op in _NEVER_ZERO
+        return are_finite or any(k.op in _NEVER_ZERO or _is_ordinary(k) for k in (a, b))
 
     def masked(self, u: Symbol, args: list[Symbol]) -> Symbol:
         """Move a choice of whole rows into the terms and factors that are one for the row."""
@@ -120,7 +120,7 @@ class _Tape(RowTape):
                 lifted = step("product", half, LIFT)
                 terms = step("product", lifted, lifted)
                 return step("root", step("sum", terms), step("sum", step("below_one", terms)), top)
-            case "and", [Symbol(op="eq", args=[a, b]), c] if not (b.per_class or c.per_class):
+            case "and", [Symbol(op="eq", args=[a, b]), c] if a.per_class > (b.per_class or c.per_class):
                 return step("eq", a, step("where", c, b, math.nan))
             case "where", [Symbol(op="hot", args=[label]), a, b] if not a.per_class:
                 return step("put", b, label, a)
@@ -134,6 +134,10 @@ class _Tape(RowTape):
             if each := [s for s in sources if s.per_class == per_class]:
                 value = self.step("spoil", [value, self.step("nan_of", each)])
         return value
+
+
+def _is_ordinary(a: Symbol) -> bool:
+    return is_finite(a) and 1 / _FINITE < abs(a.constant) < _FINITE
 
 
 def _unmended(u: Symbol) -> Symbol:

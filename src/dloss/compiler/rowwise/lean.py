@@ -141,7 +141,7 @@ class _Lean(RowBlocks):
             value = _spread(value, self._sizes(box, output.per_class))
             value = value.clone() if at_labels else value
         elif value is not buffer:
-            value = self._aligned(output, box).copy_(value if output.axes else value.view(()))
+            value = self._aligned(output, box).copy_(value)
         for label, own in zip(at_labels[::2], at_labels[1::2], strict=True):
             self._put(value, label, own)
         if output.is_summed:

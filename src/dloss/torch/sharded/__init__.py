@@ -19,6 +19,13 @@ def run(call: Call, whole: Callable[[Call], torch.Tensor]) -> torch.Tensor:
     return dtensors.loss(call, whole)
 
 
+def row_results(call: Call) -> list[torch.Tensor]:
+    """Those of a `rowwise` loss. Laid end to end in one value, they could not stay sharded."""
+    from dloss.torch.sharded import rows
+
+    return rows.results(bridge._as_loss(call), bridge.run)
+
+
 def _take(call: Call) -> torch.Tensor | None:
     return run(call, bridge.run) if any_distributed(call.arrays) else None
 

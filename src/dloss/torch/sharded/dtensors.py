@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.distributed.tensor import Replicate
 
 from dloss.compiler.pointwise import formula as elementwise
+from dloss.compiler.rowwise import calls as rowwise
 from dloss.core import checks, labels
 from dloss.core.backends import choice
 from dloss.core.errors import BadValue
@@ -19,7 +20,7 @@ from dloss.torch import namespace as xp
 from dloss.torch import private, routes
 from dloss.torch.bridge import run
 from dloss.torch.linear import calls
-from dloss.torch.sharded import operators
+from dloss.torch.sharded import operators, rows
 from dloss.torch.sharded.layout import Layout, cuts
 
 Whole = Callable[[Call], Tensor]
@@ -117,6 +118,9 @@ def _vocabulary(call: Call) -> int | None:
 
 
 def loss(call: Call, whole: Whole) -> Tensor:
+    if call.op is rowwise.OP:
+        (result,) = rows.results(call, whole)
+        return result
     (op, arrays, options), vocabulary = call, _vocabulary(call)
     if vocabulary is not None:
         return _of_head(call, vocabulary) if op.driver else _of_logits(call, whole, vocabulary)

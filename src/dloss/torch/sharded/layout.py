@@ -48,18 +48,22 @@ class Layout:
             for i in range(self.mesh.ndim)
         ]
 
-    def local(self, a: Any, classes: int | None = None, shift: int | None = None) -> Any:
+    def _cuts(self, shape: Sequence[int], axes: Sequence[int]) -> dict[int, int]:
+        """`self.batch` for an array that has these axes of the input, or broadcasts along them."""
+        own = {i: axes.index(axis) for i, axis in self.batch.items() if axis in axes}
+        return {i: k for i, k in own.items() if shape[k] == self.shape[axes[k]]}
+
+    def local(
+        self, a: Any, classes: int | None = None, shift: int | None = None, axes: Sequence[int] = ()
+    ) -> Any:
         """This process's part of an array whose classes are on axis `classes`, and whose other
-        axes are the input's moved by `shift`. Where it is not cut, its gradient is partial."""
+        axes are the input's moved by `shift`, or are these `axes` of the input. Where it is not
+        cut, its gradient is partial."""
         if a is None:
             return None
         if not isinstance(a, DTensor):
             a = DTensor.from_local(a, self.mesh, self._placements({}, Replicate()), run_check=False)
-        sharded = {
-            i: axis + shift
-            for i, axis in self.batch.items()
-            if shift is not None and axis + shift >= 0 and a.shape[axis + shift] == self.shape[axis]
-        }
+        sharded = self._cuts(a.shape, axes if shift is None else range(-shift, a.ndim - shift))
         if classes is not None and self.vocabulary is not None:
             sharded[self.vocabulary] = classes
         held = a.redistribute(self.mesh, self._placements(sharded, Replicate()))
@@ -68,9 +72,11 @@ class Layout:
             own.register_hook(_refuse_higher_order)
         return own
 
-    def joined(self, own: Tensor, shape: Sequence[int]) -> DTensor:
-        """The whole of a result that has the input's free axes, or of one that all hold alike."""
-        placements = self._placements(self.batch if len(shape) else {}, Replicate())
+    def joined(self, own: Tensor, shape: Sequence[int], axes: Sequence[int] | None = None) -> DTensor:
+        """The whole of a result that has these `axes` of the input. By default it has the free
+        ones, or none if all hold it alike."""
+        free = self.batch if len(shape) else {}
+        placements = self._placements(free if axes is None else self._cuts(shape, axes), Replicate())
         stride = [1] * len(shape)
         for i in reversed(range(1, len(shape))):
             stride[i - 1] = stride[i] * shape[i]
