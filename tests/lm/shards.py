@@ -336,7 +336,11 @@ def of_rows(mesh, loss, placements, wanted, shape=(3, 5, 4), dtype=torch.float64
         assert [a.placements for a in found] == wanted, options
         return DTensor.from_local(torch.cat([whole(a).flatten() for a in found]), mesh)
 
-    others = [spread(mesh, arrays[1], Shard(2)), arrays[2].clone(), spread(mesh, arrays[3], Shard(0))]
+    others = [
+        spread(mesh, arrays[1], Shard(2)),
+        arrays[2].clone(),
+        spread(mesh, arrays[3], Shard(0)),
+    ]
     with dloss.backend("formula"):  # It compiles nothing.
         compare(call, arrays, [spread(mesh, arrays[0], *placements), *others], dtype)
 

@@ -64,7 +64,9 @@ def test_a_row_loss_in_blocks_equals_the_whole_formula(front, options, monkeypat
     rng = np.random.default_rng(0)
     arrays = [rng.normal(size=shape) for shape in ((3, 4, 2), (1, 4, 2), (3, 1), (4,))]
     arrays.append(np.array([[0, 3], [-100, 1], [2, 2]]))
-    g = contract.upstream(np.shape(dloss.backend("formula")(overlap)(*arrays, axis=1, **options)), "float64")
+    g = contract.upstream(
+        np.shape(dloss.backend("formula")(overlap)(*arrays, axis=1, **options)), "float64"
+    )
     got = front(overlap, arrays, g, axis=1, **options)
     monkeypatch.setattr(engines, "_pieces", lambda *_: None)
     for a, wanted in zip(got, front(overlap, arrays, g, axis=1, **options), strict=True):

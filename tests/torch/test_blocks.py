@@ -45,7 +45,9 @@ def joined(z, t, w, **options):
 
 
 CALLS |= {
-    f"rowwise {name}": calls.Call(partial(joined, **{name: value}), lambda n: [(n, 5), (n, 5), (5,)])
+    f"rowwise {name}": calls.Call(
+        partial(joined, **{name: value}), lambda n: [(n, 5), (n, 5), (5,)]
+    )
     for name, value in [("reduction", "none"), ("keep", 1)]
 }
 every_call = pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
@@ -249,22 +251,28 @@ def test_random_row_losses_in_tiny_blocks(seed, monkeypatch):
     inputs = [torch.randn(shape, generator=generator, dtype=torch.float64) for shape in shapes]
     options = [{}, {"reduction": "none"}, {"keep": (1, 2)}][seed % 3]
     labels = torch.tensor([[0, -100, 39], [7, 7, 20]])
-    assert_like_the_whole_formula(lambda *a: loss(*a, labels, axis=1, **options), inputs, monkeypatch)
+    assert_like_the_whole_formula(
+        lambda *a: loss(*a, labels, axis=1, **options), inputs, monkeypatch
+    )
 
 
-def test_a_confident_row_of_computed_logits_keeps_its_small_loss():
-    """PyTorch's vectors and its scalars round a sigmoid differently."""
+def capped(xp, z, label):
+    return -xp.pick(xp.log_softmax(30 * z**0.3), label)
 
-    @dloss.rowwise
-    def capped(xp, z, label):
-        return -xp.pick(xp.log_softmax(60 * xp.sigmoid(z)), label)
 
-    z, labels = torch.full((67, 67), -1.0), torch.arange(67)
-    z.diagonal().copy_(torch.linspace(0.5, 2, 67))
-    loss = partial(capped, label=labels, reduction="none")
-    got, true = (calls.results(loss, [a.requires_grad_()]) for a in (z.clone(), z.double()))
-    assert 0 < true[0].max() < 1e-7
-    torch.testing.assert_close([a.double() for a in got], list(true), rtol=3e-5, atol=0)
+def hinge(xp, z, label):
+    return 2 * xp.max(z**0.3) - xp.pick(z**0.3, label)
+
+
+@pytest.mark.parametrize("function", [capped, hinge])
+def test_the_labels_computed_score_equals_the_maximum_to_the_bit(function):
+    """PyTorch's vectors and its scalars round a power differently, and few rows take scalars."""
+    loss = partial(dloss.rowwise(function), label=torch.arange(7), reduction="none")
+    for peaks in torch.linspace(1, 2, 140).view(-1, 7):
+        z = torch.full((7, 64), 0.01).diagonal_scatter(peaks)
+        got, true = (calls.results(loss, [a.requires_grad_()]) for a in (z.clone(), z.double()))
+        assert true[1].diagonal().all()
+        torch.testing.assert_close([a.double() for a in got], list(true), rtol=3e-5, atol=0)
 
 
 def test_a_large_factor_lifts_a_tail_that_would_underflow():

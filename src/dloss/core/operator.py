@@ -69,7 +69,8 @@ class Operator:
 
     formula.forward(xp, *arrays, options) gives the value, and must be right under autodiff.
     formula.backward(xp, g, *arrays, options) gives a function for each array's gradient.
-    formula.split(arrays, options), if there is one, gives a `Split`.
+    formula.split(arrays, options), if there is one, gives a `Split` for `core.blocks.Blocks`. A
+    formula may have its own `Blocks` instead.
     lean.forward(framework, call, into) and lean.backward(framework, call, saved, g, wanted), if
     there is a `lean.py`, are the formula's passes with less work for PyTorch's eager operations.
     cpu.forward(host, arrays, results, options) fills `results`. An operator with indices returns

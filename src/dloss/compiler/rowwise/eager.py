@@ -14,7 +14,7 @@ from dloss.compiler.expressions import FLAGS, Symbol, run
 from dloss.compiler.folding import is_finite
 from dloss.compiler.lowering import Plain, Tail
 from dloss.compiler.rowwise.derivatives import gradients
-from dloss.compiler.rowwise.graph import Graph, RowTape, rewritten
+from dloss.compiler.rowwise.graph import Graph, RowTape, _is_no_arithmetic, ancestors, rewritten
 from dloss.compiler.rowwise.lowering import WithSoftmax, _LogProb, _Softmax
 from dloss.compiler.rowwise.namespace import Namespace
 from dloss.compiler.rowwise.spec import CLASS, ELEMENT, ROW, Spec
@@ -95,8 +95,8 @@ class _Tape(RowTape):
         match u.op, args:
             case "array", _:
                 return step("float", u)
-            case "pick", [a, label]:
-                return step("float", step("pick", a.args[0], label))
+            case "pick", [Symbol(op="float", args=[a]), label]:
+                return step("float", step("pick", a, label))
             case "mul", [a, b]:
                 plain = step("product", _unmended(a), _unmended(b))
                 if self._is_tame(a, b) and _unmended(a) is a and _unmended(b) is b:
@@ -120,7 +120,9 @@ class _Tape(RowTape):
                 lifted = step("product", half, LIFT)
                 terms = step("product", lifted, lifted)
                 return step("root", step("sum", terms), step("sum", step("below_one", terms)), top)
-            case "and", [Symbol(op="eq", args=[a, b]), c] if a.per_class > (b.per_class or c.per_class):
+            case "and", [Symbol(op="eq", args=[a, b]), c] if a.per_class > (
+                b.per_class or c.per_class
+            ):
                 return step("eq", a, step("where", c, b, math.nan))
             case "where", [Symbol(op="hot", args=[label]), a, b] if not a.per_class:
                 return step("put", b, label, a)
@@ -187,10 +189,24 @@ class _Rules(WithSoftmax):
         return Tail(near, inverse, self.tape.lift(-1), inverse, root)
 
 
+class _Graph(Graph):
+    def at(self, root: Symbol, label: Symbol) -> Symbol:
+        """What meets a maximum is taken from the block, whose bits gave that maximum."""
+
+        def rule(u: Symbol, args: list[Symbol]) -> Symbol:
+            if u.per_class and u.op in ("eq", "le", "lt"):
+                rows = ancestors([a for a in args if not a.per_class], lambda a: a.per_class)
+                if any(a.op in ("max", "top") for a in rows):
+                    args = [self.copy("pick", a, label) if a.per_class else a for a in u.args]
+            return self.copy(u.op, *args) if args else u
+
+        return super().at(rewritten([root], rule, _is_no_arithmetic)[0], label)
+
+
 def program(spec: Spec, dtype: str, mean: bool) -> tuple[list[Any], dict[int, Any]]:
     """The results, with a mean's weight; and each array's gradient, by its place. Each is a list
     of steps: its value, and then for any label that label and the value at its class."""
-    graph = Graph(spec)
+    graph = _Graph(spec)
     rules = _Rules(dtype, graph.roles)
 
     def output(root: Symbol, kind: str) -> list[Symbol]:

@@ -72,11 +72,15 @@ class Layout:
             own.register_hook(_refuse_higher_order)
         return own
 
-    def joined(self, own: Tensor, shape: Sequence[int], axes: Sequence[int] | None = None) -> DTensor:
+    def joined(
+        self, own: Tensor, shape: Sequence[int], axes: Sequence[int] | None = None
+    ) -> DTensor:
         """The whole of a result that has these `axes` of the input. By default it has the free
         ones, or none if all hold it alike."""
         free = self.batch if len(shape) else {}
-        placements = self._placements(free if axes is None else self._cuts(shape, axes), Replicate())
+        placements = self._placements(
+            free if axes is None else self._cuts(shape, axes), Replicate()
+        )
         stride = [1] * len(shape)
         for i in reversed(range(1, len(shape))):
             stride[i - 1] = stride[i] * shape[i]

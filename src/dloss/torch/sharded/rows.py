@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -28,7 +29,7 @@ def results(call: Call, whole: Callable[[Call], Tensor]) -> list[Tensor]:
     op, arrays, options = call
     spec, x = options.spec(arrays), arrays[0]
     layout = Layout(arrays, [axis for axis in range(x.ndim) if axis != spec.axis])
-    own = tuple(
+    own: tuple[Any, ...] = tuple(
         None if a is None else layout.local(a, axes=spec.operand_axes(x.ndim, role, a.ndim))
         for a, role in zip(arrays, spec.roles, strict=True)
     )
@@ -41,7 +42,7 @@ def results(call: Call, whole: Callable[[Call], Tensor]) -> list[Tensor]:
         wide = replaced(options, dtype=checks.promote("float32", options.dtype))
         value = whole(Call(op, own, _as_two_sums(wide) if is_mean else wide))
         value = layout.combined(value, summed)
-        value = divide(xp, *value.unbind(), math.nan) if is_mean else value
+        value = divide(xp, value[0], value[1], math.nan) if is_mean else value
         value = value.to(getattr(torch, options.dtype))
     shapes = spec.shapes(own[0].shape, options.reduction)
     parts = [value]
