@@ -44,11 +44,26 @@ def level(module):
 
 
 def test_no_circle():
-    assert "dloss.torch.sharded.dtensors" in IMPORTS["dloss.torch.sharded"]  # a lazy one
+    assert "dloss.torch.sharded.dtensors" in IMPORTS["dloss.torch.distributed"]  # a lazy one
     try:
         graphlib.TopologicalSorter(IMPORTS).prepare()
     except graphlib.CycleError as error:
         pytest.fail(" imports ".join(reversed(error.args[1])))
+
+
+def test_no_two_folders_import_each_other():
+    """A folder and those inside it count as one, to the folders beside it."""
+    pairs = set()
+    for name in MODULES:
+        for other in IMPORTS[name] & MODULES.keys():
+            a, b = (MODULES[each].relative_to(SOURCE).parent.parts for each in (name, other))
+            split = next(
+                (i for i, pair in enumerate(zip(a, b, strict=False)) if len(set(pair)) > 1), None
+            )
+            if split is not None:
+                pairs.add((a[: split + 1], b[: split + 1]))
+    assert (("dloss", "core"), ("dloss", "cpu")) in pairs
+    assert not [(a, b) for a, b in pairs if (b, a) in pairs]
 
 
 def test_imports_point_from_front_ends_to_operators_to_the_core():

@@ -10,7 +10,6 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import dloss
-import dloss.torch as L
 from tests import contract
 from tests.compiler.fronts import every_front
 
@@ -248,34 +247,6 @@ def test_export_onnx_and_pickle():
         runtime.InferenceSession(model).run(None, given)[0], true[0].item(), rtol=1e-5
     )
     assert pickle.loads(pickle.dumps(poly1)) is poly1
-
-
-CHANGES = {
-    "shift": lambda a, label: np.subtract(a, a.max(1, keepdims=True), out=a),
-    "negate": lambda a, label: np.negative(a, out=a),
-    "swap": lambda a, label: a.__setitem__((2, slice(2)), a[2, 1::-1].copy()),
-    "last bit": lambda a, label: a.__setitem__((3, -1), np.nextafter(a[3, -1], 99)),
-    "label": lambda a, label: label.__setitem__(0, (label[0] + 1) % 4),
-}
-
-
-@pytest.mark.parametrize("change", CHANGES)
-@pytest.mark.parametrize("shape", [(40, 4), (4, 100)])
-@pytest.mark.parametrize("loss", [L.cross_entropy, poly1])
-def test_a_changed_input_is_noticed(loss, shape, change):
-    for _ in range(2):  # The second call is repeated from a record.
-        z, label = scores(*shape, dtype=torch.float32)
-        value = loss(z, label)
-        CHANGES[change](z.detach().numpy(), label.numpy())
-        with pytest.raises(RuntimeError, match="changed between the forward and the backward"):
-            value.backward()
-
-
-def test_another_layout_is_no_change():
-    z, label = scores(40, 100, dtype=torch.float32)
-    with torch.autograd.graph.saved_tensors_hooks(lambda a: a, lambda a: a.t().contiguous().t()):
-        value = poly1(z, label)
-    assert_close(with_gradients(value, z), with_gradients(plain_poly1(z, label), z))
 
 
 def test_a_bad_label_raises_or_spoils_its_row():

@@ -86,11 +86,17 @@ def _formula_backward(
 
 
 def forward(
-    framework: Framework, call: Call, engine: str, into: Array = None, tensors: bool = False
+    framework: Framework,
+    call: Call,
+    engine: str,
+    into: Array = None,
+    tensors: bool = False,
+    checked: bool = True,
 ) -> list[Any]:
     """The value, in `into` if that is given; then what the engine saves for `backward`.
 
-    A driver saves what it likes, unless that must be `tensors`.
+    A driver saves what it likes, unless that must be `tensors`. Unless the inputs are to be `checked`,
+    no checksum is saved.
     """
     op, arrays, options = call
     if engine == "formula":
@@ -99,7 +105,8 @@ def forward(
         return op.driver.forward(framework, call, engine, tensors)
     results = [into]
     if into is None:
-        results = framework.new_results(op.results(arrays, options), arrays[0])
+        wanted = op.results(arrays, options)[: -1 if op.checksum and not checked else None]
+        results = framework.new_results(wanted, arrays[0])
     if engine == "triton":
         op.gpu.forward(arrays, results, options)
     elif op.cpu.forward(framework, arrays, results, options) and op.check_indices:

@@ -123,6 +123,10 @@ class Operator:
     def value_of(self, arrays: Arrays, options: Any) -> Result:
         return self.value(arrays, options) if self.value else self.results(arrays, options)[0]
 
+    def without_checksum(self, arrays: Arrays, options: Any, saved: Arrays) -> Arrays:
+        """Of what the kernels saved. A program that a release has stored may pass none anyway."""
+        return saved[: len(self.results(arrays, options)) - 2]
+
     def is_sparse(self, index: int, options: Any) -> bool:
         return bool(self.sparse) and self.arrays[index] in self.sparse and options.sparse
 

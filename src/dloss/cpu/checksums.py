@@ -1,6 +1,6 @@
-"""32 bits for a row, by which a backward pass notices that its inputs have changed.
+"""32 bits for a row or an array, by which a backward pass notices that its inputs have changed.
 
-They are Σ m·(1 + K·class) modulo 2³², where m is an element's bits with the bytes reversed. That
+A row's are Σ m·(1 + K·class) modulo 2³², where m is an element's bits with the bytes reversed. That
 depends on no layout, and takes three instructions a vector. Reversing moves the sign away from
 the top bit, where two changes would cancel.
 """
@@ -9,10 +9,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from dloss.cpu.cursors import Cursor
-from dloss.cpu.sums import fold_lanes, in_row
+from dloss.cpu.arguments import name_of
+from dloss.cpu.cursors import Cursor, Tiles
+from dloss.cpu.grids import Elements
+from dloss.cpu.host import Host
+from dloss.cpu.kernel import kernel
+from dloss.cpu.sums import fold_lanes, in_row, report
+from dloss.cpu.tracing import fold, traced
 from dloss.cpu.values import I32, I64, Value, constant, intrinsic, iota
+from dloss.cpu.views import View
 
 _K = 0x3C6EF372  # twice an odd number near 2³²/φ, so that each class has an odd factor
 
@@ -56,3 +63,42 @@ class Checksum:
             return self.sums + by_class * _K
         by_class += iota(tile.lanes) * self.sums
         return fold_lanes(self.sums + by_class * _K, Value.__add__)
+
+
+@traced
+def new_checksum(tile: Cursor, wanted: View | None) -> Checksum | None:
+    return None if wanted is None else Checksum.zero(tile)
+
+
+@traced
+def with_pair(checksum: Checksum | None, at: Cursor, x: Value, y: Value) -> Checksum | None:
+    return None if checksum is None else checksum.add(at, [x, y])
+
+
+@traced
+def checksum_of(checksum: Checksum | None, tile: Cursor) -> Value:
+    """Never 0, which stands for a row that was not read."""
+    return constant(0, I32) if checksum is None else checksum.value(tile) | 1
+
+
+@traced
+def _report_checksum(tiles: Tiles, floats: View | None, integers: View) -> None:
+    array = integers if floats is None else floats
+
+    def add_tile(tile: Cursor, checksum: Value) -> Value:
+        found = fold(tile, Checksum.zero(tile), lambda at, sums: sums.add(at, [array[at]]))
+        return with_number(checksum, found.value(tile))
+
+    report(tiles, fold(tiles, constant(0, I32), add_tile))
+
+
+@kernel(Elements(), integers=("integers",))
+def _of_array(tiles: Tiles, floats: View, integers: View) -> None:
+    _report_checksum(tiles, floats, integers)
+
+
+def of_array(host: Host, array: Any) -> tuple[float, ...]:
+    """Unlike a row's, it depends on the array's layout."""
+    pair = (array, None) if "float" in name_of(array.dtype) else (None, array)
+    totals = _of_array(host, *pair)
+    return tuple([host.number(totals, task) for task in range(totals.shape[0])])

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from dloss.core.primitives import Array
 from dloss.cpu.arguments import C_TYPES, Pending, Raw, name_of
 from dloss.cpu.cursors import Task
 from dloss.cpu.grids import Items
@@ -26,7 +25,7 @@ def _combine(task: Task, wide: View, a: Value, b: Value) -> None:
     report(task, a - b, a / b)
 
 
-def read(host: Host, number: Array) -> Any:
+def read(host: Host, number: Any) -> Any:
     """`host.number` of an array with no axes, of any dtype."""
     return host.number(number if name_of(number.dtype) in C_TYPES else _load(host, _WIDE, number))
 

@@ -1,10 +1,9 @@
 """The last step of a reduction. It is a kernel too, so that a recorded pass needs no Python."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
-from dloss.core.operator import Arrays
-from dloss.core.primitives import Array
 from dloss.cpu.arguments import Raw
 from dloss.cpu.cursors import Task
 from dloss.cpu.grids import Items
@@ -38,8 +37,8 @@ def _finish(
 def finish(
     host: Host,
     totals: Raw,
-    loss: Array | None,
-    saved: Array | None = None,
+    loss: Any,
+    saved: Any = None,
     divisor: int | None = None,
     empty: float = math.nan,
 ) -> Any:
@@ -54,14 +53,14 @@ def finish(
     return host.number(_finish(host, totals, loss, saved, math.prod(saved.shape), by, empty))
 
 
-def finish_rows(host: Host, totals: Raw, results: Arrays, reduction: str) -> Any:
+def finish_rows(host: Host, totals: Raw, results: Sequence[Any], reduction: str) -> Any:
     """`finish` for an operator whose last result, in a mean, is there for `share_and_mean`."""
     if reduction == "mean":
         return finish(host, totals, results[0], results[-1])
     return finish(host, totals, results[0] if reduction == "sum" else None, divisor=1)
 
 
-def share_and_mean(host: Host, saved: Arrays, reduction: str) -> tuple[Any, Any]:
+def share_and_mean(host: Host, saved: Sequence[Any], reduction: str) -> tuple[Any, Any]:
     """The reduction's derivative by each row's loss; and its value if it is a mean, else 0."""
     if reduction == "mean":
         return host.number(saved[-1], 0), host.number(saved[-1], 1)

@@ -131,6 +131,12 @@ def of_rows(tile: Cursor, value: Value) -> Value:
     return inside(tile, value) if tile.across else value
 
 
+def in_any_row(tile: Cursor, holds: Value) -> Value:
+    if not (tile.across and holds.lanes):
+        return holds
+    return branch(tile.full(), lambda: any_lane(holds), lambda: any_lane(holds & tile.mask()))
+
+
 @traced
 def in_row(at: Cursor, value: Value, fill: Any = 0.0) -> Value:
     """A row's elements, with `fill` past the row's end."""

@@ -141,6 +141,13 @@ class Driver:
             [value, *notes.logits, *notes.sums.values()] if tensors else [value, {"notes": notes}]
         )
 
+    def reads_again(self, call: Call, saved: Sequence[Any]) -> bool:
+        """Whether the first backward pass will compute the logits from the caller's arrays."""
+        if not (saved and isinstance(saved[0], dict)):
+            return not saved
+        notes, is_deferred = saved[0]["notes"], call.op.arrays[-1] == "known"
+        return not (notes.sums or notes.logits or (is_deferred and call.arrays[-1] is not None))
+
     def backward(
         self, framework: Framework, call: Call, engine: str, saved: Sequence[Any], g: Array,
         wanted: Sequence[bool],

@@ -16,8 +16,8 @@ class Passes(NamedTuple):
     name: str
 
     def forward(self, call: Call) -> list[Array]:
-        """The value, then what `backward` needs."""
-        return engines.forward(self.framework, call, self.name)
+        """The value, then what `backward` needs. The logits are no one else's to change."""
+        return engines.forward(self.framework, call, self.name, checked=False)
 
     def backward(self, call: Call, saved: Arrays, g: Array, rooms: Sequence[Any]) -> list[Any]:
         """Each array's gradient. Its room is an array that it may fill, True, or None for none."""

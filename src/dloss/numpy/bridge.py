@@ -11,9 +11,10 @@ from numpy.typing import ArrayLike, NDArray
 
 from dloss.core import checks, engines
 from dloss.core.backends import choice
-from dloss.core.errors import BadType, BadValue
+from dloss.core.errors import BadType, BadValue, InputChanged
 from dloss.core.framework import Framework
 from dloss.core.operator import Call
+from dloss.cpu.checksums import of_array
 
 P = ParamSpec("P")
 Floats = NDArray[np.floating]  # or, with no axes, a NumPy scalar, which has the same methods
@@ -124,8 +125,8 @@ def vjp(
 
     Returns:
         The value, and a function from the upstream gradient to the gradient, or to a tuple of them
-        if `argnums` is a sequence. That may run many times. It reads the inputs again, so leave
-        them unchanged until it has.
+        if `argnums` is a sequence. That may run many times. It reads the inputs again, and
+        raises a `RuntimeError` if they have changed.
 
     Raises:
         TypeError: The function is not dloss's, or `argnums` names no floating array.
@@ -135,14 +136,26 @@ def vjp(
         >>> pullback([4.0])
         array([[ 2., -2.]])
     """
-    bind = _binder(function)
-    bound, several = bind(*args, **kwargs), np.ndim(argnums) > 0
+    return _vjp(function, _binder(function)(*args, **kwargs), argnums, at_once=False)
+
+
+def _checksums(call: Call, engine: str) -> list[Any]:
+    """Of the arrays that backward reads, unless its kernel checks them itself."""
+    if call.op.linear or (call.op.checksum and engine == "cpu"):
+        return []
+    return [of_array(NUMPY, a) for a in call.arrays if a is not None]
+
+
+def _vjp(function: Callable[..., Any], bound: Bound, argnums: Any, at_once: bool) -> Any:
+    """If the pullback runs `at_once`, nothing can change before it."""
+    several = np.ndim(argnums) > 0
     positions = [_position(bound, function, n) for n in np.atleast_1d(np.asarray(argnums, object))]
     wanted = [i in positions for i in range(len(bound.call.arrays))]
     engine = _engine(bound.call)
     if bound.call.op.driver and engine == "cpu":
         bound = bound._replace(call=bound.call.op.driver.plan(bound.call, wanted))
     value, saved = _forward(bound, engine)
+    seen = None if at_once else _checksums(bound.call, engine)
     results, stack = bound.split(np.asarray(value)) if bound.split else (value, bound.stack)
 
     def pullback(upstream: Any) -> Any:
@@ -152,6 +165,8 @@ def vjp(
         checks.check_shape("the upstream gradient", g, value.shape, "the shape of the value")
         if checks.dtype_of(g) not in checks.FLOATS:
             g = g.astype(value.dtype)
+        if seen and seen != _checksums(bound.call, engine):
+            raise InputChanged(bound.call.op.name)
         gradients = _backward(bound.call, engine, saved, g, wanted)
         return tuple(gradients[i] for i in positions) if several else gradients[positions[0]]
 
@@ -180,10 +195,10 @@ def value_and_grad(
         >>> gradient
         array([[ 0.5, -0.5]])
     """
-    _binder(function)
+    bind = _binder(function)
 
     def both(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        value, pullback = vjp(function, *args, argnums=argnums, **kwargs)
+        value, pullback = _vjp(function, bind(*args, **kwargs), argnums, at_once=True)
         if isinstance(value, dict):
             raise BadValue("the value is a dict; use vjp, whose pullback takes a dict of gradients")
         if value.ndim:

@@ -6,13 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from dloss.testing import frameworks
+from dloss.testing import frameworks, trial
+from dloss.testing.arguments import bare, leaves
 from dloss.testing.calls import resizing
-from dloss.testing.calls.arguments import bare, leaves
 from dloss.testing.calls.precision import PRECISIONS
 from dloss.testing.calls.session import seeded
 from dloss.testing.calls.subject import Subject
-from dloss.testing.like import trial
 from dloss.testing.like.candidate import Candidate
 from dloss.testing.own_forward import search
 from dloss.testing.report import Report, UsageError

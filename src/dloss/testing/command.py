@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from dloss.testing import frameworks, loading
-from dloss.testing.calls.arguments import parameters_of
+from dloss.testing.arguments import parameters_of
 from dloss.testing.calls.precision import PRECISIONS
 from dloss.testing.calls.run import RESIZED, watcher
 from dloss.testing.check import check_gradients

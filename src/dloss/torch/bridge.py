@@ -10,6 +10,7 @@ from dloss.core.backends import choice
 from dloss.core.operator import Arrays, Call, Operator, replaced
 from dloss.torch import (
     backends,
+    checksums,
     engines,
     library,
     memory,
@@ -26,10 +27,19 @@ _is_inference = torch.Tensor.is_inference
 HANDLERS: list[Callable[[Call], torch.Tensor | None]] = []
 
 
+def _has_memory(arrays: Arrays) -> bool:
+    return not routes.watched() and routes.plain(arrays)
+
+
 def _remember(ctx: Any, call: Call, backend: str, saved: Arrays) -> None:
     op, arrays, options = call
     notes, tensors = (saved, ()) if saved and type(saved[0]) is dict else ((), saved)
-    arrays = memory.kept(op, arrays)
+    arrays, ctx.checksums = memory.kept(op, arrays), None
+    if private.saving_hooks(False):  # They may compress a tensor, or compute it again otherwise.
+        if op.checksum and routes.engine_for(backend, call) != "formula":
+            tensors = op.without_checksum(arrays, options, tensors)
+    elif op.driver and _has_memory(arrays) and op.driver.reads_again(call, saved):
+        ctx.checksums = checksums.of_arrays(arrays)
     ctx.how = op, options, backend, notes, memory.facts(arrays)
     ctx.save_for_backward(*arrays, *tensors)
 
@@ -82,7 +92,10 @@ class Dloss(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *upstream: torch.Tensor) -> Any:
-        return None, *_gradients(*_remembered(ctx), upstream[0], ctx.needs_input_grad[1:])
+        (call, backend, saved), g = _remembered(ctx), upstream[0]
+        if ctx.checksums and _has_memory(call.arrays):
+            g = checksums.if_unchanged(call.op.name, ctx.checksums, call.arrays, g)
+        return None, *_gradients(call, backend, saved, g, ctx.needs_input_grad[1:])
 
 
 class DlossRepeated(torch.autograd.Function):

@@ -13,11 +13,11 @@ from dloss.compiler.rowwise.tracing import text_of
 from dloss.core.errors import BadType
 from dloss.core.operator import replaced
 from dloss.torch import (
+    distributed,
     expressions,  # noqa: F401  It gives the formulas their derivatives.
     private,
     routes,
     schedules,
-    sharded,
 )
 from dloss.torch import namespace as xp
 from dloss.torch.bridge import register, run_loss
@@ -57,7 +57,7 @@ def run_loss_function(loss: Any) -> Any:
         call, _, outputs = replaced(loss, keywords=keywords).bind(_FRONT, schedules.is_fixed)
     if outputs is None:
         return run_loss(call)
-    if sharded.any_distributed(call.arrays):
+    if distributed.any_distributed(call.arrays):
         parts = sharded.row_results(call)
     else:
         parts = outputs.parts(xp, run_loss(call), torch.split)

@@ -15,7 +15,7 @@ from dloss.losses import kl_div as _kl_div
 from dloss.ops import distillation, hsigmoid
 from dloss.ops import dropout as _dropout
 from dloss.ops.hsigmoid.tree import Tree
-from dloss.torch import routes, sharded, stock
+from dloss.torch import distributed, routes, stock
 from dloss.torch.bridge import bind_and_run_loss, register, run, run_loss
 from dloss.torch.custom import run_loss_function
 from dloss.torch.host import FLOATS
@@ -280,8 +280,8 @@ def dropout(
         return input
     if traced:
         call = with_rate(call, rate, training, mode)
-    if type(input) is not Tensor and sharded.any_distributed([input]):
-        output = sharded.dropout(call, seeded=seed is not None)
+    if type(input) is not Tensor and distributed.any_distributed([input]):
+        output = distributed.dropout(call, seeded=seed is not None)
         return input.copy_(output) if inplace else output
     if inplace and routes.is_concrete(input) and _dropout.repeats(input.shape, input.stride()):
         raise BadValue(

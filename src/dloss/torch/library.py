@@ -83,7 +83,7 @@ def _run_backward(
     engine = _engine(call, backend)
     wanted = [*wanted, *[False] * (len(call.arrays) - len(wanted))]  # A stored graph's is shorter.
     if call.op.checksum:  # A compiler may have computed an input again, with other roundings.
-        saved = saved[: len(call.op.results(call.arrays, call.options)) - 2]
+        saved = call.op.without_checksum(call.arrays, call.options, saved)
     gradients = engines.backward(schedules.settled(call), engine, saved, g, wanted)
     return [gradient for gradient in gradients if gradient is not None]
 

@@ -14,16 +14,16 @@ from dloss.core.checks import work_dtype
 from dloss.core.operator import Arrays
 from dloss.core.primitives import Array
 from dloss.cpu.arguments import Compiled, Raw, Scratch, part, raw
-from dloss.cpu.cursors import Cursor, Tiles
+from dloss.cpu.cursors import Tiles
 from dloss.cpu.grids import Rows
 from dloss.cpu.host import Host
 from dloss.cpu.kernel import kernel
-from dloss.cpu.math import any_lane, where
+from dloss.cpu.math import where
 from dloss.cpu.numbers import difference
 from dloss.cpu.reductions import finish
-from dloss.cpu.sums import new_row_total, new_total, of_rows, report
+from dloss.cpu.sums import in_any_row, new_row_total, new_total, of_rows, report
 from dloss.cpu.tracing import fold, traced
-from dloss.cpu.values import BOOL, I32, Value, branch, constant
+from dloss.cpu.values import BOOL, I32, Value, constant
 from dloss.cpu.views import Accumulator
 
 
@@ -53,12 +53,6 @@ class _Scaled:
     def __getitem__(self, at: Any) -> Value:
         g = self.g[at]
         return where(g == 0.0, g, g * self.share)
-
-
-def _in_any_row(tile: Cursor, holds: Value) -> Value:
-    if not (tile.across and holds.lanes):
-        return holds
-    return branch(tile.full(), lambda: any_lane(holds), lambda: any_lane(holds & tile.mask()))
 
 
 @traced
@@ -92,9 +86,9 @@ def _emit(
             if written[0] is None:
                 total += of_rows(tile, rows[plan.results[0].step])
         elif checksums is not None:
-            faults |= _in_any_row(tile, checksums[tile].to(I32) != work.checksum)
+            faults |= in_any_row(tile, checksums[tile].to(I32) != work.checksum)
         if plan.bad is not None:
-            faults |= _in_any_row(tile, rows[plan.bad])
+            faults |= in_any_row(tile, rows[plan.bad])
         if plan.weight is not None and job.mean:
             count += of_rows(tile, rows[plan.weight])
         return (total, count, faults), flushed(tiles, batches, batched)

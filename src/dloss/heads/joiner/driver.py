@@ -153,6 +153,9 @@ class Driver:
             value = reduce(xp, never_negative(xp, losses), options.reduction, len(losses))
             return [xp.astype(xp.asarray(value), dtype_in(xp, options.dtype), copy=True), slopes[0]]
 
+    def reads_again(self, call: Call, saved: Sequence[Any]) -> bool:
+        return True
+
     def backward(
         self, framework: Framework, call: Call, engine: str, saved: Sequence[Any], g: Array,
         wanted: Sequence[bool],

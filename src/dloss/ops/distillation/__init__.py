@@ -24,11 +24,18 @@ class Options(NamedTuple):
 
 
 def results(arrays: Arrays, options: Options) -> list[Result]:
-    """The loss; each row's statistics; and for a mean, a note of its divisor and value."""
+    """The loss; each row's statistics; for a mean, its divisor and value; each row's checksum."""
     rows = tuple(arrays[0].shape[:-1])
     loss = Result(rows if options.reduction == "none" else (), options.dtype)
     statistics = [Result(rows, checks.work_dtype(*arrays))] * STATISTICS
-    return [loss, *statistics, *([Result((2,), "float64")] if options.reduction == "mean" else [])]
+    mean = [Result((2,), "float64")] * (options.reduction == "mean")
+    return [loss, *statistics, *mean, Result(rows, "int32")]
+
+
+def split_saved(saved: Arrays, options: Options) -> tuple[Arrays, Array, Array]:
+    """The statistics, a mean's divisor and value, and the checksums. The last two may be None."""
+    others = [*[None] * (options.reduction != "mean"), *saved[STATISTICS:], None]
+    return saved[:STATISTICS], others[0], others[1]
 
 
 OP = Operator(
@@ -38,6 +45,7 @@ OP = Operator(
     Options,
     results,
     formula,
+    checksum=True,
 )
 
 

@@ -12,6 +12,7 @@ from typing import Any
 
 from dloss.core.operator import Arrays
 from dloss.core.primitives import Array
+from dloss.cpu.checksums import checksum_of, new_checksum, with_pair
 from dloss.cpu.cursors import Cursor, Tiles, filled, next_tile
 from dloss.cpu.grids import Rows
 from dloss.cpu.host import Host
@@ -30,13 +31,23 @@ from dloss.cpu.math import (
     where,
 )
 from dloss.cpu.numbers import difference, quotient
-from dloss.cpu.reductions import finish_rows, share_and_mean
+from dloss.cpu.reductions import finish, finish_rows, share_and_mean
 from dloss.cpu.stages import stage, unstage
-from dloss.cpu.sums import Sum, in_row, new_row_total, new_sum, report, row_max, row_sum, two_sum
+from dloss.cpu.sums import (
+    Sum,
+    in_any_row,
+    in_row,
+    new_row_total,
+    new_sum,
+    report,
+    row_max,
+    row_sum,
+    two_sum,
+)
 from dloss.cpu.tracing import traced
 from dloss.cpu.values import Value, branch, constant
 from dloss.cpu.views import View, prefetch
-from dloss.ops.distillation import FAR, STATISTICS, Options, in_order
+from dloss.ops.distillation import FAR, Options, in_order, split_saved
 from dloss.ops.softmax.excess_cpu import excess
 
 # The sums give a KL within about 2e-7·(1 + both log-sums): good enough above this part of that.
@@ -212,26 +223,40 @@ def _still_open(tile: Cursor, kept: Value, stands: Value) -> Value:
 
 
 @traced
+def _if_kept(kept: Value, checksum: Value) -> Value:
+    return where(kept, checksum, 0)
+
+
+@traced
+def _differs(tile: Cursor, checksums: View | None, found: Value) -> Value:
+    if checksums is None:
+        return constant(0) != 0
+    return in_any_row(tile, checksums[tile].to(found.dtype) != found)
+
+
+@traced
 def _zero(tiles: Tiles) -> Value:
     return constant(0, tiles.work).spread(tiles.lanes if tiles.across else 0)
 
 
-@kernel(_ROWS, integers=("mask",))
+@kernel(_ROWS, integers=("mask", "checksums"))
 def _forward(
     tiles: Tiles, x: View, y: View, mask: View, out: View, p_tops: View, q_tops: View,
-    p_log_sums: View, q_log_sums: View, p_wholes: View, q_wholes: View, rate: Value,
-    p_share: Value, q_share: Value,
+    p_log_sums: View, q_log_sums: View, p_wholes: View, q_wholes: View, checksums: View,
+    rate: Value, p_share: Value, q_share: Value,
 ) -> None:  # fmt: skip
     total, count, shares = new_row_total(tiles), new_row_total(tiles), (p_share, q_share)
     for tile in tiles:
         kept, zero = _kept(tile, mask), _zero(tiles)
         value = p_top = q_top = p_log_sum = q_log_sum = p_whole = q_whole = zero
+        seen = new_checksum(tile, checksums)
         if any_lane(kept):
             stage(tile, x, y)
             xs, ys = filled(tiles, -math.inf), filled(tiles, -math.inf)
             for at in tile:
                 xs = at_least(xs, in_row(at, x[at], -math.inf))
                 ys = at_least(ys, in_row(at, y[at], -math.inf))
+                seen = with_pair(seen, at, x[at], y[at])
             p_top, q_top = row_max(tile, xs), row_max(tile, ys)
             sums = new_sum(tiles), new_sum(tiles), new_sum(tiles)
             for at in tile:
@@ -253,6 +278,7 @@ def _forward(
         out[tile], p_tops[tile], q_tops[tile] = value, p_top, q_top
         p_log_sums[tile], q_log_sums[tile] = p_log_sum, q_log_sum
         p_wholes[tile], q_wholes[tile] = p_whole, q_whole
+        checksums[tile] = _if_kept(kept, checksum_of(seen, tile))
         total, count = add_row(total, count, tile, value, where(kept, zero + 1.0, zero))
     report(tiles, total, count)
 
@@ -317,31 +343,36 @@ def _slopes(
     )
 
 
-@kernel(_ROWS, integers=("mask",))
+@kernel(_ROWS, integers=("mask", "checksums"))
 def _backward(
     tiles: Tiles, x: View, y: View, mask: View, g: View, p_tops: View, q_tops: View,
-    p_log_sums: View, q_log_sums: View, p_wholes: View, q_wholes: View, dx: View, dy: View,
-    rate: Value, scale: Value, p_share: Value, q_share: Value,
+    p_log_sums: View, q_log_sums: View, p_wholes: View, q_wholes: View, checksums: View,
+    dx: View, dy: View, rate: Value, scale: Value, p_share: Value, q_share: Value,
 ) -> None:  # fmt: skip
-    shares = p_share, q_share
+    shares, changed = (p_share, q_share), False
     for tile in tiles:
         kept, upstream = _kept(tile, mask), g[tile] * scale * rate
+        seen = new_checksum(tile, checksums)
         if any_lane(kept):
             stage(tile, x, y)
             row = _row(p_tops[tile], q_tops[tile], p_log_sums[tile], q_log_sums[tile], rate)
             p_whole, q_whole = p_wholes[tile], q_wholes[tile]
             if any_lane(_still_open(tile, kept, _stands(p_whole, row, shares))):
                 for at in tile:
+                    seen = with_pair(seen, at, x[at], y[at])
                     by_x, by_y = _slopes(upstream, row, x[at], y[at], p_whole, q_whole, shares)
                     dx[at], dy[at] = where(kept, by_x, 0.0), where(kept, by_y, 0.0)
             else:
                 for at in tile:
+                    seen = with_pair(seen, at, x[at], y[at])
                     by_x, by_y = _plain_slopes(upstream, row, x[at], y[at], p_whole)
                     dx[at], dy[at] = where(kept, by_x, 0.0), where(kept, by_y, 0.0)
         else:
             for at in tile:
                 dx[at] = dy[at] = _zero(tiles)
         unstage(tile, dx, dy)
+        changed |= _differs(tile, checksums, _if_kept(kept, checksum_of(seen, tile)))
+    report(tiles, changed, changed, changed)
 
 
 def _classes_second(logits: Array) -> Array:
@@ -360,10 +391,11 @@ def _constants(host: Host, options: Options) -> tuple[Any, Shares]:
 
 def forward(host: Host, arrays: Arrays, results: Arrays, options: Options) -> None:
     logits = map(_classes_second, in_order(arrays, options))
-    out, statistics = results[0] if options.reduction == "none" else None, results[1:][:STATISTICS]
+    out = results[0] if options.reduction == "none" else None
+    statistics, mean, checksums = split_saved(results[1:], options)
     rate, shares = _constants(host, options)
-    totals = _forward(host, *logits, arrays[2], out, *statistics, rate, *shares)
-    finish_rows(host, totals, results, options.reduction)
+    totals = _forward(host, *logits, arrays[2], out, *statistics, checksums, rate, *shares)
+    finish_rows(host, totals, [results[0], mean], options.reduction)
 
 
 def parts(host: Host, arrays: Arrays, known: Arrays, sums: Arrays, options: Options) -> None:
@@ -375,8 +407,11 @@ def parts(host: Host, arrays: Arrays, known: Arrays, sums: Arrays, options: Opti
 
 def backward(
     host: Host, g: Array, arrays: Arrays, saved: Arrays, gradients: Arrays, options: Options
-) -> None:
+) -> Any:
     logits, slopes = (map(_classes_second, in_order(a, options)) for a in (arrays, gradients))
-    scale = share_and_mean(host, saved, options.reduction)[0]
+    statistics, mean, checksums = split_saved(saved, options)
+    scale = share_and_mean(host, [mean], options.reduction)[0]
     rate, shares = _constants(host, options)
-    _backward(host, *logits, arrays[2], g, *saved[:STATISTICS], *slopes, rate, scale, *shares)
+    given = *logits, arrays[2], g, *statistics, checksums, *slopes
+    totals = _backward(host, *given, rate, scale, *shares)
+    return None if checksums is None else finish(host, totals, None, divisor=1)

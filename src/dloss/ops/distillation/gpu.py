@@ -15,7 +15,7 @@ from dloss.gpu.softmax import below, load_logits
 from dloss.gpu.sums import Outcome, outcome_of, report, shared, summing
 from dloss.gpu.tiles import Classes, Tiles
 from dloss.gpu.views import ABSENT, Span, Tile, Value, View, further, load, locate, row_sum, store
-from dloss.ops.distillation import FAR, STATISTICS, Options, in_order
+from dloss.ops.distillation import FAR, Options, in_order, split_saved
 from dloss.ops.softmax.excess_gpu import excess
 
 _TILE, _WARPS = 2048, 4  # With half the elements a thread, ptxas saves registers and spills.
@@ -225,9 +225,9 @@ def _walk(kernel: Value, tiles: Tiles, options: Options, **more: object) -> None
 
 @recorded
 def forward(arrays: Arrays, results: Arrays, options: Options) -> None:
-    loss, *saved = results
+    loss, (saved, mean, _) = results[0], split_saved(results[1:], options)
     tiles = _tiles(arrays, saved, options, {"out": loss if options.reduction == "none" else None})
-    outcome = outcome_of(options.reduction, loss, *saved[STATISTICS:])
+    outcome = outcome_of(options.reduction, loss, mean)
     with summing(outcome, math.prod(tiles.plan.counts[1:]), loss.queue) as outcome:
         _walk(_forward, tiles, options, outcome=outcome)
 
@@ -241,6 +241,6 @@ def parts(arrays: Arrays, known: Arrays, sums: Arrays, options: Options) -> None
 @recorded
 def backward(g: Buffer, arrays: Arrays, saved: Arrays, gradients: Arrays, options: Options) -> None:
     dx, dy = in_order(gradients, options)
-    count = saved[-1] if options.reduction == "mean" else None
+    saved, count, _ = split_saved(saved, options)
     tiles = _tiles(arrays, saved, options, {"g": g}, dx=dx, dy=dy)
     tiles.launch(_backward, count=count, **_constants(options))

@@ -14,7 +14,7 @@ import numpy as np
 
 from dloss.core.checks import dtype_of
 from dloss.core.primitives import Array
-from dloss.testing.calls.arguments import bare, bound_to, leaves
+from dloss.testing.arguments import bare, bound_to, leaves
 from dloss.testing.calls.run import RESIZED, Raised, Values, arrays_of, guarded, watcher
 from dloss.testing.calls.subject import Slot, Subject
 from dloss.testing.report import UsageError

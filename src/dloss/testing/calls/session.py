@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from dloss.core.primitives import Array
-from dloss.testing.calls.arguments import bound_to
+from dloss.testing.arguments import bound_to
 from dloss.testing.frameworks.base import Framework
 from dloss.testing.report import Report
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from dloss.core.checks import FLOATS, NUMBERS, dtype_of
 from dloss.core.primitives import Array
-from dloss.testing.calls.arguments import bare, by_path, leaves, mapped, parameters_of
+from dloss.testing.arguments import bare, by_path, leaves, mapped, parameters_of
 from dloss.testing.calls.session import Session
 from dloss.testing.frameworks.base import Flat
 from dloss.testing.frameworks.numpy import Outputs, split

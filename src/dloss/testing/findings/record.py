@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from dloss.testing.arguments import leaves
 from dloss.testing.calls import resizing
-from dloss.testing.calls.arguments import leaves
 from dloss.testing.calls.run import Raised, Values
 from dloss.testing.calls.site import Site
 from dloss.testing.calls.subject import Slot, Subject

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from dloss.core.checks import dtype_of
-from dloss.testing.calls.arguments import bare, mapped
+from dloss.testing.arguments import bare, mapped
 from dloss.testing.calls.run import Values
 from dloss.testing.calls.site import Site
 from dloss.testing.calls.subject import Subject

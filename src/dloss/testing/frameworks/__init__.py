@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from dloss.extras import require
-from dloss.testing.calls.arguments import bare
+from dloss.testing.arguments import bare
 from dloss.testing.frameworks.base import Framework
 from dloss.testing.report import UsageError
 

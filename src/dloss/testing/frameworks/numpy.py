@@ -9,7 +9,7 @@ import numpy as np
 
 import dloss
 from dloss.core.checks import FLOATS, dtype_of
-from dloss.testing.calls.arguments import bare
+from dloss.testing.arguments import bare
 from dloss.testing.frameworks.base import LAYOUTS, Flat, Framework, Pullback, laid_out
 from dloss.testing.report import UsageError
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from inspect import Parameter
 from typing import Any
 
-from dloss.testing.calls.arguments import parameters_of
+from dloss.testing.arguments import parameters_of
 from dloss.testing.like.definitions import Definition
 from dloss.testing.report import UsageError
 

@@ -12,7 +12,7 @@ from dloss.heads import binary_cross_entropy as _binary
 from dloss.heads import cross_entropy as _cross_entropy
 from dloss.heads import distillation as linear_distillation
 from dloss.heads import log_probs as _log_probs
-from dloss.torch import sharded
+from dloss.torch import distributed
 from dloss.torch.linear import calls
 from dloss.torch.overrides import dispatch, overridden
 from dloss.torch.schedules import number
@@ -47,7 +47,11 @@ class LogProbs(NamedTuple):
 
 
 def _run(call: Call) -> Tensor:
-    return sharded.run(call, calls.run) if sharded.any_distributed(call.arrays) else calls.run(call)
+    return (
+        distributed.run(call, calls.run)
+        if distributed.any_distributed(call.arrays)
+        else calls.run(call)
+    )
 
 
 @described()

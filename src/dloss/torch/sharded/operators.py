@@ -79,6 +79,9 @@ class _OfLogits:
             torch.stack([top, root, mass]).double(),
         ]
 
+    def reads_again(self, call: Call, saved: Sequence[Tensor]) -> bool:
+        return True
+
     def backward(
         self, framework: Framework, call: Call, engine: str, saved: Sequence[Tensor], g: Tensor,
         wanted: Sequence[bool],
