@@ -11,7 +11,10 @@ from dloss.compiler.expressions import DIGIT_BITS, Table
 from dloss.cpu import math as vector
 from dloss.cpu.cursors import Cursor
 from dloss.cpu.math import any_lane, fma, where
+from dloss.cpu.sums import fold_lanes
 from dloss.cpu.values import F64, I16, I32, I64, Value, branch, emit, intrinsic
+
+_REGISTER = 8  # lanes
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,5 +85,6 @@ def or_carefully(quick: tuple[Value, ...], careful: Callable[[], Any]) -> tuple[
         emit().fence("acquire", "singlethread")  # Else the usual path would save all its steps.
         return tuple(where(a != a, b, a) for a, b in zip(quick, careful(), strict=True))
 
-    failed = functools.reduce(operator.or_, [a != a for a in quick])
-    return branch(~any_lane(failed), lambda: quick, again)
+    # A sum is NaN if any term is, and costs less than packing the lanes' comparisons.
+    total = fold_lanes(functools.reduce(operator.add, quick), operator.add, _REGISTER)
+    return branch(~any_lane(total != total), lambda: quick, again)

@@ -13,6 +13,7 @@ from dloss.core.errors import InputChanged
 from dloss.core.framework import Framework
 from dloss.core.operator import Arrays, Call, Operator, SparseRows, replaced
 from dloss.core.primitives import Array
+from dloss.cpu.programs import repeat
 
 
 def choose(op: Operator, backend: str, best: str) -> str:
@@ -95,8 +96,8 @@ def forward(
 ) -> list[Any]:
     """The value, in `into` if that is given; then what the engine saves for `backward`.
 
-    A driver saves what it likes, unless that must be `tensors`. Unless the inputs are to be `checked`,
-    no checksum is saved.
+    A driver saves what it likes, unless that must be `tensors`. Unless the inputs are to be
+    `checked`, no checksum is saved.
     """
     op, arrays, options = call
     if engine == "formula":
@@ -109,7 +110,7 @@ def forward(
         results = framework.new_results(wanted, arrays[0])
     if engine == "triton":
         op.gpu.forward(arrays, results, options)
-    elif op.cpu.forward(framework, arrays, results, options) and op.check_indices:
+    elif repeat(framework, op.cpu.forward, options, arrays, results) and op.check_indices:
         op.check_indices(framework.xp, *arrays, options)
     return results
 
@@ -135,6 +136,8 @@ def backward(
             gradients[i] = new(arrays[i])
     if engine == "triton":
         op.gpu.backward(g, arrays, saved, gradients, options)
-    elif op.cpu.backward(framework, g, arrays, saved, gradients, options):
+    elif op.sparse:
+        op.cpu.backward(framework, g, arrays, saved, gradients, options)
+    elif repeat(framework, op.cpu.backward, options, g, arrays, saved, gradients):
         raise InputChanged(op.name)
     return gradients

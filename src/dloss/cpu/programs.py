@@ -5,13 +5,14 @@ For a small call, working out the launches takes longer than running them.
 
 import array
 import ctypes
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from dloss.cpu.arguments import C_TYPES, Pending, Raw, element, row_major
+from dloss.cpu.arguments import C_TYPES, Pending, Raw, element, read, row_major
 from dloss.cpu.frames import HEADER
 from dloss.cpu.host import Host
 from dloss.cpu.plans import Plan
@@ -113,3 +114,25 @@ def record(run: Callable[..., Any], *args: Any) -> Program | None:
         return None
     verdict = None if returned is None else (returned.address - _OWN_ADDRESS) // 8
     return Program(recorder.words, tuple(recorder.launches), verdict)
+
+
+@functools.lru_cache(1024)
+def _recorded(run: Any, options: Any, types: Any, counts: Any, *kinds: Any) -> Program | None:
+    """The options' `types` tell 1 from 1.0."""
+    each = iter([kind and stand_in(i, *kind) for i, kind in enumerate(kinds)])
+    groups = [next(each) if n is None else [next(each) for _ in range(n)] for n in counts]
+    return record(run, *groups, options)
+
+
+def repeat(host: Host, run: Callable[..., Any], options: Any, *groups: Any) -> Any:
+    """`run(host, *groups, options)`, from a record where it can have one. Each group is an array,
+    or a sequence of arrays and None."""
+    counts = tuple([len(a) if type(a) in (tuple, list) else None for a in groups])
+    arrays = [
+        a
+        for group, n in zip(groups, counts, strict=True)
+        for a in ([group] if n is None else group)
+    ]
+    addresses, kinds = read(arrays)
+    program = _recorded(run, options, (type(options), *map(type, options)), counts, *kinds)
+    return program.run(host, addresses, arrays) if program else run(host, *groups, options)

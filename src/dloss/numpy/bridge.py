@@ -72,8 +72,8 @@ def _engine(call: Call) -> str:
     return engines.choose(call.op, choice.name, "cpu")
 
 
-def _forward(bound: Bound, engine: str) -> tuple[Any, list[np.ndarray]]:
-    value, *saved = engines.forward(NUMPY, bound.call, engine, bound.into)
+def _forward(bound: Bound, engine: str, checked: bool = False) -> tuple[Any, list[np.ndarray]]:
+    value, *saved = engines.forward(NUMPY, bound.call, engine, bound.into, checked=checked)
     return np.asarray(value)[()] if bound.into is None and not value.ndim else value, saved
 
 
@@ -154,7 +154,7 @@ def _vjp(function: Callable[..., Any], bound: Bound, argnums: Any, at_once: bool
     engine = _engine(bound.call)
     if bound.call.op.driver and engine == "cpu":
         bound = bound._replace(call=bound.call.op.driver.plan(bound.call, wanted))
-    value, saved = _forward(bound, engine)
+    value, saved = _forward(bound, engine, checked=not at_once)
     seen = None if at_once else _checksums(bound.call, engine)
     results, stack = bound.split(np.asarray(value)) if bound.split else (value, bound.stack)
 

@@ -58,7 +58,7 @@ def run_loss_function(loss: Any) -> Any:
     if outputs is None:
         return run_loss(call)
     if distributed.any_distributed(call.arrays):
-        parts = sharded.row_results(call)
+        parts = distributed.row_results(call)
     else:
         parts = outputs.parts(xp, run_loss(call), torch.split)
     wide = outputs.dtype != "float64" and routes.autocasts(call.arrays[0].device.type)
