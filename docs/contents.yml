@@ -10,6 +10,7 @@ subtrees:
           - file: docs/sharding
           - file: docs/hsigmoid
       - file: docs/pointwise
+      - file: docs/rowwise
       - file: docs/retrieval
       - file: docs/speech
       - file: docs/checker
