@@ -257,18 +257,18 @@ def test_random_row_losses_in_tiny_blocks(seed, monkeypatch):
 
 
 def capped(xp, z, label):
-    return -xp.pick(xp.log_softmax(30 * z**0.3), label)
+    return -xp.pick(xp.log_softmax(25 * z**1.7), label)
 
 
 def hinge(xp, z, label):
-    return 2 * xp.max(z**0.3) - xp.pick(z**0.3, label)
+    return 2 * xp.max(z**1.7) - xp.pick(z**1.7, label)
 
 
 @pytest.mark.parametrize("function", [capped, hinge])
 def test_the_labels_computed_score_equals_the_maximum_to_the_bit(function):
     """PyTorch's vectors and its scalars round a power differently, and few rows take scalars."""
     loss = partial(dloss.rowwise(function), label=torch.arange(7), reduction="none")
-    for peaks in torch.linspace(1, 2, 140).view(-1, 7):
+    for peaks in torch.linspace(1, 1.3, 280).view(-1, 7):
         z = torch.full((7, 64), 0.01).diagonal_scatter(peaks)
         got, true = (calls.results(loss, [a.requires_grad_()]) for a in (z.clone(), z.double()))
         assert true[1].diagonal().all()

@@ -82,8 +82,8 @@ class Blocks:
     """
 
     def __init__(self, framework: Framework, call: Call, load: int = 1) -> None:
-        """`load` scales the elements that count for a row: 0 if it is not read whole, and more
-        than 1 if many arrays of its size must stay in the cache."""
+        """`load` scales the elements that count for a row, if many arrays of its size must stay in
+        the cache."""
         self.framework, self.call, self.xp = framework, call, framework.xp
         op, arrays, options = call
         self.split: Split = op.formula.split(arrays, options)
@@ -94,7 +94,7 @@ class Blocks:
                 free = [n for axis, n in enumerate(array.shape) if axis not in whole]
                 self.shape = broadcast_shape(self.shape, free)
         width = math.prod(arrays[0].shape[axis] for axis in self.whole[0])
-        self.boxes = cut(framework, self.shape, load * width or _FOR_A_ROW, arrays[0])
+        self.boxes = cut(framework, self.shape, load * width, arrays[0])
         self.large_boxes = cut(framework, self.shape, min(width, _FOR_A_ROW), arrays[0])
         self.work = work_dtype(*arrays)
         self.options = replaced(options, reduction="none", dtype=self.work, normalize=False)
@@ -158,14 +158,10 @@ class Blocks:
         that are not wanted.
         """
         (op, arrays, options), xp = self.call, self.xp
-        counted = [self.divides and i in self.split.counted for i in range(len(arrays))]
-        at_once = [want and each for want, each in zip(wanted, counted, strict=True)]
-        gradients = [None] * len(arrays)
-        if any(at_once):  # The divisor's own gradient ties the rows together.
-            gradients = op.differentiate(xp, g, arrays, options, at_once)
-        due = [i for i, want in enumerate(wanted) if want and not at_once[i]]
-        for i in due:
-            gradients[i] = self.framework.empty_like(arrays[i])
+        due = [i for i, want in enumerate(wanted) if want]
+        gradients = [
+            self.framework.empty_like(a) if i in due else None for i, a in enumerate(arrays)
+        ]
         rooms = [a if i in due and i in covered else None for i, a in enumerate(gradients)]
         derived = [i in due and i not in covered for i in range(len(arrays))]
         divisor = self._divisor() if self.divides else None

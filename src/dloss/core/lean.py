@@ -18,11 +18,6 @@ def nan_of(x: Array) -> Array:
     return x.clamp(0, 0)
 
 
-def times(a: Array, b: Array) -> Array:
-    """a·b with 0 × inf = 0. NaN still propagates."""
-    return without_nan_(a * b).add_(nan_of(a)).add_(nan_of(b))
-
-
 def or_nan_(beyond_one: Array, top: Array) -> Array:
     """Spoil Σ exp(x − top) − 1 in a row with no softmax: one with a NaN, or a tie at infinity."""
     tie = without_nan_(beyond_one.clamp(max=1).mul_(top))  # infinite only there

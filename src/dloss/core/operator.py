@@ -32,7 +32,6 @@ class Split(NamedTuple):
     whole: Mapping[int, Collection[int]] = {}  # by an array's position, the axes within one row
     # A mean's divisor, if not the number of rows: a number, or (xp, *arrays, options) for a block.
     divisor: int | Callable[..., Array] | None = None
-    counted: Collection[int] = ()  # the positions of arrays that the divisor is a function of
 
 
 @dataclass
