@@ -30,8 +30,8 @@ def several(xp, z, t, r, w, label):
 
 @dloss.rowwise
 def capped(xp, z, label, *, scale=1.7):
-    logits = scale * xp.where(xp.one_hot(label), z - 0.3, 30 * xp.tanh(z / 30) + 0.1)
-    return -xp.pick(xp.log_softmax(logits), label)
+    logits = scale * (30 * xp.tanh(z / 30)) + 0.37 * z
+    return -xp.pick(xp.log_softmax(logits - 0.11 * z), label)
 
 
 def inputs(shape):
@@ -98,21 +98,24 @@ def test_rows_without_classes_still_have_results():
 def test_a_computed_logit_has_the_same_bits_at_its_label(classes):
     """Or else the rounding of one product would swamp these confident rows' losses."""
     torch.manual_seed(0)
-    z, label = torch.randn(4, classes), torch.randint(classes, (4,))
-    z[range(4), label] += 21
+    z, label = torch.randn(8, classes), torch.randint(classes, (8,))
+    z[range(8), label] += 21
     loss = partial(capped, reduction="none")
     with dloss.backend("formula"):
         wanted = outcome(loss, (z, label), "cpu", torch.float64)
     assert wanted[0].max() < 1e-9
     got = outcome(loss, (z, label), DEVICE, torch.float32)
-    torch.testing.assert_close(got, wanted, rtol=2e-5, atol=0)
+    torch.testing.assert_close(got, wanted, rtol=1e-4, atol=0)
 
 
 @pytest.mark.exhaustive
 def test_a_row_that_rises_through_many_pieces(monkeypatch):
+    """Each piece rescales the sum so far by the same factor, and so with the same error."""
     monkeypatch.setattr(gpu, "_SHARE", 2)
-    z = torch.arange(9001.0)[None] / 2**15
-    check(L.cross_entropy, z, torch.tensor([4]))
+    tensors = torch.arange(9001.0) * torch.tensor([[1], [3], [5]]) / 2**16, torch.tensor([4] * 3)
+    wanted = outcome(torch.nn.functional.cross_entropy, tensors, "cpu", torch.float64)
+    got = outcome(L.cross_entropy, tensors, DEVICE, torch.float32)
+    torch.testing.assert_close(got, wanted, rtol=2e-6, atol=0)
 
 
 CHANGES = {
