@@ -42,7 +42,13 @@ STREAMING = {
         leaf(8192, 256, dtype=F32), labels(8192), leaf(99_999, 256, dtype=F32), leaf(99_999)
     ),
 }
-CALLS = STREAMING | {
+HEAVY = {
+    "several results": lambda: several(
+        leaf(64, 5120), leaf(64, 5120), leaf(64), leaf(5120), labels(64), keep=1
+    )["loss"],
+    "a divergence of rows": lambda: divergence(leaf(64, 50257), leaf(64, 50257)),
+}
+CALLS = STREAMING | HEAVY | {
     "two classes": lambda: L.cross_entropy(leaf(2**20, 2, dtype=F32), labels(2**20)),
     "smoothing": lambda: L.cross_entropy(
         leaf(64, 8192, dtype=F16), labels(64, dtype=torch.int32), leaf(8192), label_smoothing=0.1
@@ -54,10 +60,6 @@ CALLS = STREAMING | {
     ),
     "focal with any power": lambda: L.sigmoid_focal_loss(leaf(64, 512), leaf(64, 512), gamma=1.5),
     "a user's loss": lambda: robust(leaf(64, 512), leaf(512), fixed(64, 1), delta=2.0),
-    "several results": lambda: several(
-        leaf(64, 5120), leaf(64, 5120), leaf(64), leaf(5120), labels(64), keep=1
-    )["loss"],
-    "a divergence of rows": lambda: divergence(leaf(64, 50257), leaf(64, 50257)),
     "KL of logarithms": lambda: L.kl_div(leaf(1, 512), leaf(64, 512), log_target=True),
     "dropout along axes": lambda: L.dropout(leaf(9, 3, 37, dtype=F16), 1.0, axis=(0, 2)),
     "hsigmoid with a tree": lambda: L.hsigmoid_loss(
@@ -95,7 +97,8 @@ WIDE_STORE = r"st\.global\.v[48]\.b32|(global|buffer)_store_dwordx4"
     params=[t if t == "sm_90" else pytest.param(t, marks=pytest.mark.exhaustive) for t in TARGETS],
 )
 def built(request, tmp_path_factory):
-    names = CALLS if request.param in ("sm_90", "gfx942") else STREAMING
+    usual = [name for name in CALLS if name not in HEAVY]
+    names = usual if request.param in ("sm_90", "gfx942") else STREAMING
     cache = tmp_path_factory.mktemp("triton")
     return compiled("tests.gpu.test_compile", TARGETS[request.param], cache, *names)
 
@@ -111,6 +114,14 @@ def code(kernel):
 def test_every_kernel_compiles_without_spilling(built):
     assert {kernel.name.removeprefix("dloss.") for kernel in every_kernel(built)} == KERNELS
     assert [kernel.name for kernel in every_kernel(built) if kernel.spilled] == []
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("target", ["sm_90", "gfx942"])
+def test_heavy_row_losses_compile_without_spilling(target, tmp_path):
+    found = compiled("tests.gpu.test_compile", TARGETS[target], tmp_path, *HEAVY)
+    assert len(every_kernel(found)) >= 2 * len(HEAVY)
+    assert [kernel.name for kernel in every_kernel(found) if kernel.spilled] == []
 
 
 def test_no_sum_depends_on_the_order_of_atomics(built):
