@@ -13,6 +13,7 @@ from dloss.core.errors import InputChanged
 from dloss.core.framework import Framework
 from dloss.core.operator import Arrays, Call, Operator, SparseRows, replaced
 from dloss.core.primitives import Array
+from dloss.cpu.programs import repeat
 
 
 def choose(op: Operator, backend: str, best: str) -> str:
@@ -47,11 +48,16 @@ def _pieces(framework: Framework, call: Call) -> str | None:
         return None
     if framework.runs_lean and op.lean and not any(hasattr(each, "dtype") for each in options):
         return "lean"
-    if not hasattr(op.formula, "split"):
+    size = math.prod(arrays[0].shape)
+    if hasattr(op.formula, "split"):
+        size = max(size, math.prod(op.value_of(arrays, replaced(options, reduction="none")).shape))
+    elif not hasattr(op.formula, "Blocks"):
         return None
-    rows = op.value_of(arrays, replaced(options, reduction="none")).shape
-    size = max(math.prod(rows), math.prod(arrays[0].shape))
     return "blocks" if size > framework.block_sizes(arrays[0])[0] else None
+
+
+def _blocks(framework: Framework, call: Call) -> Any:
+    return getattr(call.op.formula, "Blocks", Blocks)(framework, call)
 
 
 def _formula_forward(framework: Framework, call: Call, into: Array) -> list[Any]:
@@ -60,7 +66,7 @@ def _formula_forward(framework: Framework, call: Call, into: Array) -> list[Any]
         with framework.for_formula():
             if pieces == "lean":
                 return call.op.lean.forward(framework, call, into)
-            return Blocks(framework, call).forward()
+            return _blocks(framework, call).forward()
     value = evaluate(framework, call)
     if into is None:
         return [framework.owned(value)]
@@ -76,16 +82,22 @@ def _formula_backward(
         if pieces == "lean":
             return call.op.lean.backward(framework, call, saved, g, wanted)
         if pieces == "blocks":
-            return Blocks(framework, call).backward((), g, wanted)
+            return _blocks(framework, call).backward(saved, g, wanted)
         return call.op.differentiate(framework.xp, g, call.arrays, call.options, wanted)
 
 
 def forward(
-    framework: Framework, call: Call, engine: str, into: Array = None, tensors: bool = False
+    framework: Framework,
+    call: Call,
+    engine: str,
+    into: Array = None,
+    tensors: bool = False,
+    checked: bool = True,
 ) -> list[Any]:
     """The value, in `into` if that is given; then what the engine saves for `backward`.
 
-    A driver saves what it likes, unless that must be `tensors`.
+    A driver saves what it likes, unless that must be `tensors`. Unless the inputs are to be
+    `checked`, no checksum is saved.
     """
     op, arrays, options = call
     if engine == "formula":
@@ -94,10 +106,11 @@ def forward(
         return op.driver.forward(framework, call, engine, tensors)
     results = [into]
     if into is None:
-        results = framework.new_results(op.results(arrays, options), arrays[0])
+        wanted = op.results(arrays, options)[: -1 if op.checksum and not checked else None]
+        results = framework.new_results(wanted, arrays[0])
     if engine == "triton":
         op.gpu.forward(arrays, results, options)
-    elif op.cpu.forward(framework, arrays, results, options) and op.check_indices:
+    elif repeat(framework, op.cpu.forward, options, arrays, results) and op.check_indices:
         op.check_indices(framework.xp, *arrays, options)
     return results
 
@@ -123,6 +136,8 @@ def backward(
             gradients[i] = new(arrays[i])
     if engine == "triton":
         op.gpu.backward(g, arrays, saved, gradients, options)
-    elif op.cpu.backward(framework, g, arrays, saved, gradients, options):
+    elif op.sparse:
+        op.cpu.backward(framework, g, arrays, saved, gradients, options)
+    elif repeat(framework, op.cpu.backward, options, g, arrays, saved, gradients):
         raise InputChanged(op.name)
     return gradients

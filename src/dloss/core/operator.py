@@ -69,7 +69,8 @@ class Operator:
 
     formula.forward(xp, *arrays, options) gives the value, and must be right under autodiff.
     formula.backward(xp, g, *arrays, options) gives a function for each array's gradient.
-    formula.split(arrays, options), if there is one, gives a `Split`.
+    formula.split(arrays, options), if there is one, gives a `Split` for `core.blocks.Blocks`. A
+    formula may have its own `Blocks` instead.
     lean.forward(framework, call, into) and lean.backward(framework, call, saved, g, wanted), if
     there is a `lean.py`, are the formula's passes with less work for PyTorch's eager operations.
     cpu.forward(host, arrays, results, options) fills `results`. An operator with indices returns
@@ -121,6 +122,10 @@ class Operator:
 
     def value_of(self, arrays: Arrays, options: Any) -> Result:
         return self.value(arrays, options) if self.value else self.results(arrays, options)[0]
+
+    def without_checksum(self, arrays: Arrays, options: Any, saved: Arrays) -> Arrays:
+        """Of what the kernels saved. A program that a release has stored may pass none anyway."""
+        return saved[: len(self.results(arrays, options)) - 2]
 
     def is_sparse(self, index: int, options: Any) -> bool:
         return bool(self.sparse) and self.arrays[index] in self.sparse and options.sparse

@@ -13,6 +13,7 @@ from dloss.compiler.rowwise.tracing import text_of
 from dloss.core.errors import BadType
 from dloss.core.operator import replaced
 from dloss.torch import (
+    distributed,
     expressions,  # noqa: F401  It gives the formulas their derivatives.
     private,
     routes,
@@ -56,6 +57,9 @@ def run_loss_function(loss: Any) -> Any:
         call, _, outputs = replaced(loss, keywords=keywords).bind(_FRONT, schedules.is_fixed)
     if outputs is None:
         return run_loss(call)
-    parts = outputs.parts(xp, run_loss(call), torch.split)
+    if distributed.any_distributed(call.arrays):
+        parts = distributed.row_results(call)
+    else:
+        parts = outputs.parts(xp, run_loss(call), torch.split)
     wide = outputs.dtype != "float64" and routes.autocasts(call.arrays[0].device.type)
     return outputs.results(xp, parts, "float32" if wide else None)
