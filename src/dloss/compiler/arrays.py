@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from dloss.compiler import derivatives, lowering
-from dloss.compiler.expressions import DIGIT_BITS, DIGITS, run
+from dloss.compiler.expressions import DIGIT_BITS, DIGITS, FLAGS, LEAVES, run, steps
 from dloss.compiler.integers import LARGE_DTYPES
 from dloss.core.checks import NUMBERS, dtype_of, work_dtype
 from dloss.core.operator import Arrays
@@ -21,6 +21,7 @@ _OPERATORS = {
     "neg": operator.neg, "lt": operator.lt, "le": lambda a, b: b >= a, "eq": operator.eq,
     "and": operator.and_, "or": operator.or_, "not": operator.invert,
 }  # fmt: skip
+_LINEAR = "add", "sub", "neg", "where", "array", "constant", "return", *FLAGS
 
 
 def digit(xp: Namespace, a: Array, k: int) -> Array:
@@ -68,6 +69,18 @@ def compute(xp: Namespace, text: str, arrays: Arrays) -> Array:
     }
     (value,) = run(lowering.for_arrays(derivatives.resolved(text), dtype_of(first)), table)
     return xp.broadcast_arrays(value, *unread.values())[0]
+
+
+@functools.lru_cache(1024)
+def is_linear(text: str) -> bool:
+    """Whether it only adds, chooses and scales by constants. Any autodiff gets that right."""
+    is_constant: list[bool] = []
+    for op, args in (step or ("constant", []) for step in steps(derivatives.resolved(text))):
+        terms = [] if op in LEAVES else [is_constant[i] for i in args]
+        if op not in _LINEAR and not (op == "product" and any(terms)):
+            return False
+        is_constant.append(op in FLAGS or (op != "array" and all(terms)))
+    return True
 
 
 def apply(xp: Namespace, text: str, arrays: Arrays) -> Array:

@@ -20,6 +20,7 @@ _PARTIALS: Table = {
     "sub": lambda xp, u, a, b: (1, -1),
     "neg": lambda xp, u, a: (-1,),
     "mul": lambda xp, u, a, b: (b, a),
+    "product": lambda xp, u, a, b: (b, a),  # a plain one, which dloss writes where none is 0 × inf
     "div": lambda xp, u, a, b: (1 / b, -u / b),
     "pow": lambda xp, u, a, b: (b * a ** (b - 1), u * xp.log(a)),
     "sqrt": lambda xp, u, a: (0.5 / xp.with_slope(abs(u), u, 1),),  # It may be −0.

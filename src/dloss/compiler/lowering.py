@@ -36,6 +36,7 @@ class Plain:
             **{op: getattr(self, op) for op in others},
             "xlogy": lambda a, b: self.mul(a, self.xp.log(b)),
             "slope": lambda value, by, slope: value,
+            "product": self.product,
             "stop": lambda value: value,
             "smallest_normal": lambda: self.tape.lift(self.info.smallest_normal),
         }

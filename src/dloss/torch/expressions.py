@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from dloss.compiler.arrays import DIFFERENTIABLE, compute
+from dloss.compiler.arrays import DIFFERENTIABLE, compute, is_linear
 from dloss.compiler.derivatives import gradient
 from dloss.torch import namespace as xp
 from dloss.torch import private
@@ -68,7 +68,8 @@ def _apply(text: str, arrays: Sequence[Any]) -> Tensor:
 
 
 def _run(text: str, arrays: Sequence[Any]) -> Tensor:
-    return DlossExpression.apply(text, *arrays)
+    """Under `torch.func`, an `autograd.Function` costs as much as dozens of small operations."""
+    return (DlossExpression.forward if is_linear(text) else DlossExpression.apply)(text, *arrays)
 
 
 # A stored graph keeps this operator, and so the derivatives. The compiler sees through it.

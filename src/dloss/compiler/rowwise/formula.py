@@ -24,7 +24,6 @@ from dloss.core.primitives import (
     device,
     divide,
     log_softmax,
-    reduce,
     total,
 )
 
@@ -36,8 +35,12 @@ _GAP = (
 _ZERO = "array 0;array 1;constant 0.0;slope 2 0 1;return 3"
 
 
+def _has_no_classes(x: Array) -> bool:
+    return isinstance(x.shape[-1], int) and not x.shape[-1]
+
+
 def _top(xp: Namespace, x: Array) -> Array:
-    if isinstance(x.shape[-1], int) and not x.shape[-1]:
+    if _has_no_classes(x):
         return total(xp, x, -1, keepdims=True) - math.inf
     return xp.max(constant(xp, x), axis=-1, keepdims=True)
 
@@ -71,7 +74,8 @@ class _Rows:
     """Here every array has the first one's axes, with the classes last, or else no axes."""
 
     def __init__(self, xp: Namespace, arrays: Arrays, options: Any) -> None:
-        self.xp, self.options, self.given = xp, options, arrays
+        self.xp, self.options = xp, options
+        self.labels: dict[int, Any] = {}
         self.spec: Spec = options.spec(arrays)
         self.rank = arrays[0].ndim
         self.axes: list[list[int]] = [
@@ -81,8 +85,8 @@ class _Rows:
         self.aligned = [self.align(a, axes) for a, axes in zip(arrays, self.axes, strict=True)]
         self.operands = list(as_floats(xp, self.aligned, self.spec.text))
         self.x = x = self.operands[0]
-        zero = xp.zeros((), dtype=x.dtype, device=device(x))
-        self.operands += [zero + number for number in options.numbers(lambda a, b: a - b)]
+        self.zero = xp.zeros((), dtype=x.dtype, device=device(x))
+        self.operands += [self.zero + number for number in options.numbers(lambda a, b: a - b)]
 
     def align(self, a: Array, axes: Sequence[int]) -> Array:
         """`axes` are those of the first array that this one has."""
@@ -94,10 +98,8 @@ class _Rows:
 
     def restore(self, a: Array, per_class: bool, axes: Sequence[int]) -> Array:
         """Spread a value over the rows, and sum it over all but these axes of the first array."""
-        xp, like = self.xp, self.x if per_class else self.x[..., :1]
-        if isinstance(self.x.shape[-1], int) and not (per_class or self.x.shape[-1]):
-            like = total(xp, self.x, -1, keepdims=True)
-        a = xp.broadcast_arrays(a, like)[0]
+        xp = self.xp
+        a = xp.broadcast_arrays(a, self.x if per_class else self._column())[0]
         if self.spec.axis != self.rank - 1:
             a = xp.moveaxis(a, -1, self.spec.axis)
         if not axes:
@@ -109,37 +111,44 @@ class _Rows:
                 a = total(xp, a, axis)
         return a
 
-    def _of_label(self, op: str, place: int) -> Array:
+    def _of_label(self, op: str, place: int, x: Array) -> Array:
+        """A condition as 0 or 1, or the label's element of `x`."""
         xp, classes = self.xp, self.x.shape[-1]
-        label, kept, bad = labels.classify(xp, self.aligned[place], classes, self.spec.ignore_index)
-        holds = (
-            arange(xp, classes, self.x) == label
-            if op == "hot"
-            else bad
-            if op == "outside"
-            else ~kept
-        )
-        return cast(xp, holds, self.x.dtype)
+        if place not in self.labels:
+            given = self.aligned[place]
+            self.labels[place] = labels.classify(xp, given, classes, self.spec.ignore_index)
+        label, kept, bad = self.labels[place]
+        if op == "hot":
+            return cast(xp, arange(xp, classes, self.x) == label, self.x.dtype)
+        if op != "pick":
+            return cast(xp, bad if op == "outside" else ~kept, self.x.dtype)
+        x = xp.broadcast_arrays(cast(xp, x, self.x.dtype), self.x)[0]
+        if _has_no_classes(x):
+            return total(xp, x, -1, keepdims=True)
+        return xp.take_along_axis(x, xp.broadcast_arrays(label, self._column())[0], axis=-1)
 
-    def run(self, wanted: int | None, more: Arrays = ()) -> list[Array]:
-        """The results and the rows' weights; or the gradient by the operand that is `wanted`."""
+    def _column(self) -> Array:
+        """An array with one element for each row."""
+        x = constant(self.xp, self.x)
+        return total(self.xp, x, -1, keepdims=True) if _has_no_classes(x) else x[..., :1]
+
+    def segments(self, wanted: int | str, mean: bool) -> Any:
+        return segments(self.spec.text, self.spec.roles, self.spec.results, wanted, mean)
+
+    def run(self, wanted: int | str, more: Arrays = ()) -> list[Array]:
+        """What `segments` says. `more` are the upstream gradients, and a mean's value."""
         xp, spec, values = self.xp, self.spec, [*self.operands, *more]
-        *steps, outputs = segments(
-            spec.text, spec.roles, spec.results, wanted, len(more) > len(spec.results)
-        )
+        *steps, outputs = self.segments(wanted, len(more) > len(spec.results))
         values += [None] * (len(spec.roles) + len(spec.results) + 1 - len(values))
         for op, text, places in steps:
-            if op in ("hot", "ignored", "outside"):
-                found = self._of_label(op, places[0])
+            if op in ("hot", "ignored", "outside", "pick"):
+                found = self._of_label(op, places[-1], values[places[0]])
             elif op in ("index", "classes"):
                 found = cast(xp, arange(xp, self.x.shape[-1], self.x), self.x.dtype)
                 found = found if op == "index" else total(xp, xp.ones_like(found))
-            else:
-                # An expression needs one array for its dtype and device.
-                given = [values[i] for i in places] + [
-                    xp.zeros((), dtype=self.x.dtype, device=device(self.x))
-                ]
-                found = given[0] if not text else apply(xp, text, given)
+            else:  # Even an expression of constants needs an array for its dtype and device.
+                given = [*[values[i] for i in places], self.zero]
+                found = apply(xp, text, given) if text else given[0]
                 if op in _OF_ROWS:
                     found = _OF_ROWS[op](xp, xp.broadcast_arrays(found, self.x)[0])
             values.append(found)
@@ -149,21 +158,19 @@ class _Rows:
         spec = self.spec
         return [spec.kept_axes(self.rank, kind, self.options.reduction) for kind in spec.results]
 
-    def value(self) -> tuple[Array, Array]:
-        """And a mean's divisor."""
-        xp, (*results, weight) = self.xp, self.run(None)
+    def value(self) -> Array:
+        xp, (*results, weight) = self.xp, self.run("results")
         each = zip(results, self.spec.results, self.result_axes(), strict=True)
         found = [self.restore(a, kind == CLASS, axes) for a, kind, axes in each]
         if len(found) > 1:
-            return xp.concat([xp.reshape(a, (-1,)) for a in found], axis=0), None
+            return xp.concat([xp.reshape(a, (-1,)) for a in found], axis=0)
         if self.options.reduction != "mean":
-            return found[0], None
-        count = self.restore(weight, False, ())
-        return reduce(xp, found[0], "mean", count), count
+            return found[0]
+        return divide(xp, found[0], self.restore(weight, False, ()), math.nan)
 
 
 def forward(xp: Namespace, *arguments: Any) -> Array:
-    return _Rows(xp, arguments[:-1], arguments[-1]).value()[0]
+    return _Rows(xp, arguments[:-1], arguments[-1]).value()
 
 
 def backward(xp: Namespace, g: Array, *arguments: Any) -> list[Callable[[], Array]]:
@@ -175,15 +182,20 @@ def backward(xp: Namespace, g: Array, *arguments: Any) -> list[Callable[[], Arra
             upstream.append(xp.reshape(g[start : start + math.prod(shape)], shape))
             start += math.prod(shape)
     more = [rows.align(a, axes) for a, axes in zip(upstream, rows.result_axes(), strict=True)]
-    if rows.options.reduction == "mean":
-        value, count = rows.value()
-        share = divide(xp, g, count)
+    is_mean = rows.options.reduction == "mean"
+
+    def for_mean(i: int) -> list[Array]:
+        count = rows.restore(rows.run("weights")[0], False, ())
+        share, place = divide(xp, g, count), len(spec.roles) + 1
+        # Only the gradient of an array in the divisor takes the mean itself.
+        is_read = any([place in each[2] for each in rows.segments(i, True)])  # noqa: C419
+        value = xp.where(count == 0, 0.0, rows.value()) if is_read else None
         # A bad label makes the divisor NaN, and an upstream gradient of 0 masks that.
-        more = [xp.where((g == 0) & xp.isnan(share), g, share), xp.where(count == 0, 0.0, value)]
+        return [xp.where((g == 0) & xp.isnan(share), g, share), value]
 
     def gradient(i: int) -> Array:
-        per_class = spec.roles[i] in (ELEMENT, CLASS)
-        return rows.restore(rows.run(i, more)[0], per_class, rows.axes[i])
+        (found,) = rows.run(i, for_mean(i) if is_mean else more)
+        return rows.restore(found, spec.roles[i] in (ELEMENT, CLASS), rows.axes[i])
 
     return [functools.partial(gradient, i) for i in range(len(arguments) - 1)]
 
@@ -198,7 +210,7 @@ class Blocks(RowBlocks):
 
     def fill_results(self, outputs: Sequence[Output]) -> list[Array]:
         for box, rows in self._each():
-            for output, a in zip(outputs, rows.run(None), strict=False):
+            for output, a in zip(outputs, rows.run("results"), strict=False):
                 output.add(box, rows.restore(a, output.per_class, output.axes))
         return []
 

@@ -17,26 +17,24 @@ _OF_LABELS = "hot", "ignored", "outside"
 _CUTS = *ROW_OPERATIONS, *_OF_LABELS, "index", "classes"
 
 
-def _for_arrays(graph: Graph, roots: list[Symbol], guard: Callable[[Symbol], Symbol] | None) -> Any:
-    """Where autodiff will follow, the argument of each row operation passes a `guard`."""
-    xp, copy = graph.xp, graph.copy
-
-    def of_row(op: str, x: Symbol) -> Symbol:
-        return copy(op, guard(x) if guard else x)
+def _for_arrays(
+    graph: Graph, roots: list[Symbol], guard: Callable[[Symbol], Symbol], tails: bool = False
+) -> Any:
+    """The argument of each reduction and softmax passes a `guard`."""
+    copy = graph.copy
 
     def rule(u: Symbol, args: list[Symbol]) -> Symbol:
-        if u.op in ("pick", "log_prob"):
-            x = args[0] if u.op == "pick" else of_row("log_softmax", args[0])
-            return of_row("sum", copy("where", copy("hot", args[1]), x, graph.lift(0)))
-        if u.op in ROW_OPERATIONS:
-            return of_row(u.op, args[0])
+        if u.op == "log_prob":
+            return copy("pick", copy("log_softmax", guard(args[0])), args[1])
+        if u.op in ROW_OPERATIONS and u.op != "pick":
+            return copy(u.op, guard(args[0]))
         if u.op == "sub" and u.args[0].constant == 1 and _is_probability(u.args[1]) and not sloped:
             return copy("neg", copy("expm1", args[1].args[0]))
-        if u.op == "mul" and not guard:  # Near e^-87, p underflows where c·p need not.
+        if u.op == "mul" and tails:  # Near e^-87, p underflows where c·p need not.
             for factor, p, old in (*args, u.args[1]), (*args[::-1], u.args[0]):
                 if _is_probability(old):
-                    root = xp.exp(0.5 * p.args[0])
-                    return copy("mul", copy("mul", factor, root), root)
+                    root = graph.xp.exp(0.5 * p.args[0])
+                    return copy("product", copy("mul", factor, root), root)
         return copy(u.op, *args) if args else u
 
     sloped = any(u.op == "slope" and _is_probability(u.args[1]) for u in graph.lines.values())
@@ -57,7 +55,11 @@ class _Cutter:
         return self.operands + len(self.segments) - 1
 
     def cut(self, u: Symbol) -> None:
-        if u.op in ROW_OPERATIONS:
+        if u.op == "pick":
+            x, label = u.args
+            own = x.number if x.op == "array" else self.places[x.index]
+            self.places[u.index] = self.add(u.op, "", [own, label.number])
+        elif u.op in ROW_OPERATIONS:
             self.places[u.index] = self.add(u.op, *self.expression(u.args[0]))
         else:
             self.places[u.index] = self.add(u.op, "", [a.number for a in u.args])
@@ -81,37 +83,37 @@ class _Cutter:
         return "" if is_value else tape.text([copied]), read
 
 
-def segments(text: str, roles: str, results: str, wanted: int | None, mean: bool) -> Any:
-    """Those of the results and the rows' weights, or of the gradient that is `wanted`. The last
-    only lists their places. It takes and gives plain constants, for `torch.compile`."""
+def segments(text: str, roles: str, results: str, wanted: int | str, mean: bool) -> Any:
+    """Those of the "results" and then the rows' weights, of only the "weights", or of the gradient
+    by the operand at a place. The last only lists the places of what is `wanted`.
+
+    It takes and gives plain constants, for `torch.compile`.
+    """
     return _segments(Spec(text, roles, results, 0), wanted, mean)
 
 
 @functools.lru_cache(1024)
-def _segments(spec: Spec, wanted: int | None, mean: bool) -> tuple[Segment, ...]:
+def _segments(spec: Spec, wanted: int | str, mean: bool) -> tuple[Segment, ...]:
     graph = Graph(spec)
-    if wanted is None:
-        roots = _values(graph)
-    else:
-        roots = _for_arrays(graph, gradients(graph, [wanted], mean, again=True), None)
-    cutter = _Cutter(len(graph.roles))
-    for u in ancestors(roots, lambda u: False):
-        if u.op in _CUTS:
-            cutter.cut(u)
-    outputs = [cutter.add("", *cutter.expression(root)) for root in roots]
-    return *cutter.segments, ("", "", tuple(outputs))
-
-
-def _values(graph: Graph) -> list[Symbol]:
-    """Autodiff must meet no NaN of a row that does not count, as that would survive a gradient of
-    0. And unlike a choice of NaN for a bad label, a product with it spoils the gradient too."""
     kept, bad = (
         flag if flag is None else _for_arrays(graph, [flag], graph.xp.stop_gradient)[0]
         for flag in (graph.kept, graph.bad)
     )
 
     def guard(x: Symbol) -> Symbol:
-        x = x if bad is None else graph.copy("mul", x, graph.xp.where(bad, math.nan, 1))
+        """In autodiff, the NaN of a row that does not count would survive a gradient of 0."""
         return x if kept is None else graph.copy("where", kept, x, graph.lift(0))
 
-    return [guard(a) for a in _for_arrays(graph, [*graph.results, graph.weight], guard)]
+    if isinstance(wanted, int):
+        roots = _for_arrays(graph, gradients(graph, [wanted], mean, again=True), guard, tails=True)
+    else:
+        roots = _for_arrays(graph, [*graph.results * (wanted == "results"), graph.weight], guard)
+        if bad is not None:  # Unlike a choice of NaN, a product with it spoils the gradient too.
+            roots = [graph.copy("product", a, graph.xp.where(bad, math.nan, 1)) for a in roots]
+        roots = list(map(guard, roots))
+    cutter = _Cutter(len(graph.roles))
+    for u in ancestors(roots, lambda u: False):
+        if u.op in _CUTS:
+            cutter.cut(u)
+    outputs = [cutter.add("", *cutter.expression(root)) for root in roots]
+    return *cutter.segments, ("", "", tuple(outputs))
