@@ -205,8 +205,9 @@ class _Writer:
         if forward:
             values |= {f"saved{i}": f"r{i}" for i in plan.saved}
             values |= {"checksums": "total.to(tl.int32)"} if self.checked else {}
-            weight = f"r{plan.weight}" if self.job.mean else None
-            self.say(f"report(outcome, tile.rows, r{plan.results[0].step}, {weight})")
+            if not self.outputs:  # The value is one total.
+                weight = f"r{plan.weight}" if self.job.mean else None
+                self.say(f"report(outcome, tile.rows, r{plan.results[0].step}, {weight})")
         elif self.checked:
             self.compare()
             values = {name: f"nan_where(changed, {value})" for name, value in values.items()}
