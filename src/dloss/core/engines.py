@@ -106,7 +106,7 @@ def forward(
         return op.driver.forward(framework, call, engine, tensors)
     results = [into]
     if into is None:
-        wanted = op.results(arrays, options)[: -1 if op.checksum and not checked else None]
+        wanted = (op.results if checked else op.unchecked_results)(arrays, options)
         results = framework.new_results(wanted, arrays[0])
     if engine == "triton":
         op.gpu.forward(arrays, results, options)

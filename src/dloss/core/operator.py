@@ -122,9 +122,8 @@ class Operator:
     def value_of(self, arrays: Arrays, options: Any) -> Result:
         return self.value(arrays, options) if self.value else self.results(arrays, options)[0]
 
-    def without_checksum(self, arrays: Arrays, options: Any, saved: Arrays) -> Arrays:
-        """Of what the kernels saved. A program that a release has stored may pass none anyway."""
-        return saved[: len(self.results(arrays, options)) - 2]
+    def unchecked_results(self, arrays: Arrays, options: Any) -> list[Result]:
+        return self.results(arrays, options)[: -1 if self.checksum else None]
 
     def is_sparse(self, index: int, options: Any) -> bool:
         return bool(self.sparse) and self.arrays[index] in self.sparse and options.sparse
@@ -169,3 +168,10 @@ def widened(xp: Namespace, arrays: Arrays) -> list[Array | None]:
     work = getattr(xp, work_dtype(*arrays))
     arrays = [as_flags(xp, a) if a is not None and dtype_of(a) == "bool" else a for a in arrays]
     return [cast(xp, a, work) if a is not None and dtype_of(a) in FLOATS else a for a in arrays]
+
+
+def split_saved(saved: Arrays, count: int, reduction: str) -> tuple[Arrays, Array, Array]:
+    """`count` arrays of a number for each row; a mean's divisor and value; the rows' checksums.
+    The last two may be None."""
+    others = [*[None] * (reduction != "mean"), *saved[count:], None]
+    return saved[:count], others[0], others[1]

@@ -117,15 +117,12 @@ def raw(array: Any) -> Raw:
     return Raw(address, dtype, tuple(shape), tuple(strides), array)
 
 
-def part(array: Any, start: int, shape: Sequence[int] | None = None) -> Raw:
-    """`array[start]`; or with a `shape`, as many elements of a flat array from `start` on."""
+def part(array: Any, start: int, shape: Sequence[int]) -> Raw:
+    """Some elements of a flat array from `start` on, in this shape."""
     a = raw(array)
-    address = a.address + start * a.strides[0] * _ITEM_SIZES[name_of(a.dtype)]
-    if shape is None:
-        return Raw(address, a.dtype, a.shape[1:], a.strides[1:], array)
-    return Raw(
-        address, a.dtype, tuple(shape), tuple([a.strides[0] * n for n in row_major(shape)]), array
-    )
+    (step,), size = a.strides, _ITEM_SIZES[name_of(a.dtype)]
+    strides = tuple([step * stride for stride in row_major(shape)])
+    return Raw(a.address + start * step * size, a.dtype, tuple(shape), strides, array)
 
 
 def element(array: Any, index: int) -> Pending:

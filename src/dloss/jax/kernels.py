@@ -32,7 +32,7 @@ class _OneThread(Host):
 
 def _saved(call: Call) -> list[Any]:
     """JAX's arrays cannot change, so they need no checksum."""
-    return call.op.results(call.arrays, call.options)[1 : -1 if call.op.checksum else None]
+    return call.op.unchecked_results(call.arrays, call.options)[1:]
 
 
 def nothing_saved(call: Call) -> jax.Array:

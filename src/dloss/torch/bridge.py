@@ -34,12 +34,7 @@ def _has_memory(arrays: Arrays) -> bool:
 def _remember(ctx: Any, call: Call, backend: str, saved: Arrays) -> None:
     op, arrays, options = call
     notes, tensors = (saved, ()) if saved and type(saved[0]) is dict else ((), saved)
-    arrays, ctx.checksums = memory.kept(op, arrays), None
-    if private.saving_hooks(False):  # They may compress a tensor, or compute it again otherwise.
-        if op.checksum and routes.engine_for(backend, call) != "formula":
-            tensors = op.without_checksum(arrays, options, tensors)
-    elif op.driver and _has_memory(arrays) and op.driver.reads_again(call, saved):
-        ctx.checksums = checksums.of_arrays(arrays)
+    arrays = memory.kept(op, arrays)
     ctx.how = op, options, backend, notes, memory.facts(arrays)
     ctx.save_for_backward(*arrays, *tensors)
 
@@ -86,7 +81,11 @@ class Dloss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, how: tuple[Call, str, str], *arrays: Any) -> torch.Tensor:
         call, backend, engine = how
-        value, *saved = engines.forward(call, engine)
+        # A hook on saved tensors may compress one, or compute it again with other roundings.
+        checked, driver = not private.saving_hooks(False), call.op.driver
+        value, *saved = engines.forward(call, engine, checked=checked)
+        reads_again = checked and driver and driver.reads_again(call, saved)
+        ctx.checksums = checksums.of_arrays(arrays) if reads_again and _has_memory(arrays) else None
         _remember(ctx, call, backend, saved)
         return value
 

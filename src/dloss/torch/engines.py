@@ -16,12 +16,18 @@ def evaluate(call: Call) -> torch.Tensor:
 
 
 def empty_results(call: Call) -> list[torch.Tensor]:
-    device = call.arrays[0].device
-    return [allocate(*result, device) for result in call.op.results(call.arrays, call.options)]
+    """Those of an operator in a graph."""
+    device, results = call.arrays[0].device, call.op.unchecked_results(call.arrays, call.options)
+    return [allocate(*result, device) for result in results]
 
 
-def forward(call: Call, engine: str, inplace: bool = False, tensors: bool = False) -> list[Any]:
-    return engines.forward(HOST, call, engine, call.arrays[0] if inplace else None, tensors)
+def forward(call: Call, engine: str, inplace: bool = False, checked: bool = False) -> list[Any]:
+    return engines.forward(HOST, call, engine, call.arrays[0] if inplace else None, checked=checked)
+
+
+def forward_in_graph(call: Call, engine: str) -> list[torch.Tensor]:
+    """It saves no checksum, as a compiler may compute an input again with other roundings."""
+    return engines.forward(HOST, call, engine, tensors=True, checked=False)
 
 
 def backward(

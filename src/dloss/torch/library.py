@@ -64,7 +64,7 @@ def _parse(op: Operator, count: int, args: Sequence[Any]) -> tuple[Call, str, li
 
 def _run_forward(parse: Callable[..., Any], *args: Any) -> list[torch.Tensor]:
     call, backend, _ = parse(args)
-    return engines.forward(schedules.settled(call), _engine(call, backend), tensors=True)
+    return engines.forward_in_graph(schedules.settled(call), _engine(call, backend))
 
 
 def _fake_forward(parse: Callable[..., Any], *args: Any) -> list[torch.Tensor]:
@@ -82,8 +82,6 @@ def _run_backward(
     routes.check_memory("the upstream gradient", g)
     engine = _engine(call, backend)
     wanted = [*wanted, *[False] * (len(call.arrays) - len(wanted))]  # A stored graph's is shorter.
-    if call.op.checksum:  # A compiler may have computed an input again, with other roundings.
-        saved = call.op.without_checksum(call.arrays, call.options, saved)
     gradients = engines.backward(schedules.settled(call), engine, saved, g, wanted)
     return [gradient for gradient in gradients if gradient is not None]
 

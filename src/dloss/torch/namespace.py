@@ -14,9 +14,7 @@ def broadcast_arrays(*arrays: torch.Tensor) -> list[torch.Tensor]:
     return [a if a.shape == shape else a.expand(shape) for a in arrays]
 
 
-def take_along_axis(  # type: ignore[no-redef]
-    x: torch.Tensor, indices: torch.Tensor, axis: int = -1
-) -> torch.Tensor:
+def take_along_axis(x: torch.Tensor, indices: torch.Tensor, axis: int = -1) -> torch.Tensor:
     """PyTorch's own would make a compiled graph serve just one size."""
     shape = [n if m == 1 else m for m, n in zip(x.shape, indices.shape, strict=True)]
     shape[axis] = -1

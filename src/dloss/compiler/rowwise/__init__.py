@@ -5,13 +5,12 @@ Its options have a `dtype` and a `reduction`. Their `spec(arrays)` describes the
 """
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 from dloss.compiler.rowwise import formula
 from dloss.compiler.rowwise.schedule import saved_reductions
 from dloss.compiler.rowwise.spec import CLASS, LABEL, ROW, Spec
-from dloss.core import checks, labels
+from dloss.core import checks, labels, operator
 from dloss.core.operator import Arrays, Operator, Result
 from dloss.core.primitives import Namespace
 
@@ -26,19 +25,21 @@ def value_of(arrays: Arrays, options: Any) -> Result:
     return Result(shapes[0], options.dtype, x if alike else None)
 
 
+def _reductions(arrays: Arrays, options: Any) -> int:
+    return saved_reductions(options.spec(arrays).mathematics(), checks.work_dtype(*arrays))
+
+
 def _results(arrays: Arrays, options: Any) -> list[Result]:
-    """The value, and then what `Saved` holds."""
-    spec, work = options.spec(arrays), checks.work_dtype(*arrays)
-    rows = spec.shape(arrays[0].shape, ROW, "none")
+    """The value, and then what `split_saved` takes apart. Stored programs, and Inductor's cache,
+    hold the shapes of all but the checksums."""
+    rows = options.spec(arrays).shape(arrays[0].shape, ROW, "none")
+    reductions = [Result(rows, checks.work_dtype(*arrays))] * _reductions(arrays, options)
     mean = [Result((2,), "float64")] * (options.reduction == "mean")
-    reductions = Result((saved_reductions(spec.mathematics(), work), *rows), work)
-    return [value_of(arrays, options), *mean, reductions, Result(rows, "int32")]
+    return [value_of(arrays, options), *reductions, *mean, Result(rows, "int32")]
 
 
-def split_saved(saved: Sequence[Any], options: Any) -> list[Any]:
-    """A mean's divisor and value, each row's reductions along a first axis, and each row's
-    checksum of its inputs. Any that a caller did not keep is None."""
-    return [*[None] * (options.reduction != "mean"), *saved, None, None][:3]
+def split_saved(arrays: Arrays, saved: Arrays, options: Any) -> tuple[Arrays, Any, Any]:
+    return operator.split_saved(saved, _reductions(arrays, options), options.reduction)
 
 
 def _check_labels(xp: Namespace, *arguments: Any) -> None:

@@ -1,6 +1,7 @@
 """One kernel serves every pass of every row loss. The schedule is compiled into it."""
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -8,7 +9,7 @@ from typing import Any
 
 from dloss.compiler.rowwise import split_saved
 from dloss.compiler.rowwise.schedule import Schedule, schedule
-from dloss.compiler.rowwise.spec import CLASS, ELEMENT, LABEL, ROW, Spec
+from dloss.compiler.rowwise.spec import LABEL, Spec
 from dloss.compiler.rowwise.vectors import Batch, Tile, flushed
 from dloss.core.checks import work_dtype
 from dloss.core.operator import Arrays
@@ -130,7 +131,8 @@ def _sweep(
 class _Call:
     """It gives each array all the first one's axes, with the classes where the grid wants them."""
 
-    def __init__(self, host: Host, arrays: Arrays, options: Any) -> None:
+    def __init__(self, host: Host, arrays: Arrays, saved: Arrays, options: Any) -> None:
+        self.reductions, self.note, self.checksums = split_saved(arrays, saved, options)
         self.host, self.arrays, self.options = host, arrays, options
         self.spec: Spec = options.spec(arrays)
         self.shape, self.work = tuple(arrays[0].shape), work_dtype(*arrays)
@@ -163,64 +165,61 @@ class _Call:
             self.options.reduction != "none" and len(self.spec.results) == 1 and not self.spec.keep
         )
 
-    def run(
-        self, saved: Arrays, value: Array = None, g: Array = None, gradients: Arrays = ()
-    ) -> Raw:
+    def _inputs(self, g: Array) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+        """The expression's operands, as floats and as labels. Each is None among the others."""
+        given = [a if a is None else self.operand(a, i) for i, a in enumerate(self.arrays)]
+        given += self.options.numbers(functools.partial(difference, self.host))
+        if g is not None:
+            given += *self.results(g), None if self.note is None else self.host.number(self.note, 1)
+        return _parted(given, [self.spec.roles[i : i + 1] == LABEL for i in range(len(given))])
+
+    def run(self, value: Array = None, g: Array = None, gradients: Arrays = ()) -> Raw:
         """Given the `value`, it is the forward pass; given `g`, the backward pass."""
-        host, spec, mean = self.host, self.spec, self.options.reduction == "mean"
-        note, reductions, checksums = split_saved(saved, self.options)
+        spec, mean = self.spec, self.note is not None
         wanted = tuple([i for i, gradient in enumerate(gradients) if gradient is not None])
         job = _Job(spec.mathematics(), self.work, mean, value is not None, wanted)
-        plan = job.plan()
-
-        given = [a if a is None else self.operand(a, i) for i, a in enumerate(self.arrays)]
-        given += self.options.numbers(functools.partial(difference, host))
-        labels = [a if role == LABEL else None for a, role in zip(given, spec.roles, strict=True)]
-        inputs = [a if label is None else None for a, label in zip(given, labels, strict=True)]
-        share = None
-        if wanted:
-            share = host.number(note, 0) if mean else None
-            inputs += *self.results(g), host.number(note, 1) if mean else None
-
-        written: list[Any] = (
-            [] if value is None else [None] if self.is_total() else self.results(value)
-        )
-        written += [self.operand(gradients[i], i) for i in wanted]
-        kinds = [*spec.results[: len(plan.results)], *(spec.roles[i] for i in wanted)]
-        rows = spec.shape(self.shape, ROW, "none")
-        sizes = [math.prod(self.shape if kind in (CLASS, ELEMENT) else rows) for kind in kinds]
+        plan, written = job.plan(), [self.operand(gradients[i], i) for i in wanted]
+        if value is not None:
+            written[:0] = [None] if self.is_total() else self.results(value)  # type: ignore[list-item]
+        per_class = [output.per_class for output in (*plan.results, *plan.gradients)]
+        sizes = {True: math.prod(self.shape), False: math.prod([self.shape[i] for i in self.rows])}
         summed = [
-            a is not None and math.prod(a.shape) != n for a, n in zip(written, sizes, strict=True)
+            a is not None and math.prod(a.shape) != sizes[each]
+            for a, each in zip(written, per_class, strict=True)
         ]
-        batches = sum(s and kind in (CLASS, ELEMENT) for s, kind in zip(summed, kinds, strict=True))
+        batches = sum(itertools.compress(per_class, summed))
         scratch = batches + sum(len(each.cached) for each in plan.passes)
-        known = [self.on_grid(part(reductions, k), self.rows) for k in range(len(plan.saved))]
+        saved = [self.on_grid(a, self.rows) for a in self.reductions[: len(plan.saved)]]
+        checks = self.checksums is not None and plan.checked
         return _sweep(
-            host, job, tuple(inputs), (*labels, *[None] * (len(inputs) - len(labels))),
-            tuple([None if s else a for a, s in zip(written, summed, strict=True)]),
-            tuple([a if s else None for a, s in zip(written, summed, strict=True)]),
-            tuple(known),
-            self.on_grid(checksums, self.rows) if checksums is not None and plan.checked else None,
-            Scratch(scratch) if scratch else None, spec.ignore_index, share,
+            self.host, job, *self._inputs(g if wanted else None), *_parted(written, summed),
+            tuple(saved), self.on_grid(self.checksums, self.rows) if checks else None,
+            Scratch(scratch) if scratch else None, spec.ignore_index,
+            self.host.number(self.note, 0) if mean and wanted else None,
         )  # fmt: skip
 
-    def finish(self, totals: Raw, value: Array, saved: Arrays) -> Any:
-        note = split_saved(saved, self.options)[0]
-        divisor = 1 if note is None else None
-        return finish(self.host, totals, value if self.is_total() else None, note, divisor)
+    def finish(self, totals: Raw, value: Array) -> Any:
+        divisor = 1 if self.note is None else None
+        return finish(self.host, totals, value if self.is_total() else None, self.note, divisor)
+
+
+def _parted(arrays: Arrays, second: Sequence[bool]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    """A kernel reads an array by the group that it comes in."""
+    pairs = list(zip(arrays, second, strict=True))
+    return tuple([None if b else a for a, b in pairs]), tuple([a if b else None for a, b in pairs])
 
 
 def forward(host: Host, arrays: Arrays, results: Arrays, options: Any) -> Any:
-    call, (value, *saved) = _Call(host, arrays, options), results
-    return call.finish(call.run(saved, value), value, saved)
+    call = _Call(host, arrays, results[1:], options)
+    return call.finish(call.run(results[0]), results[0])
 
 
 def backward(
     host: Host, g: Array, arrays: Arrays, saved: Arrays, gradients: Arrays, options: Any
 ) -> Any:
-    totals = _Call(host, arrays, options).run(saved, None, g, gradients)
-    is_checked = split_saved(saved, options)[2] is not None
-    return finish(host, totals, None, divisor=1) if is_checked else None
+    call = _Call(host, arrays, saved, options)
+    totals = call.run(None, g, gradients)
+    return None if call.checksums is None else finish(host, totals, None, divisor=1)
 
 
 def has_both(arrays: Arrays, wanted: Sequence[bool], options: Any) -> bool:
@@ -238,7 +237,7 @@ def has_both(arrays: Arrays, wanted: Sequence[bool], options: Any) -> bool:
 def both(
     host: Host, g: Array, arrays: Arrays, results: Arrays, gradients: Arrays, options: Any
 ) -> Any:
-    call, (value, *saved) = _Call(host, arrays, options), results
-    if options.reduction == "mean":
-        finish(host, call.run(saved), None, saved[0])
-    return call.finish(call.run(saved, value, g, gradients), value, saved)
+    call = _Call(host, arrays, results[1:], options)
+    if call.note is not None:
+        finish(host, call.run(), None, call.note)
+    return call.finish(call.run(results[0], g, gradients), results[0])

@@ -58,7 +58,7 @@ class _Call:
     def __init__(self, arrays: Arrays, saved: Arrays, options: Any) -> None:
         self.spec: Spec = options.spec(arrays)
         self.arrays, self.options, self.shape = arrays, options, arrays[0].shape
-        self.note, self.reductions, self.checksums = split_saved(saved, options)
+        self.reductions, self.note, self.checksums = split_saved(arrays, saved, options)
 
     def on_grid(
         self, a: Buffer, axes: Sequence[int], strides: Sequence[int], shape: Sequence[int],
@@ -88,11 +88,8 @@ class _Call:
         return found
 
     def saved(self, plan: Schedule) -> dict[str, Strided]:
-        a, axes = self.reductions, self.spec.kept_axes(len(self.shape), ROW, "none")
-        found = {
-            f"saved{i}": self.on_grid(a, axes, a.strides[1:], a.shape[1:], k * a.strides[0])
-            for k, i in enumerate(plan.saved)
-        }
+        pairs = zip(plan.saved, self.reductions, strict=True)
+        found = {f"saved{i}": self.operand(a, ROW) for i, a in pairs}
         if self.checksums is not None:
             found["checksums"] = self.operand(self.checksums, ROW)
         return found

@@ -32,12 +32,6 @@ def results(arrays: Arrays, options: Options) -> list[Result]:
     return [loss, *statistics, *mean, Result(rows, "int32")]
 
 
-def split_saved(saved: Arrays, options: Options) -> tuple[Arrays, Array, Array]:
-    """The statistics, a mean's divisor and value, and the checksums. The last two may be None."""
-    others = [*[None] * (options.reduction != "mean"), *saved[STATISTICS:], None]
-    return saved[:STATISTICS], others[0], others[1]
-
-
 OP = Operator(
     "distillation_loss",
     __name__,

@@ -10,7 +10,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from dloss.core.operator import Arrays
+from dloss.core.operator import Arrays, split_saved
 from dloss.core.primitives import Array
 from dloss.cpu.checksums import checksum_of, new_checksum, with_pair
 from dloss.cpu.cursors import Cursor, Tiles, filled, next_tile
@@ -47,7 +47,7 @@ from dloss.cpu.sums import (
 from dloss.cpu.tracing import traced
 from dloss.cpu.values import Value, branch, constant
 from dloss.cpu.views import View, prefetch
-from dloss.ops.distillation import FAR, Options, in_order, split_saved
+from dloss.ops.distillation import FAR, STATISTICS, Options, in_order
 from dloss.ops.softmax.excess_cpu import excess
 
 # The sums give a KL within about 2e-7·(1 + both log-sums): good enough above this part of that.
@@ -349,7 +349,8 @@ def _backward(
     p_log_sums: View, q_log_sums: View, p_wholes: View, q_wholes: View, checksums: View,
     dx: View, dy: View, rate: Value, scale: Value, p_share: Value, q_share: Value,
 ) -> None:  # fmt: skip
-    shares, changed = (p_share, q_share), False
+    shares = p_share, q_share
+    changed: Any = False
     for tile in tiles:
         kept, upstream = _kept(tile, mask), g[tile] * scale * rate
         seen = new_checksum(tile, checksums)
@@ -392,7 +393,7 @@ def _constants(host: Host, options: Options) -> tuple[Any, Shares]:
 def forward(host: Host, arrays: Arrays, results: Arrays, options: Options) -> None:
     logits = map(_classes_second, in_order(arrays, options))
     out = results[0] if options.reduction == "none" else None
-    statistics, mean, checksums = split_saved(results[1:], options)
+    statistics, mean, checksums = split_saved(results[1:], STATISTICS, options.reduction)
     rate, shares = _constants(host, options)
     totals = _forward(host, *logits, arrays[2], out, *statistics, checksums, rate, *shares)
     finish_rows(host, totals, [results[0], mean], options.reduction)
@@ -409,7 +410,7 @@ def backward(
     host: Host, g: Array, arrays: Arrays, saved: Arrays, gradients: Arrays, options: Options
 ) -> Any:
     logits, slopes = (map(_classes_second, in_order(a, options)) for a in (arrays, gradients))
-    statistics, mean, checksums = split_saved(saved, options)
+    statistics, mean, checksums = split_saved(saved, STATISTICS, options.reduction)
     scale = share_and_mean(host, [mean], options.reduction)[0]
     rate, shares = _constants(host, options)
     given = *logits, arrays[2], g, *statistics, checksums, *slopes

@@ -8,14 +8,14 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from dloss.core.operator import Arrays
+from dloss.core.operator import Arrays, split_saved
 from dloss.gpu.math import INF, clamp, log, nan_where, root_exp, times
 from dloss.gpu.programs import Buffer, recorded
 from dloss.gpu.softmax import below, load_logits
 from dloss.gpu.sums import Outcome, outcome_of, report, shared, summing
 from dloss.gpu.tiles import Classes, Tiles
 from dloss.gpu.views import ABSENT, Span, Tile, Value, View, further, load, locate, row_sum, store
-from dloss.ops.distillation import FAR, Options, in_order, split_saved
+from dloss.ops.distillation import FAR, STATISTICS, Options, in_order
 from dloss.ops.softmax.excess_gpu import excess
 
 _TILE, _WARPS = 2048, 4  # With half the elements a thread, ptxas saves registers and spills.
@@ -225,7 +225,7 @@ def _walk(kernel: Value, tiles: Tiles, options: Options, **more: object) -> None
 
 @recorded
 def forward(arrays: Arrays, results: Arrays, options: Options) -> None:
-    loss, (saved, mean, _) = results[0], split_saved(results[1:], options)
+    loss, (saved, mean, _) = results[0], split_saved(results[1:], STATISTICS, options.reduction)
     tiles = _tiles(arrays, saved, options, {"out": loss if options.reduction == "none" else None})
     outcome = outcome_of(options.reduction, loss, mean)
     with summing(outcome, math.prod(tiles.plan.counts[1:]), loss.queue) as outcome:
@@ -241,6 +241,6 @@ def parts(arrays: Arrays, known: Arrays, sums: Arrays, options: Options) -> None
 @recorded
 def backward(g: Buffer, arrays: Arrays, saved: Arrays, gradients: Arrays, options: Options) -> None:
     dx, dy = in_order(gradients, options)
-    saved, count, _ = split_saved(saved, options)
+    saved, count, _ = split_saved(saved, STATISTICS, options.reduction)
     tiles = _tiles(arrays, saved, options, {"g": g}, dx=dx, dy=dy)
     tiles.launch(_backward, count=count, **_constants(options))
