@@ -314,7 +314,7 @@ def overlap(xp, z, t, r, w, label, *, part=None):
     """Results for the row and for each class, under a condition that shards meet unequally."""
     p = xp.softmax(z + t)
     both = {"row": r * xp.pick(w * p, label), "each": r * w * p * t}
-    return (both if part is None else both[part]), r > -0.5
+    return (both if part is None else both[part]), label != 3
 
 
 @dloss.rowwise(per_class=["w"])
@@ -326,7 +326,8 @@ def of_rows(mesh, loss, placements, wanted, shape=(3, 5, 4), dtype=torch.float64
     """The classes are on axis 1. The results must have the placements that are `wanted`."""
     shapes = shape, (1, *shape[1:]), (shape[0], 1), shape[1:2]
     arrays = [calls.randn(i, *each).to(dtype) for i, each in enumerate(shapes)]
-    label = calls.labels(shape[1], (shape[0], shape[2]))
+    label = torch.arange(shape[0] * shape[2]).view(shape[0], -1) % shape[1]
+    label[0, 1] = -100
 
     def call(*arrays):
         found = loss(*arrays, label, axis=1, **options)

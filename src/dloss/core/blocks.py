@@ -157,7 +157,7 @@ class Blocks:
         positions are `covered`. It returns them or fills their `rooms`, which are None for those
         that are not wanted.
         """
-        (op, arrays, options), xp = self.call, self.xp
+        (op, arrays, _), xp = self.call, self.xp
         due = [i for i, want in enumerate(wanted) if want]
         gradients = [
             self.framework.empty_like(a) if i in due else None for i, a in enumerate(arrays)
