@@ -9,7 +9,7 @@ import pytest
 import dloss
 from tests import contract
 from tests.compiler.exact import row_truth
-from tests.compiler.fronts import every_front
+from tests.compiler.fronts import FRONTS, every_front
 from tests.compiler.test_accuracy import BINARY, UNARY
 
 EMITTERS = "numpy", "numpy formula", "torch formula", "triton"
@@ -87,6 +87,31 @@ def test_the_divergence_of_close_logits(front):
     np.testing.assert_allclose(value, true, rtol=1e-5)
     for got, wanted in zip(gradients, true_gradients, strict=True):
         assert (abs(got - wanted) <= 1e-5 * abs(wanted).max(1, keepdims=True)).all()
+
+
+def powered(xp, z, label):
+    return -xp.pick(xp.log_softmax(30 * z**0.3), label)
+
+
+def hinge(xp, z, label):
+    return 2 * xp.max(z**0.3) - xp.pick(z**0.3, label)
+
+
+@every_front("numpy", "torch formula", "triton")
+@pytest.mark.parametrize("function", [powered, hinge])
+def test_a_computed_score_equals_its_maximum_to_the_bit(function, front):
+    """A power may round otherwise in a vector than alone, and in its quick form."""
+    loss, label = dloss.rowwise(function), np.arange(7)
+    g = contract.upstream((7,), "float32")
+    for peaks in np.linspace(1, 2, 140).reshape(-1, 7):
+        z = np.full((7, 64), 0.01, "f")
+        np.fill_diagonal(z, peaks)
+        true = FRONTS["numpy formula"](
+            loss, [z.astype(float), label], g.astype(float), reduction="none"
+        )
+        assert true[1].diagonal().all()
+        for got, wanted in zip(front(loss, [z, label], g, reduction="none"), true, strict=True):
+            np.testing.assert_allclose(got, wanted, rtol=3e-5)
 
 
 OF_ROWS = [

@@ -256,25 +256,6 @@ def test_random_row_losses_in_tiny_blocks(seed, monkeypatch):
     )
 
 
-def capped(xp, z, label):
-    return -xp.pick(xp.log_softmax(25 * z**1.7), label)
-
-
-def hinge(xp, z, label):
-    return 2 * xp.max(z**1.7) - xp.pick(z**1.7, label)
-
-
-@pytest.mark.parametrize("function", [capped, hinge])
-def test_the_labels_computed_score_equals_the_maximum_to_the_bit(function):
-    """PyTorch's vectors and its scalars round a power differently, and few rows take scalars."""
-    loss = partial(dloss.rowwise(function), label=torch.arange(7), reduction="none")
-    for peaks in torch.linspace(1, 1.3, 280).view(-1, 7):
-        z = torch.full((7, 64), 0.01).diagonal_scatter(peaks)
-        got, true = (calls.results(loss, [a.requires_grad_()]) for a in (z.clone(), z.double()))
-        assert true[1].diagonal().all()
-        torch.testing.assert_close([a.double() for a in got], list(true), rtol=3e-5, atol=0)
-
-
 def test_a_large_factor_lifts_a_tail_that_would_underflow():
     x, weight = torch.tensor([[0.0, -110, -120]], requires_grad=True), torch.full((3,), 1e30)
     loss = L.cross_entropy(x, torch.tensor([0]), weight, reduction="sum")

@@ -14,8 +14,8 @@ from dloss.compiler.expressions import FLAGS, Symbol, run
 from dloss.compiler.folding import is_finite
 from dloss.compiler.lowering import Plain, Tail
 from dloss.compiler.rowwise.derivatives import gradients
-from dloss.compiler.rowwise.graph import Graph, RowTape, _is_no_arithmetic, ancestors, rewritten
-from dloss.compiler.rowwise.lowering import WithSoftmax, _LogProb, _Softmax
+from dloss.compiler.rowwise.graph import Graph, RowTape, ancestors, is_no_arithmetic, rewritten
+from dloss.compiler.rowwise.lowering import LogProb, Softmax, WithSoftmax
 from dloss.compiler.rowwise.namespace import Namespace
 from dloss.compiler.rowwise.spec import CLASS, ELEMENT, ROW, Spec
 
@@ -176,13 +176,13 @@ class _Rules(WithSoftmax):
         apply, top = self.tape.apply, self.tape.apply("top", z)
         return top, apply("root", apply("root_exp", apply("gap", z, top)), top)
 
-    def _softmax(self, z: Symbol) -> _Softmax:
+    def _softmax(self, z: Symbol) -> Softmax:
         top, root = self._top_and_root(z)
         root = self.tape.apply("limit", root, top)
         inverse = self.tape.apply("reciprocal", 1 + self.product(root, root))
-        return _Softmax(top, root, inverse, self._ratio(root))
+        return Softmax(top, root, inverse, self._ratio(root))
 
-    def _prob_less_one(self, of: _LogProb) -> Tail:
+    def _prob_less_one(self, of: LogProb) -> Tail:
         """It is (expm1(gap) − root²)·inverse. No term is positive, so nothing cancels."""
         _, root, inverse, _ = of.softmax
         near = None if of.gap.constant == 0 else self.tape.apply("expm1", of.gap)
@@ -200,7 +200,7 @@ class _Graph(Graph):
                     args = [self.copy("pick", a, label) if a.per_class else a for a in u.args]
             return self.copy(u.op, *args) if args else u
 
-        return super().at(rewritten([root], rule, _is_no_arithmetic)[0], label)
+        return super().at(rewritten([root], rule, is_no_arithmetic)[0], label)
 
 
 def program(spec: Spec, dtype: str, mean: bool) -> tuple[list[Any], dict[int, Any]]:

@@ -142,7 +142,7 @@ class Graph(RowTape):
                     return self.xp.sum(self.xp.where(self.copy("hot", label), u, 0))
             return self.copy(u.op, *args)
 
-        return rewritten([root], picked, _is_no_arithmetic)[0]
+        return rewritten([root], picked, is_no_arithmetic)[0]
 
     def sparse(self, roots: Sequence[Symbol]) -> list[Symbol]:
         """What only the label's class takes is computed once for the row, as a margin is."""
@@ -164,9 +164,9 @@ class Graph(RowTape):
         def rule(u: Symbol, args: list[Symbol]) -> Symbol:
             if u.op == "hot":
                 return self.truth_of(False)
-            return u if _is_no_arithmetic(u) else self.remade(u, args)
+            return u if is_no_arithmetic(u) else self.remade(u, args)
 
-        (others,) = rewritten([root], rule, _is_no_arithmetic)
+        (others,) = rewritten([root], rule, is_no_arithmetic)
         return [others, *self.sparse([self.at(root, a) for a in self.labels if others is not root])]
 
     def _slope(self, value: Symbol, by: Symbol, slope: Symbol) -> Symbol:
@@ -215,7 +215,7 @@ def _is_at_label(u: Symbol) -> bool:
     return u.op == "where" and u.args[0].op == "hot" and u.args[2].constant == 0
 
 
-def _is_no_arithmetic(u: Symbol) -> bool:
+def is_no_arithmetic(u: Symbol) -> bool:
     """Whether it is anything but a function of one class's elements."""
     return not u.per_class or u.op in ("log_softmax", "hot")
 

@@ -17,17 +17,17 @@ from dloss.compiler.rowwise.graph import RowTape
 _UNCHANGED = "sum", "top", "pick", "hot", "ignored", "outside", "index", "classes"
 
 
-class _Softmax(NamedTuple):
+class Softmax(NamedTuple):
     top: Symbol
     root: Symbol  # NaN if several logits share an infinite maximum, since that has no limit
     inverse: Symbol  # 1 / (1 + root²), the largest probability
     ratio: Symbol  # log1p(root²) / root²
 
 
-class _LogProb(NamedTuple):
+class LogProb(NamedTuple):
     gap: Symbol
     is_top: Symbol
-    softmax: _Softmax
+    softmax: Softmax
 
 
 class WithSoftmax(WithTails):
@@ -38,8 +38,8 @@ class WithSoftmax(WithTails):
     def __init__(self, dtype: str, roles: str) -> None:
         super().__init__(dtype, RowTape(roles))
         # By a value's id. Holding the value keeps that its own.
-        self.log_probs: dict[int, tuple[Any, _LogProb]] = {}
-        self.probs: dict[int, tuple[Any, _LogProb]] = {}
+        self.log_probs: dict[int, tuple[Any, LogProb]] = {}
+        self.probs: dict[int, tuple[Any, LogProb]] = {}
 
     def table(self) -> dict[str, Any]:
         def of_wholes(op: str, *args: Any) -> Symbol:
@@ -83,10 +83,10 @@ class WithSoftmax(WithTails):
         top = self.tape.step("top", [z])
         return top, self.tape.step("root", [z, top])
 
-    def _softmax(self, z: Symbol) -> _Softmax:
+    def _softmax(self, z: Symbol) -> Softmax:
         top, root = self._top_and_root(z)
         root = self.xp.where(self.xp.isinf(top) & (root > 0), math.nan, root)
-        return _Softmax(top, root, 1 / (1 + self.product(root, root)), self._ratio(root))
+        return Softmax(top, root, 1 / (1 + self.product(root, root)), self._ratio(root))
 
     def _logsumexp(self, z: Any) -> Symbol:
         top, root = self._top_and_root(self.whole(z))
@@ -96,12 +96,12 @@ class WithSoftmax(WithTails):
         """That of the logit `own`, in the row `z`."""
         softmax = self._softmax(z)
         gap = self.tape.step("gap", [own, softmax.top])
-        return self._noted(_LogProb(gap, own == softmax.top, softmax))
+        return self._noted(LogProb(gap, own == softmax.top, softmax))
 
-    def _peak(self, of: _LogProb) -> Any:
-        return self._noted(_LogProb(self.tape.lift(0), self.tape.truth_of(True), of.softmax))
+    def _peak(self, of: LogProb) -> Any:
+        return self._noted(LogProb(self.tape.lift(0), self.tape.truth_of(True), of.softmax))
 
-    def _noted(self, of: _LogProb) -> Any:
+    def _noted(self, of: LogProb) -> Any:
         """For a whole row of them, the factors that a tail takes in would cost too much."""
         one, (_, root, _, ratio) = self.tape.lift(1), of.softmax
         value: Any = Tail(of.gap, one, -one, ratio, root)
@@ -110,14 +110,14 @@ class WithSoftmax(WithTails):
         self.log_probs[id(value)] = value, of
         return value
 
-    def _prob(self, of: _LogProb) -> Tail:
+    def _prob(self, of: LogProb) -> Tail:
         one, inverse = self.tape.lift(1), of.softmax.inverse
         root = one if of.gap.constant == 0 else self.tape.step("root_exp", [of.gap])
         value = Tail(None, inverse, one, inverse, root)
         self.probs[id(value)] = value, of
         return value
 
-    def _prob_less_one(self, of: _LogProb) -> Any:
+    def _prob_less_one(self, of: LogProb) -> Any:
         """Any class but the likeliest has p <= 1/2, so nothing cancels there."""
         where, one, (_, root, inverse, _) = self.xp.where, self.tape.lift(1), of.softmax
         others = self.whole(self._prob(of)) - 1

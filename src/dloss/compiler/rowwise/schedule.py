@@ -189,9 +189,11 @@ def schedule(
 
 
 def _steps(every: list[Symbol], needed: list[Symbol]) -> tuple[Step, ...]:
-    """A comparison would swallow a quick step's NaN. And the logits of a softmax must equal, to the
-    bit, the one that is computed for the row's label."""
-    decisive = [u for u in needed if u.op in ("top", "root") or (u.per_class and u.op in FLAGS)]
+    """A comparison would swallow a quick step's NaN. And what has a maximum is later compared with
+    it, at each class or at the label, so it must have the same bits wherever it is computed."""
+    decisive = [
+        u for u in needed if u.op in ("max", "top", "root") or (u.per_class and u.op in FLAGS)
+    ]
     careful = {u.index for u in ancestors([a for u in decisive for a in u.args], _is_for_the_row)}
     return tuple(
         Step(
