@@ -178,6 +178,58 @@ def test_ties_share_a_maximum_and_a_constant_has_no_gradient(front):
     assert front(pointwise, [np.array([4.0])], np.array(3.0))[1] == 12
 
 
+def _rank_and_hinge(xp, z, t, label):
+    v = xp.log_softmax(0.3 * z) * 1.7
+    own = xp.pick(v, label)
+    return xp.sum(v > own) + xp.sum(xp.maximum(v - own, 0)) + xp.max(z * t + 0.1 * z)
+
+
+@every_front("numpy", "torch formula", "triton")
+def test_an_element_equals_itself_in_a_rank_a_hinge_and_a_maximum(front):
+    z, label = scores(64, 40, dtype=torch.float32)
+    t, label = z.detach().flip(0).requires_grad_(), label.abs() % 40
+    v = (0.3 * z.double()).log_softmax(1) * 1.7
+    own = v.gather(1, label[:, None])
+    true = (v > own).sum(1) + (v - own).relu().sum(1) + (z * t + 0.1 * z).amax(1)
+    true = with_gradients(true, z, t)
+    arrays, g = [a.detach().numpy() for a in (z, t, label)], upstream(true[0]).float().numpy()
+    got = front(dloss.rowwise(_rank_and_hinge), arrays, g, reduction="none")
+    assert_close([torch.tensor(a) for a in got], true, rtol=1e-5, atol=1e-4, check_dtype=False)
+
+
+@every_front("numpy", "torch formula", "numpy formula", "torch.func")
+def test_a_row_that_is_all_masked_has_no_gradient(front):
+    loss = dloss.rowwise(lambda xp, z, on: xp.softplus(xp.logsumexp(xp.where(on, z, -xp.inf))))
+    arrays = [np.zeros((2, 2)), np.array([[False, False], [True, False]])]
+    assert front(loss, arrays, np.array(8.0))[1].tolist() == [[0, 0], [2, 0]]
+
+
+@every_front("numpy", "torch formula", "torch.func", "jax")
+def test_a_condition_may_leave_out_a_label_out_of_range(front):
+    loss = dloss.rowwise(lambda xp, z, label: (xp.pick(z, label), label >= 0))
+    value, dz = front(loss, [np.array([[1.0, 2], [3, 4]]), np.array([-1, 1])], np.array(5.0))
+    assert value == 4 and dz.tolist() == [[0, 0], [0, 5]]
+    for backend in "cpu", "formula":
+        with dloss.backend(backend), pytest.raises(IndexError, match=r"\[1\] is 2"):
+            loss(np.zeros((2, 2)), [-1, 2])
+
+
+@every_front("numpy", "torch formula", "numpy formula", "triton")
+def test_a_picked_id_is_exact_and_a_label_may_be_an_int(front):
+    @dloss.rowwise
+    def loss(xp, z, ids, label):
+        return xp.sum(xp.where(ids == xp.pick(ids, label), z, 0)) + 10 * xp.pick(z, 2)
+
+    arrays = [np.float32([[1, 2, 3]]), np.array([[2**40, 2**40 + 1, 2**40]]), np.array([1])]
+    value, dz = front(loss, arrays, np.array(2, "f"))
+    assert value == 32 and dz.tolist() == [[0, 2, 20]]
+
+
+def test_argmax_is_not_rounded_to_half_precision():
+    z = torch.zeros(1, 1000, dtype=torch.bfloat16).index_fill(1, torch.tensor(999), 1)
+    assert dloss.rowwise(lambda xp, z: xp.argmax(z))(z, reduction="none").item() == 999
+
+
 def test_a_learnt_number():
     z, label = scores(40, 9)
     epsilon = torch.tensor(0.7, dtype=torch.float64, requires_grad=True)
@@ -264,6 +316,13 @@ REFUSED = [
     (lambda: poly1(Z, LABEL.astype(float)), "array of integers"),
     (lambda: poly1(Z, LABEL[:, None]), "one axis fewer"),
     (lambda: poly1(Z, np.zeros(4, int)), r"label has shape \(4,\).*per_class"),
+    (lambda: dloss.rowwise(lambda xp, z, w: w * xp.sum(z))(Z, Z[:, :1]), "squeeze that axis"),
+    (
+        lambda: dloss.rowwise(lambda xp, z, w, y: xp.pick(w, y))(Z, Z[:, 0], LABEL),
+        "nothing to pick",
+    ),
+    (lambda: dloss.rowwise(lambda xp, z: xp.pick(z, 4))(Z), "4 is out of bounds for 4 classes"),
+    (lambda: poly1(Z, LABEL - 100, ignore_index=None), "is -100, out of bounds"),
     (lambda: poly1(Z, LABEL, axis=2), "axis must be between -2 and 1"),
     (lambda: poly1(Z, LABEL, keep=(0, -2)), "twice"),
     (lambda: poly1(Z, LABEL, keep=0, reduction="none"), "reduction is 'none'"),
@@ -284,5 +343,5 @@ REFUSED = [
 
 @pytest.mark.parametrize(("call", "message"), REFUSED, ids=[m for _, m in REFUSED])
 def test_a_mistake_is_named(call, message):
-    with pytest.raises((TypeError, ValueError), match=message):
+    with pytest.raises((TypeError, ValueError, IndexError), match=message):
         call()

@@ -62,6 +62,8 @@ def _digits(tape: Tape, a: Any) -> list[Any]:
 def _digits_of_step(tape: Tape, op: str, args: Any) -> list[Any]:
     if op == "array":
         return [tape.leaf(digit, args) for digit in DIGITS]
+    if op == "pick":
+        return [tape.record(op, [digit, args[1]]) for digit in _digits(tape, args[0])]
     if op == "abs":
         op, args = "maximum", [args[0], tape.apply("neg", args[0])]
     if op in ("maximum", "minimum"):

@@ -7,6 +7,8 @@ Its options have a `dtype` and a `reduction`. Their `spec(arrays)` describes the
 import math
 from typing import Any
 
+import numpy as np
+
 from dloss.compiler.rowwise import formula
 from dloss.compiler.rowwise.schedule import saved_reductions
 from dloss.compiler.rowwise.spec import CLASS, LABEL, ROW, Spec
@@ -45,9 +47,14 @@ def split_saved(arrays: Arrays, saved: Arrays, options: Any) -> tuple[Arrays, An
 def _check_labels(xp: Namespace, *arguments: Any) -> None:
     *arrays, options = arguments
     spec: Spec = options.spec(arrays)
-    for a, role in zip(arrays, spec.roles, strict=False):
-        if role == LABEL:
-            labels.check_range(xp, a, arrays[0].shape[spec.axis], spec.ignore_index)
+    classes = arrays[0].shape[spec.axis]
+    for i, a in [(i, arrays[i]) for i, role in enumerate(spec.roles) if role == LABEL]:
+        if spec.has_condition() and xp.any(labels.classify(xp, a, classes, spec.ignore_index)[2]):
+            if xp is np and not all(b is None or isinstance(b, np.ndarray) for b in arrays):
+                return  # JAX cannot compute the condition yet. A row that it keeps will be NaN.
+            with np.errstate(all="ignore"):
+                a = formula.counted_labels(xp, arrays, options, i)
+        labels.check_range(xp, a, classes, spec.ignore_index)
 
 
 def define(name: str, arrays: tuple[str, ...], options: type) -> Operator:

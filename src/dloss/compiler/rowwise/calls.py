@@ -17,6 +17,7 @@ from dloss.core.operator import Arrays, Call
 from dloss.core.primitives import Array, cast, divide
 
 _MOST_COUNTED = 2**24  # classes that float32 can number
+_NO_LABEL = -(2**31)
 
 
 class Options(NamedTuple):
@@ -84,7 +85,7 @@ class Loss(NamedTuple):
     reduction: str
     axis: int
     keep: Any
-    ignore_index: int
+    ignore_index: int | None
 
     def may_be_label(self, name: str) -> bool:
         return name not in (*self.names[:1], *self.per_class)
@@ -145,6 +146,31 @@ def _per_class(tape: Recording, roles: Sequence[str]) -> list[bool]:
     return found
 
 
+def _check_kinds(
+    tape: Recording, arrays: Mapping[str, Array], roles: Sequence[str], axis: int,
+    results: Sequence[Symbol], per_class: Sequence[bool],
+) -> None:  # fmt: skip
+    """Refuse the two mistakes of shape that would otherwise give a plausible number."""
+    names, (x, *_) = list(arrays), arrays.values()
+    for u in tape.lines.values():
+        if u.op == "pick" and u.args[0].op == "array" and not per_class[u.args[0].index]:
+            name = names[u.args[0].number] if u.args[0].number < len(names) else "a number"
+            raise BadValue(
+                f"{name} has one value for each row, so there is nothing to pick; for a value for "
+                f"each class, use @dloss.rowwise(per_class=[{name!r}])"
+            )
+    pairs = zip(arrays.items(), roles, strict=False)
+    flat = [k for (k, a), role in pairs if role == ELEMENT and a.shape[axis] != x.shape[axis]]
+    if flat:
+        own = [ROW if i < len(names) and names[i] in flat else role for i, role in enumerate(roles)]
+        varies = _per_class(tape, own)
+        if any([per_class[a.index] and not varies[a.index] for a in results]):  # noqa: C419
+            raise BadValue(
+                f"{flat[0]} has an axis of length 1 for the classes, so a result would be repeated "
+                "for each class; squeeze that axis to give it one value for each row"
+            )
+
+
 def _returned(tape: Recording, result: Any) -> tuple[list[Any] | None, list[Symbol]]:
     names, values = (
         (list(result), list(result.values())) if isinstance(result, dict) else (None, [result])
@@ -161,7 +187,8 @@ def _bind(
     loss: Loss, front: Front, is_fixed: Callable[[Any], bool] | None, folds: bool = True
 ) -> Bound:
     checks.check_choice("reduction", loss.reduction, checks.REDUCTIONS)
-    ignore_index = checks.check_integer("ignore_index", loss.ignore_index)
+    ignored = _NO_LABEL if loss.ignore_index is None else loss.ignore_index
+    ignore_index = checks.check_integer("ignore_index", ignored)
     given = Arguments(loss, front, is_fixed, folds)
     tape, (first, x) = given.tape, next(iter(given.arrays.items()))
     if not (given.positional and isinstance(given.positional[0], Symbol) and x.ndim):
@@ -174,7 +201,7 @@ def _bind(
         _role(name, a, x.shape, axis, name in loss.per_class) for name, a in given.arrays.items()
     ]
 
-    xp = Namespace(tape)
+    xp = Namespace(tape, x.shape[axis])
     result, conditions = results_of(xp, loss.function, given.positional, given.keywords)
     if given.must_not_fold():
         return _bind(loss, front, is_fixed, folds=False)
@@ -182,8 +209,12 @@ def _bind(
     condition = tape.lift(conditions[0], True) if conditions else None
     roles = _with_labels(tape, given.arrays, roles + [ROW] * (len(tape.operands) - len(roles)))
     per_class, ops = _per_class(tape, roles), [u.op for u in tape.lines.values()]
-    if ("argmax" in ops or roles.count(LABEL) > 1) and x.shape[axis] > _MOST_COUNTED:
-        raise BadValue(f"with argmax or two labels, a row may have up to {_MOST_COUNTED} classes")
+    if ("argmax" in ops or "index" in ops or roles.count(LABEL) > 1) and x.shape[
+        axis
+    ] > _MOST_COUNTED:
+        raise BadValue("with argmax, an int as a label or two labels, a row may have 2²⁴ classes")
+
+    _check_kinds(tape, given.arrays, roles, axis, results, per_class)
 
     # The operator leaves out whole rows. Single classes are left out here.
     counted = tape.lift(1)
@@ -207,7 +238,9 @@ def _bind(
             [ROW] * len(kinds),
         )
 
-    reduction, dtype, weight, places = loss.reduction, given.dtype, counts[0], []
+    # Half precision could not hold a class's number.
+    own_dtype = given.work if "argmax" in [a.op for a in results] else given.dtype
+    reduction, dtype, weight, places = loss.reduction, own_dtype, counts[0], []
     if reduction == "mean" and (keep or len(results) > 1):  # `Outputs` divides.
         reduction, dtype, seen = "sum", given.work, []
         for count, kind in zip(counts, kinds[:], strict=True):
@@ -225,5 +258,5 @@ def _bind(
         "".join(roles) + ABSENT * (len(operands) - len(roles)), "".join(kinds), text,
     )  # fmt: skip
     shapes = options.spec(operands).shapes(x.shape, reduction)
-    outputs = Outputs(names, shapes, places, given.dtype) if names or places else None
+    outputs = Outputs(names, shapes, places, own_dtype) if names or places else None
     return Bound(Call(OP, operands, options), given.places, outputs)

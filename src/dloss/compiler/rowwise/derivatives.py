@@ -53,7 +53,9 @@ def _by_argument(graph: Graph, u: Symbol, g: Symbol) -> Symbol:
 
 
 def _either(a: Any, b: Any) -> Any:
-    return None if a is None or b is None else a | b
+    if a is None or b is None or (a.op == "not" and a.args[0] is b):
+        return None
+    return None if b.op == "not" and b.args[0] is a else a | b
 
 
 def _both(a: Any, b: Any) -> Any:
@@ -61,7 +63,7 @@ def _both(a: Any, b: Any) -> Any:
 
 
 def _inputs(seed: _Seed) -> dict[int, Any]:
-    """By the index of each of its inputs, the rows in which a chosen branch reads that."""
+    """By the index of each of its inputs, where a chosen branch reads that."""
     taken = {seed.root.index: seed.taken}
     found = {}
     for u in reversed(ancestors([seed.root], lambda u: _is_input(u) or u.op in FLAT)):
@@ -71,7 +73,7 @@ def _inputs(seed: _Seed) -> dict[int, Any]:
             found[u.index] = taken[u.index]
             continue
         conditions: list[Any] = [None] * len(u.args)
-        if u.op == "where" and not u.args[0].per_class:
+        if u.op == "where":
             conditions[1:] = u.args[0], ~u.args[0]
         for a, condition in zip(u.args[: 2 if u.op == "slope" else None], conditions, strict=False):
             here = _both(taken[u.index], condition)
@@ -110,10 +112,12 @@ def gradients(graph: Graph, wanted: Sequence[int], mean: bool, again: bool = Fal
             slope = partial_derivative(graph, seed.root, held | {u.index: graph.lift(1)}, again)
             if slope is None:
                 continue
-            term = seed.gradient * slope
+            term, chosen = seed.gradient * slope, read[u.index]
+            if chosen is not None and chosen.per_class:
+                term, chosen = xp.where(chosen, term, 0), seed.taken
             term = xp.sum(term) if seed.per_class and not u.per_class else term
-            terms.append(term if read[u.index] is None else xp.where(read[u.index], term, 0))
-            taken.append(read[u.index] if not taken else _either(taken[-1], read[u.index]))
+            terms.append(term if chosen is None else xp.where(chosen, term, 0))
+            taken.append(_either(taken[-1], chosen) if taken else chosen)
         return (sum(terms[1:], terms[0]), taken[-1]) if terms else (None, None)
 
     for u in reversed(nodes):

@@ -191,22 +191,28 @@ class _Rules(WithSoftmax):
 
 class _Graph(Graph):
     def at(self, root: Symbol, label: Symbol) -> Symbol:
-        """What meets a maximum is taken from the block, whose bits gave that maximum."""
+        """What meets a softmax's maximum is taken from the block, whose bits gave that maximum."""
 
         def rule(u: Symbol, args: list[Symbol]) -> Symbol:
             if u.per_class and u.op in ("eq", "le", "lt"):
                 rows = ancestors([a for a in args if not a.per_class], lambda a: a.per_class)
-                if any(a.op in ("max", "top") for a in rows):
+                if any(a.op == "top" for a in rows):
                     args = [self.copy("pick", a, label) if a.per_class else a for a in u.args]
             return self.copy(u.op, *args) if args else u
 
         return super().at(rewritten([root], rule, is_no_arithmetic)[0], label)
 
 
+class _Gathering(Graph):
+    def at(self, root: Symbol, label: Symbol) -> Symbol:
+        """PyTorch's vectors and scalars round differently, so nothing is computed again."""
+        return self.copy("pick", root, label) if root.per_class else root
+
+
 def program(spec: Spec, dtype: str, mean: bool) -> tuple[list[Any], dict[int, Any]]:
     """The results, with a mean's weight; and each array's gradient, by its place. Each is a list
     of steps: its value, and then for any label that label and the value at its class."""
-    graph = _Graph(spec)
+    graph = _Gathering(spec) if Graph(spec).needs_equal_bits() else _Graph(spec)
     rules = _Rules(dtype, graph.roles)
 
     def output(root: Symbol, kind: str) -> list[Symbol]:

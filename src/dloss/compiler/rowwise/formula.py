@@ -12,13 +12,14 @@ from typing import Any
 from dloss.compiler.arrays import apply, as_floats
 from dloss.compiler.rowwise.blocks import Operand, Output, RowBlocks
 from dloss.compiler.rowwise.segments import segments
-from dloss.compiler.rowwise.spec import CLASS, ELEMENT, Spec
+from dloss.compiler.rowwise.spec import CLASS, ELEMENT, ROW, Spec
 from dloss.core import labels
 from dloss.core.operator import Arrays, widened
 from dloss.core.primitives import (
     Array,
     Namespace,
     arange,
+    as_index,
     cast,
     constant,
     device,
@@ -48,6 +49,8 @@ def _top(xp: Namespace, x: Array) -> Array:
 def _max(xp: Namespace, x: Array) -> Array:
     """Ties share the gradient."""
     top = _top(xp, x)
+    if _has_no_classes(x):
+        return top
     ties = xp.where(xp.isnan(x), math.nan, cast(xp, constant(xp, x) == top, x.dtype))
     count = total(xp, ties, -1, keepdims=True)
     return top + total(xp, apply(xp, _ZERO, [x, ties]), -1, keepdims=True) / count
@@ -56,6 +59,8 @@ def _max(xp: Namespace, x: Array) -> Array:
 def _logsumexp(xp: Namespace, x: Array) -> Array:
     """The plain sum gives the derivatives, and the largest log-probability the exact value."""
     top = _top(xp, x)
+    if _has_no_classes(x):
+        return top
     plain = xp.log(total(xp, xp.exp(apply(xp, _GAP, [x, top])), -1, keepdims=True))
     exact = xp.where(xp.isinf(top), top, top - _top(xp, log_softmax(xp, constant(xp, x))))
     return exact + (plain - constant(xp, plain))
@@ -167,6 +172,13 @@ class _Rows:
         if self.options.reduction != "mean":
             return found[0]
         return divide(xp, found[0], self.restore(weight, False, ()), math.nan)
+
+
+def counted_labels(xp: Namespace, arrays: Arrays, options: Any, place: int) -> Array:
+    """The labels at this place, with `ignore_index` in the rows that the loss leaves out."""
+    rows = _Rows(xp, widened(xp, arrays), options)
+    kept = rows.restore(rows.run("kept")[0], False, rows.spec.kept_axes(rows.rank, ROW, "none"))
+    return xp.where(kept != 0, as_index(xp, arrays[place]), rows.spec.ignore_index)
 
 
 def forward(xp: Namespace, *arguments: Any) -> Array:

@@ -115,6 +115,21 @@ class Graph(RowTape):
             return a if self.kept is None else self.xp.where(self.kept, a, 0)
         return self.xp.where(self.kept & ~self.bad, a, self.xp.where(spoiled, math.nan, 0))
 
+    def needs_equal_bits(self) -> bool:
+        """Whether a value for each class is compared with one of its own elements, as in a rank, a
+        hinge or a maximum. Both must then be computed by the very same arithmetic."""
+        chosen: set[int] = set()
+        for u in ancestors([*self.results, self.weight], lambda u: False):
+            follows = any(a.index in chosen for a in u.args)
+            decides = u.per_class and u.op in ("lt", "le", "eq", "abs", "maximum", "minimum")
+            if u.op == "max" or (decides and follows):
+                return True
+            if u.op in ("log_softmax", "log_prob") and u.args[0].index in chosen:
+                return True
+            if follows or u.op in ("pick", "log_prob", "log_softmax"):
+                chosen.add(u.index)
+        return False
+
     def values(self) -> list[Symbol]:
         """The results, and then the row's weight in a mean."""
         return [self.masked(a, self.bad) for a in (*self.results, self.weight)]

@@ -35,8 +35,10 @@ class WithSoftmax(WithTails):
 
     tape: RowTape
 
-    def __init__(self, dtype: str, roles: str) -> None:
+    def __init__(self, dtype: str, roles: str, alike: bool = False) -> None:
+        """If `alike`, a value has the same bits at a class as it has when picked for the row."""
         super().__init__(dtype, RowTape(roles))
+        self.alike = alike
         # By a value's id. Holding the value keeps that its own.
         self.log_probs: dict[int, tuple[Any, LogProb]] = {}
         self.probs: dict[int, tuple[Any, LogProb]] = {}
@@ -63,9 +65,13 @@ class WithSoftmax(WithTails):
             "log_prob": lambda z, _, own: self._log_prob(self.whole(z), self.whole(own)),
         }
 
+    def mul(self, a: Symbol, b: Symbol) -> Any:
+        """A plain product may be fused into a sum in one place and not in another."""
+        return a * b if self.alike else super().mul(a, b)
+
     def add(self, s: Any, t: Any) -> Any:
         """A term for the row joins a tail for each class, which other tails can then join."""
-        for term, tail in (s, t), (t, s):
+        for term, tail in () if self.alike else ((s, t), (t, s)):
             if isinstance(tail, Tail) and tail.root.per_class and isinstance(term, Symbol):
                 if not term.per_class and term.constant != 0:
                     one, zero = self.tape.lift(1), self.tape.lift(0)
@@ -105,8 +111,8 @@ class WithSoftmax(WithTails):
         """For a whole row of them, the factors that a tail takes in would cost too much."""
         one, (_, root, _, ratio) = self.tape.lift(1), of.softmax
         value: Any = Tail(of.gap, one, -one, ratio, root)
-        if of.gap.per_class:
-            value = of.gap - self.product(self.product(ratio, root), root)
+        if of.gap.per_class or self.alike:
+            value = of.gap - self.mul(self.mul(ratio, root), root)
         self.log_probs[id(value)] = value, of
         return value
 
@@ -121,7 +127,7 @@ class WithSoftmax(WithTails):
         """Any class but the likeliest has p <= 1/2, so nothing cancels there."""
         where, one, (_, root, inverse, _) = self.xp.where, self.tape.lift(1), of.softmax
         others = self.whole(self._prob(of)) - 1
-        if of.gap.per_class:
+        if of.gap.per_class or self.alike:
             return where(of.is_top, -self.product(self.product(inverse, root), root), others)
         return Tail(where(of.is_top, 0, others), one, where(of.is_top, -1, 0), inverse, root)
 

@@ -1,10 +1,18 @@
 """What `xp` gains for a loss that sees a whole row. Nothing here takes an axis."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 from dloss.compiler import namespace
-from dloss.compiler.expressions import Symbol, Unsupported
+from dloss.compiler.expressions import Symbol, Tape, Unsupported
+from dloss.compiler.numbers import Number
+from dloss.core.errors import BadIndex
+
+_NO_LABEL = (
+    "A label is an argument of the loss that is an array of integers, an int, or an xp.argmax; "
+    "compute any other before the call."
+)
 
 
 def _of_row(function: Callable[..., Any]) -> Callable[..., Symbol]:
@@ -23,6 +31,10 @@ class Namespace(namespace.Namespace):
         _of_row(namespace.primitive(op))
         for op in ("sum", "max", "argmax", "logsumexp", "log_softmax")
     )
+
+    def __init__(self, tape: Tape, classes: Any = math.inf) -> None:
+        super().__init__(tape)
+        self._classes = classes
 
     @property
     def classes(self) -> Symbol:
@@ -46,19 +58,28 @@ class Namespace(namespace.Namespace):
         return self._tape.apply("kl_div", p, q)
 
     def pick(self, x: Any, label: Any, /) -> Symbol:
-        if isinstance(label, Symbol) and label.op == "argmax":
+        if not _is_array(label):
             return self.sum(self.where(self.one_hot(label), x, 0))
-        return self._tape.apply("pick", x, self._label(label))
+        picked = self._tape.apply("pick", x, self._label(label))
+        if isinstance(x, Symbol) and x.origin is not None:  # Large integers stay exact.
+            picked.origin = "pick", [x, picked.args[1]]
+        return picked
 
     def one_hot(self, label: Any, /) -> Symbol:
-        if isinstance(label, Symbol) and label.op == "argmax":
-            return self.equal(self._tape.apply("index"), label)
-        return self._tape.apply("hot", self._label(label))
+        if _is_array(label):
+            return self._tape.apply("hot", self._label(label))
+        number = label.value if isinstance(label, Number) else label
+        if type(number) is int and not 0 <= number < self._classes:
+            raise BadIndex(f"the label {number} is out of bounds for {self._classes} classes")
+        if type(number) is not int and not (isinstance(label, Symbol) and label.op == "argmax"):
+            raise Unsupported(_NO_LABEL)
+        return self.equal(self._tape.apply("index"), label)
 
-    def _label(self, a: Any) -> Symbol:
-        if not (isinstance(a, Symbol) and a.op == "array" and "int" in (a.dtype or "int")):
-            raise Unsupported(
-                "A label is an argument of the loss that is an array of integers, or an "
-                "xp.argmax; compute any other before the call."
-            )
+    def _label(self, a: Symbol) -> Symbol:
+        if "int" not in (a.dtype or "int"):
+            raise Unsupported(_NO_LABEL)
         return self._tape.leaf("label", a.number)
+
+
+def _is_array(a: Any) -> bool:
+    return isinstance(a, Symbol) and a.op == "array"

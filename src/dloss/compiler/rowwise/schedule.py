@@ -89,7 +89,7 @@ class _Lowered:
 
     def __init__(self, spec: Spec, dtype: str) -> None:
         self.graph = graph = Graph(spec)
-        self.rules = WithSoftmax(dtype, graph.roles)
+        self.rules = WithSoftmax(dtype, graph.roles, graph.needs_equal_bits())
         self.labels = [label.index for label in self.lower(graph.labels)]
         *results, weight = graph.sparse(graph.values())
         self.results = self.outputs(results, [kind == CLASS for kind in spec.results])

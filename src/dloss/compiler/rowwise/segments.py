@@ -84,8 +84,9 @@ class _Cutter:
 
 
 def segments(text: str, roles: str, results: str, wanted: int | str, mean: bool) -> Any:
-    """Those of the "results" and then the rows' weights, of only the "weights", or of the gradient
-    by the operand at a place. The last only lists the places of what is `wanted`.
+    """Those of the "results" and then the rows' weights, of only the "weights", of 1 in the
+    rows that are "kept", or of the gradient by the operand at a place. The last only
+    lists the places of what is `wanted`.
 
     It takes and gives plain constants, for `torch.compile`.
     """
@@ -106,6 +107,8 @@ def _segments(spec: Spec, wanted: int | str, mean: bool) -> tuple[Segment, ...]:
 
     if isinstance(wanted, int):
         roots = _for_arrays(graph, gradients(graph, [wanted], mean, again=True), guard, tails=True)
+    elif wanted == "kept":
+        roots = [guard(graph.lift(1))]
     else:
         roots = _for_arrays(graph, [*graph.results * (wanted == "results"), graph.weight], guard)
         if bad is not None:  # Unlike a choice of NaN, a product with it spoils the gradient too.

@@ -19,6 +19,10 @@ class Spec(NamedTuple):
         """Without what a kernel learns only as it runs."""
         return Spec(self.text, self.roles, self.results, 0)
 
+    def has_condition(self) -> bool:
+        *steps, returned = self.text.split(";")
+        return steps[int(returned.split()[-2])] != "constant 1.0"
+
     def kept_axes(self, rank: int, result: str, reduction: str) -> list[int]:
         """Those of the first array that a result has."""
         axes = range(rank) if reduction == "none" else self.keep
