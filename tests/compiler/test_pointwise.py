@@ -133,7 +133,7 @@ WRONG = {
     "xp.where": lambda xp, x: x if x > 0 else -x,
     "xp.maximum": lambda xp, x: max(x, 0),
     "xp.exp": lambda xp, x: math.exp(x),
-    "A loss is elementwise": lambda xp, x: np.sum(x),
+    "Sums and softmaxes are for dloss.rowwise": lambda xp, x: np.sum(x),
     "no attribute 'sum'": lambda xp, x: xp.sum(x),
     "no attribute 'mean'": lambda xp, x: x - x.mean(),
     "not elementwise": lambda xp, x: x[0],

@@ -66,7 +66,7 @@ def test_every_operator_is_checked_and_timed(framework, capsys):
 
 def test_the_back_end_that_it_names_is_the_one_that_every_operator_took(capsys, monkeypatch):
     forward, ran = engines.forward, set()
-    monkeypatch.setattr(engines, "forward", lambda *args: ran.add(args[2]) or forward(*args))
+    monkeypatch.setattr(engines, "forward", lambda *a, **k: ran.add(a[2]) or forward(*a, **k))
     _, report, shown = doctor(capsys, "--framework=numpy")
     assert ran == {found["backend"] for found in report["frameworks"][0]["operators"]} == {"cpu"}
     assert "cpu: the arrays are on the CPU" in shown
@@ -135,7 +135,7 @@ def test_the_back_end_in_the_environment_runs_and_is_named_or_its_refusal_is(bac
         from dloss.doctor import command, cost, table
         del command.ROWS[1:]
         cost._ON_A_CPU, forward, ran = table.Size(8, 133, 16), engines.forward, set()
-        engines.forward = lambda *args: ran.add(args[2]) or forward(*args)
+        engines.forward = lambda *a, **k: ran.add(a[2]) or forward(*a, **k)
         status = main(["doctor", "--framework=numpy", "--json"])
         print(json.dumps([status, sorted(ran)]))
     """

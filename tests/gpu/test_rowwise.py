@@ -129,7 +129,7 @@ CHANGES = {
 def passes(z, label):
     """Cross entropy's forward pass, and then its backward pass as a function of its inputs."""
     call = cross_entropy.bind(z, label, None, -100, "sum", 0.0)
-    value, *saved = engines.forward(call, "triton")
+    value, *saved = engines.forward(call, "triton", checked=True)
 
     def backward(z, label, into=None):
         into = torch.empty_like(z) if into is None else into

@@ -105,12 +105,12 @@ def test_inputs_are_freed_by_backward_or_with_the_loss(backward):
 
 
 def test_steps_leave_no_lists_behind():
-    """The target broadcasts, so its gradient is summed in NumPy and written back."""
-    x, t = leaf(X), leaf(T[0])
+    """The weight broadcasts, so its gradient is summed in NumPy and written back."""
+    x, t, w = leaf(X), leaf(T), leaf(T[0])
 
     def lists_after(steps):
         for _ in range(steps):
-            P.kl_div(x, t).backward()
+            P.binary_cross_entropy_with_logits(x, t, w).backward()
         gc.collect()
         return sum(type(each) is list for each in gc.get_objects())
 

@@ -121,9 +121,12 @@ def _argument(tape: Recording, front: Front, name: str, value: Any, keyword: boo
     """What the function sees in its place."""
     if isinstance(value, np.generic) or (keyword and isinstance(value, np.ndarray)):
         if not value.ndim and not isinstance(value, str):
-            dtype = checks.check_array(name, value, checks.NUMBERS)
-            # Like a tensor, a narrow float meets constants in the kernel's precision.
-            return tape.number(value.item(), dtype if dtype in _NARROW_FLOATS else None)
+            dtype, number = (
+                checks.check_array(name, value, checks.NUMBERS),
+                tape.number(value.item()),
+            )
+            number.is_narrow = dtype in _NARROW_FLOATS
+            return number
     elif is_number(value):
         return tape.number(plain(value))
     if value is None or isinstance(value, bool) or (keyword and not hasattr(value, "shape")):

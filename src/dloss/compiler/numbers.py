@@ -16,6 +16,7 @@ class Number(Operand):
     array, it is an argument of the kernel."""
 
     tape: Any
+    is_narrow = False  # whether it was a NumPy float of 32 bits or fewer
 
     def __init__(self, tape: Any, value: Any, dtype: str | None = None) -> None:
         self.tape, self.value = tape, value

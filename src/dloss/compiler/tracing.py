@@ -9,6 +9,8 @@ import traceback
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from dloss.compiler import integers
 from dloss.compiler.expressions import FLAGS, LEAVES, Operand, Symbol, Tape, Unsupported, steps
 from dloss.compiler.namespace import Namespace
@@ -96,6 +98,8 @@ class Recording(Tape):
                 return None
             values.append(a.value if isinstance(a, Number) else plain(a))
         if not any(dtypes):
+            if op in FLAGS and any([isinstance(a, Number) and a.is_narrow for a in args]):  # noqa: C419
+                values = [float(np.float32(a)) for a in values]  # as a tensor would be compared
             return Number(self, RULES[op](*values)) if dtypes else None
         wide = self.folds_float64 and all(dtype in (None, "float64") for dtype in dtypes)
         if not (wide and self.evaluate):

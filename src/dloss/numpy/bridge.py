@@ -14,7 +14,6 @@ from dloss.core.backends import choice
 from dloss.core.errors import BadType, BadValue, InputChanged
 from dloss.core.framework import Framework
 from dloss.core.operator import Call
-from dloss.cpu.checksums import of_array
 
 P = ParamSpec("P")
 Floats = NDArray[np.floating]  # or, with no axes, a NumPy scalar, which has the same methods
@@ -143,6 +142,8 @@ def _checksums(call: Call, engine: str) -> list[Any]:
     """Of the arrays that backward reads, unless its kernel checks them itself."""
     if call.op.linear or (call.op.checksum and engine == "cpu"):
         return []
+    from dloss.cpu.checksums import of_array  # It loads LLVM.
+
     return [of_array(NUMPY, a) for a in call.arrays if a is not None]
 
 

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from dloss.core.errors import InputChanged
 from dloss.core.operator import Arrays
-from dloss.cpu.checksums import of_array
 from dloss.torch.host import HOST
 
 
@@ -22,6 +21,8 @@ def of_arrays(arrays: Arrays) -> list[Any]:
 
 def _checksum(a: Tensor) -> Any:
     if a.is_cpu:
+        from dloss.cpu.checksums import of_array  # It loads LLVM.
+
         return of_array(HOST, a)
     if not a.is_floating_point():
         return a.clone()

@@ -201,9 +201,10 @@ def backward(xp: Namespace, g: Array, *arguments: Any) -> list[Callable[[], Arra
         share, place = divide(xp, g, count), len(spec.roles) + 1
         # Only the gradient of an array in the divisor takes the mean itself.
         is_read = any([place in each[2] for each in rows.segments(i, True)])  # noqa: C419
-        value = xp.where(count == 0, 0.0, rows.value()) if is_read else None
         # A bad label makes the divisor NaN, and an upstream gradient of 0 masks that.
-        return [xp.where((g == 0) & xp.isnan(share), g, share), value]
+        masked = (g == 0) & xp.isnan(share)
+        value = xp.where(masked | (count == 0), 0.0, rows.value()) if is_read else None
+        return [xp.where(masked, g, share), value]
 
     def gradient(i: int) -> Array:
         (found,) = rows.run(i, for_mean(i) if is_mean else more)

@@ -33,8 +33,10 @@ def _for_arrays(
         if u.op == "mul" and tails:  # Near e^-87, p underflows where c·p need not.
             for factor, p, old in (*args, u.args[1]), (*args[::-1], u.args[0]):
                 if _is_probability(old):
-                    root = graph.xp.exp(0.5 * p.args[0])
-                    return copy("product", copy("mul", factor, root), root)
+                    log_p, xp = p.args[0], graph.xp
+                    first = xp.exp(xp.where(log_p < -80, 0.5 * log_p, log_p))
+                    second = xp.where(log_p < -80, first, 1)
+                    return copy("product", copy("mul", factor, first), second)
         return copy(u.op, *args) if args else u
 
     sloped = any(u.op == "slope" and _is_probability(u.args[1]) for u in graph.lines.values())
