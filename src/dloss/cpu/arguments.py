@@ -65,10 +65,7 @@ class Compiled:
 class Scratch(Compiled):
     """As an argument, it gives each thread a `stages.Spare` for this many arrays of a tile."""
 
-    count: int = 1
-
-
-SPARE = Scratch()
+    count: int
 
 
 @functools.lru_cache(1024)

@@ -19,7 +19,7 @@ class Plan:
     layout: struct.Struct  # of the frame
     arguments: int
     summed: tuple[int, ...]  # the arguments that are Accumulators
-    spare: tuple[int, int] | None  # the argument that is SPARE, and its bytes for each thread
+    spare: tuple[int, int] | None  # the argument that is a Scratch, and its bytes for each thread
 
     def frame(self, words: Sequence[Any]) -> Any:
         """A frame with one share, for one thread."""

@@ -60,13 +60,6 @@ def add_exp(rest: Sum, ties: Value, x: Value, top: Value) -> tuple[Sum, Value]:
     return add_root(rest, ties, x, top)[:2]
 
 
-@traced
-def root_times(factor: Value, root: Value) -> Value:
-    """`softmax_times` to the bit, from what `add_root` returned."""
-    h = root * 2.0 ** (-_LIFT // 2)
-    return factor * h * h
-
-
 def finite_root(tile: Cursor, rest: Sum, ties: Value) -> Value:
     others = at_least(ties - 1, 0).to(rest.batch.dtype)
     return sqrt(fma(others, 2.0**_LIFT, row_sum(tile, rest))) * 2.0 ** (-_LIFT // 2)

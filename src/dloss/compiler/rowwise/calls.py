@@ -183,6 +183,49 @@ def _returned(tape: Recording, result: Any) -> tuple[list[Any] | None, list[Symb
     return names, [tape.lift(a) for a in values]
 
 
+def _check_classes(tape: Recording, roles: Sequence[str], classes: int) -> None:
+    ops = [u.op for u in tape.lines.values()]
+    are_numbered = "argmax" in ops or "index" in ops or roles.count(LABEL) > 1
+    if are_numbered and classes > _MOST_COUNTED:
+        raise BadValue("with argmax, an int as a label or two labels, a row may have 2²⁴ classes")
+
+
+class _Term(NamedTuple):
+    """A result, and what it counts for in a mean."""
+
+    value: Symbol
+    kind: str  # ROW or CLASS
+    weight: Symbol
+
+
+def _where(xp: Namespace, condition: Symbol, terms: Sequence[_Term]) -> list[_Term]:
+    if ROW in [term.kind for term in terms]:
+        raise Unsupported(
+            "a condition for each class needs results for each class; for a result for the row, "
+            "use xp.where inside its sum"
+        )
+    return [
+        _Term(xp.where(condition, a, 0), kind, xp.where(condition, 1, 0)) for a, kind, _ in terms
+    ]
+
+
+def _over_classes(xp: Namespace, term: _Term) -> _Term:
+    if term.kind == ROW:
+        return term
+    weight = xp.classes if term.weight.constant == 1 else xp.sum(term.weight)
+    return _Term(xp.sum(term.value), ROW, weight)
+
+
+def _with_counts(terms: Sequence[_Term]) -> tuple[list[_Term], list[int]]:
+    """The terms and then their distinct weights as results too; and the place of each one's."""
+    keys = [(term.weight.index, term.kind) for term in terms]
+    distinct = [key for i, key in enumerate(keys) if key not in keys[:i]]
+    counts = [
+        _Term(weight, kind, weight) for _, kind, weight in [terms[keys.index(k)] for k in distinct]
+    ]
+    return [*terms, *counts], [len(terms) + distinct.index(key) for key in keys]
+
+
 def _bind(
     loss: Loss, front: Front, is_fixed: Callable[[Any], bool] | None, folds: bool = True
 ) -> Bound:
@@ -208,48 +251,27 @@ def _bind(
     names, results = _returned(tape, result)
     condition = tape.lift(conditions[0], True) if conditions else None
     roles = _with_labels(tape, given.arrays, roles + [ROW] * (len(tape.operands) - len(roles)))
-    per_class, ops = _per_class(tape, roles), [u.op for u in tape.lines.values()]
-    if ("argmax" in ops or "index" in ops or roles.count(LABEL) > 1) and x.shape[
-        axis
-    ] > _MOST_COUNTED:
-        raise BadValue("with argmax, an int as a label or two labels, a row may have 2²⁴ classes")
-
+    per_class = _per_class(tape, roles)
     _check_kinds(tape, given.arrays, roles, axis, results, per_class)
-
-    # The operator leaves out whole rows. Single classes are left out here.
-    counted = tape.lift(1)
-    kinds = [CLASS if per_class[a.index] else ROW for a in results]
-    if condition is not None and per_class[condition.index]:
-        if ROW in kinds:
-            raise Unsupported(
-                "a condition for each class needs results for each class; for a result for the "
-                "row, use xp.where inside its sum"
-            )
-        results = [xp.where(condition, a, 0) for a in results]
-        counted, condition = tape.lift(condition), None
-    counts = [counted if kind == CLASS else tape.lift(1) for kind in kinds]
-    if loss.reduction != "none" and axis not in keep:
-        each_row = xp.classes if counted.constant == 1 else xp.sum(counted)
-        results = [
-            xp.sum(a) if kind == CLASS else a for a, kind in zip(results, kinds, strict=True)
-        ]
-        counts, kinds = (
-            [each_row if kind == CLASS else tape.lift(1) for kind in kinds],
-            [ROW] * len(kinds),
-        )
-
+    _check_classes(tape, roles, x.shape[axis])
     # Half precision could not hold a class's number.
     own_dtype = given.work if "argmax" in [a.op for a in results] else given.dtype
-    reduction, dtype, weight, places = loss.reduction, own_dtype, counts[0], []
-    if reduction == "mean" and (keep or len(results) > 1):  # `Outputs` divides.
-        reduction, dtype, seen = "sum", given.work, []
-        for count, kind in zip(counts, kinds[:], strict=True):
-            if (count.index, kind) not in seen:
-                seen.append((count.index, kind))
-                results, kinds = [*results, count], [*kinds, kind]
-            places.append(len(counts) + seen.index((count.index, kind)))
-    weight = weight if reduction == "mean" else tape.lift(1)
-    text = tape.text([*results, tape.lift(1) if condition is None else condition, weight])
+
+    terms = [_Term(a, CLASS if per_class[a.index] else ROW, tape.lift(1)) for a in results]
+    if condition is not None and per_class[condition.index]:
+        terms, condition = _where(xp, condition, terms), None  # The operator drops only whole rows.
+    if loss.reduction != "none" and axis not in keep:
+        terms = [_over_classes(xp, term) for term in terms]
+    reduction, dtype = loss.reduction, own_dtype
+    places: list[int] = []
+    if reduction == "mean" and (keep or len(terms) > 1):  # `Outputs` divides.
+        (terms, places), reduction, dtype = _with_counts(terms), "sum", given.work
+    weight = terms[0].weight if reduction == "mean" else tape.lift(1)
+    kinds, condition = (
+        [term.kind for term in terms],
+        tape.lift(1) if condition is None else condition,
+    )
+    text = tape.text([*[term.value for term in terms], condition, weight])
     tape.lines.clear()  # They point back at the tape, which would keep its arrays alive.
 
     operands = given.operands(text)
