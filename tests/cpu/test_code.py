@@ -24,6 +24,7 @@ PROCESSORS = [
     ("arm64-apple-darwin", "apple-m1", r"f(mul|add|mla)\.4s\s"),
     ("x86_64-pc-windows-msvc-elf", "haswell", r"v(mul|add|fmadd\d+)ps\s.*%ymm"),
 ]
+INTEGERS = r"vpaddd\s.*%ymm|\badd\s+v\d+\.4s|\badd\.4s\s"  # all that a checksum computes
 
 
 @pytest.mark.parametrize(
@@ -46,7 +47,8 @@ def test_kernels_are_portable_vector_code(case, monkeypatch):
         portable = re.sub(r"(?m)^(target .*|.*@llvm\.x86\.sse\..*)$", "", code)
         for triple, name, arithmetic in () if body.__name__ in SCALAR else PROCESSORS:
             machine = llvm.Target.from_triple(triple).create_target_machine(name, opt=2)
-            assert re.search(arithmetic, machine.emit_assembly(llvm.parse_assembly(portable)))
+            wanted = INTEGERS if body.__name__ == "_of_array" else arithmetic
+            assert re.search(wanted, machine.emit_assembly(llvm.parse_assembly(portable)))
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 processors")

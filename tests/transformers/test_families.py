@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from transformers.trainer_pt_utils import LabelSmoother
 
 from dloss.doctor.system import peak_mib
-from dloss.transformers import patch
+from dloss.transformers import NotFusedWarning, patch
 from tests.transformers.models import (
     BATCH,
     CLASS_COUNT,
@@ -171,7 +171,8 @@ def test_half_precision(dtype, autocast):
         assert_same_step(patched, stock, tolerance=3 * torch.finfo(dtype).eps)
         got, expected = (model(**batch()) for model in (patched, stock))
     assert got.loss != got.loss.to(dtype), "the loss has the precision of float32"
-    assert got.logits.dtype == dtype and torch.equal(got.logits, expected.logits)
+    with pytest.warns(NotFusedWarning, match="read by equal"):
+        assert got.logits.dtype == dtype and torch.equal(got.logits, expected.logits)
 
 
 def test_double_precision():
@@ -180,13 +181,14 @@ def test_double_precision():
 
 def test_second_derivatives():
     models = twins("gemma2", final_logit_softcapping=2.0, attn_implementation="eager")
-    results = []
-    for model in models:
+
+    def second(model):
         first = torch.autograd.grad(model(**batch()).loss, model.parameters(), create_graph=True)
-        results.append(
-            torch.autograd.grad(sum(g.square().sum() for g in first), model.parameters())
-        )
-    assert_close(*results)
+        return torch.autograd.grad(sum(g.square().sum() for g in first), model.parameters())
+
+    with pytest.warns(NotFusedWarning, match="create_graph=True"):
+        got = second(models[0])
+    assert_close(got, second(models[1]))
 
 
 @pytest.mark.parametrize("case", ["llama", "masked/bart", "own loss", "smoothed", "lora"])

@@ -11,6 +11,11 @@ INTERPRETED = bool(triton.knobs.runtime.interpret)
 _STAY = nullcontext()
 
 
+def warp_size() -> int:
+    """In threads: 32 on NVIDIA's GPUs, and 64 on most of AMD's."""
+    return 32 if INTERPRETED else triton.runtime.driver.active.get_current_target().warp_size
+
+
 def on_device(device: torch.device) -> AbstractContextManager:
     kind = device.type
     if INTERPRETED and kind in ("cpu", "cuda"):

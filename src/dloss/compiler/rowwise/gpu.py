@@ -12,6 +12,7 @@ from dloss.compiler.rowwise.schedule import Schedule
 from dloss.compiler.rowwise.spec import ROW, Spec
 from dloss.compiler.rowwise.triton_source import Job, kernel_for
 from dloss.core.operator import Arrays
+from dloss.gpu.launch import warp_size
 from dloss.gpu.math import is_half
 from dloss.gpu.plans import HEIGHT
 from dloss.gpu.programs import Buffer, recorded
@@ -24,7 +25,6 @@ _HALVINGS = (
     (3, 40),
     (5, 120),
 )  # of that share, above so many arrays or steps for each class
-_WARP = 32  # threads
 _VECTOR = 16  # bytes that a thread loads at once
 _CLASSES_A_WARP = 8192  # Each warp repeats the work for a row, so it should have many classes.
 _SHORT = 256  # classes
@@ -46,10 +46,10 @@ def _tiling(plan: Schedule, length: int, run: int, strided: bool, summed: bool) 
     share = _SHARE >> sum(arrays > a or len(steps) > s for a, s in _HALVINGS) or 1
     share = min(share, 4 * triton.next_power_of_2(length or 1))
     if strided and 1 < length <= _SHORT:  # As in an image. No two threads share a row.
-        return _Tiling(1, _WARP * max(share, run), _WARP * run)
+        return _Tiling(1, warp_size() * max(share, run), warp_size() * run)
     warps = min(1 << (length // _CLASSES_A_WARP // 2).bit_length(), 8)
     warps = 4 if strided or summed or length <= _SHORT else warps  # The tile has many rows.
-    return _Tiling(warps, warps * _WARP * share)
+    return _Tiling(warps, warps * warp_size() * share)
 
 
 class _Call:
@@ -121,7 +121,7 @@ class _Call:
         tiles = Tiles(shape, views, size, classes, sums, True, row_sums, height)
         (columns, rows, *_), long = tiles.plan.lengths, tiles.pieces > 1
         run = min(run, columns)
-        lanes = min(_WARP * warps, columns // run) if rows == 1 else 1
+        lanes = min(warp_size() * warps, columns // run) if rows == 1 else 1
         skips = length > _SHORT and not strided  # or else it would split loads that span rows
         kernel = kernel_for(job._replace(views=(*views,), summed=(*sums,), long=long, skips=skips))
 

@@ -118,16 +118,20 @@ class Graph(RowTape):
     def needs_equal_bits(self) -> bool:
         """Whether a value for each class is compared with one of its own elements, as in a rank, a
         hinge or a maximum. Both must then be computed by the very same arithmetic."""
-        chosen: set[int] = set()
+        picked: set[int] = set()  # the steps that depend on a label's element
+        normalized: set[int] = set()  # and on a softmax
         for u in ancestors([*self.results, self.weight], lambda u: False):
-            follows = any(a.index in chosen for a in u.args)
+            args = {a.index for a in u.args}
             decides = u.per_class and u.op in ("lt", "le", "eq", "abs", "maximum", "minimum")
-            if u.op == "max" or (decides and follows):
+            is_softmax = u.op in ("log_softmax", "log_prob")
+            if u.op == "max" or (decides and args & picked):
                 return True
-            if u.op in ("log_softmax", "log_prob") and u.args[0].index in chosen:
+            if is_softmax and u.args[0].index in normalized:
                 return True
-            if follows or u.op in ("pick", "log_prob", "log_softmax"):
-                chosen.add(u.index)
+            if u.op in ("pick", "log_prob") or args & picked:
+                picked.add(u.index)
+            if is_softmax or args & normalized:
+                normalized.add(u.index)
         return False
 
     def values(self) -> list[Symbol]:
@@ -217,7 +221,11 @@ class Graph(RowTape):
 
         high, low = _exact_difference(b, a)
         top_high, top_low = _exact_difference(self.apply("top", b), self.apply("top", a))
-        fine = (high - top_high) + (low - top_low) + (xp.max(log_q) - xp.max(log_p))
+        fine = (
+            (high - top_high)
+            + (low - top_low)
+            + (self.apply("top", log_q) - self.apply("top", log_p))
+        )
         rough = xp.where(log_p == log_q, 0, log_q - log_p)
         delta = xp.where(abs(fine) < 1, fine, rough)
         delta = by_logs(delta - xp.log1p(xp.sum(gain(delta))), self.lift(-1), self.lift(1))

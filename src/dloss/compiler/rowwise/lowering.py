@@ -59,6 +59,7 @@ class WithSoftmax(WithTails):
             "exp": knowing(self._prob, exp),
             "expm1": knowing(self._prob_less_one, expm1),
             "max": knowing(self._peak, functools.partial(of_wholes, "max")),
+            "top": knowing(self._peak, table["top"]),
             "sub": self._difference,
             "logsumexp": self._logsumexp,
             "log_softmax": lambda z: self._log_prob(self.whole(z), self.whole(z)),
