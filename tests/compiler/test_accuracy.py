@@ -10,6 +10,7 @@ import dloss
 from tests import contract
 from tests.compiler.exact import truth
 from tests.compiler.fronts import every_front
+from tests.marks import quick_only
 
 SIZES = [1e-30, 1e-9, 3e-4, 0.1, 0.3, 0.49, 0.51, 0.99, 1.01, 1.9, 7.3, 17.5, 40.5, 80.5]
 BOTH, POSITIVE = [*SIZES, *(-a for a in SIZES), 0.0], [*SIZES, 1e9, 1e30]
@@ -121,13 +122,13 @@ def check_drawn(front, seed, dtype, rtol):
         np.testing.assert_allclose(a, true, rtol=rtol, atol=rtol * np.abs(true).max())
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", quick_only(range(60), range(20)))
 @every_front("numpy formula")
 def test_random_expressions_by_the_formula(seed, front):
     check_drawn(front, seed, "float64", 1e-11)
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", quick_only(range(3), [1]))
 @every_front("numpy", "triton", "torch.func")
 def test_random_expressions(seed, front):
     check_drawn(front, seed, "float32", 2e-5)

@@ -11,6 +11,7 @@ from tests import contract
 from tests.compiler.exact import row_truth
 from tests.compiler.fronts import FRONTS, every_front
 from tests.compiler.test_accuracy import BINARY, UNARY
+from tests.marks import quick_only
 
 EMITTERS = "numpy", "numpy formula", "torch formula", "triton"
 
@@ -162,13 +163,13 @@ def check_drawn(front, seed, dtype, rtol, classes=5):
         )
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", quick_only(range(40), range(10)))
 @every_front("numpy formula", "torch formula")
 def test_random_expressions_in_array_operations(seed, front):
     check_drawn(front, seed, "float64", 1e-11)
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", quick_only(range(3), [1]))
 @every_front("numpy", "triton", "torch.func")
 def test_random_expressions(seed, front):
     check_drawn(front, seed, "float32", 2e-5, classes=(5, 37)[seed == 2])

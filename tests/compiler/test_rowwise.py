@@ -12,6 +12,7 @@ from torch.testing import assert_close
 import dloss
 from tests import contract
 from tests.compiler.fronts import every_front
+from tests.marks import quick_only
 
 FRONTS = "numpy", "torch", "jax", "paddle", "torch formula", "numpy formula", "torch.func"
 
@@ -260,7 +261,7 @@ def test_vmap_and_the_hessian():
     np.testing.assert_allclose(got, true, atol=1e-12)
 
 
-@pytest.mark.parametrize("backend", ["auto", "formula"])
+@pytest.mark.parametrize("backend", quick_only(["auto", "formula"], ["auto"]))
 def test_one_compiled_graph_serves_every_size_and_number(backend):
     torch.compiler.reset()
 

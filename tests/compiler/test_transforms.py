@@ -99,6 +99,7 @@ def test_an_exported_program_keeps_the_derivatives(backend):
     close(func.grad(lambda x: -4 * model(x))(x.detach()) / -4, DERIVATIVES[0])
 
 
+@pytest.mark.exhaustive
 def test_tracers_that_keep_the_call_whole():
     traced = torch.fx.symbolic_trace(lambda x: awkward(2 * x, reduction="none"))
     close(traced(torch.tensor(POINTS) / 2), [math.log(2)] * 2)

@@ -1,9 +1,12 @@
 """The branches that macOS and Windows take, on a system that is made to lack what they lack."""
 
+import pytest
+
 from tests.processes import run
 
 # PyTorch and the standard library come first, since they know the real system.
 BEFORE = """
+import pytest
 import concurrent.futures.thread, ctypes, hashlib, mmap, os, threading, torch
 torch.set_num_threads(2)
 """
@@ -36,6 +39,7 @@ print(hashlib.sha256(in_numpy).hexdigest(), pooled)
 """
 
 
+@pytest.mark.exhaustive
 def test_the_same_bits_without_openmp_madvise_or_fork():
     usual, _ = run(BEFORE + STEP).split()
     assert run(BEFORE + "".join(WITHOUT.values()) + STEP).split() == [usual, "True"]

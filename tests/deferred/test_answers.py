@@ -186,6 +186,7 @@ def test_steps(step):
     assert_fused(use)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("question", QUESTIONS)
 def test_questions(question):
     assert_fused(QUESTIONS[question])
@@ -214,6 +215,7 @@ def test_a_cast_sets_the_precision_of_what_follows():
 SOME = "cross_entropy", "smoothed", "logsumexp_then_gather", "entropy", "clip", "kl", "sums"
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("question", SOME)
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 0.04)])
 def test_narrower_dtypes(question, dtype, tolerance):

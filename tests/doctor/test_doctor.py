@@ -12,6 +12,7 @@ from dloss.core import engines
 from dloss.doctor import command, cost, fronts, table
 from dloss.testing.like.definitions import DEFINITIONS
 from dloss.torch import accelerators
+from tests.marks import quick_only
 from tests.processes import run
 
 FRAMEWORKS = [
@@ -43,13 +44,7 @@ def test_the_table_has_every_operator_and_names_only_cases_that_exist():
         assert set(row.hard) <= {case.name for case in cases}, row.name
 
 
-@pytest.mark.parametrize(
-    "framework",
-    [
-        pytest.param(n, marks=pytest.mark.exhaustive) if n in ("jax", "numpy") else n
-        for n in FRAMEWORKS
-    ],
-)
+@pytest.mark.parametrize("framework", quick_only(FRAMEWORKS, ["torch"]))
 def test_every_operator_is_checked_and_timed(framework, capsys):
     status, report, _ = doctor(capsys, f"--framework={framework}")
     (section,) = report["frameworks"]

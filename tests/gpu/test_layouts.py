@@ -121,15 +121,8 @@ LONG_ROWS = {
 }
 
 
-@pytest.mark.parametrize(
-    "first",
-    [
-        same,
-        pytest.param(ragged(LONG[1] + 3), marks=pytest.mark.exhaustive),
-        pytest.param(ragged(8192), marks=pytest.mark.exhaustive),
-    ],
-    ids=["0", "3", "6"],
-)
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("first", [same, ragged(LONG[1] + 3), ragged(8192)], ids=["0", "3", "6"])
 @pytest.mark.parametrize("name", LONG_ROWS)
 def test_long_rows_that_cut_vectors(name, first):
     torch.manual_seed(0)

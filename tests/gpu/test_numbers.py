@@ -85,6 +85,7 @@ CASES = [
 ]  # fmt: skip
 
 
+@pytest.mark.exhaustive
 @pytest.mark.filterwarnings("ignore:All-NaN slice")
 @pytest.mark.parametrize(
     ("case", "dtype"), [(c, t) for c in CASES for t in c.dtypes if t != "float64"], ids=str

@@ -205,6 +205,7 @@ def _on_four_devices(selection):
     assert process.returncode == 0, printed
 
 
+@pytest.mark.exhaustive
 def test_four_devices():
     _on_four_devices("bytes and Auto")
 

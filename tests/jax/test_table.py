@@ -7,6 +7,7 @@ import pytest
 import dloss
 from tests import contract, known, table
 from tests.jax.front import front
+from tests.marks import quick_only
 
 every_backend = pytest.mark.parametrize("backend", ["cpu", "formula"])
 # XLA compiles anew for each dtype, so the others get one case of each operator.
@@ -19,7 +20,7 @@ def no_rank_promotion():
         yield
 
 
-@every_backend
+@pytest.mark.parametrize("backend", quick_only(["cpu", "formula"], ["cpu"]))
 @table.every(dtypes=("float32",))
 def test_case(case, dtype, backend, request):
     if (case.name, backend) == ("jensen_shannon of tails and masked classes", "formula"):
@@ -64,3 +65,9 @@ def test_index_out_of_range_gives_nan_under_jit(name, backend):
     with dloss.backend(backend):
         value, dx = known.run_out_of_range(in_x64, name)
     assert np.isnan(value) and np.isnan(dx).all(-1).sum() == 1
+
+
+@pytest.mark.parametrize("case", FIRST_CASES, ids=str)
+def test_one_case_of_each_formula(case):
+    with dloss.backend("formula"):
+        contract.check(front, case, "float32")

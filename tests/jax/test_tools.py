@@ -116,6 +116,7 @@ def test_an_exported_tree_of_any_size_gives_nan_for_a_bad_label():
     np.testing.assert_allclose(found, [3 * np.log(2), np.nan, np.nan, 0], 1e-6)
 
 
+@pytest.mark.exhaustive
 @every_call
 def test_the_debugging_flags_change_nothing(name):
     function, arrays = step(name), drawn(name, "bfloat16")

@@ -69,7 +69,10 @@ def check(case):
 
 # Each dtype and layout here is another kernel to compile.
 @pytest.mark.parametrize("backend", ["formula", pytest.param("auto", marks=pytest.mark.exhaustive)])
-@pytest.mark.parametrize(("library", "function"), FUNCTIONS)
+@pytest.mark.parametrize(
+    ("library", "function"),
+    [pytest.param(*a, marks=[pytest.mark.exhaustive] * (a[0] == "optax")) for a in FUNCTIONS],
+)
 def test_a_function_does_what_its_original_does_or_the_docs_say(library, function, backend):
     pytest.importorskip(LIBRARIES[library].theirs)
     failures = []

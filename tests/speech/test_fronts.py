@@ -76,6 +76,7 @@ def test_jax(jax, backend):
     assert_true(losses, moved, packed, True)
 
 
+@pytest.mark.exhaustive
 def test_jax_beside_optax_and_under_transformations(jax):
     from dloss.jax import ctc_loss
 

@@ -122,6 +122,7 @@ def test_a_crash_or_a_hang_is_a_finding(capsys, line, subject, cause):
     assert finding["case"] == "x float32[5, 7]"
 
 
+@pytest.mark.exhaustive
 def test_a_crash_on_a_shape_that_was_not_given_is_a_warning(capsys):
     assert main(["check", "kernels.py:fixed_size", "--shape", "4x6", "--json"]) == 0
     (warning,) = json.loads(capsys.readouterr().out)["warnings"]

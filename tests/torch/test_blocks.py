@@ -104,6 +104,7 @@ def test_no_float64_and_no_wait(call, dtype, monkeypatch):
     assert [(d.shape, d.dtype) for d in gradients] == [(a.shape, a.dtype) for a in inputs]
 
 
+@pytest.mark.exhaustive
 @every_call
 def test_blocks_agree_with_the_kernels(call, tiny_blocks):
     inputs = call.inputs(9)

@@ -76,6 +76,7 @@ for count in 1, 3:
     run(program)
 
 
+@pytest.mark.exhaustive
 def test_distributed_data_parallel(tmp_path):
     program = """
         import copy, os, sys, torch, dloss.torch as L

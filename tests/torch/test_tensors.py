@@ -30,6 +30,7 @@ def test_layouts(call, layout):
     assert_same(results(call.function, moved), results(call.function, inputs))
 
 
+@pytest.mark.exhaustive
 @every_call
 def test_expanded_inputs_and_upstream(call):
     expanded = [a.detach()[:1].expand(a.shape).requires_grad_() for a in call.inputs(37)]

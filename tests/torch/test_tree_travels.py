@@ -356,6 +356,7 @@ def test_quantization_leaves_the_layer_in_floats(sparse):
         assert_same(quantized(X, Y), model(X, Y), 0.01)
 
 
+@pytest.mark.exhaustive
 def test_two_processes(tmp_path):
     program = """
         import os, sys, torch, torch.distributed as dist, torch.distributed.checkpoint as dcp

@@ -52,10 +52,12 @@ def trainer(model, directory, compute_loss_func=None, **options):
     ("options", "tolerance"),
     [
         ({}, 1e-3),
-        ({"gradient_checkpointing": True}, 1e-3),
+        pytest.param({"gradient_checkpointing": True}, 1e-3, marks=pytest.mark.exhaustive),
         ({"bf16": True}, 0.1),
-        ({"label_smoothing_factor": 0.1}, 1e-3),
-        ({"label_smoothing_factor": 0.1, "bf16": True}, 0.1),
+        pytest.param({"label_smoothing_factor": 0.1}, 1e-3, marks=pytest.mark.exhaustive),
+        pytest.param(
+            {"label_smoothing_factor": 0.1, "bf16": True}, 0.1, marks=pytest.mark.exhaustive
+        ),
         ({"compute_loss_func": with_z_loss}, 1e-3),
     ],
 )
@@ -172,6 +174,7 @@ def test_checkpointing_the_whole_model():
     assert_close(gradients(patched), step(stock)[1])
 
 
+@pytest.mark.exhaustive
 def test_compile():
     torch.compiler.reset()
     patched, stock = twins("gemma2", num_hidden_layers=1)

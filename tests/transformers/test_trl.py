@@ -15,6 +15,7 @@ from trl.trainer import distillation_trainer, utils
 
 from dloss.doctor.system import peak_mib
 from dloss.transformers import NotFusedWarning, patch_trl, unpatch_trl
+from tests.marks import quick_only
 from tests.transformers.models import (
     BATCH,
     CLASS_COUNT,
@@ -123,7 +124,9 @@ TRAININGS = {
 }
 
 
-@pytest.mark.parametrize("name", TRAININGS)
+@pytest.mark.parametrize(
+    "name", quick_only(TRAININGS, ["sft, smoothed", "dpo", "grpo", "distillation"])
+)
 def test_trainers(name, tmp_path, monkeypatch):
     kind, family, options = TRAININGS[name]
     tiny(family, num_hidden_layers=1, **MODELS[family]).save_pretrained(tmp_path)
