@@ -6,7 +6,6 @@ from tests.processes import run
 
 # PyTorch and the standard library come first, since they know the real system.
 BEFORE = """
-import pytest
 import concurrent.futures.thread, ctypes, hashlib, mmap, os, threading, torch
 torch.set_num_threads(2)
 """
