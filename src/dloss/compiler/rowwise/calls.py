@@ -67,7 +67,8 @@ class Outputs(NamedTuple):
         found = list(parts)
         if self.counts:
             means = [
-                divide(xp, a, parts[i], math.nan) for a, i in zip(parts, self.counts, strict=False)
+                divide(xp, a, parts[i], math.nan)
+                for a, i in zip(parts[: len(self.counts)], self.counts, strict=True)
             ]
             dtype = dtype or self.dtype
             found = [cast(xp, a, getattr(xp, dtype, dtype)) for a in means]
@@ -159,7 +160,7 @@ def _check_kinds(
                 f"{name} has one value for each row, so there is nothing to pick; for a value for "
                 f"each class, use @dloss.rowwise(per_class=[{name!r}])"
             )
-    pairs = zip(arrays.items(), roles, strict=False)
+    pairs = zip(arrays.items(), roles[: len(arrays)], strict=True)
     flat = [k for (k, a), role in pairs if role == ELEMENT and a.shape[axis] != x.shape[axis]]
     if flat:
         own = [ROW if i < len(names) and names[i] in flat else role for i, role in enumerate(roles)]

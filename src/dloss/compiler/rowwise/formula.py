@@ -85,7 +85,7 @@ class _Rows:
         self.rank = arrays[0].ndim
         self.axes: list[list[int]] = [
             [] if a is None else self.spec.operand_axes(self.rank, role, a.ndim)
-            for a, role in zip(arrays, self.spec.roles, strict=False)
+            for a, role in zip(arrays, self.spec.roles[: len(arrays)], strict=True)
         ]
         self.aligned = [self.align(a, axes) for a, axes in zip(arrays, self.axes, strict=True)]
         self.operands = list(as_floats(xp, self.aligned, self.spec.text))
