@@ -186,7 +186,9 @@ def _returned(tape: Recording, result: Any) -> tuple[list[Any] | None, list[Symb
 
 def _check_classes(tape: Recording, roles: Sequence[str], classes: int) -> None:
     ops = [u.op for u in tape.lines.values()]
-    are_numbered = "argmax" in ops or "index" in ops or roles.count(LABEL) > 1
+    are_numbered = (
+        "argmax" in ops or "index" in ops or len([role for role in roles if role == LABEL]) > 1
+    )
     if are_numbered and classes > _MOST_COUNTED:
         raise BadValue("with argmax, an int as a label or two labels, a row may have 2²⁴ classes")
 
