@@ -114,10 +114,10 @@ class Blocks:
             counts.add(count(self.xp, *self._parts(box, self.call.arrays), self.options))
         return counts.value()
 
-    def forward(self, lean: Callable[..., Any] | None = None, notes: int = 0) -> list[Array]:
+    def forward(self, eager: Callable[..., Any] | None = None, notes: int = 0) -> list[Array]:
         """The value, and what is saved: some `notes` on each row, along a first axis.
 
-        lean(*arrays, options) gives a block's losses and its notes, stacked.
+        eager(*arrays, options) gives a block's losses and its notes, stacked.
         """
         (op, arrays, options), xp, framework = self.call, self.xp, self.framework
         reduced, sums = options.reduction != "none", PairwiseSum()
@@ -126,10 +126,10 @@ class Blocks:
         saved = [framework.new(arrays[0], (notes, *self.shape), self.work)] if notes else []
         for box in self.boxes:
             parts = self._parts(box, arrays)
-            if lean is None:
+            if eager is None:
                 losses = op.evaluate(xp, parts, self.options)
             else:
-                losses, noted = lean(*parts, self.options)
+                losses, noted = eager(*parts, self.options)
             if notes:
                 framework.put(saved[0], (_ALL, *box, ...), noted)
             if reduced:
@@ -148,12 +148,12 @@ class Blocks:
         saved: Arrays,
         g: Array,
         wanted: Sequence[bool],
-        lean: Callable[..., Any] | None = None,
+        eager: Callable[..., Any] | None = None,
         covered: Collection[int] = (),
     ) -> list[Any]:
         """Each array's gradient, or None.
 
-        lean(g, *arrays, notes, rooms, options) gives a block's gradients, for the arrays whose
+        eager(g, *arrays, notes, rooms, options) gives a block's gradients, for the arrays whose
         positions are `covered`. It returns them or fills their `rooms`, which are None for those
         that are not wanted.
         """
@@ -171,9 +171,9 @@ class Blocks:
             parts = self._parts(box, arrays)
             each = self._upstream(g[index(box, g)], divisor) if g.ndim else whole_g
             found: dict[int, Array] = {}
-            if lean is not None and any(room is not None for room in rooms):
+            if eager is not None and any(room is not None for room in rooms):
                 notes = saved[0][:, *box, ...] if saved else None
-                given = lean(each, *parts, notes, self._parts(box, rooms), self.options)
+                given = eager(each, *parts, notes, self._parts(box, rooms), self.options)
                 found |= _present(given or ())
             if any(derived):
                 wide = widened(xp, parts)

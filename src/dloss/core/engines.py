@@ -42,12 +42,12 @@ def evaluate(framework: Framework, call: Call) -> Array:
 
 
 def _pieces(framework: Framework, call: Call) -> str | None:
-    """Whether the formula runs "lean" or in plain "blocks", and not all at once."""
+    """Whether the formula runs "eager" or in plain "blocks", and not all at once."""
     op, arrays, options = call
     if any(a is not None and 0 in a.shape for a in arrays):
         return None
-    if framework.runs_lean and op.lean and not any(hasattr(each, "dtype") for each in options):
-        return "lean"
+    if framework.runs_eager and op.eager and not any(hasattr(each, "dtype") for each in options):
+        return "eager"
     size = math.prod(arrays[0].shape)
     if hasattr(op.formula, "split"):
         size = max(size, math.prod(op.value_of(arrays, replaced(options, reduction="none")).shape))
@@ -64,8 +64,8 @@ def _formula_forward(framework: Framework, call: Call, into: Array) -> list[Any]
     if pieces := _pieces(framework, call):
         _check_indices(framework, call)
         with framework.for_formula():
-            if pieces == "lean":
-                return call.op.lean.forward(framework, call, into)
+            if pieces == "eager":
+                return call.op.eager.forward(framework, call, into)
             return _blocks(framework, call).forward()
     value = evaluate(framework, call)
     if into is None:
@@ -79,8 +79,8 @@ def _formula_backward(
 ) -> list[Any]:
     pieces = None if saved is None else _pieces(framework, call)
     with framework.for_formula():
-        if pieces == "lean":
-            return call.op.lean.backward(framework, call, saved, g, wanted)
+        if pieces == "eager":
+            return call.op.eager.backward(framework, call, saved, g, wanted)
         if pieces == "blocks":
             return _blocks(framework, call).backward(saved, g, wanted)
         return call.op.differentiate(framework.xp, g, call.arrays, call.options, wanted)

@@ -20,7 +20,7 @@ class Framework(Host):
     """This one is NumPy, and the others subclass it."""
 
     xp: Namespace = np
-    runs_lean = False  # whether its arrays have the methods that an operator's `lean.py` calls
+    runs_eager = False  # whether its arrays have the methods that an operator's `eager.py` calls
 
     def new_results(self, results: Sequence[Result], beside: Array) -> list[Array]:
         """Arrays to fill, on the device of `beside`."""

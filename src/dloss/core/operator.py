@@ -70,8 +70,8 @@ class Operator:
     formula.backward(xp, g, *arrays, options) gives a function for each array's gradient.
     formula.split(arrays, options), if there is one, gives a `Split` for `core.blocks.Blocks`. A
     formula may have its own `Blocks` instead.
-    lean.forward(framework, call, into) and lean.backward(framework, call, saved, g, wanted), if
-    there is a `lean.py`, are the formula's passes with less work for PyTorch's eager operations.
+    eager.forward(framework, call, into) and eager.backward(framework, call, saved, g, wanted), if
+    there is a `eager.py`, are the formula's passes with less work for PyTorch's eager operations.
     cpu.forward(host, arrays, results, options) fills `results`. An operator with indices returns
     the `host.number` that is nonzero if one may be bad.
     cpu.backward(host, g, arrays, saved, gradients, options) fills the gradients that are not None.
@@ -111,8 +111,8 @@ class Operator:
         return importlib.import_module(f"{self.package}.gpu")
 
     @functools.cached_property
-    def lean(self) -> Any:
-        name = f"{self.package}.lean"
+    def eager(self) -> Any:
+        name = f"{self.package}.eager"
         return (
             None
             if self.driver or not importlib.util.find_spec(name)

@@ -25,7 +25,7 @@ _CPU = torch.device("cpu")
 
 class TorchHost(framework.Framework):
     xp = namespace
-    runs_lean = True
+    runs_eager = True
     team = openmp_team(private.library_file)
     threads: Any = staticmethod(torch.get_num_threads)
 

@@ -1,227 +1,231 @@
-"""Spell a row loss in few of PyTorch's eager operations, for `lean.py` to run.
-
-A comparison that gives booleans, or a `where`, costs several passes of arithmetic over a block. So
-a condition for each class is 0.0 or 1.0, by which `select` and `reject` keep a value or give 0.
-A product with 0 × inf = 0 is a plain one `without_nan`, which its operands' own NaN then `spoil`.
-"""
+"""Run a row loss's `stages` in PyTorch's eager operations, in place where they can be."""
 
 import functools
 import math
 from collections.abc import Sequence
 from typing import Any
 
-from dloss.compiler.expressions import FLAGS, Symbol, run
-from dloss.compiler.folding import is_finite
-from dloss.compiler.lowering import Plain, Tail
-from dloss.compiler.rowwise.derivatives import gradients
-from dloss.compiler.rowwise.graph import Graph, RowTape, ancestors, is_no_arithmetic, rewritten
-from dloss.compiler.rowwise.lowering import LogProb, Softmax, WithSoftmax
-from dloss.compiler.rowwise.namespace import Namespace
-from dloss.compiler.rowwise.spec import CLASS, ELEMENT, ROW, Spec
+import torch
+from torch import Tensor
 
-LIFT = 2.0**32  # A softmax's terms are summed times its square, so that they underflow later.
-NATIVE = "exp", "expm1", "log1p", "sigmoid", "tanh"
-_FINITE = 1e37
-_NEVER_ZERO = "reciprocal", "log1p_ratio"  # of 1 + root², and of root²
-_BOUNDS = dict.fromkeys((*_NEVER_ZERO, *FLAGS, "root_exp", "sigmoid", "tanh", "nan_of"), 1.0)
-_BOUNDS |= dict.fromkeys(("root", "limit"), LIFT) | {"classes": LIFT**2}
-# Where a gap would be NaN, so is its softmax's root, which every use of the gap meets.
-_NEVER_NAN = "gap", "half_gap", "without_nan", "classes", "index", *FLAGS
-# These are NaN just where an operand is.
-_FAITHFUL = "neg", "abs", "mul", "root_exp", "nan_of", "spoil", "exp", "expm1", "tanh", "sigmoid"
-_PER_CLASS = {"put": True, "nansum": False, "gather": False}
+from dloss.compiler.arrays import digit
+from dloss.compiler.expressions import DIGITS, Symbol
+from dloss.compiler.rowwise import stages
+from dloss.compiler.rowwise.blocks import Operand, Output, RowBlocks
+from dloss.compiler.rowwise.eager_lowering import LIFT, NATIVE
+from dloss.core.blocks import Box
+from dloss.core.eager import nan_of, without_nan_
+from dloss.core.framework import Framework
+from dloss.core.operator import Arrays, Call
+
+_FOR_A_ROW = 32  # the elements that a row counts as, at most, outside the blocks
+Values = dict[int, Tensor]
 
 
-class _Tape(RowTape):
-    """For each step it knows a bound on the magnitude, and the `sources`: it is NaN just where one
-    of those steps is."""
-
-    def __init__(self, roles: str) -> None:
-        super().__init__(roles)
-        self.bounds: dict[int, float] = {}
-        self.sources: dict[int, dict[int, Symbol]] = {}
-
-    def write(self, line: str, op: str, args: Sequence[Symbol], number: Any = None) -> Symbol:
-        u = super().write(line, op, args, number)
-        u.per_class = _PER_CLASS.get(op, u.per_class)
-        bounds, bound = [self.bounds[a.index] for a in args], _BOUNDS.get(op, math.inf)
-        is_tame = op == "product" and self._is_tame(*args)
-        if is_finite(u):
-            bound = abs(number)
-        elif op in ("mul", "product") and max(bounds) < _FINITE:
-            bound = math.prod(bounds)
-        elif op in ("add", "sub", "neg", "abs", "where", "spoil"):
-            bound = sum(bounds)
-        self.bounds[u.index], self.sources[u.index] = bound, {u.index: u}
-        if op in _NEVER_NAN or is_finite(u):
-            self.sources[u.index] = {}
-        elif (
-            op in (*_FAITHFUL, *_NEVER_ZERO)
-            or is_tame
-            or (op in ("add", "sub") and min(bounds) < _FINITE)
-        ):
-            self.sources[u.index] = {i: s for a in args for i, s in self.sources[a.index].items()}
-        return u
-
-    def _is_tame(self, a: Symbol, b: Symbol) -> bool:
-        """Whether their product is never 0 × inf."""
-        are_finite = max(self.bounds[a.index], self.bounds[b.index]) < _FINITE
-        return are_finite or any(k.op in _NEVER_ZERO or _is_ordinary(k) for k in (a, b))
-
-    def masked(self, u: Symbol, args: list[Symbol]) -> Symbol:
-        """Move a choice of whole rows into the terms and factors that are one for the row."""
-        is_mask = u.op == "where" and [a.per_class for a in args] == [False, True, False]
-        found = self._masked(*args) if is_mask else None
-        return self.remade(u, args) if found is None else found
-
-    def _masked(self, kept: Symbol, a: Symbol, other: Symbol) -> Any:
-        if not a.per_class:
-            return self.step("where", [kept, a, other])
-        if a.op not in ("add", "mul"):
-            return None
-        zero = self.lift(0)
-        if a.op == "add":
-            p, q = sorted(a.args, key=lambda b: b.per_class)
-            found = None if p.per_class else self._masked(kept, q, zero)
-            return None if found is None else found + self._masked(kept, p, other)
-        p, q = sorted(a.args, key=lambda b: not self.sources[b.index])
-        found = None if self.sources[q.index] else self._masked(kept, p, zero)
-        return None if found is None else found * q + self.step("where", [kept, zero, other])
-
-    def spelled(self, u: Symbol, args: list[Symbol]) -> Symbol:
-        def step(op: str, *args: Any) -> Symbol:
-            return self.step(op, [a if isinstance(a, Symbol) else self.lift(a) for a in args])
-
-        match u.op, args:
-            case "array", _:
-                return step("float", u)
-            case "pick", [Symbol(op="float", args=[a]), label]:
-                return step("float", step("pick", a, label))
-            case "mul", [a, b]:
-                plain = step("product", _unmended(a), _unmended(b))
-                if self._is_tame(a, b) and _unmended(a) is a and _unmended(b) is b:
-                    return plain
-                sources = self.sources[a.index] | self.sources[b.index]
-                return self._spoiled(step("without_nan", plain), list(sources.values()))
-            case "sum", [a] if _unmended(a) is not a:
-                each = [
-                    step("max", s) if s.per_class else s for s in self.sources[a.index].values()
-                ]
-                return self._spoiled(step("nansum", _unmended(a)), each)
-            case "add", [a, b] if a.per_class != b.per_class:
-                row, a = (b, a) if a.per_class else (a, b)
-                if a.op == "spoil" and not a.args[1].per_class:
-                    return step("add", a.args[0], step("spoil", row, a.args[1]))
-            case "root_exp", [Symbol(op="gap", args=[z, top])] if z.per_class:
-                return step("root_exp", step("half_gap", z, step("product", top, -0.5)))
-            case "root_exp", [a]:
-                return step("root_exp", step("product", a, 0.5))
-            case "root", [half, top]:
-                lifted = step("product", half, LIFT)
-                terms = step("product", lifted, lifted)
-                return step("root", step("sum", terms), step("sum", step("below_one", terms)), top)
-            case "and", [Symbol(op="eq", args=[a, b]), c] if a.per_class > (
-                b.per_class or c.per_class
-            ):
-                return step("eq", a, step("where", c, b, math.nan))
-            case "where", [Symbol(op="hot", args=[label]), a, b] if not a.per_class:
-                return step("put", b, label, a)
-            case "where", [c, a, b] if u.per_class:
-                sides = ("select", a), ("reject", b)
-                return step("add", *[k if k.constant == 0 else step(op, k, c) for op, k in sides])
-        return self.remade(u, args)
-
-    def _spoiled(self, value: Symbol, sources: Sequence[Symbol]) -> Symbol:
-        for per_class in True, False:
-            if each := [s for s in sources if s.per_class == per_class]:
-                value = self.step("spoil", [value, self.step("nan_of", each)])
-        return value
+def _between(a: Tensor, key: Tensor, low: float, high: float, out: Any = None) -> Tensor:
+    """`a` where low < key < high, and 0 elsewhere. Unlike `where`, it is vectorized."""
+    if a.shape != key.shape or a.dtype != key.dtype:
+        a, key = torch.broadcast_tensors(a, key.to(a.dtype))
+    choose = torch.ops.aten.hardtanh_backward
+    if out is None:
+        return choose.default(a, key, low, high)
+    return choose.grad_input(a, key, low, high, grad_input=out)
 
 
-def _is_ordinary(a: Symbol) -> bool:
-    return is_finite(a) and 1 / _FINITE < abs(a.constant) < _FINITE
+def _root(whole: Tensor, below_one: Tensor, top: Tensor) -> Tensor:
+    """Unless maxima tie, the rest is the sum of the terms below 1, which keeps a tiny one."""
+    rest = torch.threshold_(whole - LIFT**2, LIFT**2 / 2, 0).clamp_(min=below_one)
+    return torch.add(nan_of(top), rest.sqrt_(), alpha=1 / LIFT)
 
 
-def _unmended(u: Symbol) -> Symbol:
-    """The plain product under a mended one, if it is that. So a chain of them is mended once."""
-    a = u
-    while a.op == "spoil":
-        a = a.args[0]
-    return a.args[0] if a.op == "without_nan" else u
+def _log1p_ratio(x: Tensor) -> Tensor:
+    x = x.clamp(min=1e-30)
+    return x.log1p().div_(x)
 
 
-class _Rules(WithSoftmax):
-    tape: _Tape
-
-    def __init__(self, dtype: str, roles: str) -> None:
-        super().__init__(dtype, roles)
-        self.tape = _Tape(roles)
-        self.xp = Namespace(self.tape)
-        vars(self).update({op: functools.partial(self.tape.apply, op) for op in NATIVE})
-        vars(self).update(softplus=functools.partial(Plain.softplus, self))
-
-    def table(self) -> dict[str, Any]:
-        def log_prob(z: Any, label: Symbol, _: Any) -> Any:
-            """Computed again, the label's logit might miss the maximum by a rounding."""
-            z = self.whole(z)
-            self._top_and_root(z)  # This brings the block into the cache.
-            return self._log_prob(z, self.tape.apply("gather", z, label))
-
-        return super().table() | {"log_prob": log_prob}
-
-    def _ratio(self, root: Symbol) -> Symbol:
-        return self.tape.apply("log1p_ratio", self.product(root, root))
-
-    def _top_and_root(self, z: Symbol) -> tuple[Symbol, Symbol]:
-        apply, top = self.tape.apply, self.tape.apply("top", z)
-        return top, apply("root", apply("root_exp", apply("gap", z, top)), top)
-
-    def _softmax(self, z: Symbol) -> Softmax:
-        top, root = self._top_and_root(z)
-        root = self.tape.apply("limit", root, top)
-        inverse = self.tape.apply("reciprocal", 1 + self.product(root, root))
-        return Softmax(top, root, inverse, self._ratio(root))
-
-    def _prob_less_one(self, of: LogProb) -> Tail:
-        """It is (expm1(gap) − root²)·inverse. No term is positive, so nothing cancels."""
-        _, root, inverse, _ = of.softmax
-        near = None if of.gap.constant == 0 else self.tape.apply("expm1", of.gap)
-        return Tail(near, inverse, self.tape.lift(-1), inverse, root)
+_SAME_NAME = "abs", "add", "div", "eq", "floor", "le", "log", "lt", "maximum", "minimum", "neg"
+# For each class, they take an output buffer, which may be one of their arguments.
+_ELEMENTWISE: dict[str, Any] = {
+    **{
+        op: getattr(torch, op)
+        for op in (*_SAME_NAME, *NATIVE, "reciprocal", "sqrt", "sub", "where")
+    },
+    **{"product": torch.mul, "power": torch.pow, "spoil": torch.add, "root_exp": torch.exp},
+    **{"and": torch.mul, "or": torch.maximum, "root": _root, "log1p_ratio": _log1p_ratio},
+    "not": lambda a, out=None: ~a if out is None else torch.eq(a, 0, out=out),
+    "gap": lambda z, top, out=None: without_nan_(torch.sub(z, top, out=out)),
+    "half_gap": lambda z, less, out=None: without_nan_(torch.add(less, z, alpha=0.5, out=out)),
+    "without_nan": lambda a, out=None: torch.nan_to_num(a, 0.0, math.inf, -math.inf, out=out),
+    "nan_of": lambda *a, out=None: torch.clamp(functools.reduce(torch.maximum, a), 0, 0, out=out),
+    "select": lambda a, c, out=None: _between(a, c, 0.5, 2, out),
+    "reject": lambda a, c, out=None: _between(a, c, -1, 0.5, out),
+    "below_one": lambda a, out=None: _between(a, a, -1, LIFT**2, out),
+    # Several logits at an infinite maximum have no limit.
+    "limit": lambda root, top: root + _between(top - top, root, 0, math.inf),
+}
 
 
-class _Graph(Graph):
-    def at(self, root: Symbol, label: Symbol) -> Symbol:
-        """What meets a softmax's maximum is taken from the block, whose bits gave that maximum."""
-
-        def rule(u: Symbol, args: list[Symbol]) -> Symbol:
-            if u.per_class and u.op in ("eq", "le", "lt"):
-                rows = ancestors([a for a in args if not a.per_class], lambda a: a.per_class)
-                if any(a.op == "top" for a in rows):
-                    args = [self.copy("pick", a, label) if a.per_class else a for a in u.args]
-            return self.copy(u.op, *args) if args else u
-
-        return super().at(rewritten([root], rule, is_no_arithmetic)[0], label)
+def _indexable(a: Tensor) -> Tensor:
+    """To gather or scatter in half precision, PyTorch would copy the whole array to float32."""
+    return a.view(torch.int16) if a.itemsize == 2 else a
 
 
-class _Gathering(Graph):
-    def at(self, root: Symbol, label: Symbol) -> Symbol:
-        """PyTorch's vectors and scalars round differently, so nothing is computed again."""
-        return self.copy("pick", root, label) if root.per_class else root
+def _spread(a: Tensor, shape: Sequence[int]) -> Tensor:
+    return a if a.shape == shape else a.expand(shape)
 
 
-def program(spec: Spec, dtype: str, mean: bool) -> tuple[list[Any], dict[int, Any]]:
-    """The results, with a mean's weight; and each array's gradient, by its place. Each is a list
-    of steps: its value, and then for any label that label and the value at its class."""
-    graph = _Gathering(spec) if Graph(spec).needs_equal_bits() else _Graph(spec)
-    rules = _Rules(dtype, graph.roles)
+def _part(a: Tensor, box: Box) -> Tensor:
+    return Operand(a, range(a.ndim)).part(box)
 
-    def output(root: Symbol, kind: str) -> list[Symbol]:
-        first, *own = [root] if kind == ROW else graph.apart_from_labels(root)
-        roots = [first, *(a for pair in zip(graph.labels, own, strict=False) for a in pair)]
-        lowered = [rules.whole(a) for a in run(graph.text(roots), rules.table())]
-        return rewritten(rewritten(lowered, rules.tape.masked), rules.tape.spelled)
 
-    results = list(map(output, graph.sparse(graph.values()), spec.results + ROW * mean))
-    places = [i for i, role in enumerate(spec.roles) if role in (ELEMENT, CLASS, ROW)]
-    found = zip(places, graph.sparse(gradients(graph, places, mean)), strict=True)
-    return results, {i: output(a, spec.roles[i]) for i, a in found}
+class _Eager(RowBlocks):
+    """Here every value has all the scores' axes, or none."""
+
+    def __init__(self, framework: Framework, call: Call) -> None:
+        super().__init__(framework, call)
+        self.axis, self.dtype = self.spec.axis, getattr(torch, self.work)
+        self.classes = self.shape[self.axis]
+        numbers = self.options.numbers(lambda a, b: a - b)
+        self.operands += [Operand(self._number(number), ()) for number in numbers]
+
+    def fill_results(self, outputs: Sequence[Output]) -> list[Tensor]:
+        return self._run(None, outputs, ())
+
+    def fill_gradients(
+        self, outputs: dict[int, Output], upstream: Sequence[Operand], saved: Arrays
+    ) -> None:
+        self.operands += upstream
+        self._run(tuple(outputs), list(outputs.values()), saved)
+
+    def _run(self, wanted: Any, outputs: Sequence[Output], saved: Arrays) -> list[Tensor]:
+        """What is saved goes box by box."""
+        plan = stages.plan(self.spec.mathematics(), self.work, self.is_mean, wanted)
+        pairs, given, found = list(zip(plan.outputs, outputs, strict=True)), iter(saved), []
+        wide = [(steps, output) for steps, output in pairs if output.per_class]
+        is_heavy = plan.within or any(output.is_summed for _, output in wide)
+        for box in self.boxes(min(self.classes, _FOR_A_ROW)):
+            values = dict(zip(plan.saved, given, strict=False))
+            self._compute(plan.before, box, values, {})
+            rows = self._sizes(box, False)
+            blocks = self.boxes(self.classes, rows) if is_heavy else [box]
+            if len(blocks) == 1:
+                self._block(plan, box, values, wide)
+            for block in blocks if len(blocks) > 1 else ():
+                own = {i: _part(values[i], block) for i in plan.sliced}
+                cuts = zip(box, block, strict=True)
+                at = tuple([slice(a.start + b.start, a.start + b.stop) for a, b in cuts])
+                self._block(plan, at, own, wide)
+                for i in plan.joined:
+                    values[i] = values[i] if i in values else own[i].new_empty(rows)
+                    _part(values[i], block).copy_(own[i])
+            self._compute(plan.after, box, values, {})
+            for steps, output in pairs:
+                if not output.per_class:
+                    self._write(output, box, [values[i] for i in steps])
+            found += [values[i] for i in plan.saved]
+        return found
+
+    def _block(self, plan: stages.Plan, box: Box, values: Values, wide: Sequence[Any]) -> None:
+        buffers = {}
+        if len(wide) == 1:  # Another output might read it after the labels' values have gone in.
+            ((steps, output),) = wide
+            if not output.is_summed and output.array.dtype == self.dtype:
+                buffers[steps[0]] = self._aligned(output, box)
+        self._compute(plan.within, box, values, buffers)
+        for steps, output in wide:
+            self._write(output, box, [values[i] for i in steps], buffers.get(steps[0]))
+
+    def _write(self, output: Output, box: Box, given: list[Tensor], buffer: Any = None) -> None:
+        value, *at_labels = given
+        if output.is_summed:
+            value = _spread(value, self._sizes(box, output.per_class))
+            value = value.clone() if at_labels else value
+        elif value is not buffer:
+            value = self._aligned(output, box).copy_(value)
+        for label, own in zip(at_labels[::2], at_labels[1::2], strict=True):
+            self._put(value, label, own)
+        if output.is_summed:
+            others = [axis for axis in range(value.ndim) if axis not in output.axes]
+            output.add(box, value.sum(others) if others else value)
+
+    def _compute(self, stage: stages.Stage, box: Box, values: Values, buffers: Values) -> None:
+        shape, rows, borrowed = self._sizes(box, True), self._sizes(box, False), set()
+        for u, args, ending in stage:
+            given, function = [values[i] for i in args], _ELEMENTWISE.get(u.op)
+            if function is None:
+                values[u.index] = found = self._step(u, given, box, shape, rows)
+                if not given or found is given[0]:
+                    borrowed.add(u.index)
+            elif not u.per_class:
+                values[u.index] = function(*given)
+            else:
+                free = [values[i] for i in ending if i not in borrowed and values[i].shape == shape]
+                out = next((a for a in free if a.dtype == self.dtype), None)
+                if u.index in buffers and any(a.shape == shape for a in given):
+                    out = buffers[u.index]
+                elif out is None and u.op in ("eq", "le", "lt", "not"):
+                    out = torch.empty_like(torch.broadcast_tensors(*given)[0])
+                values[u.index] = function(*given, out=out)
+            for i in ending:
+                del values[i]
+
+    def _step(self, u: Symbol, given: list[Tensor], box: Box, shape: Any, rows: Any) -> Tensor:
+        axis, a = self.axis, given[0] if given else self.arrays[0]
+        match u.op:
+            case "constant" | "classes":
+                return self._number(self.classes if u.number is None else u.number)
+            case "array" | "label":
+                a = self._aligned(self.operands[u.number], box)
+                return a if u.op == "array" else a.long()
+            case "float":  # A boolean is true for any byte but 0.
+                return (a.view(torch.uint8) != 0 if a.dtype == torch.bool else a).to(self.dtype)
+            case "sum" | "nansum" | "max" | "top":
+                a = a if a.ndim and a.shape[axis] == self.classes else a.expand(shape)
+                return getattr(torch, u.op if "sum" in u.op else "amax")(a, axis, keepdim=True)
+            case "pick" | "gather":
+                index = _spread(given[1].clamp(0, self.classes - 1), rows)
+                return _indexable(_spread(a, shape)).gather(axis, index).view(a.dtype)
+            case "ignored":
+                return a == self.spec.ignore_index
+            case "outside":
+                return a != a.clamp(0, self.classes - 1)
+            case "index":
+                each = torch.arange(self.classes, device=a.device, dtype=self.dtype)
+                return self._aligned(Operand(each, [axis]), box)
+            case "hot":
+                return self._put(a.new_zeros(shape, dtype=self.dtype), a, self._number(1))
+            case "put":
+                return self._put(a.expand(shape).clone(), *given[1:])
+        a = self._aligned(self.operands[u.number], box)
+        return digit(self.xp, a, DIGITS.index(u.op)).to(self.dtype)
+
+    def _put(self, a: Tensor, label: Tensor, own: Tensor) -> Tensor:
+        """A label that names no class takes the nearest, as all its row's outputs are masked."""
+        rows = (*a.shape[: self.axis], 1, *a.shape[self.axis + 1 :])
+        index, own = _spread(label.clamp(0, self.classes - 1), rows), _spread(own.to(a.dtype), rows)
+        _indexable(a).scatter_(self.axis, index, _indexable(own))
+        return a
+
+    def _number(self, number: float) -> Tensor:
+        return self.arrays[0].new_full((), number, dtype=self.dtype)
+
+    def _sizes(self, box: Box, per_class: bool) -> tuple[int, ...]:
+        sizes = [each.stop - each.start for each in box]
+        sizes[self.axis] = self.classes if per_class else 1
+        return tuple(sizes)
+
+    def _aligned(self, operand: Operand, box: Box) -> Tensor:
+        a, axes = operand.part(box), operand.axes
+        if len(axes) in (0, len(box)):
+            return a
+        return a.view([a.shape[axes.index(k)] if k in axes else 1 for k in range(len(box))])
+
+
+def forward(framework: Framework, call: Call, into: None) -> list[Tensor]:
+    return _Eager(framework, call).forward()
+
+
+def backward(
+    framework: Framework, call: Call, saved: Arrays, g: Tensor, wanted: Sequence[bool]
+) -> list[Any]:
+    return _Eager(framework, call).backward(saved, g, wanted)

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from dloss.compiler.expressions import Symbol
-from dloss.compiler.rowwise.eager import program
+from dloss.compiler.rowwise.eager_lowering import program
 from dloss.compiler.rowwise.graph import ancestors
 from dloss.compiler.rowwise.spec import CLASS, ROW, Spec
 

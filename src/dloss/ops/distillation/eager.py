@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from dloss.core.blocks import Blocks
+from dloss.core.eager import nan_of, or_nan_, without_nan_
 from dloss.core.framework import Framework
-from dloss.core.lean import nan_of, or_nan_, without_nan_
 from dloss.core.operator import Arrays, Call
 from dloss.core.primitives import Array
 from dloss.ops.distillation import FAR, in_order

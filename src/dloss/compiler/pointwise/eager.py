@@ -18,8 +18,8 @@ from dloss.compiler.arrays import digit
 from dloss.compiler.expressions import DIGITS, FLAGS, LEAVES, Symbol, run
 from dloss.compiler.folding import is_finite
 from dloss.core.blocks import Blocks
+from dloss.core.eager import nan_of, without_nan_
 from dloss.core.framework import Framework
-from dloss.core.lean import nan_of, without_nan_
 from dloss.core.operator import Arrays, Call
 
 _NATIVE = "sigmoid", "expm1", "log1p", "tanh"

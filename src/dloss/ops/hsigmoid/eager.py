@@ -8,8 +8,8 @@ from torch import Tensor
 
 from dloss.core.blocks import cut
 from dloss.core.checks import dtype_of, work_dtype
+from dloss.core.eager import nan_of, without_nan_
 from dloss.core.framework import Framework
-from dloss.core.lean import nan_of, without_nan_
 from dloss.core.operator import Arrays, Call, SparseRows
 from dloss.core.primitives import cast
 from dloss.ops.hsigmoid import formula

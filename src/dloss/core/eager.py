@@ -1,4 +1,4 @@
-"""The pieces of the operators' `lean.py`: PyTorch's eager operations, in place and for no autodiff.
+"""What each `eager.py` shares: PyTorch's eager operations, in place and for no autodiff.
 
 A comparison and a `where` cost several times what arithmetic does, so these keep the contract
 without them: they let a NaN arise, turn it into 0, and bring an input's own NaN back afterwards.
