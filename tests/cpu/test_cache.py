@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import dloss
-from dloss.cpu import sources
+from dloss.cpu import cache
 from tests.processes import finish, run, start
 
 PROGRAM = """
@@ -58,7 +58,7 @@ def test_an_edit_or_an_upgrade_never_runs_stale_code(install, tmp_path):
     for file, old, new in (
         ("ops/dropout/cpu.py", "x * scale, 0.0", "x * scale, 100.0"),
         ("ops/dropout/formula.py", "ROUNDS = 10", "ROUNDS = 7"),
-        ("cpu/dtypes.py", "return value.to(", "return (-value).to("),
+        ("cpu/views.py", "return value.to(", "return (-value).to("),
     ):
         (install / file).write_text((install / file).read_text().replace(old, new))
         printed = run(PROGRAM, **environment)
@@ -74,9 +74,9 @@ def test_a_zipped_release_names_its_kernels_by_its_own_sources(install, tmp_path
         assert file.startswith(archive)
         return bytes.fromhex(printed)
 
-    assert digest("old") == sources.digest("dloss.ops.dropout.cpu")
-    (install / "cpu/dtypes.py").write_text((install / "cpu/dtypes.py").read_text() + "# new")
-    assert digest("new") != sources.digest("dloss.ops.dropout.cpu")
+    assert digest("old") == cache.digest("dloss.ops.dropout.cpu")
+    (install / "cpu/views.py").write_text((install / "cpu/views.py").read_text() + "# new")
+    assert digest("new") != cache.digest("dloss.ops.dropout.cpu")
 
 
 def test_a_release_without_sources_shares_no_kernel(install, tmp_path):

@@ -22,7 +22,7 @@ import signal, threading
 
 class Interrupter:
     '''Presses Ctrl-C as each of these modules loads, and waits until the caller has seen it.'''
-    waiting = ["numba.core.types.scalars", "dloss.cpu.lowering", "numba.cpython.unicode"]
+    waiting = ["numba.core.types.scalars", "dloss.cpu.compiler", "numba.cpython.unicode"]
 
     def find_spec(self, name, *_):
         if name in self.waiting:
@@ -66,7 +66,7 @@ def _store(a):
 def test_none_stays_an_error_in_the_users_code(function):
     import numba
 
-    import dloss.cpu.lowering  # noqa: F401
+    import dloss.cpu.compiler  # noqa: F401
 
     with pytest.raises(numba.TypingError, match="No implementation of function"):
         numba.njit(function)(None)
@@ -75,7 +75,7 @@ def test_none_stays_an_error_in_the_users_code(function):
 def test_none_still_compares_in_the_users_code():
     import numba
 
-    import dloss.cpu.lowering  # noqa: F401
+    import dloss.cpu.compiler  # noqa: F401
 
     assert numba.njit(lambda a, b: (a == b, a != b))(None, None) == (True, False)
 
@@ -83,7 +83,7 @@ def test_none_still_compares_in_the_users_code():
 def test_work_that_imports_runs_while_the_caller_holds_the_import_lock():
     program = """
         import _imp, faulthandler
-        from dloss.cpu.threads import run_to_its_end
+        from dloss.cpu.cache import run_to_its_end
         faulthandler.dump_traceback_later(60, exit=True)
         _imp.acquire_lock()
         run_to_its_end(lambda: __import__("colorsys"))

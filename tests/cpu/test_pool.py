@@ -16,7 +16,7 @@ import torch
 import dloss
 import dloss.torch as L
 from dloss.cpu import pool
-from dloss.cpu.pages import HUGE
+from dloss.cpu.memory import HUGE
 
 pytestmark = pytest.mark.skipif(not hasattr(mmap, "MADV_FREE"), reason="nothing is pooled here")
 SHAPE = 1024, 1031

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import dloss
-from dloss.cpu.grids import STAGE_BLOCK
 from dloss.cpu.host import Host
+from dloss.cpu.stages import STAGE_BLOCK
 from dloss.losses import cross_entropy
 
 # 16 and 17 rows are a whole tile and a ragged one; from 512 on, tiles are twice as wide.

@@ -66,7 +66,7 @@ def replace_launches(target, instead):
     from triton.backends.compiler import GPUTarget
     from triton.runtime import JITFunction, driver
 
-    import dloss.gpu.programs
+    import dloss.gpu.recording
 
     fields = ("cuda", int(target), 32) if str(target).isdecimal() else ("hip", target, 64)
     driver.set_active(
@@ -85,7 +85,7 @@ def replace_launches(target, instead):
         return again
 
     JITFunction.run = compile_only
-    dloss.gpu.programs.on_device = nullcontext
+    dloss.gpu.recording.on_device = nullcontext
 
 
 def _main(module, target, *names):

@@ -97,7 +97,7 @@ def test_a_repeat_reads_its_own_values_without_planning(name, monkeypatch):
     given = tensors()
     with dloss.backend("formula"):
         wanted = step(STEPS[name], *given)
-    monkeypatch.delattr("dloss.gpu.programs._read")
+    monkeypatch.delattr("dloss.gpu.recording._read")
     torch.testing.assert_close(step(STEPS[name], *given), wanted, rtol=1e-4, atol=1e-5)
     assert wanted[1].any()
 

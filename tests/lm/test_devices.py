@@ -206,11 +206,11 @@ def as_on_cuda(monkeypatch, capability=(9, 0), fp16_accumulation=False):
 @pytest.mark.skipif(torch.__version__ < "2.9", reason="meta tensors lack mm's out_dtype")
 def test_a_chunk_launches_few_small_kernels_on_cuda(monkeypatch, function, dtype):
     pytest.importorskip("triton")
-    from dloss.gpu import programs
+    from dloss.gpu import recording
 
     as_on_cuda(monkeypatch)
-    monkeypatch.setattr(programs, "on_device", contextlib.nullcontext)
-    monkeypatch.setattr(programs.Queue, "launch", lambda *_, **__: None)
+    monkeypatch.setattr(recording, "on_device", contextlib.nullcontext)
+    monkeypatch.setattr(recording.Queue, "launch", lambda *_, **__: None)
 
     def launches(count):
         with dloss.backend("triton"), Watch() as watch:

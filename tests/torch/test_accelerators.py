@@ -47,7 +47,7 @@ def test_when_a_launch_fails(engine, monkeypatch):
         raise OSError("libcuda.so is missing")
 
     monkeypatch.setattr(triton.knobs.build, "impl", print)
-    monkeypatch.setattr("dloss.gpu.probe._nothing", {(1,): fail})
+    monkeypatch.setattr("dloss.gpu.launch._nothing", {(1,): fail})
     assert_falls_back_and_says_once(engine, "libcuda.so is missing")
 
 

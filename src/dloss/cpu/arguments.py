@@ -1,13 +1,25 @@
-"""How Python objects become a kernel's arguments."""
+"""How Python objects become a kernel's arguments, in a block of 64-bit words: its frame.
 
+A frame holds the header below, one word for each argument (an address or a number), and `TOTALS`
+floats for each task. The header points at the geometry, which is the same from call to call: the
+counts of items and tasks, the bytes of a thread's spare tile, a tiled grid's pieces, span and
+shape, then each array's strides.
+"""
+
+import array
 import ctypes
 import functools
 import math
+import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+
+ENTRY = "dloss_entry"  # the function that takes a frame
+NEXT_SHARE, SHARES, GEOMETRY, HEADER = range(4)
+TOTALS = 3
 
 # The dtypes from which a pass may read a single number.
 C_TYPES: dict[str, Any] = {
@@ -129,3 +141,46 @@ def element(array: Any, index: int) -> Pending:
     if name not in C_TYPES or 0 in shape or index >= math.prod(shape[:1]):
         raise ValueError(f"an array of {name} with shape {tuple(shape)} has no number {index}")
     return Pending(address + (index and index * strides[0] * ctypes.sizeof(C_TYPES[name])), name)
+
+
+class ArraySlot(NamedTuple):
+    dtype: str
+    ndim: int
+    last_stride: int | None  # compiled in if it is 0 or 1
+    integer: bool  # read as int64 rather than as a float
+    summed: bool  # an Accumulator: its strides are preceded by the size of one of its planes
+    stage: int  # if it is a Stage, the classes that it has room for
+
+
+class Variant(NamedTuple):
+    """Everything that one compiled form of a kernel depends on."""
+
+    slots: tuple[Any, ...]  # an ArraySlot, "int", "float", or a constant
+    double: bool  # whether to compute in float64
+    ndim: int  # of a tiled grid, else 0
+    lanes: int
+    across: bool
+    groups: tuple[int | None, ...]  # for each parameter that is a tuple, how many slots it takes
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """Everything about a launch that is the same for every call with one layout."""
+
+    entry: Any  # a C function of the frame's address
+    tasks: int
+    cost: int  # in elements
+    geometry: array.array
+    layout: struct.Struct  # of the frame
+    arguments: int
+    summed: tuple[int, ...]  # the arguments that are Accumulators
+    spare: tuple[int, int] | None  # the argument that is a Scratch, and its bytes for each thread
+
+    def frame(self, words: Sequence[Any]) -> Any:
+        """A frame with one share, for one thread."""
+        return array.array("q", self.layout.pack(0, 1, self.geometry.buffer_info()[0], *words))
+
+    def totals(self, frame: int, owner: Any = None) -> Raw:
+        """What each task reports, in the frame at this address."""
+        first = frame + 8 * (HEADER + self.arguments)
+        return Raw(first, "float64", (self.tasks, TOTALS), (TOTALS, 1), owner)

@@ -13,12 +13,10 @@ from typing import Any
 
 from dloss.cpu.arguments import name_of
 from dloss.cpu.cursors import Cursor, Tiles
-from dloss.cpu.grids import Elements
 from dloss.cpu.host import Host
-from dloss.cpu.kernel import kernel
+from dloss.cpu.kernel import Elements, kernel
 from dloss.cpu.sums import fold_lanes, in_row, report
-from dloss.cpu.tracing import fold, traced
-from dloss.cpu.values import I32, I64, Value, constant, intrinsic, iota
+from dloss.cpu.values import I32, I64, Value, constant, fold, intrinsic, iota, traced
 from dloss.cpu.views import View
 
 _K = 0x3C6EF372  # twice an odd number near 2³²/φ, so that each class has an odd factor

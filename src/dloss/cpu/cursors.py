@@ -7,8 +7,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from dloss.cpu.math import at_most, where
-from dloss.cpu.tracing import traced
-from dloss.cpu.values import I32, Int, Value, branch, constant, iota
+from dloss.cpu.values import I32, Int, Value, branch, constant, iota, traced
 
 
 @dataclass(frozen=True)

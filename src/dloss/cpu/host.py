@@ -1,16 +1,62 @@
-"""What kernels need from the framework that owns the arrays, and NumPy's way to provide it."""
+"""What kernels need from the framework that owns the arrays: new arrays, and threads.
 
+A kernel runs on the caller, on the framework's OpenMP team, or on a pool of our own. A framework's
+OpenMP workers keep spinning after its last operation, so other threads would only compete with
+them. Numba's pool is never started: that changes the host's thread count, and its back ends abort
+on concurrent calls or after a fork.
+"""
+
+import ctypes
 import os
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 
-from dloss.cpu import threads
-from dloss.cpu.arguments import C_TYPES, Raw, element
-from dloss.cpu.frames import HEADER, SHARES
-from dloss.cpu.pages import CACHE_LINE
-from dloss.cpu.plans import Plan
+from dloss.cpu.arguments import C_TYPES, HEADER, SHARES, Plan, Raw, element
+from dloss.cpu.memory import CACHE_LINE
+
+_pool = ThreadPoolExecutor(os.cpu_count(), "dloss")
+_forked = False
+
+
+def _after_fork() -> None:
+    """Neither our workers nor GNU OpenMP's exist in a child, which would wait for them forever."""
+    global _pool, _forked
+    _pool, _forked = ThreadPoolExecutor(os.cpu_count(), "dloss"), True
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+def openmp_team(library: str) -> Any:
+    """`GOMP_parallel` of the OpenMP runtime that a loaded library uses, or None."""
+    team = getattr(ctypes.CDLL(library), "GOMP_parallel", None)
+    if team is not None:
+        team.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint
+        team.restype = None
+    return team
+
+
+def _run_on_threads(entry: Any, frame: int, threads: int, team: Any, memory: Any) -> None:
+    """Call `entry(frame)` on up to `threads` threads. Each call takes shares until none is left."""
+    if team is not None and not _forked:
+        team(entry, frame, threads, 0)
+        return
+    helpers = []
+    try:
+        for _ in range(threads - 1):
+            # A helper holds the memory, which must outlive it even if the caller is interrupted.
+            helpers.append(_pool.submit(lambda _: entry(frame), memory))
+    except RuntimeError:
+        pass  # No thread can start, as at interpreter exit: the caller takes every share.
+    entry(frame)
+    for helper in helpers:
+        if not helper.cancel():
+            helper.result()
+
 
 _POOL_GRAIN = 2**17  # elements that make work worth sharing with a sleeping thread
 # Elements in a share of large work. Threads take shares in turn, which evens out their loads, and
@@ -69,6 +115,6 @@ class Host:
             words[first + HEADER + slot] = -(-memory[1].ctypes.data // line) * line
         if count > 1:
             words[first + SHARES] = min(max(count, plan.cost // _SHARE), plan.tasks)
-            threads.run(plan.entry, address, count, self.team, (plan, words, memory))
+            _run_on_threads(plan.entry, address, count, self.team, (plan, words, memory))
         else:
             plan.entry(address)

@@ -7,8 +7,7 @@ from typing import Any
 from llvmlite import ir
 
 from dloss.cpu.target import has_fma
-from dloss.cpu.tracing import traced
-from dloss.cpu.values import I32, I64, Value, emit, intrinsic, unify
+from dloss.cpu.values import I32, I64, Value, emit, intrinsic, traced, unify
 
 # expm1(r) / r on |r| <= log(2) / 2. Error 4.6e-7 in float32, 1.8e-17 in float64.
 EXPM1_RATIO = {

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dloss.cpu.pages import HUGE, HUGE_PAGE
+from dloss.cpu.memory import HUGE, HUGE_PAGE
 
 with contextlib.suppress(ImportError):  # Windows has none, and no pool.
     import resource

@@ -12,10 +12,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dloss.cpu.arguments import C_TYPES, Pending, Raw, element, read, row_major
-from dloss.cpu.frames import HEADER
+from dloss.cpu.arguments import C_TYPES, HEADER, Pending, Plan, Raw, element, read, row_major
 from dloss.cpu.host import Host
-from dloss.cpu.plans import Plan
 
 # A run is given a table of buffers' addresses. While recording, buffer i lies at (i + 1)·_SPACE.
 _SPACE = 2**56

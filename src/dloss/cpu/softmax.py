@@ -20,8 +20,7 @@ from dloss.cpu.math import (
     where,
 )
 from dloss.cpu.sums import Sum, add_product, in_row, row_max, row_sum
-from dloss.cpu.tracing import loop, traced
-from dloss.cpu.values import I32, Value, branch, constant
+from dloss.cpu.values import I32, Value, branch, constant, loop, traced
 from dloss.cpu.views import View
 
 _LIFT = 64  # `rest` is summed times 2^64, which leaves room for 2^63 terms

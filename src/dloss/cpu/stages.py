@@ -11,12 +11,11 @@ from typing import Any
 from llvmlite import ir
 
 from dloss.cpu.cursors import Cursor
-from dloss.cpu.dtypes import STORAGE, encode
-from dloss.cpu.grids import STAGE_BLOCK
 from dloss.cpu.math import at_most
-from dloss.cpu.tracing import traced
-from dloss.cpu.values import Value, bits_of, branch, constant, emit, for_range, stack_slot
-from dloss.cpu.views import View
+from dloss.cpu.values import Value, bits_of, branch, constant, emit, for_range, stack_slot, traced
+from dloss.cpu.views import STORAGE, View, encode
+
+STAGE_BLOCK = 4  # classes that a stage transposes at a time
 
 
 @dataclass(frozen=True)

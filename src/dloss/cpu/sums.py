@@ -9,8 +9,7 @@ from typing import Any
 
 from dloss.cpu.cursors import Cursor, Task, Tiles, inside
 from dloss.cpu.math import any_lane, at_least, fma, where
-from dloss.cpu.tracing import traced
-from dloss.cpu.values import F64, I32, Int, Value, branch, constant, emit
+from dloss.cpu.values import F64, I32, Int, Value, branch, constant, emit, traced
 
 # Terms added in working precision before they move on. 32 roundings stay under 2e-6 in float32.
 BATCH = 32
@@ -129,6 +128,13 @@ def new_row_total(task: Task) -> Total:
 def of_rows(tile: Cursor, value: Value) -> Value:
     """A value for each row, with 0 in lanes that hold no row."""
     return inside(tile, value) if tile.across else value
+
+
+@traced
+def add_row(
+    total: Total, count: Total, tile: Cursor, loss: Value, weight: Value
+) -> tuple[Total, Total]:
+    return total + of_rows(tile, loss), count + of_rows(tile, weight)
 
 
 def in_any_row(tile: Cursor, holds: Value) -> Value:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from dloss.cpu import pool, target
-from dloss.cpu.pages import return_free_memory
+from dloss.cpu.memory import return_free_memory
 
 _PACKAGES = (
     "dloss",

@@ -1,8 +1,8 @@
 """What the Triton kernels share.
 
 `tiles` cuts arrays of any strides into tiles, which a kernel reads and writes through `views`.
-`sums` reduces a loss without atomics, `math` keeps the contract on approximate hardware, `programs`
-records a pass, and `launch` starts a kernel. Nothing here waits for the device.
+`sums` reduces a loss without atomics, `math` keeps the contract on approximate hardware,
+`recording` records a pass, and `launch` starts a kernel. Nothing here waits for the device.
 
 Triton turns an integer argument equal to 1 into a constant, which has no methods, and reads the
 annotations `int` and `float` as 32-bit types. So a kernel's numbers are annotated `Value`.

@@ -1,5 +1,7 @@
 """Start a kernel on its tensors' device, or in Triton's interpreter."""
 
+import os
+import shutil
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -48,3 +50,17 @@ class Launcher:
             return self.chosen(*arguments)
         compiled = self.kernel[self.grid](*arguments, **self.options)
         self.chosen = compiled and compiled[self.grid]  # The interpreter compiles nothing.
+
+
+@triton.jit
+def _nothing(unused: int) -> None:
+    pass
+
+
+def probe() -> None:
+    """Find out whether Triton works here: start an empty kernel on this device, or raise."""
+    # Triton may have this kernel's launcher in its cache, and still need to compile the next.
+    compilers = [os.environ["CC"]] if os.environ.get("CC") else ["gcc", "clang"]
+    if os.name == "posix" and not (triton.knobs.build.impl or any(map(shutil.which, compilers))):
+        raise RuntimeError(f"it needs a C compiler, and found no {' or '.join(compilers)}")
+    _nothing[(1,)](2)

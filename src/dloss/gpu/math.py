@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 
 from dloss.gpu.launch import INTERPRETED
-from dloss.gpu.programs import Buffer
+from dloss.gpu.recording import Buffer
 from dloss.gpu.views import Value
 
 INF = tl.constexpr(math.inf)

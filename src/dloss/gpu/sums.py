@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from dloss.gpu.math import INF
-from dloss.gpu.programs import Buffer, Queue
+from dloss.gpu.recording import Buffer, Queue
 from dloss.gpu.views import ABSENT, Value, write
 
 _PARTS, _WARPS = 8192, 16  # that one program adds, and has

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from dloss.core.framework import Framework
 from dloss.core.operator import Call, Result
 from dloss.core.primitives import Array, Namespace, cast, device, total
-from dloss.cpu.pages import return_free_memory
+from dloss.cpu.memory import return_free_memory
 from dloss.heads import chunks, engines
 from dloss.heads.linear import dtype_in, matrix
 from dloss.heads.matmul import Matmul

@@ -11,8 +11,8 @@ import llvmlite.binding as llvm
 from llvmlite import ir
 
 from dloss.cpu import cache, target
-from dloss.cpu.frames import ENTRY, HEADER
-from dloss.cpu.pages import CACHE_LINE
+from dloss.cpu.arguments import ENTRY, HEADER
+from dloss.cpu.memory import CACHE_LINE
 from dloss.cpu.programs import OWN, Program
 
 # Positions, in 64-bit words, within the structures of xla/ffi/api/c_api.h at this version.

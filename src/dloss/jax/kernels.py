@@ -11,9 +11,8 @@ from jax.experimental.buffer_callback import buffer_callback
 from dloss.core.operator import Arrays, Call
 from dloss.cpu import programs
 from dloss.cpu.host import Host
-from dloss.cpu.numbers import read
-from dloss.cpu.packing import packed_size, unpacked
-from dloss.cpu.pages import CACHE_LINE, HUGE, ask_for_huge_pages
+from dloss.cpu.memory import CACHE_LINE, HUGE, ask_for_huge_pages, packed_size, unpacked
+from dloss.cpu.scalars import read
 from dloss.jax import handlers
 from dloss.jax.numbers import Numbers
 

@@ -16,8 +16,8 @@ from dloss.core import engines, framework
 from dloss.core.backends import choice
 from dloss.core.checks import FLOATS
 from dloss.core.operator import Arrays, Call, Result
-from dloss.cpu.pages import HUGE, ask_for_huge_pages
-from dloss.cpu.threads import openmp_team
+from dloss.cpu.host import openmp_team
+from dloss.cpu.memory import HUGE, ask_for_huge_pages
 from dloss.paddle import graph
 from dloss.paddle import namespace as xp
 from dloss.paddle.array import Array

@@ -22,10 +22,10 @@ def why_no_triton(index: int | None) -> str | None:
     if not torch.cuda.is_available():  # A model is being traced for another machine.
         return None
     try:
-        from dloss.gpu import probe
+        from dloss.gpu.launch import probe
 
         with torch.cuda.device(index):
-            probe.launch()
+            probe()
     except Exception as error:  # Triton's compiler, the C compiler and the driver have their own.
         return f"Triton cannot start a kernel: {type(error).__name__}: {error}"
     return None

@@ -13,8 +13,8 @@ import torch
 from dloss.core import checks, framework
 from dloss.core.operator import Result
 from dloss.cpu import pool
-from dloss.cpu.pages import HUGE, ask_for_huge_pages
-from dloss.cpu.threads import openmp_team
+from dloss.cpu.host import openmp_team
+from dloss.cpu.memory import HUGE, ask_for_huge_pages
 from dloss.torch import namespace, private, routes
 
 _DTYPES = {name: getattr(torch, name) for name in checks.NUMBERS}

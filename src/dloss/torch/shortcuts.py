@@ -16,8 +16,7 @@ from torch.nn import Parameter
 from dloss.core.errors import InputChanged
 from dloss.core.operator import Arrays, Call, Result
 from dloss.cpu import pool, programs
-from dloss.cpu.packing import packed_size, unpacked
-from dloss.cpu.pages import HUGE
+from dloss.cpu.memory import HUGE, packed_size, unpacked
 from dloss.torch import ahead, memory, private, routes
 from dloss.torch import namespace as xp
 from dloss.torch.host import HOST, allocate, on_huge_pages, pooled

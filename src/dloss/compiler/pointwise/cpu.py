@@ -16,13 +16,11 @@ from dloss.core.operator import Arrays
 from dloss.core.primitives import Array, share
 from dloss.cpu.arguments import Compiled, Raw
 from dloss.cpu.cursors import Cursor, Tiles, inside
-from dloss.cpu.grids import Elements
 from dloss.cpu.host import Host
-from dloss.cpu.kernel import kernel
-from dloss.cpu.reductions import finish
+from dloss.cpu.kernel import Elements, kernel
+from dloss.cpu.scalars import finish
 from dloss.cpu.sums import Total, new_total, report
-from dloss.cpu.tracing import traced
-from dloss.cpu.values import F64, Value, constant
+from dloss.cpu.values import F64, Value, constant, traced
 
 
 @dataclass(frozen=True)

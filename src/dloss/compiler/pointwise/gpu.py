@@ -10,7 +10,7 @@ from dloss.core.checks import common_shape
 from dloss.core.operator import Arrays
 from dloss.core.primitives import share
 from dloss.gpu.math import is_half
-from dloss.gpu.programs import Buffer, recorded
+from dloss.gpu.recording import Buffer, recorded
 from dloss.gpu.sums import Outcome, outcome_of, summing
 from dloss.gpu.tiles import Tiles
 

@@ -16,15 +16,12 @@ from dloss.core.operator import Arrays
 from dloss.core.primitives import Array
 from dloss.cpu.arguments import Compiled, Raw, Scratch, part, raw
 from dloss.cpu.cursors import Tiles
-from dloss.cpu.grids import Rows
 from dloss.cpu.host import Host
-from dloss.cpu.kernel import kernel
+from dloss.cpu.kernel import Rows, kernel
 from dloss.cpu.math import where
-from dloss.cpu.numbers import difference
-from dloss.cpu.reductions import finish
+from dloss.cpu.scalars import difference, finish
 from dloss.cpu.sums import in_any_row, new_row_total, new_total, of_rows, report
-from dloss.cpu.tracing import fold, traced
-from dloss.cpu.values import BOOL, I32, Value, constant
+from dloss.cpu.values import BOOL, I32, Value, constant, fold, traced
 from dloss.cpu.views import Accumulator
 
 

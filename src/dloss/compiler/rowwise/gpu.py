@@ -14,10 +14,9 @@ from dloss.compiler.rowwise.triton_source import Job, kernel_for
 from dloss.core.operator import Arrays
 from dloss.gpu.launch import warp_size
 from dloss.gpu.math import is_half
-from dloss.gpu.plans import HEIGHT
-from dloss.gpu.programs import Buffer, recorded
+from dloss.gpu.recording import Buffer, recorded
 from dloss.gpu.sums import Outcome, outcome_of, summing
-from dloss.gpu.tiles import Classes, Strided, Tiles
+from dloss.gpu.tiles import HEIGHT, Classes, Strided, Tiles
 
 _SHARE = 32  # a thread's elements in a tile, for the leanest kernels
 _HALVINGS = (

@@ -16,7 +16,7 @@ from dloss.compiler.expressions import DIGITS
 from dloss.compiler.rowwise.schedule import Pass, Schedule, schedule
 from dloss.compiler.rowwise.spec import ELEMENT, NUMBER, Spec
 from dloss.compiler.triton_source import SPELLINGS, constant, jitted
-from dloss.gpu import labels, rows
+from dloss.gpu import rows
 
 _SPELLINGS = SPELLINGS | {
     "gap": "tl.where({0} == {1}, 0.0, {0} - {1})", "quick_gap": "{} - {}",
@@ -232,4 +232,4 @@ def kernel_for(job: Job) -> Any:
     head = ", ".join([*names, *(f"{name}: tl.constexpr" for name in _CONSTANTS)])
     name = "backward" if job.wanted else "forward"
     source = "\n".join([f"def {name}({head}):", *_Writer(job).body(), ""])
-    return jitted(source, name, vars(labels) | vars(rows) | {"__name__": __name__})
+    return jitted(source, name, vars(rows) | {"__name__": __name__})

@@ -16,13 +16,11 @@ from dloss.compiler.vectors import OPERATIONS, add_alike, digit, or_carefully
 from dloss.cpu import softmax
 from dloss.cpu.checksums import Checksum, with_number
 from dloss.cpu.cursors import Cursor, Tiles, filled, inside, next_tile
-from dloss.cpu.labels import is_label
 from dloss.cpu.math import at_least, where
 from dloss.cpu.stages import Spare, Stage, stage, unstage
 from dloss.cpu.sums import BATCH, fold_lanes, in_row, new_sum, of_rows, row_max, row_sum
-from dloss.cpu.tracing import fold
-from dloss.cpu.values import I32, I64, Value, branch, constant, emit, iota, unify
-from dloss.cpu.views import Accumulator, View, pick, prefetch
+from dloss.cpu.values import I32, I64, Value, branch, constant, emit, fold, iota, unify
+from dloss.cpu.views import Accumulator, View, is_label, pick, prefetch
 
 _TABLE: Table = {
     **OPERATIONS,

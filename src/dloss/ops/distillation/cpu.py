@@ -14,10 +14,8 @@ from dloss.core.operator import Arrays, split_saved
 from dloss.core.primitives import Array
 from dloss.cpu.checksums import checksum_of, new_checksum, with_pair
 from dloss.cpu.cursors import Cursor, Tiles, filled, next_tile
-from dloss.cpu.grids import Rows
 from dloss.cpu.host import Host
-from dloss.cpu.kernel import kernel
-from dloss.cpu.labels import add_row
+from dloss.cpu.kernel import Rows, kernel
 from dloss.cpu.math import (
     any_lane,
     at_least,
@@ -30,11 +28,11 @@ from dloss.cpu.math import (
     times,
     where,
 )
-from dloss.cpu.numbers import difference, quotient
-from dloss.cpu.reductions import finish, finish_rows, share_and_mean
+from dloss.cpu.scalars import difference, finish, finish_rows, quotient, share_and_mean
 from dloss.cpu.stages import stage, unstage
 from dloss.cpu.sums import (
     Sum,
+    add_row,
     in_any_row,
     in_row,
     new_row_total,
@@ -44,8 +42,7 @@ from dloss.cpu.sums import (
     row_sum,
     two_sum,
 )
-from dloss.cpu.tracing import traced
-from dloss.cpu.values import Value, branch, constant
+from dloss.cpu.values import Value, branch, constant, traced
 from dloss.cpu.views import View, prefetch
 from dloss.ops.distillation import FAR, STATISTICS, Options, in_order
 from dloss.ops.softmax.excess_cpu import excess

@@ -10,7 +10,7 @@ import triton.language as tl
 
 from dloss.core.operator import Arrays, split_saved
 from dloss.gpu.math import INF, clamp, log, nan_where, root_exp, times
-from dloss.gpu.programs import Buffer, recorded
+from dloss.gpu.recording import Buffer, recorded
 from dloss.gpu.softmax import below, load_logits
 from dloss.gpu.sums import Outcome, outcome_of, report, shared, summing
 from dloss.gpu.tiles import Classes, Tiles

@@ -3,12 +3,10 @@
 from dloss.core.operator import Arrays
 from dloss.cpu.arguments import positions_in
 from dloss.cpu.cursors import Cursor, Tiles
-from dloss.cpu.grids import Elements
 from dloss.cpu.host import Host
-from dloss.cpu.kernel import kernel
+from dloss.cpu.kernel import Elements, kernel
 from dloss.cpu.math import at_least, times, where
-from dloss.cpu.tracing import traced
-from dloss.cpu.values import I32, I64, Value, branch, iota
+from dloss.cpu.values import I32, I64, Value, branch, iota, traced
 from dloss.cpu.views import View
 from dloss.ops.dropout import Options
 from dloss.ops.dropout.formula import KEY_STEPS, MULTIPLIERS, ROUNDS, mask_shape

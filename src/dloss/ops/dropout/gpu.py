@@ -10,7 +10,7 @@ import triton.language as tl
 
 from dloss.core.operator import Arrays
 from dloss.gpu.math import times
-from dloss.gpu.programs import recorded
+from dloss.gpu.recording import recorded
 from dloss.gpu.tiles import Strided, Tiles
 from dloss.gpu.views import ABSENT, Span, Tile, Value, View, load, locate, places, row_starts, store
 from dloss.ops.dropout import Options

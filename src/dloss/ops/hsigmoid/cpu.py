@@ -19,11 +19,10 @@ from dloss.core.operator import Arrays, SparseRows
 from dloss.core.primitives import Array
 from dloss.cpu.arguments import flat, raw
 from dloss.cpu.cursors import Cursor, Task, filled, following, inside, vectors, vectors_between
-from dloss.cpu.grids import Items
 from dloss.cpu.host import Host
-from dloss.cpu.kernel import kernel
+from dloss.cpu.kernel import Items, kernel
 from dloss.cpu.math import at_least, at_most, fma, log1p_ratio, root_exp, times, where
-from dloss.cpu.reductions import finish
+from dloss.cpu.scalars import finish
 from dloss.cpu.sums import (
     BATCH,
     add_product,
@@ -34,8 +33,7 @@ from dloss.cpu.sums import (
     row_sum,
     value_of,
 )
-from dloss.cpu.tracing import loop, traced
-from dloss.cpu.values import Int, Value, constant
+from dloss.cpu.values import Int, Value, constant, loop, traced
 from dloss.cpu.views import View, prefetch
 from dloss.ops.hsigmoid import Options
 

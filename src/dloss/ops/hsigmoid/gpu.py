@@ -10,7 +10,7 @@ import triton.language as tl
 
 from dloss.core.operator import Arrays
 from dloss.gpu.math import clamp, log1p_ratio, nan_where, root_exp, times
-from dloss.gpu.programs import Buffer, recorded
+from dloss.gpu.recording import Buffer, recorded
 from dloss.gpu.sums import Outcome, outcome_of, report, shared, summing
 from dloss.gpu.views import Value, read, write
 from dloss.ops.hsigmoid import Options

@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 
 from dloss.core.operator import Arrays, SparseRows
-from dloss.gpu.programs import Buffer, recorded
+from dloss.gpu.recording import Buffer, recorded
 from dloss.gpu.views import Value, read, write
 
 _CHUNK = 32

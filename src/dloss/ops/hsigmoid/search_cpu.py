@@ -14,13 +14,11 @@ from dloss.core.checks import work_dtype
 from dloss.core.primitives import Array
 from dloss.cpu.arguments import Raw, element
 from dloss.cpu.cursors import Task
-from dloss.cpu.grids import Items
 from dloss.cpu.host import Host
-from dloss.cpu.kernel import kernel
+from dloss.cpu.kernel import Items, kernel
 from dloss.cpu.math import at_most, where
 from dloss.cpu.sums import report, two_sum
-from dloss.cpu.tracing import loop, traced
-from dloss.cpu.values import Value, constant
+from dloss.cpu.values import Value, constant, loop, traced
 from dloss.cpu.views import View
 from dloss.ops.hsigmoid.cpu import clipped, dot, plus_bias, softplus
 from dloss.ops.hsigmoid.tree import Tree

@@ -10,16 +10,13 @@ from dloss.core.operator import Arrays
 from dloss.core.primitives import Array, share
 from dloss.cpu.arguments import Raw, name_of, read
 from dloss.cpu.cursors import Cursor, Task, filled, vectors_between
-from dloss.cpu.dtypes import STORAGE, encode
-from dloss.cpu.grids import Items
 from dloss.cpu.host import Host
-from dloss.cpu.kernel import kernel
+from dloss.cpu.kernel import Items, kernel
 from dloss.cpu.math import at_least, at_most, exp
-from dloss.cpu.reductions import finish
+from dloss.cpu.scalars import finish
 from dloss.cpu.sums import new_row_total, report
-from dloss.cpu.tracing import loop, traced
-from dloss.cpu.values import F64, Int, Value, emit
-from dloss.cpu.views import View, gather
+from dloss.cpu.values import F64, Int, Value, emit, loop, traced
+from dloss.cpu.views import STORAGE, View, encode, gather
 from dloss.ops.lattice import Options, least_loss
 from dloss.ops.lattice.layouts import (
     CLASS,

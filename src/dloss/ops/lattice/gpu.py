@@ -10,7 +10,7 @@ from dloss.core.errors import BadValue
 from dloss.core.operator import Arrays
 from dloss.core.primitives import share
 from dloss.gpu.math import INF, clamp, root_exp
-from dloss.gpu.programs import Buffer, recorded
+from dloss.gpu.recording import Buffer, recorded
 from dloss.gpu.softmax import below, log1p_rest, root_of, summarise
 from dloss.gpu.sums import outcome_of, summing
 from dloss.gpu.views import Value, read, write

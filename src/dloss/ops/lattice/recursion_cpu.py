@@ -6,12 +6,10 @@ CTC's scores and posteriors are by slot, in a step's first row: equal labels sha
 import math
 
 from dloss.cpu.cursors import Task, filled, inside, vectors_between
-from dloss.cpu.dtypes import STORAGE
 from dloss.cpu.math import exp, log1p_ratio, where
 from dloss.cpu.sums import fold_lanes
-from dloss.cpu.tracing import loop, traced
-from dloss.cpu.values import I64, Value
-from dloss.cpu.views import View
+from dloss.cpu.values import I64, Value, loop, traced
+from dloss.cpu.views import STORAGE, View
 
 
 @loop

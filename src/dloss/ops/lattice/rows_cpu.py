@@ -4,9 +4,7 @@ import math
 from typing import Any
 
 from dloss.cpu.cursors import Cursor, Tiles, filled, next_tile
-from dloss.cpu.grids import Rows
-from dloss.cpu.kernel import kernel
-from dloss.cpu.labels import put_label, with_label
+from dloss.cpu.kernel import Rows, kernel
 from dloss.cpu.math import any_lane, at_least, at_most, exp, times, where
 from dloss.cpu.softmax import (
     add_exp,
@@ -19,9 +17,8 @@ from dloss.cpu.softmax import (
 )
 from dloss.cpu.stages import Stage, stage, unstage
 from dloss.cpu.sums import in_row, new_sum
-from dloss.cpu.tracing import traced
-from dloss.cpu.values import Int, Value
-from dloss.cpu.views import View, pick, prefetch
+from dloss.cpu.values import Int, Value, traced
+from dloss.cpu.views import View, pick, prefetch, put_label, with_label
 from dloss.ops.softmax.excess_cpu import excess
 
 _ROWS = Rows(staged=("x", "dx"))

@@ -9,12 +9,10 @@ from dloss.core.operator import Arrays
 from dloss.core.primitives import Array
 from dloss.cpu.arguments import Raw, name_of, read
 from dloss.cpu.cursors import Cursor, Tiles, next_tile
-from dloss.cpu.grids import Rows
 from dloss.cpu.host import Host
-from dloss.cpu.kernel import kernel
-from dloss.cpu.labels import put_label, with_label
+from dloss.cpu.kernel import Rows, kernel
 from dloss.cpu.math import at_least, at_most, exp, fma, root_exp, times, where
-from dloss.cpu.numbers import quotient
+from dloss.cpu.scalars import quotient
 from dloss.cpu.softmax import (
     add_exp,
     below,
@@ -25,9 +23,8 @@ from dloss.cpu.softmax import (
     row_top,
 )
 from dloss.cpu.sums import Sum, fold_lanes, in_row, new_sum, row_sum
-from dloss.cpu.tracing import traced
-from dloss.cpu.values import I32, Value, constant, iota
-from dloss.cpu.views import View, pick, prefetch
+from dloss.cpu.values import I32, Value, constant, iota, traced
+from dloss.cpu.views import View, pick, prefetch, put_label, with_label
 from dloss.ops.softmax import Columns, Options, Statistics, upstreams
 from dloss.ops.softmax.excess_cpu import excess
 

@@ -5,12 +5,23 @@ import triton.language as tl
 
 from dloss.core.operator import Arrays
 from dloss.core.primitives import Array
-from dloss.gpu.labels import is_label, read_labels
 from dloss.gpu.math import INF, is_half, root_exp, times
-from dloss.gpu.programs import Buffer, recorded
+from dloss.gpu.recording import Buffer, recorded
 from dloss.gpu.softmax import LIFT, below, load_logits, log1p_rest, root_of, summarise
 from dloss.gpu.tiles import Classes, Strided, Tiles
-from dloss.gpu.views import Span, Value, View, load, locate, pick, row_sum, store, store_sum
+from dloss.gpu.views import (
+    Span,
+    Value,
+    View,
+    is_label,
+    load,
+    locate,
+    pick,
+    read_labels,
+    row_sum,
+    store,
+    store_sum,
+)
 from dloss.ops.softmax import Columns, Options, Statistics, upstreams
 from dloss.ops.softmax.excess_gpu import excess
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from dloss.core import checks
 from dloss.core.docstrings import described
 from dloss.core.errors import BadType, BadValue
-from dloss.cpu.pages import return_free_memory
+from dloss.cpu.memory import return_free_memory
 from dloss.heads import chunks
 from dloss.heads.linear import check_head, check_matrix
 from dloss.torch import private, routes

@@ -1,24 +1,54 @@
-"""The last step of a reduction. It is a kernel too, so that a recorded pass needs no Python."""
+"""Arithmetic on single numbers, such as a traced option or the last step of a reduction.
+
+Kernels do it, so that a recorded pass needs no Python.
+"""
 
 import math
 from collections.abc import Sequence
 from typing import Any
 
-from dloss.cpu.arguments import Raw
+from dloss.cpu.arguments import C_TYPES, Pending, Raw, name_of
 from dloss.cpu.cursors import Task
-from dloss.cpu.grids import Items
 from dloss.cpu.host import Host
-from dloss.cpu.kernel import kernel
+from dloss.cpu.kernel import Items, kernel
 from dloss.cpu.math import where
 from dloss.cpu.sums import new_row_total, report, value_of
 from dloss.cpu.values import Value
 from dloss.cpu.views import View
 
-_NOWHERE = Raw(0, "float64", (0,), (1,))
+_ONCE = Items(lambda shape: 0)
 _COUNTED = -1.0
+_NOWHERE = Raw(0, "float64", (0,), (1,))  # Among a kernel's arguments, it selects float64.
 
 
-@kernel(Items(lambda shape: 0))
+@kernel(_ONCE)
+def _load(task: Task, wide: View, number: View) -> None:
+    report(task, number[0])
+
+
+@kernel(_ONCE)
+def _combine(task: Task, wide: View, a: Value, b: Value) -> None:
+    report(task, a - b, a / b)
+
+
+def read(host: Host, number: Any) -> Any:
+    """`host.number` of an array with no axes, of any dtype."""
+    return host.number(
+        number if name_of(number.dtype) in C_TYPES else _load(host, _NOWHERE, number)
+    )
+
+
+def difference(host: Host, a: float, b: Any) -> Any:
+    return host.number(_combine(host, _NOWHERE, a, b)) if type(b) is Pending else a - b
+
+
+def quotient(host: Host, a: Any, b: Any) -> Any:
+    if type(a) is Pending or type(b) is Pending:
+        return host.number(_combine(host, _NOWHERE, a, b).swapaxes(0, 1), 1)
+    return a / b
+
+
+@kernel(_ONCE)
 def _finish(
     task: Task, totals: View, loss: View, saved: View, length: int, divisor: Value, empty: Value
 ) -> None:
