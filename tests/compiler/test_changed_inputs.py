@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 import dloss
 import dloss.torch as L
-from dloss.torch import checksums
+from dloss.torch import changes
 from tests.compiler.test_rowwise import plain_poly1, poly1, scores, with_gradients
 
 CHANGED = dict(
@@ -97,10 +97,10 @@ def test_a_teachers_head_is_updated(reduction):
 def test_on_a_device_the_gradient_of_a_changed_head_is_nan(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "is_cpu", False)
     arrays, g = [torch.randn(5, 4).bfloat16(), None, torch.arange(5)], torch.tensor(3.0)
-    before = checksums.of_arrays(arrays)
-    assert checksums.if_unchanged("head", before, arrays, g) == 3
+    before = changes.checksums(arrays)
+    assert changes.if_unchanged("head", before, arrays, g) == 3
     arrays[0][2, 1] += 1
-    assert checksums.if_unchanged("head", before, arrays, g).isnan()
+    assert changes.if_unchanged("head", before, arrays, g).isnan()
 
 
 NUMPY = {

@@ -11,7 +11,7 @@ from dloss.cli import main
 from dloss.core import engines
 from dloss.doctor import command, cost, fronts, table
 from dloss.testing.like.definitions import DEFINITIONS
-from dloss.torch import accelerators
+from dloss.torch import routes
 from tests.marks import quick_only
 from tests.processes import run
 
@@ -70,7 +70,7 @@ def test_the_back_end_that_it_names_is_the_one_that_every_operator_took(capsys, 
 def test_it_says_why_a_gpu_takes_the_formula(monkeypatch):
     front = fronts.opened("torch", "cpu", "float32")
     front.on_cpu, front.example = False, SimpleNamespace(device=torch.device("cuda", 7))
-    monkeypatch.setattr(accelerators, "why_no_triton", {7: "no C compiler"}.get)
+    monkeypatch.setattr(routes, "why_no_triton", {7: "no C compiler"}.get)
     assert front.backend() == ("formula", "no C compiler")
     front.example.device = torch.device("cuda", 0)
     assert front.backend()[0] == "triton"

@@ -9,7 +9,7 @@ import dloss
 import dloss.torch as L
 from dloss.compiler.rowwise import gpu
 from dloss.losses import cross_entropy
-from dloss.torch import engines
+from dloss.torch import host
 from tests.gpu.device import DEVICE
 
 # The classes are on axis 1.
@@ -129,7 +129,7 @@ CHANGES = {
 def passes(z, label):
     """Cross entropy's forward pass, and then its backward pass as a function of its inputs."""
     call = cross_entropy.bind(z, label, None, -100, "sum", 0.0)
-    value, *saved = engines.forward(call, "triton", checked=True)
+    value, *saved = host.forward(call, "triton", checked=True)
 
     def backward(z, label, into=None):
         into = torch.empty_like(z) if into is None else into

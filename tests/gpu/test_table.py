@@ -10,7 +10,7 @@ from tests.gpu.front import front
 @pytest.fixture
 def tiny_tiles(monkeypatch):
     """Spread even a small case over several programs, and several rounds of partial sums."""
-    monkeypatch.setattr("dloss.torch.shortcuts.KNOWN", {})
+    monkeypatch.setattr("dloss.torch.call_cache.KNOWN", {})
     monkeypatch.setattr("dloss.gpu.recording._KNOWN", {})  # They were recorded with other tiles.
     for name in "ops.distillation", "ops.dropout", "compiler.pointwise":
         monkeypatch.setattr(f"dloss.{name}.gpu._TILE", 64)

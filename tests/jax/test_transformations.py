@@ -5,7 +5,7 @@ import pytest
 
 import dloss
 import dloss.jax as J
-from dloss.jax import handlers
+from dloss.jax import kernels
 from tests import processes, table
 
 R = np.random.default_rng(0)
@@ -117,7 +117,7 @@ def test_a_small_pass_that_needs_python_takes_the_formula():
 
 
 def test_past_the_last_handler_kernels_are_called_from_python(monkeypatch):
-    monkeypatch.setattr(handlers, "_MOST", 0)
+    monkeypatch.setattr(kernels, "_MOST_HANDLERS", 0)
     gradient = jax.grad(lambda x: J.binary_cross_entropy_with_logits(x, x * 0, None, "sum"))
     with dloss.backend("cpu"):
         assert calls(gradient, 3, 2, 17) == {"callback"}
@@ -128,8 +128,8 @@ def test_a_refused_interface_version_is_said_once_and_changes_no_result(monkeypa
     def gradient(x):
         return jax.grad(J.cross_entropy)(x, jnp.arange(len(x)))
 
-    monkeypatch.setattr(handlers, "_VERSION", (0, 0))  # older than any that XLA takes
-    monkeypatch.setattr(handlers, "_refused", False)
+    monkeypatch.setattr(kernels, "_VERSION", (0, 0))  # older than any that XLA takes
+    monkeypatch.setattr(kernels, "_refused", False)
     for backend, shape in ("auto", (2, 19)), ("auto", (3, 2003)), ("cpu", (2, 23)):
         wanted = (1 / shape[1] - np.eye(*shape)) / shape[0]
         with dloss.backend(backend):

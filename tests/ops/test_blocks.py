@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import dloss
-from dloss.core import blocks, engines, framework
+from dloss.core import blocks, engines, operator
 from tests import contract, table
 from tests.compiler.fronts import every_front
 from tests.numpy.front import front
@@ -22,14 +22,14 @@ CASES = [
 
 @pytest.fixture(autouse=True)
 def tiny_blocks(monkeypatch):
-    monkeypatch.setattr(framework, "CPU_BLOCKS", (7, 7))
+    monkeypatch.setattr(operator, "CPU_BLOCKS", (7, 7))
 
 
 @pytest.mark.parametrize("shape", [(), (1,), (23,), (3, 5), (2, 1, 9), (4, 3, 2)])
 @pytest.mark.parametrize("width", [1, 3, 20])
 def test_boxes_are_small_and_cover_the_rows_in_order(shape, width):
     places = np.arange(math.prod(shape)).reshape(shape)
-    parts = [places[box].ravel() for box in blocks.cut(framework.Framework(), shape, width, places)]
+    parts = [places[box].ravel() for box in blocks.cut(operator.Framework(), shape, width, places)]
     assert np.concatenate(parts).tolist() == places.ravel().tolist()
     assert max(map(len, parts)) <= max(1, 7 // width)
 
@@ -75,7 +75,7 @@ def test_a_row_loss_in_blocks_equals_the_whole_formula(front, options, monkeypat
 
 
 def test_a_row_loss_holds_little_beside_its_gradient(monkeypatch):
-    monkeypatch.setattr(framework, "CPU_BLOCKS", (2**13, 2**13))
+    monkeypatch.setattr(operator, "CPU_BLOCKS", (2**13, 2**13))
     x, labels = np.zeros((512, 1024), np.float32), np.arange(512)
     both = dloss.backend("formula")(dloss.value_and_grad(dloss.cross_entropy))
     both(x[:16], labels[:16])

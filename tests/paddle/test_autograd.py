@@ -10,7 +10,7 @@ import dloss
 import dloss.paddle as P
 import dloss.torch as L
 from dloss.compiler.pointwise import formula
-from dloss.core import framework
+from dloss.core import operator
 from tests import table
 from tests.paddle.front import to_paddle
 
@@ -196,7 +196,7 @@ def test_a_static_graph_is_refused():
 @pytest.mark.parametrize("name", ["BCE", "cross entropy", "KL"])
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 def test_the_formula_in_blocks_agrees_with_the_kernels(name, dtype, monkeypatch):
-    monkeypatch.setattr(framework, "CPU_BLOCKS", (7, 7))
+    monkeypatch.setattr(operator, "CPU_BLOCKS", (7, 7))
     function, _, *arrays = FUNCTIONS[name]
 
     def results(backend):

@@ -235,7 +235,7 @@ def test_a_device_without_kernels_borrows_the_cpus(monkeypatch):
 
     seen, run = [], speech.bridge.run_loss
     monkeypatch.setattr(speech.bridge, "run_loss", lambda c: seen.extend(c.arrays[:4]) or run(c))
-    monkeypatch.setattr(speech.routes.accelerators, "runs_triton", lambda index: False)
+    monkeypatch.setattr(speech.routes, "runs_triton", lambda index: False)
     with FakeTensorMode():
         x, y = torch.empty(6, 3, 5, device="cuda"), torch.empty(3, 3, dtype=torch.int64)
         value = L.ctc_loss(x, y, (6, 4, 5), (3, 2, 1))

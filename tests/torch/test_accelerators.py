@@ -8,7 +8,7 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 from dloss.losses import nll
-from dloss.torch import accelerators, routes
+from dloss.torch import routes
 
 triton = pytest.importorskip("triton", minversion="3.6")
 
@@ -23,10 +23,10 @@ def engine(monkeypatch):
         )
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
-    monkeypatch.setattr(accelerators, "_said", set())
-    accelerators.why_no_triton.cache_clear()
+    monkeypatch.setattr(routes, "_said", set())
+    routes.why_no_triton.cache_clear()
     yield lambda backend="auto": routes.engine_for(backend, nll.bind(x, labels, None, -1, "sum"))
-    accelerators.why_no_triton.cache_clear()
+    routes.why_no_triton.cache_clear()
 
 
 def assert_falls_back_and_says_once(engine, reason):
@@ -52,7 +52,7 @@ def test_when_a_launch_fails(engine, monkeypatch):
 
 
 def test_without_triton(engine, monkeypatch):
-    monkeypatch.setattr(accelerators, "HAS_TRITON", False)
+    monkeypatch.setattr(routes, "HAS_TRITON", False)
     assert_falls_back_and_says_once(engine, r"dloss\[gpu\]")
 
 

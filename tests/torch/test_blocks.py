@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 import dloss
 import dloss.torch as L
-from dloss.core import engines, framework
+from dloss.core import engines, operator
 from dloss.torch import routes
 from tests import contract, known, table
 from tests.compiler.test_accuracy import drawn
@@ -61,7 +61,7 @@ def formula():
 
 @pytest.fixture
 def tiny_blocks(monkeypatch):
-    monkeypatch.setattr(framework, "CPU_BLOCKS", (7, 7))
+    monkeypatch.setattr(operator, "CPU_BLOCKS", (7, 7))
 
 
 class Device(TorchDispatchMode):
@@ -96,7 +96,7 @@ class Device(TorchDispatchMode):
 )
 def test_no_float64_and_no_wait(call, dtype, monkeypatch):
     """A meta tensor raises if anything reads it, or depends on its values for a shape."""
-    monkeypatch.setattr(framework, "DEVICE_BLOCKS", (16, 16))
+    monkeypatch.setattr(operator, "DEVICE_BLOCKS", (16, 16))
     inputs = call.inputs(9, dtype, "meta")
     with dloss.backend("auto"), Device() as device:
         _, *gradients = calls.results(call.function, inputs)
@@ -246,7 +246,7 @@ def test_row_losses_at_special_values(function, monkeypatch):
 @pytest.mark.parametrize("seed", range(12))
 def test_random_row_losses_in_tiny_blocks(seed, monkeypatch):
     """Rows of 40 classes are so long that the steps for the row leave the blocks."""
-    monkeypatch.setattr(framework, "CPU_BLOCKS", (70, 70))
+    monkeypatch.setattr(operator, "CPU_BLOCKS", (70, 70))
     generator, loss = torch.manual_seed(seed), dloss.rowwise(drawn_for_rows(seed))
     shapes = (2, 40, 3), (1, 40, 3), (2, 1)
     inputs = [torch.randn(shape, generator=generator, dtype=torch.float64) for shape in shapes]

@@ -9,9 +9,8 @@ import numpy as np
 
 from dloss.compiler import pointwise
 from dloss.compiler.arrays import apply
-from dloss.compiler.expressions import DIGITS
+from dloss.compiler.expressions import DIGITS, plain
 from dloss.compiler.integers import LARGE_DTYPES
-from dloss.compiler.numbers import plain
 from dloss.compiler.tracing import Recording, trace
 from dloss.core import checks
 from dloss.core.errors import BadType, BadValue

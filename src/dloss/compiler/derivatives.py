@@ -10,8 +10,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from dloss.compiler.expressions import FLAGS, Symbol, Table
-from dloss.compiler.folding import Folding
+from dloss.compiler.expressions import FLAGS, Folding, Symbol, Table
 from dloss.compiler.namespace import Namespace
 
 # From xp, the result u and the arguments, to the partial derivative by each argument.

@@ -8,9 +8,12 @@ In PyTorch 2.8 it cannot follow a unary − or ~ on a symbol, so dloss's own los
 
 from __future__ import annotations
 
+import math
 import numbers
+import operator
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, NoReturn
 
 from dloss.core.errors import BadType, BadValue
@@ -223,3 +226,130 @@ def run(text: str, table: Table) -> list[Any]:
             if uses[k] == i:  # It may be a large array.
                 del values[k]
     return [values[k] for k in last[1]]
+
+
+_OF_CONSTANTS: Table = {
+    "add": operator.add, "sub": operator.sub, "mul": operator.mul, "neg": operator.neg,
+    "abs": abs, "maximum": max, "minimum": min,
+}  # fmt: skip
+
+
+def is_finite(a: Symbol) -> bool:
+    return a.constant is not None and math.isfinite(a.constant)
+
+
+class Folding(Tape):
+    def step(self, op: str, args: list[Symbol]) -> Symbol:
+        if op in _OF_CONSTANTS and all(map(is_finite, args)):
+            return self.lift(_OF_CONSTANTS[op](*[a.constant for a in args]))
+        if op in ("mul", "add") and (args[0].constant is not None or args[1].constant is None):
+            args = sorted(args, key=lambda a: (a.constant is not None, a.index))
+        match op, args:
+            case "mul", [a, Symbol(constant=1 | -1 as sign)]:
+                return a if sign == 1 else -a
+            case (("add" | "sub"), [a, Symbol(constant=0)]):
+                return a
+            case "add", ([a, Symbol(op="neg", args=[b])] | [Symbol(op="neg", args=[b]), a]):
+                return a - b
+            case "neg", [Symbol(op="neg", args=[a])]:
+                return a
+            case "not", [Symbol(op="not", args=[a])]:
+                return a
+            case "abs", [Symbol(op="neg" | "abs", args=[a])]:
+                return abs(a)
+            case "where", [Symbol(op="not", args=[c]), a, b]:
+                return self.apply("where", c, b, a)
+            case "where", [Symbol(op="lt", args=[p, q]), a, b] if is_finite(p) and is_finite(q):
+                return a if p.constant < q.constant else b
+            case "where", [_, a, b] if a is b:
+                return a
+        return super().step(op, args)
+
+    def copies(self, ops: Iterable[str]) -> dict[str, Any]:
+        """A table that writes these operations here as they are."""
+        leaves: dict[str, Any] = {op: partial(self.leaf, op) for op in ("array", "label", *DIGITS)}
+        return {op: partial(self.apply, op) for op in ops} | leaves | {"constant": self.lift}
+
+    def read(self, text: str) -> list[Symbol]:
+        """Without folding, which could lead a value around the step that it has a slope by."""
+
+        def copy(op: str, *args: Symbol) -> Symbol:
+            return Tape.step(self, op, list(args))
+
+        table = {step[0]: partial(copy, step[0]) for step in steps(text) if step}
+        return run(text, table | self.copies(()))
+
+
+# A loss's run-time numbers. They follow the kernel's rules, not Python's or a framework's.
+
+
+class Number(Operand):
+    """A Python number or an array with no axes, which may change at each call. Once it meets an
+    array, it is an argument of the kernel."""
+
+    tape: Any
+    is_narrow = False  # whether it was a NumPy float of 32 bits or fewer
+
+    def __init__(self, tape: Any, value: Any, dtype: str | None = None) -> None:
+        self.tape, self.value = tape, value
+        self.dtype = dtype  # None for a Python number
+        self.symbol: Symbol | None = None
+
+    def __bool__(self) -> bool:
+        return _is_true(self.value != 0) if self.dtype is None else self.tape.truth(self)
+
+    __float__ = __int__ = __index__ = __array__ = refusal(
+        "This number may change at each call, so the kernel must compute with it; use the "
+        "functions of xp, like xp.log, or make it a constant."
+    )
+
+
+def plain(number: Any) -> Any:
+    """Python's own int or float, in place of NumPy's and others that have rules of their own."""
+    if type(number) in (int, float, bool):
+        return number
+    return int(number) if isinstance(number, numbers.Integral) else float(number)
+
+
+def _is_true(condition: Any) -> bool:
+    """A branch makes `torch.compile` guard on a symbolic condition, where `bool` might keep it."""
+    return True if condition else False  # noqa: SIM210
+
+
+def _test(compare: Callable[[Any, Any], Any]) -> Callable[[Any, Any], bool]:
+    return lambda a, b: _is_true(compare(a, b))
+
+
+def _mul(a: Any, b: Any) -> Any:
+    product = 1.0 * a * b
+    return 0.0 if product != product and a == a and b == b else product
+
+
+def _div(a: Any, b: Any) -> Any:
+    return a / b if b != 0 else a * math.copysign(math.inf, b)
+
+
+def _pow(a: Any, b: Any) -> Any:
+    if a < 0 and b % 1 > 0:
+        return math.nan
+    if a == 0 and b < 0:
+        return math.inf
+    try:
+        return (1.0 * a) ** b
+    except OverflowError:
+        return -math.inf if a < 0 and b % 2 else math.inf
+
+
+def _extreme(wins: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    return lambda a, b: b if wins(b, a) or b != b else a
+
+
+# What an operator makes of Python numbers. In float64, 1 − 0.999999 keeps its digits.
+RULES: Table = {
+    "add": operator.add, "sub": operator.sub, "mul": _mul, "div": _div, "pow": _pow,
+    "neg": operator.neg, "abs": abs, "sqrt": lambda a: _pow(a, 0.5),
+    "maximum": _extreme(operator.gt), "minimum": _extreme(operator.lt),
+    "lt": _test(operator.lt), "le": _test(operator.le), "eq": _test(operator.eq),
+    "and": _test(lambda a, b: a != 0 and b != 0), "or": _test(lambda a, b: a != 0 or b != 0),
+    "not": lambda a: _is_true(a == 0),
+}  # fmt: skip

@@ -8,8 +8,16 @@ import numbers
 from collections.abc import Sequence
 from typing import Any
 
-from dloss.compiler.expressions import DIGIT_BITS, DIGITS, FLAGS, Operand, Symbol, Tape
-from dloss.compiler.numbers import Number, plain
+from dloss.compiler.expressions import (
+    DIGIT_BITS,
+    DIGITS,
+    FLAGS,
+    Number,
+    Operand,
+    Symbol,
+    Tape,
+    plain,
+)
 
 LARGE_DTYPES = "int32", "uint32", "int64", "uint64"
 _SMALL_DTYPES = "bool", "int8", "uint8", "int16", "uint16"

@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dloss.compiler.expressions import FLAGS, LEAVES, Symbol, run, steps
-from dloss.compiler.folding import Folding, is_finite
+from dloss.compiler.expressions import FLAGS, LEAVES, Folding, Symbol, is_finite, run, steps
 from dloss.compiler.namespace import Namespace
 
 BASIC = (

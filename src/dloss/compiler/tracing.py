@@ -12,9 +12,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dloss.compiler import integers
-from dloss.compiler.expressions import FLAGS, LEAVES, Operand, Symbol, Tape, Unsupported, steps
+from dloss.compiler.expressions import (
+    FLAGS,
+    LEAVES,
+    RULES,
+    Number,
+    Operand,
+    Symbol,
+    Tape,
+    Unsupported,
+    plain,
+    steps,
+)
 from dloss.compiler.namespace import Namespace
-from dloss.compiler.numbers import RULES, Number, plain
 
 _GENERAL_ADVICE = (
     "A loss may use arithmetic, comparisons and the functions of xp, but no other library's, and "

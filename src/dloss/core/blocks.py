@@ -12,8 +12,7 @@ from typing import Any
 import numpy as np
 
 from dloss.core.checks import broadcast_shape, work_dtype
-from dloss.core.framework import Framework
-from dloss.core.operator import Arrays, Call, Split, replaced, widened
+from dloss.core.operator import Arrays, Call, Framework, Split, replaced, widened
 from dloss.core.primitives import Array, cast, divide, reduce, total, unbroadcast
 
 Box = tuple[slice, ...]
@@ -197,3 +196,22 @@ class Blocks:
         shape = self.call.arrays[i].shape
         own = math.prod(n for axis, n in enumerate(shape) if axis not in self.whole[i])
         return own < math.prod(self.shape)
+
+
+# For each `eager.py`. A comparison and a `where` cost several times what arithmetic does, so those
+# let a NaN arise, turn it into 0 in place, and bring an input's own NaN back afterwards.
+
+
+def without_nan_(x: Array) -> Array:
+    return x.nan_to_num_(0.0, math.inf, -math.inf)
+
+
+def nan_of(x: Array) -> Array:
+    """NaN where `x` is, and 0 elsewhere."""
+    return x.clamp(0, 0)
+
+
+def or_nan_(beyond_one: Array, top: Array) -> Array:
+    """Spoil Σ exp(x − top) − 1 in a row with no softmax: one with a NaN, or a tie at infinity."""
+    tie = without_nan_(beyond_one.clamp(max=1).mul_(top))  # infinite only there
+    return beyond_one.add_(tie.mul_(0)).add_(nan_of(top))

@@ -10,8 +10,7 @@ from typing import Any
 from dloss.core.blocks import Blocks
 from dloss.core.checks import FLOATS, dtype_of
 from dloss.core.errors import InputChanged
-from dloss.core.framework import Framework
-from dloss.core.operator import Arrays, Call, Operator, SparseRows, replaced
+from dloss.core.operator import Arrays, Call, Framework, Operator, SparseRows, replaced
 from dloss.core.primitives import Array
 from dloss.cpu.programs import repeat
 

@@ -14,8 +14,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from dloss.core import checks
-from dloss.core.framework import Framework
-from dloss.core.operator import Arrays, Call, Operator, Result, replaced
+from dloss.core.operator import Arrays, Call, Framework, Operator, Result, replaced
 from dloss.core.primitives import Array, cast, device
 from dloss.heads import chunks
 from dloss.heads.formula import MakeObjective

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from dloss.core import engines
-from dloss.core.framework import Framework
-from dloss.core.operator import Arrays, Call
+from dloss.core.operator import Arrays, Call, Framework
 from dloss.core.primitives import Array, Namespace, unbroadcast
 
 

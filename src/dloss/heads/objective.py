@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from dloss.core import checks, labels
+from dloss.core import checks
 from dloss.core.operator import Arrays, Call, Operator
 from dloss.core.primitives import Array, Namespace, cast, reduce, unreduce
 from dloss.heads import shards
@@ -136,6 +136,6 @@ class Objective:
     def read_labels(self, target: Array, classes: int) -> Array:
         """Note which rows count. Return the labels, with 0 for those that name no class."""
         xp, flat = self.xp, self.xp.reshape(target, (self.rows,))
-        label, self.kept, bad = labels.classify(xp, flat, classes, self.options.ignore_index)
+        label, self.kept, bad = checks.classify(xp, flat, classes, self.options.ignore_index)
         self.valid = xp.where(bad, math.nan, cast(xp, ~bad, self.dtype))
         return label

@@ -10,8 +10,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from dloss.core.framework import Framework
-from dloss.core.operator import Call, Result
+from dloss.core.operator import Call, Framework, Result
 from dloss.core.primitives import Array, Namespace, cast, device, total
 from dloss.cpu.memory import return_free_memory
 from dloss.heads import chunks, engines

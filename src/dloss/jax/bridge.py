@@ -7,12 +7,24 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from dloss.core import checks
 from dloss.core.backends import choice
+from dloss.core.errors import BadType
 from dloss.core.operator import Call
-from dloss.jax.numbers import split
-from dloss.jax.passes import Plan, differentiable
-from dloss.jax.settings import always_jit
-from dloss.jax.sharding import with_shardings_inferred
+from dloss.jax.passes import Plan, differentiable, split_numbers
+from dloss.jax.settings import always_jit, with_shardings_inferred
+
+Number = float | jax.Array  # with no axes
+
+
+def as_number(name: str, value: Any) -> Any:
+    """What to give `bind` for a number."""
+    if not isinstance(value, jax.core.Tracer):
+        return value
+    array: Any = value
+    if array.shape != () or checks.dtype_of(array) not in checks.NUMBERS:
+        raise BadType(f"{name} must be a number, got a traced {jax.typeof(array).str_short()}")
+    return checks.Traced(jnp, array.astype(float))
 
 
 def _is_readable(a: Any) -> bool:
@@ -71,7 +83,7 @@ def run(
     """
     if dtype is not None:
         call = call._replace(options=call.options._replace(dtype=dtype))
-    options, numbers = split(call.options)
+    options, numbers = split_numbers(call.options)
     plan = Plan(call.op, options, backend or choice.name, tuple(numbers), **how)
     if plan.backend == "triton":
         raise RuntimeError("backend 'triton' cannot run JAX arrays; use 'cpu' or 'formula'")

@@ -1,16 +1,23 @@
-"""Pointwise and rowwise losses on JAX arrays."""
+"""Pointwise and rowwise losses on JAX arrays, and the derivatives of their formulas."""
 
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.custom_derivatives import SymbolicZero
 
 from dloss.compiler import calls
+from dloss.compiler.arrays import DIFFERENTIABLE, compute
+from dloss.compiler.derivatives import gradient
 from dloss.compiler.expressions import DIGITS
 from dloss.core.errors import BadValue
-from dloss.jax import expressions  # noqa: F401  It gives the formulas their derivatives.
+from dloss.core.operator import Arrays
+
+# noqa: F401  It gives the formulas their derivatives.
 from dloss.jax.bridge import as_array, check_indices, run
+from dloss.jax.primitives import product
 
 
 def _as_scalar(number: Any, dtype: str, _: Any) -> Any:
@@ -55,3 +62,24 @@ def run_loss_function(loss: Any, dtype: str | None = None) -> Any:
     kept = spec.kept_axes(call.arrays[0].ndim, spec.results, call.options.reduction)
     value = run(call, kept=tuple(kept) if len(spec.results) == 1 else (-1,))
     return value if outputs is None else outputs.results(jnp, outputs.parts(jnp, value))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _expression(text: str, arrays: Arrays) -> jax.Array:
+    with jax.numpy_rank_promotion("allow"):
+        return compute(jnp, text, [a if a is None else jnp.asarray(a) for a in arrays])
+
+
+def _jvp(text: str, primals: Any, tangents: Any) -> Any:
+    (arrays,), value = primals, _expression(text, *primals)
+    given = [*arrays, jnp.ones((), value.dtype)]
+    terms = [
+        product(t, _expression(gradient(text, i, len(arrays)), given))
+        for i, t in enumerate(tangents[0])
+        if t is not None and type(t) is not SymbolicZero
+    ]
+    return value, sum(terms[1:], terms[0]) if terms else jnp.zeros_like(value)
+
+
+_expression.defjvp(_jvp, symbolic_zeros=True)
+DIFFERENTIABLE[jnp.__name__] = _expression

@@ -10,8 +10,7 @@ from jax.typing import ArrayLike
 
 from dloss.core import checks
 from dloss.core.docstrings import described
-from dloss.jax.bridge import as_array, run
-from dloss.jax.numbers import Number, as_number
+from dloss.jax.bridge import Number, as_array, as_number, run
 from dloss.losses import bce, nll
 from dloss.losses import cross_entropy as _cross_entropy
 from dloss.losses import kl_div as _kl_div

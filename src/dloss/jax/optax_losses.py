@@ -13,10 +13,9 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from dloss.core import checks
 from dloss.core.docstrings import described
 from dloss.core.primitives import as_flags
-from dloss.jax.bridge import as_array, run
+from dloss.jax.bridge import Number, as_array, run
 from dloss.jax.custom import run_loss_function
-from dloss.jax.numbers import Number
-from dloss.jax.sharding import with_shardings_inferred
+from dloss.jax.settings import with_shardings_inferred
 from dloss.losses import bce, cross_entropy, focal, kl_div
 
 Axes = int | tuple[int, ...] | None

@@ -14,11 +14,32 @@ from dloss.core import engines
 from dloss.core.checks import work_dtype
 from dloss.core.operator import Arrays, Call, Operator, Result
 from dloss.jax import kernels
-from dloss.jax.absorbing import absorbing
-from dloss.jax.numbers import Numbers, for_formula
-from dloss.jax.opaque import NOT_LOCAL, Opaque
-from dloss.jax.settings import numpy_promotion
-from dloss.jax.sharding import mesh_of
+from dloss.jax.kernels import Numbers
+from dloss.jax.primitives import NOT_LOCAL, KernelFunction, zero_safe
+from dloss.jax.settings import mesh_of, numpy_promotion
+
+# How those fields' names end.
+_SCHEDULED = ("beta", "clip", "smoothing", "scale", "softcap", "temperature", "threshold", "z_loss")
+# These turn a feature off or fully on, and keep leaner programs. The last is dropout's p = 1.
+_CONSTANTS = (None, 0, 1, 2**32)
+
+
+def split_numbers(options: Any) -> tuple[Any, Numbers]:
+    """The options with None for each run-time number, and those numbers."""
+    numbers = {
+        name: np.uint32(value) if type(value) is int else value
+        for name, value in zip(options._fields, options, strict=True)
+        if name.endswith(_SCHEDULED) and (isinstance(value, jax.Array) or value not in _CONSTANTS)
+    }
+    return options._replace(**dict.fromkeys(numbers)) if numbers else options, numbers
+
+
+def with_numbers(options: Any, numbers: Numbers, work: str) -> Any:
+    """Undo `split_numbers`. Under x64, a number must not widen the arrays that it meets."""
+    return options._replace(
+        **{name: a if name == "threshold" else jnp.asarray(a, work) for name, a in numbers.items()}
+    )
+
 
 _WORTH_PYTHON = 2**12  # the elements from which a kernel repays a call into Python, roughly
 
@@ -44,7 +65,7 @@ class Plan(NamedTuple):
     def operands(self, arrays: Arrays) -> tuple[Arrays, Any]:
         """The formula's arrays and options."""
         call, numbers = self.on(arrays)
-        return call.arrays, for_formula(self.options, numbers, work_dtype(*call.arrays))
+        return call.arrays, with_numbers(self.options, numbers, work_dtype(*call.arrays))
 
     def takes_kernel(self, arrays: Arrays) -> bool:
         if self.backend != "auto":
@@ -68,11 +89,13 @@ class Plan(NamedTuple):
         with numpy_promotion():
             return self.op.differentiate(jnp, g, *self.operands(arrays), wanted)
 
-    def opaque(self, name: str, formula: Any, results: Any, **others: Any) -> Opaque:
+    def opaque(self, name: str, formula: Any, results: Any, **others: Any) -> KernelFunction:
         if not self.by_row:
             others["merged"] = None
         # For a batch of keys, dropout's formula takes 50 µs an element on JAX 0.10's CPU compiler.
-        return Opaque(f"{self.op.name}_{name}", formula, results, slow=self.op.linear, **others)
+        return KernelFunction(
+            f"{self.op.name}_{name}", formula, results, slow=self.op.linear, **others
+        )
 
     def unsaved(self, arrays: Arrays) -> jax.Array | None:
         """In place of what a forward pass saves: the backward kernel then makes that itself."""
@@ -125,7 +148,7 @@ def _through(plan: Plan, arrays: Arrays, tangents: dict[int, jax.Array]) -> jax.
     def value(given: dict[int, jax.Array]) -> jax.Array:
         return plan.evaluate([given.get(i, a) for i, a in enumerate(arrays)])
 
-    return absorbing(jax.linearize(value, {i: arrays[i] for i in tangents})[1], tangents)
+    return zero_safe(jax.linearize(value, {i: arrays[i] for i in tangents})[1], tangents)
 
 
 def _push(plan: Plan, arrays: Arrays, tangents: Arrays) -> jax.Array:
@@ -142,7 +165,7 @@ def _push(plan: Plan, arrays: Arrays, tangents: Arrays) -> jax.Array:
     if plan.op.linear:
         return _through(plan, (jnp.zeros_like(tangents[0]), *arrays[1:]), {0: tangents[0]})
     ones = jnp.ones_like(plan.evaluate(arrays))
-    return absorbing(functools.partial(jax.grad(paired), ones), tangents)
+    return zero_safe(functools.partial(jax.grad(paired), ones), tangents)
 
 
 def _tangent(plan: Plan, arrays: Arrays, saved: Any, tangents: Arrays, value: Any) -> jax.Array:

@@ -12,8 +12,7 @@ from dloss.core.docstrings import described
 from dloss.core.errors import BadValue
 from dloss.core.operator import Call
 from dloss.jax.bridge import as_array, check_indices, run
-from dloss.jax.settings import always_jit
-from dloss.jax.sharding import with_shardings_inferred
+from dloss.jax.settings import always_jit, with_shardings_inferred
 from dloss.ops import lattice
 
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from dloss.compiler import rowwise
 from dloss.compiler.rowwise.spec import CLASS, ELEMENT, LABEL, Spec
 from dloss.compiler.rowwise.tracing import spec_of
-from dloss.core import checks, labels
+from dloss.core import checks
 from dloss.core.errors import BadValue
 from dloss.core.operator import Arrays, Call
 from dloss.core.primitives import Array, is_fixed_at
@@ -41,7 +41,7 @@ class Options(NamedTuple):
             (of_probabilities, ELEMENT) if target.ndim == x.ndim else (of_labels, LABEL)
         )
         numbers = 0 if is_fixed_at(self.label_smoothing, 0) else 2
-        roles, axis = ELEMENT + role + CLASS, labels.class_axis(x)
+        roles, axis = ELEMENT + role + CLASS, checks.class_axis(x)
         return spec_of(function, arrays, roles, numbers, axis, self.ignore_index)
 
     def numbers(self, subtract: Any) -> tuple[Any, ...]:
@@ -60,7 +60,7 @@ def bind(
     reduction: str,
     label_smoothing: float,
 ) -> Call:
-    dtype = labels.check_scores(input, weight)
+    dtype = checks.check_scores(input, weight)
     ignore_index = checks.check_integer("ignore_index", ignore_index)
     target_dtype = checks.check_array("target", target, checks.INDICES + checks.FLOATS)
     if target_dtype in checks.FLOATS:
@@ -72,7 +72,7 @@ def bind(
             dtype, target_dtype, None if weight is None else checks.dtype_of(weight)
         )
     else:
-        target = labels.check_labels(input, target)
+        target = checks.check_labels(input, target)
     options = Options(
         dtype,
         checks.check_choice("reduction", reduction, checks.REDUCTIONS),

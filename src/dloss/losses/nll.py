@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from dloss.compiler import rowwise
 from dloss.compiler.rowwise.spec import CLASS, ELEMENT, LABEL, Spec
 from dloss.compiler.rowwise.tracing import spec_of
-from dloss.core import checks, labels
+from dloss.core import checks
 from dloss.core.operator import Arrays, Call
 from dloss.core.primitives import Array
 
@@ -22,7 +22,7 @@ class Options(NamedTuple):
     ignore_index: int
 
     def spec(self, arrays: Arrays) -> Spec:
-        axis = labels.class_axis(arrays[0])
+        axis = checks.class_axis(arrays[0])
         return spec_of(loss, arrays, ELEMENT + LABEL + CLASS, 0, axis, self.ignore_index)
 
     def numbers(self, subtract: Any) -> tuple[()]:
@@ -36,8 +36,8 @@ def bind(
     input: Array, target: Array, weight: Array | None, ignore_index: int, reduction: str
 ) -> Call:
     options = Options(
-        labels.check_scores(input, weight),
+        checks.check_scores(input, weight),
         checks.check_choice("reduction", reduction, checks.REDUCTIONS),
         checks.check_integer("ignore_index", ignore_index),
     )
-    return Call(OP, (input, labels.check_labels(input, target), weight), options)
+    return Call(OP, (input, checks.check_labels(input, target), weight), options)

@@ -12,8 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 from dloss.core import checks, engines
 from dloss.core.backends import choice
 from dloss.core.errors import BadType, BadValue, InputChanged
-from dloss.core.framework import Framework
-from dloss.core.operator import Call
+from dloss.core.operator import Call, Framework
 
 P = ParamSpec("P")
 Floats = NDArray[np.floating]  # or, with no axes, a NumPy scalar, which has the same methods

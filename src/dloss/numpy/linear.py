@@ -9,8 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from dloss.core.docstrings import described
 from dloss.core.errors import BadValue
-from dloss.core.framework import Framework
-from dloss.core.operator import Arrays, Call, Operator, replaced
+from dloss.core.operator import Arrays, Call, Framework, Operator, replaced
 from dloss.core.primitives import Namespace
 from dloss.heads import binary_cross_entropy, cross_entropy, distillation, log_probs, matmul
 from dloss.heads.driver import Driver, driven

@@ -8,14 +8,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from dloss.compiler.rowwise import formula
-from dloss.core import labels
+from dloss.core import checks
 from dloss.core.primitives import Array, Namespace, total
 from dloss.onnx import nll
 
 
 def log_softmax(xp: Namespace, x: Array) -> Array:
     """Unlike LogSoftmax, keep the largest term out of the sum, so that tiny results survive."""
-    axis = labels.class_axis(x)
+    axis = checks.class_axis(x)
     top = xp.argmax(x, axis, keepdims=True)
     largest = xp.take_along_axis(x, top, axis)
     z = x - largest

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from dloss.compiler.rowwise import formula
-from dloss.core import labels
+from dloss.core import checks
 from dloss.core.primitives import Array, Namespace, cast, reduce, times, total, unreduce
 
 
@@ -22,10 +22,10 @@ class Picks(NamedTuple):
 
 
 def pick(xp: Namespace, x: Array, target: Array, w: Array, options: Any, g: Array = None) -> Picks:
-    axis = labels.class_axis(x)
+    axis = checks.class_axis(x)
     if g is not None and options.reduction == "none":
         g = xp.expand_dims(g, axis)
-    label, kept, bad = labels.classify(
+    label, kept, bad = checks.classify(
         xp, xp.expand_dims(target, axis), x.shape[axis], options.ignore_index, g
     )
     a = cast(xp, kept, x.dtype) if w is None else xp.where(kept, cast(xp, w, x.dtype)[label], 0.0)

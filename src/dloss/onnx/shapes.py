@@ -6,7 +6,7 @@ ONNX broadcasts freely, so without these a wrong shape could give a wrong loss a
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from dloss.core import labels
+from dloss.core import checks
 from dloss.core.operator import Arrays
 from dloss.onnx import namespace as xp
 from dloss.onnx.tensor import Tensor
@@ -34,7 +34,7 @@ def _bce(x: Tensor, y: Tensor, w: Tensor, p: Tensor, options: Any) -> Arrays:
 
 def labelled(x: Tensor, target: Tensor, w: Tensor | None) -> tuple[Tensor, Tensor, Any]:
     """This holds whatever the number of axes after the classes."""
-    axis, sizes = labels.class_axis(x), xp.sizes(x)
+    axis, sizes = checks.class_axis(x), xp.sizes(x)
     if target.dtype.kind == "f":
         target = _exactly("target", target, sizes, "the shape of input")
     else:

@@ -12,7 +12,7 @@ import paddle
 from paddle.jit.marker import force_dynamic
 from paddle.jit.sot import psdb
 
-from dloss.core import engines, framework
+from dloss.core import engines, operator
 from dloss.core.backends import choice
 from dloss.core.checks import FLOATS
 from dloss.core.operator import Arrays, Call, Result
@@ -26,7 +26,7 @@ P = ParamSpec("P")
 _CPU = paddle.CPUPlace()
 
 
-class _Paddle(framework.Framework):
+class _Paddle(operator.Framework):
     xp = xp
     team = openmp_team(paddle.base.libpaddle.__file__)
 
@@ -50,7 +50,7 @@ class _Paddle(framework.Framework):
         array.tensor[index] = xp.astype(values, array.dtype).tensor
 
     def block_sizes(self, beside: Array) -> tuple[int, int]:
-        return framework.CPU_BLOCKS if beside.device.is_cpu_place() else framework.DEVICE_BLOCKS
+        return operator.CPU_BLOCKS if beside.device.is_cpu_place() else operator.DEVICE_BLOCKS
 
     def can_read(self, array: Array) -> bool:
         return array.device.is_cpu_place()

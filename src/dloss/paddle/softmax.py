@@ -6,7 +6,7 @@ from typing import Any
 from paddle import Tensor
 from paddle.utils.decorator_utils import param_one_alias
 
-from dloss.core import checks, labels
+from dloss.core import checks
 from dloss.core.docstrings import described
 from dloss.core.operator import Call
 from dloss.core.primitives import arange, cast, divide, times, total
@@ -23,8 +23,8 @@ def _smoothed(call: Call, work: str) -> Array:
     if target.ndim == x.ndim:
         t, kept = cast(xp, xp.moveaxis(target, 1, -1), work), 1
     else:
-        labels.check_range(xp, target, x.shape[1], options.ignore_index)
-        label, named, _ = labels.classify(xp, target[..., None], x.shape[1], options.ignore_index)
+        checks.check_range(xp, target, x.shape[1], options.ignore_index)
+        label, named, _ = checks.classify(xp, target[..., None], x.shape[1], options.ignore_index)
         t, kept = cast(xp, arange(xp, x.shape[1], x) == label, work), cast(xp, named, work)
     return ((1 - options.label_smoothing) * t + options.label_smoothing / x.shape[1]) * kept
 
@@ -34,7 +34,7 @@ def _without_softmax(call: Call, work: str) -> Array:
     (x, target, _), options = call.arrays, call.options
     if target.ndim < x.ndim and not options.label_smoothing:
         chosen = -run(nll.bind(x, target, None, options.ignore_index, "none"), work)
-        kept = labels.classify(xp, target, x.shape[1], options.ignore_index)[1]
+        kept = checks.classify(xp, target, x.shape[1], options.ignore_index)[1]
         return 0 - xp.log(xp.where(kept, chosen, 1.0))
     x, t = cast(xp, xp.moveaxis(x, 1, -1), work), _smoothed(call, work)
     return 0 - total(xp, t * xp.log(xp.where((t != 0) | (x > 0), x, 1.0)), -1)
@@ -47,7 +47,7 @@ def _row_weights(call: Call, weight: Array | None, work: str) -> Any:
         return None if weight is None else total(xp, _smoothed(call, work) * weight, -1)
     if weight is None and options.ignore_index < 0:  # Paddle then counts ignored rows too.
         return None
-    label, kept, _ = labels.classify(xp, target, x.shape[1], options.ignore_index)
+    label, kept, _ = checks.classify(xp, target, x.shape[1], options.ignore_index)
     if weight is None:
         return cast(xp, kept, work)
     smoothing = options.label_smoothing
@@ -94,7 +94,7 @@ def cross_entropy(
         as_array("label", label),
         as_array("weight", weight, True),
     )
-    dtype = labels.check_scores(x, None)
+    dtype = checks.check_scores(x, None)
     checks.check_choice("reduction", reduction, checks.REDUCTIONS)
     axis = checks.check_integer("axis", axis, -x.ndim, x.ndim - 1) % x.ndim
     before, classes, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
@@ -114,7 +114,7 @@ def cross_entropy(
     work = checks.work_dtype(scores, target, w)
     dtype = checks.promote(dtype, target.dtype, None if w is None else w.dtype)
     if w is not None:
-        labels.check_scores(scores, w)
+        checks.check_scores(scores, w)
         w = cast(xp, w, work)
 
     if use_softmax and w is None and reduction != "none":  # The kernel can add the rows up.

@@ -6,22 +6,29 @@ from typing import Any
 
 import torch
 
-from dloss.core.backends import choice
+from dloss.core.backends import choice, relay
 from dloss.core.operator import Arrays, Call, Operator, replaced
-from dloss.torch import (
-    backends,
-    checksums,
-    engines,
-    library,
-    memory,
-    operands,
-    private,
-    routes,
-    schedules,
-    shortcuts,
-)
+from dloss.torch import call_cache, changes, host, library, onnx, private, routes, schedules
 
-backends.connect()
+# Carry `dloss.backend` to autograd's threads, where a checkpoint runs its forward pass again.
+
+_BACKEND_KEY = "dloss.backend"
+
+
+def _send_backend(name: str | None) -> None:
+    if not torch.compiler.is_dynamo_compiling():  # A compiled step holds its calls' back ends.
+        private.set_for_autograd(_BACKEND_KEY, name)
+
+
+@private.while_tracing
+def _receive_backend() -> str | None:
+    return private.get_for_autograd(_BACKEND_KEY)
+
+
+relay.send, relay.receive = _send_backend, _receive_backend
+_send_backend(choice.chosen)  # A `pointwise` loss may import this inside a block.
+
+
 _is_inference = torch.Tensor.is_inference
 # What is built on this module takes its own kind of tensor here: a call's value, or None.
 HANDLERS: list[Callable[[Call], torch.Tensor | None]] = []
@@ -34,15 +41,15 @@ def _has_memory(arrays: Arrays) -> bool:
 def _remember(ctx: Any, call: Call, backend: str, saved: Arrays) -> None:
     op, arrays, options = call
     notes, tensors = (saved, ()) if saved and type(saved[0]) is dict else ((), saved)
-    arrays = memory.kept(op, arrays)
-    ctx.how = op, options, backend, notes, memory.facts(arrays)
+    arrays = changes.kept(op, arrays)
+    ctx.how = op, options, backend, notes, changes.facts(arrays)
     ctx.save_for_backward(*arrays, *tensors)
 
 
 def _remembered(ctx: Any) -> tuple[Call, str, Arrays]:
     (op, options, backend, notes, facts), tensors = ctx.how, ctx.saved_tensors
     arrays = tensors[: len(facts)]
-    memory.check_unchanged(op.arrays, facts, arrays)
+    changes.check_unchanged(op.arrays, facts, arrays)
     return Call(op, arrays, options), backend, notes or tensors[len(facts) :]
 
 
@@ -69,7 +76,7 @@ def _gradients(
     elif route == routes.TRACED:
         return library.backward(call, backend, saved, g, wanted)
     call = call if engine == "formula" else schedules.settled(call)
-    return engines.backward(call, engine, saved, g, wanted)
+    return host.backward(call, engine, saved, g, wanted)
 
 
 def _without_ahead(call: Call) -> Call:
@@ -83,9 +90,9 @@ class Dloss(torch.autograd.Function):
         call, backend, engine = how
         # A hook on saved tensors may compress one, or compute it again with other roundings.
         checked, driver = not private.saving_hooks(False), call.op.driver
-        value, *saved = engines.forward(call, engine, checked=checked)
+        value, *saved = host.forward(call, engine, checked=checked)
         reads_again = checked and driver and driver.reads_again(call, saved)
-        ctx.checksums = checksums.of_arrays(arrays) if reads_again and _has_memory(arrays) else None
+        ctx.checksums = changes.checksums(arrays) if reads_again and _has_memory(arrays) else None
         _remember(ctx, call, backend, saved)
         return value
 
@@ -93,7 +100,7 @@ class Dloss(torch.autograd.Function):
     def backward(ctx: Any, *upstream: torch.Tensor) -> Any:
         (call, backend, saved), g = _remembered(ctx), upstream[0]
         if ctx.checksums and _has_memory(call.arrays):
-            g = checksums.if_unchanged(call.op.name, ctx.checksums, call.arrays, g)
+            g = changes.if_unchanged(call.op.name, ctx.checksums, call.arrays, g)
         return None, *_gradients(call, backend, saved, g, ctx.needs_input_grad[1:])
 
 
@@ -107,7 +114,7 @@ class DlossRepeated(torch.autograd.Function):
         if type(saved) is torch.Tensor:
             tensors, saved = (*tensors, saved), None
         ctx.how = shortcut, saved, backend
-        ctx.save_for_backward(*memory.kept(shortcut.op, tensors))
+        ctx.save_for_backward(*changes.kept(shortcut.op, tensors))
         return value
 
     @staticmethod
@@ -122,7 +129,7 @@ class DlossRepeated(torch.autograd.Function):
                 return None, *gradients
         del made
         call = Call(shortcut.op, shortcut.arrays(tensors), shortcut.options)
-        memory.check_unchanged(call.op.arrays, shortcut.facts, call.arrays)
+        changes.check_unchanged(call.op.arrays, shortcut.facts, call.arrays)
         saved = None if routes.watched() else shortcut.unpacked(saved)
         found = _gradients(call, backend, saved, g, shortcut.arrays(shortcut.wanted))
         return None, *itertools.compress(found, shortcut.present)
@@ -138,7 +145,7 @@ class DlossInPlace(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, call: Call, backend: str, engine: str) -> torch.Tensor:
-        engines.forward(call, engine, inplace=True)
+        host.forward(call, engine, inplace=True)
         ctx.mark_dirty(x)
         _remember(ctx, call, backend, ())
         return x
@@ -180,8 +187,8 @@ class DlossOp(torch.autograd.Function):
 
 def _op_with_autograd(call: Call, backend: str) -> list[torch.Tensor]:
     if routes.transformed():
-        return [engines.evaluate(call), *engines.empty_results(call)[1:]]
-    call = operands.admit(call)
+        return [host.evaluate(call), *host.empty_results(call)[1:]]
+    call = routes.admit(call)
     return list(DlossOp.apply((call, backend), *call.arrays))
 
 
@@ -189,21 +196,22 @@ def register(*operators: Operator) -> None:
     """Define the operators in `torch.ops.dloss`."""
     for op in operators:
         library.define(op, _op_with_autograd)
+        onnx.register(op)
         if not op.driver:
-            shortcuts.CONSTANTS.add(op.options)
+            call_cache.CONSTANTS.add(op.options)
 
 
 def _repeat(kind: Any, args: Sequence[Any], call: Callable[[], Call], backend: str) -> Any:
     """The value by a shortcut, or None. `kind` and `args` must determine the call."""
     if backend == "formula" or routes.watched():
         return None
-    signature, tensors, addresses = shortcuts.read(args)
+    signature, tensors, addresses = call_cache.read(args)
     if signature is None:
         return None
     key = kind, backend, signature
-    shortcut: Any = shortcuts.KNOWN.get(key, False)
+    shortcut: Any = call_cache.KNOWN.get(key, False)
     if shortcut is False:
-        shortcut = shortcuts.learn(key, call(), tensors, backend)
+        shortcut = call_cache.learn(key, call(), tensors, backend)
     if shortcut is None:
         return None
     if not (shortcut.differentiable and torch.is_grad_enabled()):
@@ -221,13 +229,13 @@ def _run(call: Call, backend: str, inplace: bool = False, strict: bool = True) -
         value = _repeat(call.op, (call.options, *arrays), lambda: call, backend)
         if value is not None:
             return value
-    if not watched and operands.are_ready(arrays):
+    if not watched and routes.are_ready(arrays):
         route, engine = routes.DIRECT, routes.engine_for(backend, call)
     else:
         for handler in HANDLERS:
             if (value := handler(call)) is not None:
                 return value
-        call = operands.admit(call)
+        call = routes.admit(call)
         engine = routes.engine_for(backend, call)
         route = routes.choose(call.arrays, engine)
     if route == routes.AUTODIFF and strict and backend not in ("auto", "formula"):
@@ -236,9 +244,9 @@ def _run(call: Call, backend: str, inplace: bool = False, strict: bool = True) -
             "subclasses; use 'auto' or 'formula'"
         )
     if route != routes.DIRECT:
-        value = (
-            library.forward(call, backend)[0] if route == routes.TRACED else engines.evaluate(call)
-        )
+        if route == routes.TRACED and torch.jit.is_tracing():
+            onnx.register_with_torchscript(call.op)
+        value = library.forward(call, backend)[0] if route == routes.TRACED else host.evaluate(call)
         return arrays[0].copy_(value) if inplace else value
     if engine != "formula":  # The call may have been bound in a graph that has since broken.
         call = schedules.settled(call)
@@ -247,7 +255,7 @@ def _run(call: Call, backend: str, inplace: bool = False, strict: bool = True) -
         return DlossInPlace.apply(arrays[0].copy_(arrays[0]), call, backend, engine)
     if torch.is_grad_enabled() and private.any_requires_grad(*call.arrays):
         return _apply((call, backend, engine), *call.arrays)
-    return engines.forward(call, engine)[0]
+    return host.forward(call, engine)[0]
 
 
 def run(call: Call, inplace: bool = False) -> torch.Tensor:

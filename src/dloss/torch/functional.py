@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from dloss.core import checks
 from dloss.core.docstrings import described
@@ -14,12 +15,12 @@ from dloss.losses import cross_entropy as _cross_entropy
 from dloss.losses import kl_div as _kl_div
 from dloss.ops import distillation, hsigmoid
 from dloss.ops import dropout as _dropout
+from dloss.ops.dropout import seed_words
 from dloss.ops.hsigmoid.tree import Tree
-from dloss.torch import distributed, routes, stock
+from dloss.torch import distributed, fallback, private, routes
 from dloss.torch.bridge import bind_and_run_loss, register, run, run_loss
 from dloss.torch.custom import run_loss_function
 from dloss.torch.host import FLOATS
-from dloss.torch.keys import key_for
 from dloss.torch.layouts import in_pytorchs_layout
 from dloss.torch.overrides import dispatch, overridden
 from dloss.torch.schedules import number, with_rate
@@ -31,10 +32,10 @@ register(bce.OP, _cross_entropy.OP, nll.OP, _kl_div.OP, distillation.OP, hsigmoi
 def _reduction(size_average: bool | None, reduce: bool | None, reduction: str) -> str:
     if size_average is None and reduce is None:
         return "mean" if reduction == "elementwise_mean" else reduction
-    return stock.legacy_reduction(size_average, reduce)
+    return fallback.legacy_reduction(size_average, reduce)
 
 
-@stock.scripted_as(stock.binary_cross_entropy_with_logits)
+@fallback.scripted_as(fallback.binary_cross_entropy_with_logits)
 @described()
 def binary_cross_entropy_with_logits(
     input: Tensor,
@@ -91,7 +92,7 @@ def sigmoid_focal_loss(
     return in_pytorchs_layout(loss_of, inputs, targets) if reduction == "none" else loss_of(inputs)
 
 
-@stock.scripted_as(F.cross_entropy)
+@fallback.scripted_as(F.cross_entropy)
 @described()
 def cross_entropy(
     input: Tensor,
@@ -121,7 +122,7 @@ def cross_entropy(
     return bind_and_run_loss(_cross_entropy.bind, *args)
 
 
-@stock.scripted_as(F.nll_loss)
+@fallback.scripted_as(F.nll_loss)
 @described()
 def nll_loss(
     input: Tensor,
@@ -145,7 +146,7 @@ def nll_loss(
     return bind_and_run_loss(nll.bind, input, target, weight, ignore_index, reduction)
 
 
-@stock.scripted_as(F.kl_div)
+@fallback.scripted_as(F.kl_div)
 @described()
 def kl_div(
     input: Tensor,
@@ -247,7 +248,7 @@ def _needs_stock(input: Tensor, p: float, training: bool, mode: str, seed: int |
     return exporting and seed is None and not isinstance(p, Tensor)
 
 
-@stock.scripted_as(stock.dropout)
+@fallback.scripted_as(fallback.dropout)
 @described()
 def dropout(
     input: Tensor,
@@ -271,10 +272,10 @@ def dropout(
     if isinstance(input, Tensor) and _needs_stock(input, p, training, mode, seed):
         axes = [axis] if isinstance(axis, int) else axis
         p = checks.check_number("p", p, 0, 1)
-        return stock.dropout(input, p, bool(training), bool(inplace), mode, axes)
+        return fallback.dropout(input, p, bool(training), bool(inplace), mode, axes)
     traced = isinstance(rate := number(p), checks.Traced)
     call = _dropout.bind(
-        input, 0.5 if traced else rate, training, mode, axis, lambda: key_for(input, seed)
+        input, 0.5 if traced else rate, training, mode, axis, lambda: _key_for(input, seed)
     )
     if _dropout.is_identity(call):
         return input
@@ -288,3 +289,21 @@ def dropout(
             f"inplace=True needs elements that share no memory; strides are {input.stride()}"
         )
     return run(call, inplace)
+
+
+def _draw(like: Tensor) -> Tensor:
+    """Inductor would replace the plain overload, and lose what a checkpoint has marked on it."""
+    return torch.ops.aten.randint.generator(2**32, [2], generator=None, device=like.device)
+
+
+def _key_for(like: Tensor, seed: int | None) -> Tensor:
+    if seed is None and torch.compiler.is_dynamo_compiling() and private.may_recompute():
+        # Only for a checkpoint's draws does the compiler bring back the generator's state.
+        return checkpoint(_draw, like, use_reentrant=False)
+    if seed is None:
+        return torch.randint(2**32, (2,), device=like.device)
+    low, high = seed_words(seed)
+    if like.is_cpu:
+        return torch.tensor([low, high], device=like.device)
+    # This copies nothing from the host, so a CUDA graph can capture it.
+    return torch.arange(2, device=like.device) * (high - low) + low

@@ -1,4 +1,4 @@
-"""Tensors and threads, for the CPU kernels.
+"""Run an operator's passes on tensors, with PyTorch's memory and threads.
 
 Kernels get a tensor's address, because `Tensor.numpy()` would freeze the size of its storage.
 """
@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from dloss.core import checks, framework
-from dloss.core.operator import Result
+from dloss.core import checks, engines, operator
+from dloss.core.operator import Arrays, Call, Result, SparseRows, replaced
 from dloss.cpu import pool
 from dloss.cpu.host import openmp_team
 from dloss.cpu.memory import HUGE, ask_for_huge_pages
@@ -23,7 +23,7 @@ FLOATS = tuple(_DTYPES[name] for name in checks.FLOATS)
 _CPU = torch.device("cpu")
 
 
-class TorchHost(framework.Framework):
+class TorchHost(operator.Framework):
     xp = namespace
     runs_eager = True
     team = openmp_team(private.library_file)
@@ -48,7 +48,7 @@ class TorchHost(framework.Framework):
         return value.clone()
 
     def block_sizes(self, beside: torch.Tensor) -> tuple[int, int]:
-        return framework.CPU_BLOCKS if beside.is_cpu else framework.DEVICE_BLOCKS
+        return operator.CPU_BLOCKS if beside.is_cpu else operator.DEVICE_BLOCKS
 
     def can_read(self, array: torch.Tensor) -> bool:
         return routes.has_values(array)
@@ -77,3 +77,44 @@ def allocate(shape: Sequence[int], dtype: str, like: Any, device: Any) -> torch.
 
 
 HOST = TorchHost()
+
+
+def evaluate(call: Call) -> torch.Tensor:
+    return engines.evaluate(HOST, call)
+
+
+def empty_results(call: Call) -> list[torch.Tensor]:
+    """Those of an operator in a graph."""
+    device, results = call.arrays[0].device, call.op.unchecked_results(call.arrays, call.options)
+    return [allocate(*result, device) for result in results]
+
+
+def forward(call: Call, engine: str, inplace: bool = False, checked: bool = False) -> list[Any]:
+    return engines.forward(HOST, call, engine, call.arrays[0] if inplace else None, checked=checked)
+
+
+def forward_in_graph(call: Call, engine: str) -> list[torch.Tensor]:
+    """It saves no checksum, as a compiler may compute an input again with other roundings."""
+    return engines.forward(HOST, call, engine, tensors=True, checked=False)
+
+
+def backward(
+    call: Call, engine: str, saved: Arrays, g: torch.Tensor, wanted: Sequence[bool]
+) -> list[Any]:
+    if not call.op.sparse:
+        return engines.backward(HOST, call, engine, saved, g, wanted)
+    if engine == "formula" and not routes.is_concrete(g):
+        call = Call(call.op, call.arrays, replaced(call.options, sparse=False))
+    gradients = engines.backward(HOST, call, engine, saved, g, wanted)
+    return [_coo(d) if isinstance(d, SparseRows) else d for d in gradients]
+
+
+def _coo(gradient: SparseRows) -> torch.Tensor:
+    return torch.sparse_coo_tensor(
+        gradient.rows[None],
+        gradient.values,
+        gradient.shape,
+        device=gradient.values.device,
+        is_coalesced=True,
+        check_invariants=False,
+    )

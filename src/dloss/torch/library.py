@@ -1,6 +1,8 @@
 """Each operator's two passes as `torch.ops.dloss`, for the compiler, export and other tracers."""
 
 import functools
+import math
+import typing
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,8 +10,59 @@ import torch
 
 from dloss.core.checks import dtype_of
 from dloss.core.operator import Arrays, Call, Operator, replaced
-from dloss.torch import engines, flops, memory, onnx, private, routes, schedules, schemas
+from dloss.torch import changes, host, private, routes, schedules
 from dloss.torch.host import allocate
+from dloss.torch.private import once_imported
+
+# An operator's arguments are its arrays, its options, then the overload's. Stored programs pass
+# those by position, so what it has gained since its release comes last, with a default.
+
+# By the name of each operator that has grown: how many arrays and options it was released with.
+_RELEASED = {
+    "distillation_loss": (3, 4),
+    "linear_cross_entropy": (5, 10),
+    "linear_distillation_loss": (7, 8),
+    "linear_log_probs": (4, 8),
+}
+_TYPES: dict[Any, str] = {t: t.__name__ for t in (str, bool, int, float)}
+_TYPES |= {int | None: "int?", float | None: "float?"}
+
+
+def _ordered(op: Operator, arrays: list[Any], options: list[Any], own: Sequence[Any]) -> list[Any]:
+    a, o = _RELEASED.get(op.name, (len(arrays), len(options)))
+    return [*arrays[:a], *options[:o], *own, *arrays[a:], *options[o:]]
+
+
+def _added(op: Operator) -> dict[str, Any]:
+    """The later arguments, with their defaults."""
+    options: Any = op.options
+    a, o = _RELEASED.get(op.name, (len(op.arrays), len(options._fields)))
+    later = {name: options._field_defaults[name] for name in options._fields[o:]}
+    return dict.fromkeys(op.arrays[a:]) | later
+
+
+def _schema(op: Operator, own: str) -> str:
+    """The schema's arguments, around those that are an overload's `own`."""
+    defaults = {name: f"={value}" for name, value in _added(op).items()}
+    arrays = [f"Tensor? {name}{defaults.get(name, '')}" for name in op.arrays]
+    hints = typing.get_type_hints(op.options).items()
+    options = [f"{_TYPES[t]} {name}{defaults.get(name, '')}" for name, t in hints]
+    return ", ".join(_ordered(op, arrays, options, [own]))
+
+
+def pack(op: Operator, arrays: Sequence[Any], options: Any, *own: Any) -> list[Any]:
+    return _ordered(op, list(arrays), list(options), own)
+
+
+def unpack(op: Operator, args: Sequence[Any], count: int) -> tuple[Call, Sequence[Any]]:
+    """The call, and the overload's `count` own arguments. PyTorch leaves out trailing defaults."""
+    added, fields = _added(op), op.options._fields  # type: ignore[attr-defined]
+    first = [name for name in (*op.arrays, *fields) if name not in added]
+    given = added | dict(zip(first, args, strict=False))
+    given |= dict(zip(added, args[len(first) + count :], strict=False))
+    arrays, options = (tuple(given[name] for name in names) for names in (op.arrays, fields))
+    return Call(op, arrays, op.options(*options)), args[len(first) :][:count]
+
 
 _LIBRARY = torch.library.Library("dloss", "DEF")
 # The options that `names` lists, with commas between, take their values from `numbers`.
@@ -17,14 +70,12 @@ _PLAIN, _SCHEDULED = "str backend", "str backend, str names, Tensor[] numbers"
 
 
 def forward(call: Call, backend: str) -> list[torch.Tensor]:
-    if torch.jit.is_tracing():
-        onnx.register_with_torchscript(call.op)
     run = getattr(torch.ops.dloss, call.op.name)
     options, numbers = schedules.split(call.options)
     if numbers:
         own = backend, ",".join(numbers), list(numbers.values())
-        return run.scheduled(*schemas.pack(call.op, call.arrays, options, *own))
-    return run.default(*schemas.pack(call.op, call.arrays, options, backend))
+        return run.scheduled(*pack(call.op, call.arrays, options, *own))
+    return run.default(*pack(call.op, call.arrays, options, backend))
 
 
 def backward(
@@ -36,10 +87,10 @@ def backward(
     options, numbers = schedules.split(options)
     passes = getattr(torch.ops.dloss, f"{op.name}_backward")
     # A graph passes on whatever its inputs have become. These empty tensors recall what they were.
-    likes = [torch.empty((0, *f[0]), dtype=f[1], device=f[2]) for f in memory.facts(arrays) if f]
+    likes = [torch.empty((0, *f[0]), dtype=f[1], device=f[2]) for f in changes.facts(arrays) if f]
     own = backend, ",".join(numbers), list(numbers.values()), likes
     run = passes.scheduled if numbers else passes.checked
-    gradients = list(run(g, list(saved), list(wanted), *schemas.pack(op, arrays, options, *own)))
+    gradients = list(run(g, list(saved), list(wanted), *pack(op, arrays, options, *own)))
     return [gradients.pop(0) if want else None for want in wanted]
 
 
@@ -55,7 +106,7 @@ def _engine(call: Call, backend: str) -> str:
 
 def _parse(op: Operator, count: int, args: Sequence[Any]) -> tuple[Call, str, list[Any]]:
     """For an overload with `count` arguments of its own: the call, its back end, and any likes."""
-    call, (backend, *more) = schemas.unpack(op, args, count)
+    call, (backend, *more) = unpack(op, args, count)
     if more and more[1]:
         numbers = dict(zip(more[0].split(","), more[1], strict=True))
         call = Call(op, call.arrays, replaced(call.options, **numbers))
@@ -64,11 +115,11 @@ def _parse(op: Operator, count: int, args: Sequence[Any]) -> tuple[Call, str, li
 
 def _run_forward(parse: Callable[..., Any], *args: Any) -> list[torch.Tensor]:
     call, backend, _ = parse(args)
-    return engines.forward_in_graph(schedules.settled(call), _engine(call, backend))
+    return host.forward_in_graph(schedules.settled(call), _engine(call, backend))
 
 
 def _fake_forward(parse: Callable[..., Any], *args: Any) -> list[torch.Tensor]:
-    return engines.empty_results(parse(args)[0])
+    return host.empty_results(parse(args)[0])
 
 
 def _run_backward(
@@ -77,12 +128,12 @@ def _run_backward(
     call, backend, given = parse(args)
     for likes in map(iter, given):
         found = [None if a is None else next(likes) for a in call.arrays]
-        before = [f and (f[0][1:], *f[1:]) for f in memory.facts(found)]
-        memory.check_unchanged(call.op.arrays, before, call.arrays)
+        before = [f and (f[0][1:], *f[1:]) for f in changes.facts(found)]
+        changes.check_unchanged(call.op.arrays, before, call.arrays)
     routes.check_memory("the upstream gradient", g)
     engine = _engine(call, backend)
     wanted = [*wanted, *[False] * (len(call.arrays) - len(wanted))]  # A stored graph's is shorter.
-    gradients = engines.backward(schedules.settled(call), engine, saved, g, wanted)
+    gradients = host.backward(schedules.settled(call), engine, saved, g, wanted)
     return [gradient for gradient in gradients if gradient is not None]
 
 
@@ -101,7 +152,7 @@ def define(op: Operator, autograd: Callable[[Call, str], list[torch.Tensor]]) ->
         tags = [torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides]
         if name.endswith(".scheduled"):  # A CUDA graph would replay the numbers that it first saw.
             tags.append(torch.Tag.cudagraph_unsafe)
-        _LIBRARY.define(f"{name}({first}{schemas.text(op, own)}) -> Tensor[]", tags=tags)
+        _LIBRARY.define(f"{name}({first}{_schema(op, own)}) -> Tensor[]", tags=tags)
         outside = private.outside_graph(lambda *args: run(parse, *args))
         _LIBRARY.impl(name, outside, "CompositeExplicitAutograd")
         torch.library.register_fake(f"dloss::{name}", lambda *a: fake(parse, *a), lib=_LIBRARY)
@@ -117,5 +168,37 @@ def define(op: Operator, autograd: Callable[[Call, str], list[torch.Tensor]]) ->
         # Stored graphs call the default overload.
         for overload, own in ("", _PLAIN), (".checked", checked), (".scheduled", checked):
             add(f"{op.name}_backward{overload}", first, own, _run_backward, _fake_backward)
-    onnx.register(op)
-    flops.register(op)
+    _register_flops(op)
+
+
+# What `FlopCounterMode` counts for a linear loss: its matmuls, as if no token were ignored.
+
+
+def _matmul_flops(call: Call, logits: bool, gradients: int) -> int:
+    """For each head's logits, and the gradients of its features and weight whose bits are set."""
+    shapes, heads = call.arrays, (0, 3) if hasattr(call.options, "teacher_matmul") else (0,)
+    matmuls = {i: logits + (gradients >> i & 3).bit_count() for i in heads}
+    return sum(2 * n * math.prod(shapes[i]) * shapes[i + 1][0] for i, n in matmuls.items())
+
+
+def _register_flops(op: Operator) -> None:
+    if not (op.driver and op.arrays[1].endswith("weight")):  # It has no head.
+        return
+
+    def forward(*args: Any, **_: Any) -> int:
+        call = unpack(op, args, 3 if list in map(type, args) else 1)[0]
+        known = op.arrays[-1] == "known" and call.arrays[-1] is not None
+        return _matmul_flops(call, not known, call.options.ahead)
+
+    def backward(g: Any, saved: Any, wanted: Sequence[bool], *args: Any, **_: Any) -> int:
+        due = sum(want << i for i, want in enumerate(wanted))
+        call = unpack(op, args, 4)[0]
+        return _matmul_flops(call, not saved, due) if due & ~call.options.ahead else 0
+
+    def enter() -> None:
+        from torch.utils.flop_counter import register_flop_formula
+
+        register_flop_formula(getattr(torch.ops.dloss, op.name))(forward)
+        register_flop_formula(getattr(torch.ops.dloss, f"{op.name}_backward"))(backward)
+
+    once_imported("torch.utils.flop_counter", enter)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from dloss.core.operator import Call, Operator
-from dloss.torch import private, schemas
+from dloss.torch import library, private
 
 # The exporter gives an operator's results their types, as far as there are any.
 _MOST_SAVED = 32
@@ -54,11 +54,11 @@ def _forward(op: Operator, *args: Any) -> list[Any]:
     """The backward function starts from the inputs, so what is saved stays out of the graph."""
     import onnx_ir as ir
 
-    return _record(schemas.unpack(op, args, 1)[0]) + [ir.Value() for _ in range(_MOST_SAVED)]
+    return _record(library.unpack(op, args, 1)[0]) + [ir.Value() for _ in range(_MOST_SAVED)]
 
 
 def _backward(op: Operator, g: Any, saved: Any, wanted: Sequence[bool], *args: Any) -> list[Any]:
-    return _record(schemas.unpack(op, args, 4)[0], g, wanted)
+    return _record(library.unpack(op, args, 4)[0], g, wanted)
 
 
 def register(op: Operator) -> None:
@@ -81,7 +81,7 @@ def _replay(op: Operator, g: Any, *args: Any) -> Any:
 
     from dloss.onnx import bridge
 
-    _, arrays, options = schemas.unpack(op, args, 1)[0]
+    _, arrays, options = library.unpack(op, args, 1)[0]
     values = [None if a.node().mustBeNone() else a for a in arrays]
     kinds = [v and (str(v.type().dtype()).removeprefix("torch."), v.type().dim()) for v in values]
     # It has no uint32, and it rounds float64 scalars to float32.

@@ -1,8 +1,13 @@
 """Decide how a call runs, from its tensors and from what PyTorch is doing to them."""
 
+import functools
+import importlib.util
 import sys
+import warnings
+from typing import Any
 
 import torch
+from torch import Tensor
 from torch.compiler import is_compiling
 
 from dloss.core import engines
@@ -10,7 +15,6 @@ from dloss.core.checks import work_dtype
 from dloss.core.errors import BadType, BadValue
 from dloss.core.operator import Arrays, Call, Operator
 from dloss.extras import require
-from dloss.torch import accelerators, memory
 from dloss.torch.private import (
     dispatch_modes,
     is_fake,
@@ -20,6 +24,27 @@ from dloss.torch.private import (
     untracked,
     while_tracing,
 )
+
+
+def _reach(a: Tensor) -> int:
+    """The bytes of its storage up to the end of its last element."""
+    count = a.numel()
+    if count and not a.is_contiguous():
+        count = 1 + sum([(n - 1) * step for n, step in zip(a.shape, a.stride(), strict=True)])
+    return count and (a.storage_offset() + count) * a.itemsize  # type: ignore[return-value]
+
+
+def is_backed(a: Tensor) -> bool:
+    return _reach(a) <= a.untyped_storage().nbytes()
+
+
+def check_backed(name: str, a: Tensor) -> None:
+    if not is_backed(a):
+        raise BadValue(
+            f"{name} has shape {tuple(a.shape)} and needs {_reach(a)} bytes, but its storage has "
+            f"{a.untyped_storage().nbytes()}: it was freed or shrunk"
+        )
+
 
 DIRECT = "direct"  # plain tensors: a back end's forward and its hand-written backward
 TRACED = "traced"  # something is recording: the same, as operators in torch.ops.dloss
@@ -69,7 +94,7 @@ def plain(arrays: Arrays) -> bool:
                 and a.device == device
                 and not a.is_neg()
                 and (a.data_ptr() or not a.numel())
-                and memory.is_backed(a)
+                and is_backed(a)
             ):
                 return False
     except RuntimeError:  # It has no memory of its own: it is sparse or batched.
@@ -92,7 +117,7 @@ def check_tensors(op: Operator, arrays: Arrays) -> None:
 
 def check_memory(name: str, a: torch.Tensor) -> None:
     if not is_compiling() and (a.is_cuda or a.is_cpu) and not (is_fake(a) or _is_wrapper(a)):
-        memory.check_backed(name, a)
+        check_backed(name, a)
 
 
 def has_values(a: torch.Tensor) -> bool:
@@ -118,9 +143,9 @@ def engine_for(backend: str, call: Call) -> str:
         return engines.choose(call.op, backend, "cpu")
     if backend == "auto":
         fits = device.type == "cuda" and work_dtype(*arrays) == "float32"  # ROCm's is "cuda" too.
-        kernels = fits and "triton" in call.op.engines and accelerators.runs_triton(device.index)
+        kernels = fits and "triton" in call.op.engines and runs_triton(device.index)
         return engines.choose(call.op, backend, "triton" if kernels else "formula")
-    if backend == "triton" and not accelerators.HAS_TRITON:
+    if backend == "triton" and not HAS_TRITON:
         require("gpu", "triton")
     if backend == "triton" and work_dtype(*arrays) == "float64":
         raise RuntimeError("backend 'triton' cannot run float64; use 'auto' or 'formula'")
@@ -156,3 +181,77 @@ def is_concrete(a: torch.Tensor) -> bool:
     """Whether shapes may depend on the tensor's values, as those of a sparse gradient do."""
     abstract = is_compiling() or is_fake(a)
     return not (abstract or transformed() or a.is_meta or _is_wrapper(a))
+
+
+# Whether a GPU can run the Triton kernels.
+
+HAS_TRITON = importlib.util.find_spec("triton") is not None
+_said: set[str] = set()
+
+
+@functools.cache
+def why_no_triton(index: int | None) -> str | None:
+    """What keeps the kernels from the GPU with this index, if anything does."""
+    if not HAS_TRITON:
+        return "Triton is not installed; the extra dloss[gpu] has it"
+    if torch.__version__ < "2.10":
+        return "PyTorch before 2.10 comes with a Triton that is too old"
+    if not torch.cuda.is_available():  # A model is being traced for another machine.
+        return None
+    try:
+        from dloss.gpu.launch import probe
+
+        with torch.cuda.device(index):
+            probe()
+    except Exception as error:  # Triton's compiler, the C compiler and the driver have their own.
+        return f"Triton cannot start a kernel: {type(error).__name__}: {error}"
+    return None
+
+
+@while_tracing
+def runs_triton(index: int | None) -> bool:
+    """If not, it warns once."""
+    reason = why_no_triton(index)
+    if reason is not None and reason not in _said:
+        _said.add(reason)
+        message = f"dloss runs on this GPU without its kernels, and so more slowly. {reason}"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+    return reason is None
+
+
+# The other tensors that PyTorch's own losses take, turned into those that dloss's do.
+
+_SPARSE = torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc
+
+
+def are_ready(arrays: Arrays) -> bool:
+    """A quick test that `admit` has nothing to do."""
+    return plain(arrays) and not any(a.is_inference() for a in arrays if a is not None)
+
+
+def _admitted(a: Any, device: torch.device | None, saving: bool) -> Any:
+    if not isinstance(a, Tensor):
+        return a
+    if a.layout in _SPARSE:
+        a = a.to_dense(masked_grad=False)
+    if device is not None and a.is_cpu and a.ndim == 0:
+        # As a factor it goes with the launch, where a copy would wait for the device.
+        a = torch.ones((), dtype=a.dtype, device=device) * a
+    if saving and a.is_inference():
+        # Autograd will not keep it, since it could change unnoticed.
+        a = a.detach().clone()
+    return a
+
+
+def admit(call: Call) -> Call:
+    """Sparse tensors become dense, CPU scalars join a device, and inference tensors are copied."""
+    tensors = [a for a in call.arrays if isinstance(a, Tensor)]
+    devices = [a.device for a in tensors if not a.is_cpu]
+    saving = (
+        not torch.compiler.is_compiling()
+        and torch.is_grad_enabled()
+        and any(a.requires_grad and not a.is_inference() for a in tensors)
+    )
+    arrays = [_admitted(a, devices[0] if devices else None, saving) for a in call.arrays]
+    check_tensors(call.op, arrays)
+    return Call(call.op, tuple(arrays), call.options)

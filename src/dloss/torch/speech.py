@@ -15,7 +15,7 @@ from dloss.core.docstrings import described
 from dloss.core.operator import Call
 from dloss.heads import joiner
 from dloss.ops import lattice
-from dloss.torch import bridge, engines, routes, stock
+from dloss.torch import bridge, fallback, host, routes
 from dloss.torch.linear import calls, matmul
 from dloss.torch.overrides import as_leaf, dispatch, is_leaf, overridden
 
@@ -54,7 +54,7 @@ def _run(call: Call) -> Tensor:
     return bridge.run_loss(call)
 
 
-@stock.scripted_as(F.ctc_loss)
+@fallback.scripted_as(F.ctc_loss)
 @described()
 def ctc_loss(
     log_probs: Tensor,
@@ -149,7 +149,7 @@ def linear_rnnt_loss(
     )
     call = calls.prepare(_JOINER, call, None, None)
     # A meta tensor has no lengths to read.
-    return engines.evaluate(call) if encoder.is_meta else calls.run(call)
+    return host.evaluate(call) if encoder.is_meta else calls.run(call)
 
 
 @described("ctc_loss", "blank reduction zero_infinity")

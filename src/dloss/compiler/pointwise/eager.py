@@ -15,12 +15,9 @@ from torch import Tensor
 
 from dloss.compiler import derivatives, lowering
 from dloss.compiler.arrays import digit
-from dloss.compiler.expressions import DIGITS, FLAGS, LEAVES, Symbol, run
-from dloss.compiler.folding import is_finite
-from dloss.core.blocks import Blocks
-from dloss.core.eager import nan_of, without_nan_
-from dloss.core.framework import Framework
-from dloss.core.operator import Arrays, Call
+from dloss.compiler.expressions import DIGITS, FLAGS, LEAVES, Symbol, is_finite, run
+from dloss.core.blocks import Blocks, nan_of, without_nan_
+from dloss.core.operator import Arrays, Call, Framework
 
 _NATIVE = "sigmoid", "expm1", "log1p", "tanh"
 # These are NaN just where an operand is.

@@ -12,7 +12,7 @@ import numpy as np
 from dloss.compiler.rowwise import formula
 from dloss.compiler.rowwise.schedule import saved_reductions
 from dloss.compiler.rowwise.spec import CLASS, LABEL, ROW, Spec
-from dloss.core import checks, labels, operator
+from dloss.core import checks, operator
 from dloss.core.operator import Arrays, Operator, Result
 from dloss.core.primitives import Namespace
 
@@ -49,12 +49,12 @@ def _check_labels(xp: Namespace, *arguments: Any) -> None:
     spec: Spec = options.spec(arrays)
     classes = arrays[0].shape[spec.axis]
     for i, a in [(i, arrays[i]) for i, role in enumerate(spec.roles) if role == LABEL]:
-        if spec.has_condition() and xp.any(labels.classify(xp, a, classes, spec.ignore_index)[2]):
+        if spec.has_condition() and xp.any(checks.classify(xp, a, classes, spec.ignore_index)[2]):
             if xp is np and not all(b is None or isinstance(b, np.ndarray) for b in arrays):
                 return  # JAX cannot compute the condition yet. A row that it keeps will be NaN.
             with np.errstate(all="ignore"):
                 a = formula.counted_labels(xp, arrays, options, i)
-        labels.check_range(xp, a, classes, spec.ignore_index)
+        checks.check_range(xp, a, classes, spec.ignore_index)
 
 
 def define(name: str, arrays: tuple[str, ...], options: type) -> Operator:

@@ -7,8 +7,7 @@ from typing import Any
 from dloss.compiler.rowwise.spec import CLASS, ELEMENT, Spec
 from dloss.core.blocks import Box, PairwiseSum, cut
 from dloss.core.checks import work_dtype
-from dloss.core.framework import Framework
-from dloss.core.operator import Arrays, Call
+from dloss.core.operator import Arrays, Call, Framework
 from dloss.core.primitives import Array, cast, unbroadcast
 
 

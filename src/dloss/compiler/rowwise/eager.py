@@ -13,10 +13,8 @@ from dloss.compiler.expressions import DIGITS, Symbol
 from dloss.compiler.rowwise import stages
 from dloss.compiler.rowwise.blocks import Operand, Output, RowBlocks
 from dloss.compiler.rowwise.eager_lowering import LIFT, NATIVE
-from dloss.core.blocks import Box
-from dloss.core.eager import nan_of, without_nan_
-from dloss.core.framework import Framework
-from dloss.core.operator import Arrays, Call
+from dloss.core.blocks import Box, nan_of, without_nan_
+from dloss.core.operator import Arrays, Call, Framework
 
 _FOR_A_ROW = 32  # the elements that a row counts as, at most, outside the blocks
 Values = dict[int, Tensor]

@@ -10,8 +10,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from dloss.compiler.expressions import FLAGS, Symbol, run
-from dloss.compiler.folding import is_finite
+from dloss.compiler.expressions import FLAGS, Symbol, is_finite, run
 from dloss.compiler.lowering import Plain, Tail
 from dloss.compiler.rowwise.derivatives import gradients
 from dloss.compiler.rowwise.graph import Graph, RowTape, ancestors, is_no_arithmetic, rewritten

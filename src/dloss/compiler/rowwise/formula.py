@@ -13,7 +13,7 @@ from dloss.compiler.arrays import apply, as_floats
 from dloss.compiler.rowwise.blocks import Operand, Output, RowBlocks
 from dloss.compiler.rowwise.segments import segments
 from dloss.compiler.rowwise.spec import CLASS, ELEMENT, ROW, Spec
-from dloss.core import labels
+from dloss.core import checks
 from dloss.core.operator import Arrays, widened
 from dloss.core.primitives import (
     Array,
@@ -121,7 +121,7 @@ class _Rows:
         xp, classes = self.xp, self.x.shape[-1]
         if place not in self.labels:
             given = self.aligned[place]
-            self.labels[place] = labels.classify(xp, given, classes, self.spec.ignore_index)
+            self.labels[place] = checks.classify(xp, given, classes, self.spec.ignore_index)
         label, kept, bad = self.labels[place]
         if op == "hot":
             return cast(xp, arange(xp, classes, self.x) == label, self.x.dtype)

@@ -17,8 +17,7 @@ import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from dloss.compiler.expressions import LEAVES, Symbol, Tape, Unsupported, run, steps
-from dloss.compiler.folding import Folding
+from dloss.compiler.expressions import LEAVES, Folding, Symbol, Tape, Unsupported, run, steps
 from dloss.compiler.rowwise.namespace import Namespace
 from dloss.compiler.rowwise.spec import CLASS, ELEMENT, LABEL, ROW, Spec
 

@@ -5,8 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from dloss.compiler import namespace
-from dloss.compiler.expressions import Symbol, Tape, Unsupported
-from dloss.compiler.numbers import Number
+from dloss.compiler.expressions import Number, Symbol, Tape, Unsupported
 from dloss.core.errors import BadIndex
 
 _NO_LABEL = (

@@ -7,7 +7,7 @@ import torch
 
 from dloss.doctor.fronts.base import Front, Step, first
 from dloss.doctor.table import Arguments
-from dloss.torch import accelerators, namespace
+from dloss.torch import namespace, routes
 
 
 class Examined(Front):
@@ -39,7 +39,7 @@ class Examined(Front):
             return super().backend()
         if device.type != "cuda":  # ROCm's is "cuda" too.
             return "formula", f"dloss has no kernels for {device.type}"
-        if reason := accelerators.why_no_triton(device.index):
+        if reason := routes.why_no_triton(device.index):
             return "formula", reason
         return "triton", "the tensors are on a GPU, where Triton compiles kernels"
 

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from dloss.core import checks, labels
+from dloss.core import checks
 from dloss.core.errors import BadValue
 from dloss.core.operator import Arrays, Call, Operator, Result
 from dloss.core.primitives import Array, Namespace
@@ -35,7 +35,7 @@ def check_indices(xp: Namespace, *arguments: Any) -> None:
     _, weight, _, target, _, _, exclude, options = arguments
     classes = heads.classes_of(weight, options)
     if not formula.is_soft(target):
-        labels.check_range(xp, target, classes, options.ignore_index)
+        checks.check_range(xp, target, classes, options.ignore_index)
     ids.check_range(xp, "exclude", exclude, classes)
 
 

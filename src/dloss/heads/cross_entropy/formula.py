@@ -10,7 +10,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from dloss.core import checks, labels
+from dloss.core import checks
 from dloss.core.operator import Arrays, Call
 from dloss.core.primitives import (
     Array,
@@ -43,7 +43,7 @@ def divisor(xp: Namespace, target: Array, w: Array, classes: int, ignore_index: 
     """A mean's, for a caller that adds up the loss in parts. It is summed in the dtype of `w`."""
     if is_soft(target):
         return math.prod(target.shape) // classes
-    label, kept, _ = labels.classify(xp, target, classes, ignore_index)
+    label, kept, _ = checks.classify(xp, target, classes, ignore_index)
     return xp.sum(kept if w is None else xp.where(kept, w[label], 0.0))
 
 

@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 
 from dloss.core import checks
-from dloss.core.framework import Framework
-from dloss.core.operator import Call
+from dloss.core.operator import Call, Framework
 from dloss.core.primitives import Array, cast, device, reduce, total, unreduce
 from dloss.heads import chunks, engines
 from dloss.heads.driver import BLOCKS

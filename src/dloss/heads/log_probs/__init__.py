@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from dloss.core import checks, labels
+from dloss.core import checks
 from dloss.core.errors import BadValue
 from dloss.core.operator import Arrays, Call, Operator, Result
 from dloss.core.primitives import Array, Namespace
@@ -34,7 +34,7 @@ def results(arrays: Arrays, options: Options) -> list[Result]:
 
 def check_indices(xp: Namespace, *arguments: Any) -> None:
     _, weight, _, target, _, exclude, _, options = arguments
-    labels.check_range(xp, target, heads.classes_of(weight, options), options.ignore_index)
+    checks.check_range(xp, target, heads.classes_of(weight, options), options.ignore_index)
     ids.check_range(xp, "exclude", exclude, heads.classes_of(weight, options))
 
 

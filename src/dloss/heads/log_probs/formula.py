@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from dloss.core import labels
+from dloss.core import checks
 from dloss.core.operator import Arrays, Call
 from dloss.core.primitives import Array, Namespace, cast, total
 from dloss.heads import ids
@@ -30,7 +30,7 @@ class LogProbs(Transformed):
         super().__init__(xp, arrays, options, dtype)
         several = has_several(arrays)
         target = xp.reshape(arrays[3], (self.rows, arrays[3].shape[-1] if several else 1))
-        label, named, bad = labels.classify(xp, target, self.classes, options.ignore_index)
+        label, named, bad = checks.classify(xp, target, self.classes, options.ignore_index)
         self.ids, self.kept = xp.where(named, label, -1), xp.any(named, axis=1)
         self.columns, valid = (target.shape[1] + 3,), xp.where(bad, math.nan, cast(xp, ~bad, dtype))
         self.valid = xp.concat([valid, *[xp.ones_like(valid[:, :1])] * 3], axis=1)

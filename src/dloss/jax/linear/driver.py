@@ -15,12 +15,11 @@ from dloss.core.primitives import divide
 from dloss.heads.formula import features
 from dloss.heads.linear import matrix
 from dloss.jax import bridge
-from dloss.jax.absorbing import product
 from dloss.jax.linear import primitive
 from dloss.jax.linear.sweep import CLASSES, Body, Names, Sweep, retyped, varying, zeros
-from dloss.jax.numbers import for_formula, split
-from dloss.jax.settings import always_jit, numpy_promotion
-from dloss.jax.sharding import with_shardings_inferred
+from dloss.jax.passes import split_numbers, with_numbers
+from dloss.jax.primitives import product
+from dloss.jax.settings import always_jit, numpy_promotion, with_shardings_inferred
 
 # Of a chunk's logits, XLA holds them, their gradient and a transposed copy; and about twice that
 # if they go through more than one operator.
@@ -100,7 +99,7 @@ class _Loss(NamedTuple):
     def objective(self, arrays: Arrays) -> Any:
         own = arrays[: len(self.op.arrays)]
         work, given = checks.work_dtype(*own), zip(self.numbers, arrays[len(own) :], strict=True)
-        options = for_formula(self.options, dict(given), work)
+        options = with_numbers(self.options, dict(given), work)
         with numpy_promotion():
             return self.op.formula.objective(jnp, own, options, jnp.dtype(work))
 
@@ -158,7 +157,7 @@ def _run(loss: _Loss, *arrays: Any) -> jax.Array:
 
 def run(call: Call) -> jax.Array:
     """A linear loss's value, under any transformation and on any mesh."""
-    options, numbers = split(call.options)
+    options, numbers = split_numbers(call.options)
     bridge.check_indices(call)
     return _run(
         _Loss(call.op, options, tuple(numbers), choice.name), *call.arrays, *numbers.values()

@@ -11,9 +11,8 @@ from dloss.core.docstrings import described
 from dloss.core.operator import Call
 from dloss.heads import binary_cross_entropy, cross_entropy, distillation, log_probs
 from dloss.heads import linear as heads
-from dloss.jax.bridge import as_array
+from dloss.jax.bridge import Number, as_array, as_number
 from dloss.jax.linear import driver
-from dloss.jax.numbers import Number, as_number
 
 
 class LogProbs(NamedTuple):

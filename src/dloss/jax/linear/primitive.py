@@ -14,9 +14,9 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from dloss.core.operator import Arrays
-from dloss.jax.absorbing import product
 from dloss.jax.linear import devices
 from dloss.jax.linear.sweep import Sweep, retyped, widened, zeros
+from dloss.jax.primitives import product
 from dloss.jax.settings import run_eagerly
 
 

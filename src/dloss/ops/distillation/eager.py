@@ -11,10 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dloss.core.blocks import Blocks
-from dloss.core.eager import nan_of, or_nan_, without_nan_
-from dloss.core.framework import Framework
-from dloss.core.operator import Arrays, Call
+from dloss.core.blocks import Blocks, nan_of, or_nan_, without_nan_
+from dloss.core.operator import Arrays, Call, Framework
 from dloss.core.primitives import Array
 from dloss.ops.distillation import FAR, in_order
 from dloss.ops.distillation.formula import exact_difference

@@ -7,8 +7,7 @@ from torch import Tensor
 
 from dloss.core.blocks import cut
 from dloss.core.checks import work_dtype
-from dloss.core.framework import Framework
-from dloss.core.operator import Call
+from dloss.core.operator import Call, Framework
 from dloss.ops.dropout.formula import KEY_STEPS, MULTIPLIERS, ROUNDS, mask_shape, scaled
 
 _WORD = 0xFFFFFFFF

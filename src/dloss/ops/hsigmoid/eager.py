@@ -6,11 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dloss.core.blocks import cut
+from dloss.core.blocks import cut, nan_of, without_nan_
 from dloss.core.checks import dtype_of, work_dtype
-from dloss.core.eager import nan_of, without_nan_
-from dloss.core.framework import Framework
-from dloss.core.operator import Arrays, Call, SparseRows
+from dloss.core.operator import Arrays, Call, Framework, SparseRows
 from dloss.core.primitives import cast
 from dloss.ops.hsigmoid import formula
 

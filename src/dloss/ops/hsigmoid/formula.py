@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from dloss.core import checks, labels
+from dloss.core import checks
 from dloss.core.operator import SparseRows
 from dloss.core.primitives import (
     Array,
@@ -49,7 +49,7 @@ def paths_of(
     xp: Namespace, target: Array, nodes: int, links: Array, table: Array, code: Array, options: Any
 ) -> Paths:
     if table is None:
-        label, kept, bad = labels.classify(xp, target, options.classes, options.ignore_index)
+        label, kept, bad = checks.classify(xp, target, options.classes, options.ignore_index)
         step = climb(xp, label, links, options.classes, options.depth + (links is not None))
         if links is not None:  # A layer's buffer may have been given a deeper tree.
             step, bad = step[:, : options.depth], bad | (step[:, options.depth] >= 0)
@@ -71,7 +71,7 @@ def check_indices(
     table: Array, code: Array, options: Any,
 ) -> None:  # fmt: skip
     if table is None:
-        labels.check_range(xp, target, options.classes, options.ignore_index)
+        checks.check_range(xp, target, options.classes, options.ignore_index)
     else:
         nodes = weight.shape[0]
         bad = paths_of(xp, target, nodes, links, table, code, options).bad

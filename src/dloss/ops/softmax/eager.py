@@ -7,9 +7,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from dloss.core.eager import without_nan_
-from dloss.core.framework import Framework
-from dloss.core.operator import Arrays, Call
+from dloss.core.blocks import without_nan_
+from dloss.core.operator import Arrays, Call, Framework
 from dloss.core.primitives import Array, Namespace, times
 from dloss.ops.softmax.formula import Columns
 

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dloss.compiler.pointwise import formula as elementwise
-from dloss.core import checks, labels
+from dloss.core import checks
 from dloss.core.operator import Call, replaced
 from dloss.core.primitives import divide, reduce, times
 from dloss.losses import cross_entropy, nll
@@ -64,8 +64,8 @@ def _of_labels(call: Call, node: Node) -> Tensor:
     """Cross entropy or NLL."""
     (_, target, weight), options = call.arrays, call.options
     if target.is_cpu:
-        labels.check_range(xp, target, node.classes, options.ignore_index)
-    label, kept, bad = labels.classify(xp, target.flatten(), node.classes, options.ignore_index)
+        checks.check_range(xp, target, node.classes, options.ignore_index)
+    label, kept, bad = checks.classify(xp, target.flatten(), node.classes, options.ignore_index)
     rows, work = node.rows().flatten(), getattr(torch, checks.work_dtype(*call.arrays))
     # On any other device, finding the ignored rows would wait for it.
     rows = rows[kept] if kept.is_cpu and kept.any() else rows
@@ -109,7 +109,7 @@ def _by_operator(call: Call, node: Node) -> Tensor | None:
 
 def _of_classes(call: Call) -> Tensor | None:
     input, target, weight = call.arrays
-    axis, soft = labels.class_axis(input), target.ndim == input.ndim
+    axis, soft = checks.class_axis(input), target.ndim == input.ndim
     spread = weight is not None and getattr(call.options, "label_smoothing", 0) != 0
     if not soft:
         node = steps.along(_nodes([input])[0], axis) if isinstance(input, Deferred) else None
@@ -129,7 +129,7 @@ def _of_classes(call: Call) -> Tensor | None:
         return None
     count: Any = losses.numel()
     if not soft:
-        label, kept, _ = labels.classify(xp, target, input.shape[axis], call.options.ignore_index)
+        label, kept, _ = checks.classify(xp, target, input.shape[axis], call.options.ignore_index)
         each = kept if weight is None else weight[label].where(kept, 0).to(losses.dtype)
         count = each.sum()
     return _finished(call, losses.squeeze(axis), count)

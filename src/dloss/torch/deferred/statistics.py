@@ -14,7 +14,7 @@ from dloss.heads import chunks
 from dloss.heads.engines import Passes
 from dloss.heads.log_probs import MOST_CLASSES
 from dloss.ops import softmax
-from dloss.torch import engines, routes
+from dloss.torch import host, routes
 from dloss.torch.deferred import sweep
 from dloss.torch.deferred.autograd import reduce_rows
 from dloss.torch.deferred.nodes import Node
@@ -44,7 +44,7 @@ class _Kernels(sweep.Reduction):
 
     def find(self, z: Tensor, labels: Tensor) -> Statistics:
         call, tracked = self.call(z, labels), torch.is_grad_enabled()
-        table = engines.evaluate(call) if tracked else engines.forward(call, self.engine)[0]
+        table = host.evaluate(call) if tracked else host.forward(call, self.engine)[0]
         found = softmax.Columns(*table.unbind(1))
         size = chunks.block(chunks.Head(z, z, None, "", z.shape[1]), len(z))
         blocks = zip(z.split(size), labels.split(size), strict=True)

@@ -12,7 +12,7 @@ from dloss.core.errors import BadType
 from dloss.core.operator import Call, Operator, replaced
 from dloss.heads import driver
 from dloss.heads import linear as heads
-from dloss.torch import bridge, operands, routes, schedules
+from dloss.torch import bridge, routes, schedules
 from dloss.torch.linear import matmul
 from dloss.torch.linear.curvature import Chunked
 
@@ -40,7 +40,7 @@ def as_scale(value: Any, head: Any) -> Any:
 
 
 def prepare(op: Operator, call: Call, settings: Any, dtype: torch.dtype | None) -> Call:
-    call = operands.admit(call)
+    call = routes.admit(call)
     options = call.options
     changes: dict[str, Any] = {}
     kind = call.arrays[0].device.type

@@ -10,7 +10,7 @@ from torch.distributed.tensor import Replicate
 
 from dloss.compiler.pointwise import formula as elementwise
 from dloss.compiler.rowwise import calls as rowwise
-from dloss.core import checks, labels
+from dloss.core import checks
 from dloss.core.backends import choice
 from dloss.core.errors import BadValue
 from dloss.core.operator import Call, replaced
@@ -63,7 +63,7 @@ def _divisor(call: Call, own: Call) -> Tensor | int:
     if op.name not in (*_OF_SCORES, "linear_cross_entropy"):
         wide = target if target.is_floating_point() else target.long()
         return (wide != options.ignore_index).sum()
-    classes = x.shape[labels.class_axis(x)] if op.name in _OF_SCORES else call.arrays[1].shape[0]
+    classes = x.shape[checks.class_axis(x)] if op.name in _OF_SCORES else call.arrays[1].shape[0]
     if target.is_floating_point():
         return call.arrays[op.arrays.index("target")].numel() // classes
     w = None if arrays["weight"] is None else arrays["weight"].double()
@@ -104,7 +104,7 @@ def _vocabulary(call: Call) -> int | None:
     if call.op.name == "cross_entropy":
         if other.is_floating_point() or calls.trained(call.arrays[2]):
             return None
-        found = cuts(x, [labels.class_axis(x)])
+        found = cuts(x, [checks.class_axis(x)])
     elif call.op.name in operators.LINEAR:
         arrays = dict(zip(call.op.arrays, call.arrays, strict=True))
         if other.ndim != 2 or calls.trained(arrays.get("weight")):
@@ -156,7 +156,7 @@ def _of_head(call: Call, vocabulary: int) -> Tensor:
 @private.outside_graph
 def _of_logits(call: Call, whole: Whole, vocabulary: int) -> Tensor:
     (x, target, w), layout = call.arrays, Layout(call.arrays, _free_axes(call), vocabulary)
-    axis, work, op = labels.class_axis(x), checks.work_dtype(x, w), operators.CROSS_ENTROPY
+    axis, work, op = checks.class_axis(x), checks.work_dtype(x, w), operators.CROSS_ENTROPY
     own = layout.local(x, axis, 0), layout.local(target, None, 0), layout.local(w)
     shard = _shard(layout, x.shape[axis])
     _check_alike(shard, own[0].shape[axis], own[1])

@@ -9,9 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from dloss.core import labels
-from dloss.core.framework import Framework
-from dloss.core.operator import Arrays, Call, Operator, Result
+from dloss.core import checks
+from dloss.core.operator import Arrays, Call, Framework, Operator, Result
 from dloss.core.primitives import Namespace
 from dloss.heads import binary_cross_entropy, cross_entropy, distillation, driver, log_probs
 from dloss.heads.cross_entropy.formula import CrossEntropy
@@ -66,7 +65,7 @@ class _OfLogits:
     def _objective(self, xp: Namespace, call: Call, engine: str) -> CrossEntropy:
         z, target, w = call.arrays
         if engine == "cpu":
-            labels.check_range(xp, target, call.options.classes, call.options.ignore_index)
+            checks.check_range(xp, target, call.options.classes, call.options.ignore_index)
         return CrossEntropy(xp, (z, None, None, target, w, None, None), call.options, torch.float64)
 
     def forward(self, framework: Framework, call: Call, engine: str, tensors: bool) -> list[Tensor]:

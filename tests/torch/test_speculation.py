@@ -9,7 +9,7 @@ import torch
 
 import dloss
 import dloss.torch as L
-from dloss.torch import ahead, shortcuts
+from dloss.torch import call_cache, speculation
 from tests.losses import poisson
 from tests.torch.calls import assert_same
 
@@ -17,9 +17,9 @@ from tests.torch.calls import assert_same
 @pytest.fixture(autouse=True)
 def _patient(monkeypatch):
     """A busy machine may pause anywhere."""
-    monkeypatch.setattr(ahead, "_PAUSE", 60)
-    monkeypatch.setattr(ahead, "_waiting", weakref.WeakSet())
-    shortcuts.KNOWN.clear()
+    monkeypatch.setattr(speculation, "_PAUSE", 60)
+    monkeypatch.setattr(speculation, "_waiting", weakref.WeakSet())
+    call_cache.KNOWN.clear()
 
 
 def random(*shape, scale=1.0):
@@ -68,7 +68,7 @@ CASES = {
 def step(function, x, y, g=1.0):
     """The value, the gradient, and whether forward had made one."""
     loss = function(x.requires_grad_(), y)
-    early = bool(ahead._waiting)
+    early = bool(speculation._waiting)
     return loss.detach(), torch.autograd.grad(loss, x, torch.full_like(loss, g))[0], early
 
 
@@ -135,15 +135,15 @@ def test_a_change_before_backward_still_raises():
 def test_losses_that_are_only_kept_hold_one_gradient_at_most():
     x, y, _ = warmed()
     losses = [L.cross_entropy(x, y) for _ in range(5)]
-    assert len(ahead._waiting) == 1
+    assert len(speculation._waiting) == 1
     del losses
     losses = [L.cross_entropy(x, y) for _ in range(5)]
-    assert len(losses) == 5 and not ahead._waiting
+    assert len(losses) == 5 and not speculation._waiting
 
 
 def test_no_gradient_waits_through_other_work(monkeypatch):
     x, y, gradient = warmed()
-    monkeypatch.setattr(ahead, "_PAUSE", 0)
+    monkeypatch.setattr(speculation, "_PAUSE", 0)
 
     def early_in_the_model(x, y):
         begun = time.perf_counter()

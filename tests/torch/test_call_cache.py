@@ -8,7 +8,7 @@ import dloss
 import dloss.torch as L
 from dloss.core import checks
 from dloss.cpu.kernel import Kernel
-from dloss.torch import shortcuts
+from dloss.torch import call_cache
 from tests.torch.calls import CALLS, assert_same, every_call, results, upstream
 
 LABELS = torch.tensor([0, 3, 1, 2])
@@ -92,11 +92,11 @@ def test_data_of_another_shape_is_refused_in_backward():
 
 
 def test_an_option_that_changes_every_step_does_not_fill_memory(monkeypatch):
-    monkeypatch.setattr(shortcuts, "_MOST_SIGNATURES", 8)
+    monkeypatch.setattr(call_cache, "_MOST_SIGNATURES", 8)
     for step in range(1, 30):
         got, wanted = (m.cross_entropy(logits(), LABELS, label_smoothing=step / 30) for m in (L, F))
         assert_same(got, wanted)
-    assert len(shortcuts.KNOWN) <= 8
+    assert len(call_cache.KNOWN) <= 8
 
 
 @pytest.mark.parametrize("name", ["cross_entropy", "hsigmoid", "dropout"])

@@ -17,7 +17,7 @@ from dloss.core.errors import InputChanged
 from dloss.core.operator import Arrays, Call, Result
 from dloss.cpu import pool, programs
 from dloss.cpu.memory import HUGE, packed_size, unpacked
-from dloss.torch import ahead, memory, private, routes
+from dloss.torch import changes, private, routes, speculation
 from dloss.torch import namespace as xp
 from dloss.torch.host import HOST, allocate, on_huge_pages, pooled
 
@@ -29,7 +29,7 @@ _BYTE = array.array("b", [0])
 CONSTANTS: set[type] = {type(None), bool, int, float, str}
 
 Signature = tuple[Any, ...]
-KNOWN: dict[Any, "Shortcut | None"] = {}
+KNOWN: dict[Any, "CachedCall | None"] = {}
 
 
 def read(args: Sequence[Any]) -> tuple[Signature | None, list[Tensor], list[int]]:
@@ -52,7 +52,7 @@ def read(args: Sequence[Any]) -> tuple[Signature | None, list[Tensor], list[int]
                 # begin anywhere, and would each have their own.
                 if not a.storage_offset():
                     key.append(a.untyped_storage().nbytes())
-                elif not memory.is_backed(a):
+                elif not routes.is_backed(a):
                     break
                 key += a.dtype, a.shape, a.stride(), a.requires_grad
                 tensors.append(a)
@@ -91,7 +91,7 @@ def _gradient_maker(like: Tensor) -> Callable[[], Tensor]:
     return _maker(like)
 
 
-class Shortcut:
+class CachedCall:
     """The two passes of one signature, which has passed its checks."""
 
     def __init__(self, call: Call, saved: Sequence[Result]) -> None:
@@ -100,7 +100,7 @@ class Shortcut:
         self.present = [a is not None for a in arrays]
         self.wanted = [a.requires_grad for a in tensors]
         self.differentiable = any(self.wanted)
-        self.saved, self.facts = saved, memory.facts(memory.kept(self.op, arrays))
+        self.saved, self.facts = saved, changes.facts(changes.kept(self.op, arrays))
         self.backwards: dict[Signature, Any] = {}
 
     def forward_for_backward(
@@ -118,11 +118,11 @@ class Shortcut:
         return tuple([next(given) if present else None for present in self.present])
 
     def can_repeat_backward(self, tensors: Arrays, given: list[Tensor]) -> bool:
-        memory.check_unchanged(self.op.arrays, self.facts, self.arrays(tensors))
-        return not (self.op.sparse and self.options.sparse) and all(map(memory.is_backed, given))
+        changes.check_unchanged(self.op.arrays, self.facts, self.arrays(tensors))
+        return not (self.op.sparse and self.options.sparse) and all(map(routes.is_backed, given))
 
 
-class OnCpu(Shortcut):
+class OnCpu(CachedCall):
     """A pass's buffers are the call's tensors, then the upstream gradient if it has one, then one
     for all that is saved, then what it returns."""
 
@@ -133,7 +133,9 @@ class OnCpu(Shortcut):
         results = [_stand_in(len(tensors) + 1, like), *self._saved_in(len(tensors))]
         inputs = self.arrays([_stand_in(*each) for each in enumerate(tensors)])
         self.program: Any = programs.record(self.op.cpu.forward, inputs, results, self.options)
-        self.guess = ahead.Guess() if self.differentiable and ahead.is_possible(call) else None
+        self.guess = (
+            speculation.Guess() if self.differentiable and speculation.is_possible(call) else None
+        )
         self.both: Any = None
 
     def unpacked(self, saved: Any) -> Arrays:
@@ -238,7 +240,7 @@ def _made(makers: list[Any], count: int, addresses: list[int]) -> list[Any]:
     return gradients
 
 
-class OnGpu(Shortcut):
+class OnGpu(CachedCall):
     """A pass's queue takes the tensors in the order of the pass's arguments."""
 
     def __init__(self, call: Call, value: Result, saved: Sequence[Result]) -> None:
@@ -286,7 +288,7 @@ def _alignments(addresses: list[int]) -> Signature:
     return tuple([address % 16 == 0 for address in addresses])
 
 
-def _shortcut(call: Call, tensors: Sequence[Tensor], backend: str) -> Shortcut | None:
+def _shortcut(call: Call, tensors: Sequence[Tensor], backend: str) -> CachedCall | None:
     arrays = [a for a in call.arrays if a is not None]
     value, *saved = call.op.results(call.arrays, call.options)
     as_given = list(map(id, arrays)) == list(map(id, tensors))
@@ -300,6 +302,6 @@ def _shortcut(call: Call, tensors: Sequence[Tensor], backend: str) -> Shortcut |
     return OnGpu(call, value, saved) if engine == "triton" and is_small else None
 
 
-def learn(key: Any, call: Call, tensors: Sequence[Tensor], backend: str) -> Shortcut | None:
+def learn(key: Any, call: Call, tensors: Sequence[Tensor], backend: str) -> CachedCall | None:
     """Enter a signature in KNOWN, given its call and the tensors that were passed."""
     return _add(KNOWN, key, _shortcut(call, tensors, backend))
