@@ -80,7 +80,7 @@ CALLS = STREAMING | HEAVY | {
 KERNELS = {
     "compiler.pointwise.triton_source.elementwise",
     "gpu.sums._add", "ops.dropout.gpu._drop",
-    "ops.hsigmoid.nodes_gpu._sum_chunks", "ops.hsigmoid.nodes_gpu._sum_carries",
+    "ops.hsigmoid.gpu._sum_chunks", "ops.hsigmoid.gpu._sum_carries",
     "ops.hsigmoid.gpu._forward", "ops.hsigmoid.gpu._backward",
     "compiler.rowwise.triton_source.forward", "compiler.rowwise.triton_source.backward",
 }  # fmt: skip

@@ -18,7 +18,7 @@ def tiny_tiles(monkeypatch):
     monkeypatch.setattr("dloss.compiler.rowwise.gpu._WARP", 8)
     monkeypatch.setattr("dloss.gpu.sums._PARTS", 4)
     for name, value in dict(_CHUNK=4, _CARRIES=2, _MOST_COLUMNS=16).items():
-        monkeypatch.setattr(f"dloss.ops.hsigmoid.nodes_gpu.{name}", value)
+        monkeypatch.setattr(f"dloss.ops.hsigmoid.gpu.{name}", value)
 
 
 @table.every(dtypes=("float32", "bfloat16", "float16"))

@@ -37,7 +37,7 @@ CALLS = {
 @pytest.mark.parametrize("target", [90, "gfx942"])
 def test_sweep_of_targets(target, tmp_path):
     kernels = [k for found in compiled(__name__, target, tmp_path).values() for k in found]
-    names = {"_read_samples", "_normalize", "_gather", "solve", "_write_rows", "_scatter", "_add"}
+    names = {"_read_samples", "_normalize", "_gather", "_solve", "_write_rows", "_scatter", "_add"}
     assert {k.name.rpartition(".")[2] for k in kernels} == names
     assert [k.name for k in kernels if k.spilled] == []
     codes = [getattr(k, "gcn", None) or k.ptx for k in kernels]

@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 
 import dloss
 import dloss.torch as L
-from dloss.heads.joiner import driver, patches
+from dloss.heads.joiner import driver
 from dloss.heads.matmul import Matmul
 from tests.speech import truth
 from tests.speech.batches import by_sample, upstream
@@ -80,14 +80,14 @@ def test_one_gradient_of_a_mean(wrt):
 
 def test_backward_leaves_out_only_what_no_path_passes(monkeypatch):
     (floats, indices), g, sizes = arguments([90, 70], [40, 25], spread=4.0), upstream(2), []
-    packed = patches.packed
+    packed = driver.packed
 
     def counting(wanted, size):
         wanted = list(wanted)
         sizes.append(sum(np.prod(patch.shape) for patch in wanted))
         return packed(wanted, size)
 
-    monkeypatch.setattr(patches, "packed", counting)
+    monkeypatch.setattr(driver, "packed", counting)
     assert_near(results(floats, indices, g), true(floats, indices, g), 5e-5)
     assert sizes[0] == 90 * 41 + 70 * 26 and sizes[1] < sizes[0] / 2
 

@@ -7,8 +7,7 @@ import torch
 import dloss
 import dloss.torch as L
 from dloss import Tree
-from dloss.ops.hsigmoid.search_cpu import search
-from dloss.torch import topk
+from dloss.ops.hsigmoid.search import search
 from dloss.torch.host import HOST
 from tests.torch.calls import assert_same, results, upstream
 
@@ -57,7 +56,9 @@ def test_topk_is_exact(tree, options):
 
 @pytest.mark.parametrize("sparse", [False, True])
 def test_topk_has_the_derivatives_of_log_prob(sparse, monkeypatch):
-    monkeypatch.setattr(topk, "_CHUNK", 1)  # 49 × 7 weights: 8 rows a chunk, then one
+    monkeypatch.setattr(
+        "dloss.torch.hsigmoid._CHUNK", 1
+    )  # 49 × 7 weights: 8 rows a chunk, then one
     (head, x), seen = layer(TREES["Huffman"], sparse=sparse), []
     head.weight.register_hook(seen.append)
     inputs = [x, *head.parameters()]

@@ -13,9 +13,9 @@ from torch.optim import swa_utils
 import dloss
 import dloss.torch as L
 from dloss import Tree
-from dloss.ops.hsigmoid import search_cpu
+from dloss.ops.hsigmoid import search
 from dloss.ops.hsigmoid.tree import full_array
-from dloss.torch import tree_buffers, tree_tracing
+from dloss.torch import trees
 from tests.gpu.device import DEVICE
 from tests.processes import finish, start
 from tests.torch.calls import assert_same, results
@@ -227,8 +227,7 @@ def test_an_exported_module_loads_its_own_state_dict_and_no_other_tree():
 
 @pytest.fixture
 def _as_on_a_device(monkeypatch):
-    for module in tree_buffers, tree_tracing:
-        monkeypatch.setattr(module, "on_host", lambda stored: False)
+    monkeypatch.setattr(trees, "_on_host", lambda stored: False)
 
 
 def swapped(tree, first, second):
@@ -244,8 +243,8 @@ def overwrite(head, tree):
 
 @pytest.mark.usefixtures("_as_on_a_device")
 def test_on_a_device_no_step_waits_though_the_buffer_is_written_before_each(monkeypatch):
-    model, waits, decode = trained(), [], tree_buffers.decode
-    monkeypatch.setattr(tree_buffers, "decode", lambda *args: waits.append(1) or decode(*args))
+    model, waits, decode = trained(), [], trees.decode
+    monkeypatch.setattr(trees, "decode", lambda *args: waits.append(1) or decode(*args))
     for _ in range(10):
         model.head._extra_state.add_(0)  # as DistributedDataParallel's broadcast does
         assert_same(
@@ -286,8 +285,8 @@ def test_on_a_device_a_path_that_has_outgrown_its_room_is_nan(backend):
 
 
 def test_no_write_is_missed_however_many_classes_there_are(monkeypatch):
-    classes, walks, walk = 140_000, [], search_cpu.paths_agree
-    monkeypatch.setattr(search_cpu, "paths_agree", lambda *args: walks.append(1) or walk(*args))
+    classes, walks, walk = 140_000, [], search.paths_agree
+    monkeypatch.setattr(search, "paths_agree", lambda *args: walks.append(1) or walk(*args))
     torch.manual_seed(0)
     head, tree = L.HSigmoid(4, classes, reduction="none"), Tree.complete(classes)
     labels = torch.cat([Y[:7] + 5, torch.tensor([-100, classes - 1])])

@@ -117,8 +117,7 @@ def read(args: Sequence[Any]) -> tuple[list[Any], list[Any]]:
 
 def flat(array: Any) -> Raw:
     """A row-major array, as one axis."""
-    (address,), ((dtype, shape, _),) = read((array,))
-    return Raw(address, dtype, (math.prod(shape),), (1,), array)
+    return raw(array)._replace(shape=(math.prod(array.shape),), strides=(1,))
 
 
 def raw(array: Any) -> Raw:
@@ -149,7 +148,7 @@ class ArraySlot(NamedTuple):
     last_stride: int | None  # compiled in if it is 0 or 1
     integer: bool  # read as int64 rather than as a float
     summed: bool  # an Accumulator: its strides are preceded by the size of one of its planes
-    stage: int  # if it is a Stage, the classes that it has room for
+    stage: int  # if it is a Stage, the most classes that it holds
 
 
 class Variant(NamedTuple):

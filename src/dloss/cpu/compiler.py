@@ -209,21 +209,8 @@ def _store(view: Any, at: Any, value: Any) -> None:
 # An argument that was left out is None: reading it gives None, and writing to it does nothing.
 _register(operator.getitem, _load, (Traced, types.Any), (types.none, types.Any))
 _register(operator.setitem, _store, *((k, types.Any, types.Any) for k in (Traced, types.none)))
-for _name in (
-    "add",
-    "iadd",
-    "sub",
-    "mul",
-    "truediv",
-    "lt",
-    "le",
-    "gt",
-    "ge",
-    "eq",
-    "ne",
-    "and_",
-    "or_",
-):
+_BINARY = "add", "iadd", "sub", "mul", "truediv", "lt", "le", "gt", "ge", "eq", "ne", "and_", "or_"
+for _name in _BINARY:
     _operator = getattr(operator, _name)
     _mixed = [p for k in (types.Number, types.Boolean) for p in ((Traced, k), (k, Traced))]
     _register(_operator, _operator, (Traced, Traced), *_mixed)

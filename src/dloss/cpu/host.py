@@ -109,7 +109,7 @@ class Host:
         count = self.threads() if shared else 1
         if plan.spare:
             (slot, size), line = plan.spare, CACHE_LINE
-            if size > _SHARE:  # A few vast rows must not take room for every thread.
+            if size > _SHARE:  # A few vast rows must not take a buffer for every thread.
                 count = min(count, plan.tasks)
             memory = memory, np.empty(count * size + line, np.uint8)
             words[first + HEADER + slot] = -(-memory[1].ctypes.data // line) * line

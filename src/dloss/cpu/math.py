@@ -122,6 +122,11 @@ def full_root_exp(x: Value) -> Value:
     return root_exp(at_most(x, 2 * (bias + 1) * math.log(2)))
 
 
+def expm1(x: Value) -> Value:
+    """e^x − 1, for x <= 0."""
+    return where(x > -math.log(2) / 2, x * _polynomial(x, EXPM1_RATIO[x.bits]), exp(x) - 1.0)
+
+
 def log1p_ratio(e: Value) -> Value:
     """log(1 + e) / e for 0 <= e <= 1."""
     factor = 1.0 / fma(e, 0.5, 1.0)

@@ -51,9 +51,9 @@ def _drained() -> list[_Idle]:
 
 def _keep(blocks: list[_Idle]) -> None:
     """The newest that fit."""
-    room, watched = MOST, _is_watched()
+    budget, watched = MOST, _is_watched()
     for block in reversed(blocks):
-        if (room := room - block.size) >= 0:
+        if (budget := budget - block.size) >= 0:
             _idle.appendleft(block if watched else block._replace(memory=None))
     if watched and not _is_watched():  # The timer ended meanwhile.
         _idle.clear()

@@ -75,8 +75,8 @@ def finish(
     """Divide the sum of the tasks' first totals by `divisor`, or else by that of their second.
 
     `loss` gets the result, or `empty` if the divisor is 0. `saved` gets each term's share and, if
-    it has room, the result in float64. The number returned is nonzero if an index may be bad: the
-    second totals hold a NaN, or the third count a fault.
+    it has two elements, the result in float64. The number returned is nonzero if an index may be
+    bad: the second totals hold a NaN, or the third count a fault.
     """
     saved = _NOWHERE if saved is None else saved
     by = _COUNTED if divisor is None else float(divisor)

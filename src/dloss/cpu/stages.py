@@ -48,7 +48,7 @@ class Stage:
 
 @dataclass(frozen=True)
 class Spare:
-    """Room for a number at each place of one whole row, or of the rows across the lanes."""
+    """A buffer with a number at each place of one whole row, or of the rows across the lanes."""
 
     address: Value
     work: Any
@@ -68,8 +68,8 @@ class Spare:
 
 
 def new_stage(home: View, lanes: int, classes: int) -> Stage:
-    room = stack_slot(ir.ArrayType(ir.VectorType(STORAGE[home.dtype], lanes), classes))
-    return Stage(home, Value(room))
+    buffer = stack_slot(ir.ArrayType(ir.VectorType(STORAGE[home.dtype], lanes), classes))
+    return Stage(home, Value(buffer))
 
 
 def _load(pointer: Any, dtype: str, lanes: int) -> Value:

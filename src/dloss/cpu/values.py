@@ -210,7 +210,7 @@ def for_range(stop: Value, start: Value | None = None) -> Iterator[Value]:
 
 
 def stack_slot(llvm_type: Any) -> Any:
-    """A pointer to room for one value, reserved once however often the code runs."""
+    """A pointer to stack memory for one value, reserved once however often the code runs."""
     b = emit()
     with b.goto_block(b.function.entry_basic_block):
         b.position_at_start(b.function.entry_basic_block)

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 
 from dloss.core.operator import SparseRows
+from dloss.cpu.arguments import row_major
 from dloss.gpu.launch import Launcher, on_device
 
 _MOST_SIGNATURES = 1024
@@ -100,8 +101,7 @@ class Queue:
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Buffer:
         """Row-major memory that lasts for the pass."""
-        strides = tuple(itertools.accumulate(reversed(shape), operator.mul, initial=1))[-2::-1]
-        self.scratch.append(Buffer(self, next(self.places), dtype, tuple(shape), strides))
+        self.scratch.append(Buffer(self, next(self.places), dtype, tuple(shape), row_major(shape)))
         return self.scratch[-1]
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> None:

@@ -4,9 +4,7 @@ The tiles are chosen from the arrays' shape and strides alone.
 """
 
 import functools
-import itertools
 import math
-import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +12,7 @@ import torch
 import triton
 import triton.language as tl
 
+from dloss.cpu.arguments import row_major
 from dloss.gpu.recording import Buffer
 from dloss.gpu.views import ABSENT, VECTOR, Span, View, extended, view_of
 
@@ -251,10 +250,10 @@ class Tiles:
         return [k for k, (axis, count) in axes if count > 1 and not axis.strides[i]]
 
     def _parts(self, i: int) -> View:
-        """An array like the gradient, with room for each tile where the gradient has none."""
+        """An array like the gradient, with a part for each tile along its broadcast axes."""
         axes, lengths, counts = self.plan.axes, self.plan.lengths, self.sums[i]
         sizes = [a.size if a.strides[i] else count for a, count in zip(axes, counts, strict=True)]
-        dense = tuple(itertools.accumulate(sizes[:-1], operator.mul, initial=1))
+        dense = row_major(sizes[::-1])[::-1]
         strides = tuple(s if a.strides[i] else 0 for a, s in zip(axes, dense, strict=True))
         each = zip(strides, lengths, dense, counts, strict=True)
         steps = tuple((s * n or d) * (count > 1) for s, n, d, count in each)

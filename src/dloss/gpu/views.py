@@ -19,7 +19,7 @@ Value: Any = tl.tensor
 
 ABSENT = tl.constexpr(False)  # None inside a tuple, which Triton 3.6 cannot compile
 
-VECTOR = tl.constexpr(16)  # elements: the only multiple that Triton notes of a length or stride
+VECTOR = tl.constexpr(16)  # elements: the only multiple that Triton tracks of a length or stride
 
 _INTERPRETED = tl.constexpr(INTERPRETED)
 

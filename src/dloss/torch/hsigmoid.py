@@ -1,6 +1,7 @@
 """The hierarchical sigmoid as a whole output layer."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -10,15 +11,15 @@ from dloss.core import checks
 from dloss.core.backends import choice
 from dloss.core.docstrings import described
 from dloss.core.errors import BadValue
-from dloss.ops.hsigmoid import check_layer, predict
+from dloss.ops.hsigmoid import check_layer, formula
 from dloss.ops.hsigmoid.tree import Tree
 from dloss.torch import functional, private, routes
 from dloss.torch import namespace as xp
-from dloss.torch.topk import searched
-from dloss.torch.tree_buffers import tree_in
+from dloss.torch.host import HOST
 from dloss.torch.tree_module import TreeModule
-from dloss.torch.tree_tracing import tree_for
-from dloss.torch.trees import links_on
+from dloss.torch.trees import links_on, tree_for, tree_in
+
+_CHUNK = 2**22  # elements of repeated input that backward may hold, unless the weight has more
 
 
 class TopK(NamedTuple):
@@ -180,7 +181,7 @@ def _all_classes(
     work = getattr(torch, checks.work_dtype(x, weight, bias))
     bias = None if bias is None else bias.to(work)
     logits = nn.functional.linear(x.to(work), weight.to(work), bias).to(work)
-    return predict.log_prob(xp, logits, links_on(tree, x), tree, clip)
+    return formula.log_prob(xp, logits, links_on(tree, x), tree, clip)
 
 
 @fx.wrap
@@ -211,8 +212,10 @@ def _topk(
         values, indices = _all_classes(x, weight, bias, tree, clip).topk(k)
     elif sparse or k * tree.num_classes.bit_length() < tree.num_classes:
         options: Any = {"k": k, "clip": clip, "sparse": sparse}
-        found = lazily and len(stored) > 2 and searched(x, weight, bias, tree, stored, **options)
-        values, indices = found or searched(x, weight, bias, tree_in(stored, name), None, **options)
+        found = lazily and len(stored) > 2 and _searched(x, weight, bias, tree, stored, **options)
+        values, indices = found or _searched(
+            x, weight, bias, tree_in(stored, name), None, **options
+        )
     else:  # The k paths would have more steps than the tree has nodes.
         tree = tree_for(stored, name, x)
         with torch.autocast("cpu", enabled=False):  # as exact as the search
@@ -220,3 +223,53 @@ def _topk(
     shape = (*input.shape[:-1], k)
     values = values if routes.autocasts(x.device.type) else values.to(dtype)
     return TopK(values.reshape(shape), indices.reshape(shape))
+
+
+class _FoundValues(torch.autograd.Function):
+    """The search found the values. Backward takes each class's path again, some rows at a time."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, values: Tensor, loss: Callable[..., Tensor], classes: Tensor, *inputs: Any
+    ) -> Tensor:
+        ctx.loss = loss
+        ctx.save_for_backward(classes, *inputs)
+        return values.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> Any:
+        (classes, *inputs), wanted = ctx.saved_tensors, ctx.needs_input_grad[3:]
+        again, k = torch.is_grad_enabled(), classes.shape[1]
+        rows = max(1, max(_CHUNK, inputs[1].numel()) // max(1, k * inputs[0].shape[1]))
+        parts: list[Any] = []
+        totals: list[Any] = [None, None]
+        for first in range(0, max(1, len(classes)), rows):
+            part = slice(first, first + rows)
+            with torch.enable_grad():  # Views, so that the inputs' own hooks run only once.
+                x, *layer = inputs[0][part], *(a if a is None else a[...] for a in inputs[1:])
+                losses = ctx.loss(x.repeat_interleave(k, 0), classes[part].flatten(), *layer)
+            leaves: Any = [a for a, want in zip((x, *layer), wanted, strict=True) if want]
+            g = -upstream[0][part].reshape(-1)
+            found = iter(torch.autograd.grad(losses, leaves, g, create_graph=again))
+            dx, *others = (next(found) if want else None for want in wanted)
+            parts.append(dx)
+            totals = [b if a is None else a + b for a, b in zip(totals, others, strict=True)]
+        return None, None, None, torch.cat(parts) if wanted[0] else None, *totals
+
+
+def _searched(
+    x: Tensor, weight: Tensor, bias: Tensor | None, tree: Tree, stored: Tensor | None, k: int,
+    **options: Any,
+) -> Any:  # fmt: skip
+    """The values, in float32 or wider, and the classes; or None if a `stored` buffer holds another
+    tree where the search went. `options` are `clip` and `sparse`."""
+    from dloss.ops.hsigmoid.search import search
+
+    def loss(*arrays: Tensor) -> Tensor:
+        return functional.hsigmoid_loss(*arrays, tree=tree, reduction="none", **options)
+
+    links = None if stored is None else stored[2:]
+    classes, losses, _, agreed = search(HOST, x, weight, bias, tree, k, options["clip"], links)
+    if not agreed:
+        return None
+    return _FoundValues.apply(-torch.from_numpy(losses), loss, classes, x, weight, bias), classes

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from dloss.core.errors import BadType, BadValue
 from dloss.ops.hsigmoid.tree import Tree, full_array
 from dloss.torch import private
-from dloss.torch.tree_buffers import decode, is_tree, mend, name_of, tree_in
+from dloss.torch.trees import decode, is_tree, mend, name_of, tree_in
 
 _KEY = "_extra_state"  # Stored state dicts have this key, and some loaders need it to be a buffer.
 

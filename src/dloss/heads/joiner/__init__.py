@@ -15,7 +15,7 @@ from dloss.heads.joiner import formula
 from dloss.heads.joiner.driver import Driver
 from dloss.heads.sweep import ChooseMatmul
 from dloss.ops import lattice
-from dloss.ops.lattice import layouts, samples
+from dloss.ops.lattice import samples
 
 ACTIVATIONS = ("tanh", "relu")
 
@@ -41,7 +41,7 @@ def check_indices(
     frames: Array, lengths: Array, options: Options,
 ) -> None:  # fmt: skip
     batch, positions, _ = predictor.shape
-    size = layouts.transducer_sizes(batch, encoder.shape[1], positions, weight.shape[0])
+    size = samples.transducer_sizes(batch, encoder.shape[1], positions, weight.shape[0])
     samples.check(xp, size, targets, frames, lengths, formula.settings(options))
 
 

@@ -6,7 +6,7 @@ Backward needs the logits again, but only of the rows that a likely path passes.
 
 import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,15 +15,65 @@ from dloss.core.operator import Call, Framework
 from dloss.core.primitives import Array, cast, device, reduce, total, unreduce
 from dloss.heads import chunks, engines
 from dloss.heads.driver import BLOCKS
-from dloss.heads.joiner import patches
 from dloss.heads.linear import dtype_in
 from dloss.heads.sweep import LIFT, ChooseMatmul
 from dloss.ops import lattice, softmax
-from dloss.ops.lattice.formula import never_negative, own_slope
-from dloss.ops.lattice.layouts import TRANSDUCER
+from dloss.ops.lattice.formula import never_negative, own_gradient
+from dloss.ops.lattice.samples import TRANSDUCER
 
 # Enough to hide the rereading of the weight and its gradient. More would leave the cache.
 _CPU_ROWS = 4096
+_STRIP = 8  # frames that share one range of positions: fewer would fit closer, and cost more calls
+
+
+class Patch(NamedTuple):
+    """A rectangle of one sample's pairs, so that sums over frames or positions need no indices."""
+
+    sample: int
+    frames: slice
+    positions: slice
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.frames.stop - self.frames.start, self.positions.stop - self.positions.start
+
+
+def unpadded(frames: Sequence[int], lengths: Sequence[int]) -> Iterator[Patch]:
+    for n, (count, length) in enumerate(zip(frames, lengths, strict=True)):
+        yield Patch(n, slice(0, count), slice(0, length + 1))
+
+
+def covering(needed: np.ndarray, frames: Sequence[int]) -> Iterator[Patch]:
+    """Strips that hold every pair that is `needed` [N, T, U + 1]."""
+    for n, count in enumerate(frames):
+        for t in range(0, count, _STRIP):
+            strip = slice(t, min(t + _STRIP, count))
+            if len(found := np.flatnonzero(needed[n, strip].any(0))):
+                yield Patch(n, strip, slice(int(found[0]), int(found[-1]) + 1))
+
+
+def packed(patches: Iterable[Patch], size: int) -> Iterator[list[tuple[slice, Patch]]]:
+    """Chunks of up to `size` rows, which must hold a frame: each patch's rows, and the patch."""
+    chunk: list[tuple[slice, Patch]] = []
+    used = 0
+    for patch in patches:
+        t, stop, width = patch.frames.start, patch.frames.stop, patch.shape[1]
+        while t < stop:
+            if used + width > size:
+                yield chunk
+                chunk, used = [], 0
+            count = min(stop - t, (size - used) // width)
+            rows = slice(used, used + count * width)
+            chunk.append((rows, patch._replace(frames=slice(t, t + count))))
+            t, used = t + count, rows.stop
+    if chunk:
+        yield chunk
+
+
+def _places(chunk: Sequence[tuple[slice, Patch]]) -> np.ndarray:
+    """Each row's sample, frame and position, as [3, rows]."""
+    grids = (np.mgrid[p.sample : p.sample + 1, p.frames, p.positions] for _, p in chunk)
+    return np.concatenate([grid.reshape(3, -1) for grid in grids], axis=1)
 
 
 class _Sweep:
@@ -55,26 +105,26 @@ class _Sweep:
         most = chunks.most_tokens(chunks.row_bytes([head]), encoder.shape[2], on_cpu)
         most = options.chunk or (min(most, _CPU_ROWS) if on_cpu else most)
         self.size = max(min(most, int(frames @ (lengths + 1))), shape[2])
-        self.hidden = self.room(encoder.shape[2], self.work)
-        self.logits = self.room(head.columns, options.matmul)[:, : len(weight)]
+        self.hidden = self.buffer(encoder.shape[2], self.work)
+        self.logits = self.buffer(head.columns, options.matmul)[:, : len(weight)]
 
     def widened(self, a: Array) -> Array:
         return cast(self.xp, a, getattr(self.xp, self.work))
 
-    def room(self, width: int, dtype: str) -> Array:
+    def buffer(self, width: int, dtype: str) -> Array:
         return self.framework.new(self.encoder, (self.size, width), dtype)
 
     def zeros(self, *shape: int) -> Array:
         return self.xp.zeros(shape, dtype=self.encoder.dtype, device=device(self.encoder))
 
-    def chunks(self, wanted: Iterable[patches.Patch]) -> Iterator["_Chunk"]:
-        return (_Chunk(self, chunk) for chunk in patches.packed(wanted, self.size))
+    def chunks(self, wanted: Iterable[Patch]) -> Iterator["_Chunk"]:
+        return (_Chunk(self, chunk) for chunk in packed(wanted, self.size))
 
 
 class _Chunk:
     """Its rows' activations and logits, and the log-probabilities of their blanks and labels."""
 
-    def __init__(self, sweep: _Sweep, parts: list[tuple[slice, patches.Patch]]) -> None:
+    def __init__(self, sweep: _Sweep, parts: list[tuple[slice, Patch]]) -> None:
         xp, count, blank = sweep.xp, parts[-1][0].stop, sweep.options.blank
         self.sweep, self.parts = sweep, parts
         self.hidden, self.logits = hidden, z = sweep.hidden[:count], sweep.logits[:count]
@@ -87,7 +137,7 @@ class _Chunk:
         self.features = cast(xp, hidden, sweep.narrow)
         sweep.matmul(self.features, sweep.weight.T, z, sweep.bias)
 
-        places = patches.places(parts)
+        places = _places(parts)
         indices = np.stack([*places, np.arange(count), sweep.labels[places[0], places[2]]])
         *self.places, self.rows, self.label = xp.asarray(indices, device=device(z))
         pair = sweep.widened(xp.stack([z[:, blank], z[self.rows, self.label]], axis=1))
@@ -99,30 +149,30 @@ class _Chunk:
         likelier = xp.where(second, pair[:, 1], pair[:, 0])[:, None]
         self.scores = values[:, :1] + xp.where(pair == likelier, 0.0, pair - likelier)
 
-    def patches(self, rows: Array) -> Iterator[tuple[patches.Patch, Array]]:
+    def patches(self, rows: Array) -> Iterator[tuple[Patch, Array]]:
         """Each with its part of the `rows`, as [frames, positions, features]."""
         return ((p, rows[at].reshape(*p.shape, rows.shape[1])) for at, p in self.parts)
 
-    def slopes(self, posteriors: Array) -> Array:
+    def logit_gradient(self, posteriors: Array) -> Array:
         """The gradient of the logits, in their place. `posteriors` include the upstream factor."""
         sweep, xp, (blanks, labels) = self.sweep, self.sweep.xp, posteriors.T
         zeros = xp.zeros_like(blanks)
         g = xp.stack(list(softmax.Columns(zeros, zeros, blanks + labels, zeros, zeros, zeros)), 1)
         dz = sweep.engine.backward(self.call, self.saved, g, [self.logits, None, None, None])[0]
-        at_label = own_slope(xp, self.scores[:, 1], labels, blanks)
+        at_label = own_gradient(xp, self.scores[:, 1], labels, blanks)
         dz[self.rows, self.label] = cast(xp, at_label, dz.dtype)
-        dz[:, sweep.options.blank] = own_slope(xp, self.scores[:, 0], blanks, labels)
+        dz[:, sweep.options.blank] = own_gradient(xp, self.scores[:, 0], blanks, labels)
         return dz
 
-    def through_activation(self, slopes: Array) -> None:
+    def through_activation(self, grad: Array) -> None:
         """In place, and using up the activations."""
         xp, hidden = self.sweep.xp, self.hidden
         if self.sweep.options.activation == "tanh":
             hidden *= hidden
-            hidden *= slopes
-            slopes -= hidden
+            hidden *= grad
+            grad -= hidden
         else:
-            slopes *= xp.sign(hidden, out=hidden)
+            grad *= xp.sign(hidden, out=hidden)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -130,7 +180,7 @@ class Driver:
     matmul: ChooseMatmul
 
     def plan(self, call: Call, due: Sequence[bool], fixed: bool = True) -> Call:
-        """No gradient can be made ahead: each depends on all of its sample's logits."""
+        """No gradient can be speculative: each depends on all of its sample's logits."""
         return call
 
     def forward(self, framework: Framework, call: Call, engine: str, tensors: bool) -> list[Any]:
@@ -138,7 +188,7 @@ class Driver:
         with framework.for_formula():
             sweep = _Sweep(framework, call, engine, self.matmul)
             scores = sweep.zeros(*sweep.shape, 2)
-            for chunk in sweep.chunks(patches.unpadded(sweep.frames, sweep.lengths)):
+            for chunk in sweep.chunks(unpadded(sweep.frames, sweep.lengths)):
                 scores[*chunk.places] = chunk.scores
             # To the lattice, these are a transducer of two classes whose every label is 1.
             arrays = scores, xp.ones_like(call.arrays[4]), *call.arrays[5:], None
@@ -146,11 +196,9 @@ class Driver:
                 lattice.RNNT, arrays, lattice.Options(sweep.work, "none", TRANSDUCER, 0, False)
             )
             losses, *saved = sweep.engine.forward(inner)
-            slopes = sweep.engine.backward(
-                inner, saved, xp.ones_like(losses), [scores, *[None] * 4]
-            )
+            grads = sweep.engine.backward(inner, saved, xp.ones_like(losses), [scores, *[None] * 4])
             value = reduce(xp, never_negative(xp, losses), options.reduction, len(losses))
-            return [xp.astype(xp.asarray(value), dtype_in(xp, options.dtype), copy=True), slopes[0]]
+            return [xp.astype(xp.asarray(value), dtype_in(xp, options.dtype), copy=True), grads[0]]
 
     def reads_again(self, call: Call, saved: Sequence[Any]) -> bool:
         return True
@@ -171,7 +219,7 @@ class Driver:
 
 
 def _lift(sweep: _Sweep, g: Array) -> Array:
-    """What moves float16 slopes to the top of their range, whatever `g` is."""
+    """What moves float16 gradients to the top of their range, whatever `g` is."""
     xp = sweep.xp
     largest = xp.max(xp.where(xp.isfinite(g), xp.abs(g), 0.0))
     return LIFT / xp.where(largest > 1e-30, largest, 1.0)
@@ -187,24 +235,24 @@ def _gradients(
     faint = posteriors[..., 0] + posteriors[..., 1] < xp.finfo(g.dtype).eps ** 2
     g = (g if lift is None else g * lift)[:, None, None, None]
     posteriors = xp.where(faint[..., None], 0.0, posteriors * g)
-    needed = patches.unpadded(sweep.frames, sweep.lengths)
+    needed = unpadded(sweep.frames, sweep.lengths)
     if chunks.on_cpu(faint):  # Elsewhere, many small patches would cost more than they save.
-        needed = patches.covering(~sweep.framework.numpy(faint), sweep.frames)
+        needed = covering(~sweep.framework.numpy(faint), sweep.frames)
     sums = [
         sweep.zeros(*a.shape) if want else None for a, want in zip(arrays, wanted, strict=False)
     ]
     d_encoder, d_predictor, d_weight, d_bias = sums
-    room = sweep.room(sweep.hidden.shape[1], sweep.work)
+    buffer = sweep.buffer(sweep.hidden.shape[1], sweep.work)
     for chunk in sweep.chunks(needed):
-        dz = chunk.slopes(posteriors[*chunk.places])
+        dz = chunk.logit_gradient(posteriors[*chunk.places])
         if d_weight is not None:
             sweep.matmul(dz.T, chunk.features, d_weight, d_weight)
         if d_bias is not None:
             d_bias += total(xp, sweep.widened(dz), 0)
         if d_encoder is not None or d_predictor is not None:
-            sweep.matmul(dz, sweep.weight, slopes := room[: len(dz)])
-            chunk.through_activation(slopes)
-            for (n, t, u), part in chunk.patches(slopes):
+            sweep.matmul(dz, sweep.weight, grad := buffer[: len(dz)])
+            chunk.through_activation(grad)
+            for (n, t, u), part in chunk.patches(grad):
                 if d_encoder is not None:
                     d_encoder[n, t] += part.sum(1)
                 if d_predictor is not None:

@@ -7,7 +7,7 @@ from typing import Any
 from dloss.core.primitives import Array, Namespace, arange, total
 from dloss.heads.linear import matrix
 from dloss.ops import lattice
-from dloss.ops.lattice.layouts import TRANSDUCER
+from dloss.ops.lattice.samples import TRANSDUCER
 
 
 def settings(options: Any) -> lattice.Options:
@@ -35,17 +35,17 @@ def forward(xp: Namespace, *arguments: Any) -> Array:
 def backward(xp: Namespace, g: Array, *arguments: Any) -> tuple[Callable[[], Array], ...]:
     weight, options = arguments[2], arguments[-1]
     hidden, inner = _joined(xp, *arguments)
-    slopes = lattice.formula.backward(xp, g, *inner)[0]()
+    dz = lattice.formula.backward(xp, g, *inner)[0]()
 
     @functools.cache
     def by_sum() -> Array:
         if options.activation == "tanh":
-            return (slopes @ weight) * (1 - hidden * hidden)
-        return xp.where(hidden <= 0, 0.0, slopes @ weight)
+            return (dz @ weight) * (1 - hidden * hidden)
+        return xp.where(hidden <= 0, 0.0, dz @ weight)
 
     return (
         lambda: total(xp, by_sum(), 2),
         lambda: total(xp, by_sum(), 1),
-        lambda: matrix(xp, slopes).T @ matrix(xp, hidden),
-        lambda: total(xp, matrix(xp, slopes), 0),
+        lambda: matrix(xp, dz).T @ matrix(xp, hidden),
+        lambda: total(xp, matrix(xp, dz), 0),
     )

@@ -3,12 +3,11 @@
 The key is read on the device, so a CUDA graph that draws a new key gets a new mask.
 """
 
-import math
-
 import triton
 import triton.language as tl
 
 from dloss.core.operator import Arrays
+from dloss.cpu.arguments import row_major
 from dloss.gpu.math import times
 from dloss.gpu.recording import recorded
 from dloss.gpu.tiles import Strided, Tiles
@@ -59,7 +58,7 @@ def _drop(
 
 def _positions(shape: tuple[int, ...]) -> Strided:
     """Each element's place in the mask, as if it were an address in an array that begins at 0."""
-    return Strided(0, tuple(math.prod(shape[i + 1 :]) * (n > 1) for i, n in enumerate(shape)))
+    return Strided(0, tuple(s * (n > 1) for s, n in zip(row_major(shape), shape, strict=True)))
 
 
 def _in_fours(tiles: Tiles) -> bool:

@@ -23,7 +23,7 @@ class Options(NamedTuple):
 
 
 def results(arrays: Arrays, options: Options) -> list[Result]:
-    """The loss; each step of each path and the loss's slope there; a note of the divisor."""
+    """The loss; each step of each path and the loss's derivative there; the divisor."""
     x, _, weight, bias, _, table, _ = arrays
     steps = (x.shape[0], options.depth if table is None else table.shape[1])
     return [

@@ -1,11 +1,12 @@
-"""Forward saves each step as a key, (node, sample, level, bit) in one integer, with its slope.
+"""Forward saves each step as a key, (node, sample, level, bit) in one integer, with the loss's
+derivative there.
 
 Sorting the keys groups the steps by node. So each row of the weight's gradient is summed by one
 thread, in one order, and written once.
 
-Each sample has room for the longest path. Where that is long, the paths are instead packed end to
-end, so that the rest of the room is never touched. Unless they fill it, the last key is then
-~(the number of steps).
+Each sample's keys are padded to the longest path. Where that is long, the paths are instead packed
+end to end, so that the rest of the buffer is never touched. Unless they fill it, the last key is
+then ~(the number of steps).
 """
 
 import ctypes
@@ -96,14 +97,16 @@ def _step(place: Int, i: Int, level: Int, links: Any, table: Any, code: Any) -> 
 
 
 @traced
-def _loss_and_slope(at: Cursor, z: Value, key: Value, clip: Value | None) -> tuple[Value, Value]:
+def _loss_and_derivative(
+    at: Cursor, z: Value, key: Value, clip: Value | None
+) -> tuple[Value, Value]:
     u = where((key & 1) == 1, -z, z)
     e = root_exp(-abs(u)) * root_exp(-abs(u))
-    slope = where(u > 0.0, 1.0, e) / (1.0 + e)
+    derivative = where(u > 0.0, 1.0, e) / (1.0 + e)
     if clip is not None:
-        slope = where(abs(u) > clip, 0.0, slope)
+        derivative = where(abs(u) > clip, 0.0, derivative)
     loss = inside(at, where(key < 0, 0.0, softplus(clipped(u, clip))))
-    return loss, where((key & 1) == 1, -slope, slope)
+    return loss, where((key & 1) == 1, -derivative, derivative)
 
 
 @traced
@@ -120,7 +123,7 @@ def _measure(
     task: Task, lengths: View, target: View, links: View, table: View, code: View, depth: int,
     nodes: int, classes: int, ignore: int,
 ) -> None:  # fmt: skip
-    """The room that each sample needs, with one step for a fault."""
+    """Each sample's steps, of which a fault takes one."""
     for i in task:
         kept, bad, place = _start(target[i], links, nodes, classes, ignore)
         live, length = kept and not bad, 1 if bad else 0
@@ -136,7 +139,7 @@ def _measure(
 )
 def _forward(
     task: Task, x: View, target: View, weight: View, bias: View, links: View, table: View,
-    code: View, out: View, starts: View, keys: View, slopes: View, width: int, depth: int,
+    code: View, out: View, starts: View, keys: View, derivatives: View, width: int, depth: int,
     nodes: int, classes: int, ignore: int, clip: Value, sample_shift: int, node_shift: int,
 ) -> None:  # fmt: skip
     total, count, faults = new_row_total(task), 0, 0
@@ -152,9 +155,9 @@ def _forward(
                 if live:
                     key = node << node_shift | i << sample_shift | level << 1 | bit
             keys[first + level] = key
-            slopes[first + level] = 0.0
+            derivatives[first + level] = 0.0
         if bad:  # A first step whose logit is NaN spreads to the loss and the gradients.
-            keys[first], slopes[first] = i << sample_shift, math.nan
+            keys[first], derivatives[first] = i << sample_shift, math.nan
         count, faults = count + kept, faults + bad
     for i in task:
         first, stop = _first(starts, i, depth), _first(starts, i + 1, depth)
@@ -165,10 +168,10 @@ def _forward(
             if node >= 0:
                 prefetch(bias, soon)
                 z = dot(task, x, i, weight, node, width, max(soon, 0))
-                slopes[k] += plus_bias(z, bias[node])
+                derivatives[k] += plus_bias(z, bias[node])
         path, losses = vectors_between(task, first, stop), new_sum(task)
         for at in path:
-            terms, slopes[at] = _loss_and_slope(at, slopes[at], keys[at], clip)
+            terms, derivatives[at] = _loss_and_derivative(at, derivatives[at], keys[at], clip)
             losses += terms
         loss = row_sum(path, losses)
         out[i] = loss
@@ -177,8 +180,8 @@ def _forward(
 
 
 @traced
-def _slope(slopes: View, starts: View | None, i: Int, level: Int) -> Value:
-    return slopes[i, level] if starts is None else slopes[starts[i] + level]
+def _derivative(derivatives: View, starts: View | None, i: Int, level: Int) -> Value:
+    return derivatives[i, level] if starts is None else derivatives[starts[i] + level]
 
 
 @loop
@@ -202,7 +205,7 @@ def _batch_sum(
     integers=("parts", "keys", "starts"),
 )
 def _backward(
-    task: Task, parts: View, keys: View, starts: View, slopes: View, g: View, dz: View,
+    task: Task, parts: View, keys: View, starts: View, derivatives: View, g: View, dz: View,
     source: View, out: View, dbias: View, width: int, sample_shift: int, node_shift: int,
     by_node: int, scale: Value,
 ) -> None:  # fmt: skip
@@ -217,7 +220,8 @@ def _backward(
         stop, end = parts[part, 2], parts[part, 3]
         for k in range(stop, end):
             i, level = keys[k] >> sample_shift & samples, keys[k] >> 1 & levels
-            dz[k] = where(g[i] == 0.0, 0.0, g[i] * scale * _slope(slopes, starts, i, level))
+            derivative = _derivative(derivatives, starts, i, level)
+            dz[k] = where(g[i] == 0.0, 0.0, g[i] * scale * derivative)
         for row in range(parts[part, 0], parts[part, 1]):
             start, total = stop, new_row_total(task)
             while stop < end and keys[stop] >> own_shift & own_mask == row:
@@ -248,17 +252,17 @@ def _is_packed(keys: Array) -> bool:
 
 
 def forward(host: Host, arrays: Arrays, results: Arrays, options: Options) -> Any:
-    (x, target, weight, _, links, table, code), (loss, keys, slopes, share) = arrays, results
+    (x, target, weight, _, links, table, code), (loss, keys, derivatives, share) = arrays, results
     nodes = weight.shape[0] if links is None else links.shape[0] - options.classes
     sizes, starts = (keys.shape[1], nodes, options.classes, options.ignore_index), None
     if _is_packed(keys):
-        room, starts = host.numpy(keys), np.zeros(x.shape[0] + 1, np.int64)
+        starts = np.zeros(x.shape[0] + 1, np.int64)
         _measure(host, starts[1:], target, links, table, code, *sizes)
         np.cumsum(starts, out=starts)
-        room[-1, -1] = ~starts[-1]
+        host.numpy(keys)[-1, -1] = ~starts[-1]
     totals = _forward(
         host, *arrays, loss if options.reduction == "none" else None, starts, flat(keys),
-        flat(slopes), x.shape[1], *sizes, options.clip, *_shifts(keys),
+        flat(derivatives), x.shape[1], *sizes, options.clip, *_shifts(keys),
     )  # fmt: skip
     divisor = None if options.reduction == "mean" else 1
     return finish(host, totals, None if options.reduction == "none" else loss, share, divisor)
@@ -317,7 +321,7 @@ def backward(
     host: Host, g: Array, arrays: Arrays, saved: Arrays, gradients: Arrays, options: Options
 ) -> None:
     (x, _, weight, bias, *_), (dx, _, dweight, dbias, *_) = arrays, gradients
-    keys, slopes, scale = host.numpy(saved[0]).reshape(-1), saved[1], host.number(saved[2])
+    keys, derivatives, scale = host.numpy(saved[0]).reshape(-1), saved[1], host.number(saved[2])
     sample_shift, node_shift = shifts = _shifts(saved[0])
     packed, samples, starts = _is_packed(saved[0]), x.shape[0], None
     if packed and keys[-1] < 0:
@@ -325,8 +329,9 @@ def backward(
     keys = keys[keys >= 0]
     owners = (keys & (1 << node_shift) - 1) >> sample_shift
     if packed:
-        starts, slopes = np.searchsorted(owners, np.arange(samples)), host.numpy(slopes).ravel()
-    given = starts, slopes, g, np.empty(len(keys), dtype_of(slopes))
+        starts = np.searchsorted(owners, np.arange(samples))
+        derivatives = host.numpy(derivatives).ravel()
+    given = starts, derivatives, g, np.empty(len(keys), dtype_of(derivatives))
     if dx is not None:
         parts = _parts_by_sample(owners, samples)
         _backward(host, parts, keys, *given, weight, dx, None, x.shape[1], *shifts, 0, scale)
@@ -336,10 +341,8 @@ def backward(
     rows, width = weight.shape[0], 0 if dweight is None else x.shape[1]
     if options.sparse:
         distinct = _renumber(keys, node_shift)
-        dweight, dbias = (
-            _sparse(host, dweight, weight, distinct),
-            _sparse(host, dbias, bias, distinct),
-        )
+        dweight = _sparse(host, dweight, weight, distinct)
+        dbias = _sparse(host, dbias, bias, distinct)
         rows = len(distinct)
     parts = _parts_by_node(keys, node_shift, rows)
     _backward(host, parts, keys, *given, x, dweight, dbias, width, *shifts, 1, scale)

@@ -72,7 +72,7 @@ def backward(
 ) -> list[Any]:
     (x, _, weight, bias, *_), options = call.arrays, call.options
     paths, blocks, work = _begin(framework, call)
-    dz = formula.slopes(framework.xp, g.to(work), saved[0], paths, options)
+    dz = formula.logit_gradient(framework.xp, g.to(work), saved[0], paths, options)
     # An operand's NaN has reached dz already, so any other comes from 0 × inf or a dead step.
     gradients: list[Any] = [None] * len(call.arrays)
     if wanted[0]:

@@ -13,6 +13,7 @@ from dloss.core.primitives import (
     Array,
     Namespace,
     add_rows,
+    arange,
     as_index,
     cast,
     reduce,
@@ -22,6 +23,7 @@ from dloss.core.primitives import (
     total,
     unreduce,
 )
+from dloss.ops.hsigmoid.tree import Tree
 
 
 class Paths(NamedTuple):
@@ -93,8 +95,7 @@ def loss(xp: Namespace, u: Array, paths: Paths, options: Any) -> Array:
     return reduce(xp, each, options.reduction, paths.rows_kept)
 
 
-def slopes(xp: Namespace, g: Array, u: Array, paths: Paths, options: Any) -> Array:
-    """The gradient of z."""
+def logit_gradient(xp: Namespace, g: Array, u: Array, paths: Paths, options: Any) -> Array:
     moving = paths.live if options.clip is None else paths.live & ~(xp.abs(u) > options.clip)
     g = unreduce(xp, g, options.reduction, paths.rows_kept)[..., None]
     dz = xp.where(moving, g, 0.0) * sigmoid(xp, u) * (1 - 2 * cast(xp, paths.bit, u.dtype))
@@ -127,7 +128,7 @@ def backward(
 ) -> tuple[Callable[[], Array] | None, ...]:  # fmt: skip
     paths = paths_of(xp, target, weight.shape[0], links, table, code, options)
     u, x, rows = _signed_logits(xp, x, weight, bias, paths)
-    dz = slopes(xp, g, u, paths, options)
+    dz = logit_gradient(xp, g, u, paths, options)
 
     def by_node(steps: Array) -> "Array | SparseRows":
         shape = (weight.shape[0], *steps.shape[2:])
@@ -145,3 +146,26 @@ def backward(
         lambda: by_node(times(xp, dz[..., None], x)),
         lambda: by_node(dz),
     )
+
+
+def log_prob(xp: Namespace, logits: Array, links: Array, tree: Tree, clip: float | None) -> Array:
+    """Every class's [N, classes], from each node's logit [N, nodes] and `all_links(tree)`."""
+    z = logits.T  # Gathers then move whole rows.
+    if clip is not None:
+        z = xp.clip(z, -clip, clip)
+    turns = xp.reshape(
+        xp.stack([softplus(xp, z), softplus(xp, -z)], axis=1), (2 * z.shape[0], z.shape[1])
+    )
+    inner, leaves = links[: tree.num_nodes], links[tree.num_nodes :]
+    # cost[n] is the loss of the turns between n and its ancestor. Each round doubles that stretch.
+    is_root = inner < 0
+    ancestors = [xp.where(is_root, arange(xp, tree.num_nodes, links), inner >> 1)]
+    for _ in range(max(tree.depth - 2, 0).bit_length()):
+        ancestors.append(ancestors[-1][ancestors[-1]])
+    # A layer's buffer may have been given a deeper tree, whose root these rounds do not reach.
+    lost = (inner[ancestors.pop()] >= 0)[:, None]
+    start = xp.where(lost, math.nan, xp.zeros_like(z[:, :1]))
+    cost = xp.where(is_root[:, None] | lost, start, turns[xp.where(is_root, 0, inner)])
+    for ancestor in ancestors:
+        cost = cost + cost[ancestor]
+    return -(cost[leaves >> 1] + turns[leaves]).T

@@ -224,14 +224,15 @@ def _checked_depth(links: np.ndarray, nodes: int) -> int:
         raise BadValue(f"link {k} names node {links[k] >> 1}, out of range: 0 to {nodes - 1}")
     for link in np.flatnonzero(np.bincount(links[links >= 0]) > 1)[:1]:
         raise BadValue(f"node {link >> 1} has two different children under bit {link & 1}")
-    # Each round doubles the distance that `top` has climbed.
-    top, depth = np.where(links < 0, np.arange(len(links)), links >> 1), (links >= 0).astype(int)
+    # Each round doubles the distance that `ancestor` has climbed.
+    ancestor = np.where(links < 0, np.arange(len(links)), links >> 1)
+    depth = (links >= 0).astype(int)
     for _ in range(nodes.bit_length()):
-        if (links[top] < 0).all():
+        if (links[ancestor] < 0).all():
             break
-        top, depth = top[top], depth + depth[top]
-    if (links[top] >= 0).any():
+        ancestor, depth = ancestor[ancestor], depth + depth[ancestor]
+    if (links[ancestor] >= 0).any():
         raise BadValue("the tree's nodes form a cycle")
-    if (top[nodes:] != top[-1]).any():
+    if (ancestor[nodes:] != ancestor[-1]).any():
         raise BadValue("the tree's classes have different roots")
     return int(depth[nodes:].max())

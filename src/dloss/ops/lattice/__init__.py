@@ -19,13 +19,13 @@ from dloss.core.errors import BadValue
 from dloss.core.operator import Arrays, Call, Operator, Result
 from dloss.core.primitives import Array
 from dloss.ops.lattice import formula, samples
-from dloss.ops.lattice.layouts import TRANSDUCER, Saved, sizes_of
+from dloss.ops.lattice.samples import TRANSDUCER, Saved, sizes_of
 
 
 class Options(NamedTuple):
     dtype: str
     reduction: str
-    layout: str  # the scores' axes, as `layouts.py` spells them
+    layout: str  # the scores' axes, as `samples.py` spells them
     blank: int
     normalize: bool  # whether a log-softmax comes first
     zero_infinity: bool = False

@@ -1,4 +1,8 @@
-"""Forward fills the table with scores, and turns those into posteriors. Backward spreads them."""
+"""Forward fills a table with each step's scores, and backward spreads their posteriors.
+
+The recursion runs in float64, and overwrites the scores with the shares and those with the
+posteriors. CTC's are by slot, in a step's first row: equal labels have the same slot.
+"""
 
 import math
 from dataclasses import replace
@@ -8,17 +12,19 @@ import numpy as np
 
 from dloss.core.operator import Arrays
 from dloss.core.primitives import Array, share
-from dloss.cpu.arguments import Raw, name_of, read
-from dloss.cpu.cursors import Cursor, Task, filled, vectors_between
+from dloss.cpu.arguments import Raw, name_of, raw
+from dloss.cpu.cursors import Cursor, Task, Tiles, filled, inside, next_tile, vectors_between
 from dloss.cpu.host import Host
-from dloss.cpu.kernel import Items, kernel
-from dloss.cpu.math import at_least, at_most, exp
+from dloss.cpu.kernel import Items, Rows, kernel
+from dloss.cpu.math import any_lane, at_least, at_most, exp, expm1, log1p_ratio, times, where
 from dloss.cpu.scalars import finish
-from dloss.cpu.sums import new_row_total, report
-from dloss.cpu.values import F64, Int, Value, emit, loop, traced
-from dloss.cpu.views import STORAGE, View, encode, gather
+from dloss.cpu.softmax import add_exp, below, log_whole_of, no_ties, root_of, row_top, softmax_times
+from dloss.cpu.stages import Stage, stage, unstage
+from dloss.cpu.sums import fold_lanes, in_row, new_row_total, new_sum, report
+from dloss.cpu.values import F64, I64, Int, Value, emit, loop, traced
+from dloss.cpu.views import STORAGE, View, encode, gather, pick, prefetch, put_label, with_label
 from dloss.ops.lattice import Options, least_loss
-from dloss.ops.lattice.layouts import (
+from dloss.ops.lattice.samples import (
     CLASS,
     FAULT,
     LABEL,
@@ -30,9 +36,8 @@ from dloss.ops.lattice.layouts import (
     sizes_of,
     spread,
 )
-from dloss.ops.lattice.recursion_cpu import flow_back, log_sum, slots_used
-from dloss.ops.lattice.rows_cpu import factor_of, log_prob, read_rows, write_ctc, write_transducer
 
+_ROWS = Rows(staged=("x", "dx"))
 _BY_TABLE = Items(lambda shape: math.prod(shape["table"]), lanes=16)
 
 
@@ -96,6 +101,43 @@ def _read_samples(
         counts[n, 0], counts[n, 1] = FAULT if bad else steps, length
 
 
+@traced
+def _log_prob(x: Value, row_max: Value | None, log_norm: Value | None) -> Value:
+    return x if row_max is None else -below(x, row_max) - log_norm
+
+
+@traced
+def _score(x: View, tile: Cursor, label: Int | None, row_max: Value, log_norm: Value) -> Any:
+    """A label of −1 is none, and never emitted."""
+    if label is None:
+        return None
+    label = label.spread(tile.lanes) if tile.across else label
+    picked = pick(x.home if isinstance(x, Stage) else x, tile, label, label >= 0)
+    return where(label >= 0, _log_prob(picked, row_max, log_norm), -math.inf)
+
+
+@kernel(_ROWS, integers=("label",))
+def _read_rows(
+    tiles: Tiles, x: View, kept: View, maxima: View, log_norms: View, label: View, blank: Int,
+    blanks: View, labels: View,
+) -> None:  # fmt: skip
+    for tile in tiles:
+        if not any_lane(kept[tile] != 0.0):
+            continue
+        if maxima is not None:
+            stage(tile, x)
+            row_max, rest, ties = row_top(tiles, tile, x), new_sum(tiles), no_ties(tiles)
+            for at in tile:
+                prefetch(x, next_tile(at))
+                rest, ties = add_exp(rest, ties, in_row(at, x[at], -math.inf), row_max)
+            maxima[tile], log_norms[tile] = (
+                row_max,
+                log_whole_of(root_of(tile, rest, ties, row_max)),
+            )
+        blanks[tile] = _score(x, tile, blank, maxima[tile], log_norms[tile])
+        labels[tile] = _score(x, tile, label[tile], maxima[tile], log_norms[tile])
+
+
 def _pointers(x: View, n: Int, t: Int, at: Cursor, classes: View) -> list[Any]:
     """To a frame's scores of some listed classes. Lanes past the end repeat the last of those."""
     zero, last = n * 0, at.stop - 1
@@ -119,22 +161,147 @@ def _put(x: View, n: Int, t: Int, at: Cursor, classes: View, values: Value) -> N
 @kernel(_BY_TABLE, integers=("counts", "labels", "kept", "slots"))
 def _gather(
     task: Task, table: View, counts: View, labels: View, kept: View, slots: View, x: View,
-    tops: View, log_wholes: View,
+    maxima: View, log_norms: View,
 ) -> None:  # fmt: skip
     """CTC's scores, by slot."""
     for n in task:
         steps, length, t = counts[n, 0], counts[n, 1], 0
         if length >= steps:
             continue
-        count = slots_used(n, slots, length)
+        count = _slots_used(n, slots, length)
         for k in range(steps - 1):
             while not kept[n, t, 0]:
                 t += 1
-            top, log_whole = tops[n, t, 0], log_wholes[n, t, 0]
+            row_max, log_norm = maxima[n, t, 0], log_norms[n, t, 0]
             for at in vectors_between(task, 0, count):
-                table[n, k, 0, at] = log_prob(_take(x, n, t, at, labels), top, log_whole)
+                table[n, k, 0, at] = _log_prob(_take(x, n, t, at, labels), row_max, log_norm)
             t += 1
         table[n, steps - 1, 0, 0] = filled(task, 0.0)
+
+
+@loop
+def _band(step: int, steps: int, length: int) -> tuple[int, int]:
+    """The positions that a step can reach, and from which the end can be reached."""
+    return max(0, length - (steps - 1 - step)), min(step, length) + 1
+
+
+@loop
+def _slots_used(n: int, slots: View, length: int) -> int:
+    count = 1
+    for u in range(length):
+        count = max(count, slots[n, u] + 1)
+    return count
+
+
+@traced
+def _logaddexp(a: Value, b: Value, table: View) -> tuple[Value, Value]:
+    """log(e^a + e^b), and the smaller term's share: with a minus sign if that is `a`."""
+    gap = where(a == b, 0.0, a - b)
+    e, second = exp(-abs(gap)), gap < 0.0
+    stored = e.to(STORAGE[table.dtype])
+    share = stored / (1.0 + stored)
+    return where(second, b, a) + e * log1p_ratio(e), where(second, -share, share)
+
+
+@traced
+def _split(flow: Value, share: Value) -> tuple[Value, Value]:
+    """The two terms' parts of a posterior. The sign of a zero counts."""
+    smaller, second = flow * abs(share), share.view(I64) < 0
+    return where(second, smaller, flow - smaller), where(second, flow - smaller, smaller)
+
+
+@traced
+def _step(
+    blank: Value, before: Value, label: Value, repeats: Value | None, table: View
+) -> tuple[Value, Value, Value, Value]:
+    """What the next blank and label follow, and the shares of those sums."""
+    ready, share = _logaddexp(blank, before, table)
+    if repeats is None:
+        return ready, ready, share, share
+    entering, stay = _logaddexp(where(repeats != 0, blank, ready), label, table)
+    return ready, entering, share, stay
+
+
+@traced
+def _step_back(
+    blank: Value, label: Value, share: Value, stay: Value, repeats: Value | None
+) -> tuple[Value, Value, Value]:
+    """The posteriors that came from the blank, from the label before, and from the same label."""
+    if repeats is None:
+        return *_split(blank + label, share), blank.like(0)
+    entered, stayed = _split(label, stay)
+    from_blank, moved = _split(blank + where(repeats != 0, 0.0, entered), share)
+    return from_blank + where(repeats != 0, entered, 0.0), moved, stayed
+
+
+@loop
+def _clear(task: Task, n: int, states: View, length: int, value: float) -> None:
+    for row in range(5):
+        for at in vectors_between(task, 0, length + 2):
+            states[n, row, at] = filled(task, value)
+
+
+@loop
+def _log_sum(
+    task: Task, n: int, steps: int, length: int, table: View, repeats: View, slots: View,
+    states: View, onward: View,
+) -> Value:  # fmt: skip
+    """The recursion of `formula.py` on one sample's table, a vector of positions at a time.
+
+    `onward` is `states` from its second column. Steps take turns with its two pairs of rows.
+    """
+    _clear(task, n, states, length, -math.inf)
+    onward[n, 0, 0] = filled(task, 0.0)
+    for k in range(steps):
+        old, new = 2 * (k & 1), 2 - 2 * (k & 1)
+        (first, stop), of_blank = _band(k, steps, length), table[n, k, 0, 0]
+        if slots is not None:
+            for u in range(first, stop):
+                table[n, k, 1, u] = table[n, k, 0, slots[n, u]]
+        for at in vectors_between(task, first, stop):
+            blank, label = onward[n, old, at], onward[n, old + 1, at]
+            before = states[n, old + 1, at]
+            ready, entering, share, stay = _step(blank, before, label, repeats[n, at], table)
+            if slots is None:
+                onward[n, new, at] = ready + table[n, k, 0, at]
+            else:
+                onward[n, new, at] = ready + of_blank
+            onward[n, new + 1, at] = entering + table[n, k, 1, at]
+            table[n, k, 0, at], table[n, k, 1, at] = share, stay
+    return onward[n, 2 * (steps & 1), length]
+
+
+@traced
+def _sum(lanes: Value) -> Value:
+    return fold_lanes(lanes, Value.__add__)
+
+
+@loop
+def _flow_back(
+    task: Task, n: int, steps: int, length: int, table: View, repeats: View, slots: View,
+    states: View, onward: View,
+) -> None:  # fmt: skip
+    _clear(task, n, states, length, 0.0)
+    states[n, 0, length], count = filled(task, 1.0), 1
+    if slots is not None:
+        count = _slots_used(n, slots, length)
+    for k in range(steps - 1, -1, -1):
+        (first, stop), blanks = _band(k, steps, length), filled(task, 0.0)
+        for at in vectors_between(task, first, stop):
+            blank, label = states[n, 0, at], onward[n, 1, at] + states[n, 2, at]
+            share, stay = table[n, k, 0, at], table[n, k, 1, at]
+            if slots is None:
+                table[n, k, 0, at], table[n, k, 1, at] = blank, label
+            else:
+                states[n, 3, at], blanks = label, blanks + inside(at, blank)
+            found = _step_back(blank, label, share, stay, repeats[n, at])
+            states[n, 0, at], states[n, 1, at], states[n, 2, at] = found
+        if slots is not None:
+            for u in range(first, min(stop, length)):
+                states[n, 4, slots[n, u]] += states[n, 3, u]
+            for at in vectors_between(task, 0, count):
+                table[n, k, 0, at], states[n, 4, at] = states[n, 4, at], filled(task, 0.0)
+            table[n, k, 0, 0] = _sum(blanks)
 
 
 @traced
@@ -159,9 +326,9 @@ def _solve(
         if steps == FAULT:
             loss, weight, faults = _real(math.nan), _real(math.nan), faults + 1
         elif length < steps:
-            found = log_sum(task, n, steps, length, table, repeats, slots, states, onward)
+            found = _log_sum(task, n, steps, length, table, repeats, slots, states, onward)
             if found != -math.inf:
-                flow_back(task, n, steps, length, table, repeats, slots, states, onward)
+                _flow_back(task, n, steps, length, table, repeats, slots, states, onward)
                 labels = _real(max(1, by_label * length))
                 loss, weight = at_least(0.0 - found, least) / labels, part / labels
         losses[n], weights[n], total = loss, weight, total + loss
@@ -169,38 +336,119 @@ def _solve(
 
 
 @traced
-def _slope(posterior: Value, x: Value, top: Value | None, log_whole: Value) -> Value:
-    return -posterior if top is None else exp(log_prob(x, top, log_whole)) - posterior
+def _factor_of(g: Value, weight: Value) -> Value:
+    """An upstream gradient of 0 masks a bad sample, and a sample with no path any upstream one."""
+    return where((g == 0.0) | (weight == 0.0), 0.0, g * weight)
+
+
+@traced
+def _finished(grad: Value, factor: Value, clamp: Value | None) -> Value:
+    grad = grad if clamp is None else at_least(at_most(grad, clamp), -clamp)
+    return where(factor == 0.0, 0.0, grad * factor)
+
+
+@traced
+def _level(blank: Value | None, label: Value | None, log_norm: Value | None) -> Value | None:
+    """The gradient of a score that equals the row's largest, but for its own posterior."""
+    if log_norm is None:
+        return None
+    return times(None if blank is None else blank + label, exp(-log_norm))
+
+
+@traced
+def _other(x: View, at: Cursor, level: Value | None, row_max: Value, factor: Value) -> Value:
+    return factor.like(0) if level is None else softmax_times(level, x[at], row_max)
+
+
+@traced
+def _own(
+    x: View, tile: Cursor, label: Value, posterior: Value, other: Value, row_max: Value | None,
+    log_norm: Value,
+) -> Value:  # fmt: skip
+    """See `formula.own_gradient`."""
+    if row_max is None:
+        return -posterior
+    score = _score(x, tile, label, row_max, log_norm)
+    return other * exp(score) + posterior * expm1(score)
+
+
+@traced
+def _put_own(dx: View, tile: Cursor, label: Value, own: Value) -> None:
+    put_label(dx, tile, label, label >= 0, own)
+
+
+@kernel(_ROWS, integers=("label",))
+def _write_transducer(
+    tiles: Tiles, dx: View, x: View, kept: View, maxima: View, log_norms: View, g: View,
+    weights: View, label: View, blank: Int, blanks: View, labels: View, clamp: Value,
+) -> None:  # fmt: skip
+    for tile in tiles:
+        factor = where(kept[tile] != 0.0, _factor_of(g[tile], weights[tile]), 0.0)
+        if any_lane(factor != 0.0):
+            stage(tile, x)
+            row_max, log_norm, own = maxima[tile], log_norms[tile], label[tile]
+            b, y = blanks[tile], labels[tile]
+            at_blank = _finished(_own(x, tile, blank, b, y, row_max, log_norm), factor, clamp)
+            at_label = _finished(_own(x, tile, own, y, b, row_max, log_norm), factor, clamp)
+            level = _level(b, y, log_norm)
+            for at in tile:
+                grad = _finished(_other(x, at, level, row_max, factor), factor, clamp)
+                dx[at] = with_label(at, blank, at_blank, with_label(at, own, at_label, grad))
+            _put_own(dx, tile, blank, at_blank)
+            _put_own(dx, tile, own, at_label)
+        else:
+            for at in tile:
+                dx[at] = filled(tiles, 0.0)
+        unstage(tile, dx)
+
+
+@kernel(_ROWS)
+def _write_ctc(
+    tiles: Tiles, dx: View, x: View, kept: View, maxima: View, log_norms: View, g: View,
+    weights: View,
+) -> None:  # fmt: skip
+    """The gradient as it is for the classes that a sample's target lacks."""
+    for tile in tiles:
+        factor = where(kept[tile] != 0.0, _factor_of(g[tile], weights[tile]), 0.0)
+        stage(tile, x)
+        row_max, level = maxima[tile], _level(None, None, log_norms[tile])
+        for at in tile:
+            dx[at] = _finished(_other(x, at, level, row_max, factor), factor, None)
+        unstage(tile, dx)
+
+
+@traced
+def _ctc_gradient(posterior: Value, x: Value, row_max: Value | None, log_norm: Value) -> Value:
+    return -posterior if row_max is None else exp(_log_prob(x, row_max, log_norm)) - posterior
 
 
 @kernel(_BY_TABLE, integers=("counts", "labels", "kept", "slots"))
 def _scatter(
     task: Task, table: View, counts: View, labels: View, kept: View, slots: View, x: View,
-    tops: View, log_wholes: View, g: View, weights: View, dx: View,
+    maxima: View, log_norms: View, g: View, weights: View, dx: View,
 ) -> None:  # fmt: skip
     """CTC's gradient at the listed classes."""
     for n in task:
         steps, length, t = counts[n, 0], counts[n, 1], 0
-        factor = factor_of(g[n], weights[n])
-        count = slots_used(n, slots, length) if factor != 0.0 and length < steps else 0
+        factor = _factor_of(g[n], weights[n])
+        count = _slots_used(n, slots, length) if factor != 0.0 and length < steps else 0
         for k in range(steps - 1 if count else 0):
             while not kept[n, t, 0]:
                 t += 1
-            top, log_whole = tops[n, t, 0], log_wholes[n, t, 0]
+            row_max, log_norm = maxima[n, t, 0], log_norms[n, t, 0]
             for at in vectors_between(task, 0, count):
-                slope = _slope(table[n, k, 0, at], _take(x, n, t, at, labels), top, log_whole)
-                _put(dx, n, t, at, labels, factor * slope)
+                grad = _ctc_gradient(
+                    table[n, k, 0, at], _take(x, n, t, at, labels), row_max, log_norm
+                )
+                _put(dx, n, t, at, labels, factor * grad)
             t += 1
 
 
 def _view(array: Array, shape: Any = None, strides: Any = None, offset: int = 0) -> Raw:
     """The array's memory from an element on, by default in its own shape."""
-    (address,), ((dtype, own, steps),) = read((array,))
-    name = name_of(dtype)
-    address += offset and offset * np.dtype(name).itemsize
-    return Raw(
-        address, dtype, tuple(own if shape is None else shape), tuple(strides or steps), array
-    )
+    a = raw(array)
+    address = a.address + (offset and offset * np.dtype(name_of(a.dtype)).itemsize)
+    return Raw(address, a.dtype, tuple(shape or a.shape), tuple(strides or a.strides), array)
 
 
 class _Views:
@@ -211,14 +459,14 @@ class _Views:
         self.size = size = sizes_of(arrays[0], arrays[1], options)
         self.norms: tuple[Any, Any] = None, None
         if options.normalize:
-            kept = _view(self.saved.kept)
+            kept = raw(self.saved.kept)
             self.norms = tuple(  # type: ignore[assignment]
                 _view(self.saved.norms, kept.shape, kept.strides, i * math.prod(size[:3]))
                 for i in (0, 1)
             )
 
     def scores(self, array: Array) -> Raw:
-        return _view(array, self.size[:4], spread(self.options.layout, _view(array).strides, 0))
+        return _view(array, self.size[:4], spread(self.options.layout, raw(array).strides, 0))
 
     def rows(self, array: Array) -> Raw:
         """As [N, C, T, U], for a grid of `Rows`."""
@@ -226,7 +474,7 @@ class _Views:
 
     def by_sample(self, array: Array, axes: int) -> Raw:
         """One number for each sample, or for all, with this many more axes."""
-        step = (*_view(array).strides, 0)[0]
+        step = (*raw(array).strides, 0)[0]
         return _view(array, (self.size.batch, *[1] * axes), (step, *[0] * axes))
 
     def by_position(self, row: int) -> Raw | None:
@@ -252,16 +500,16 @@ def forward(host: Host, arrays: Arrays, results: Arrays, options: Options) -> An
     joined, labelled = targets.ndim == 1, (saved.counts, saved.labels, saved.kept)
     most = most_labels(size, targets, options)
     if joined:
-        targets = _view(targets, (size.batch, most), (0, *_view(targets).strides))
+        targets = _view(targets, (size.batch, most), (0, *raw(targets).strides))
     numbers = *size[:5], most, options.blank, int(joined), int(is_ctc)
     _read_samples(host, *labelled, targets, frames, lengths, skipped, *numbers)
     repeats, slots = views.by_position(REPEATS), views.by_position(SLOT)
     if is_ctc:
         if options.normalize:
-            read_rows(host, views.rows(x), saved.kept, *views.norms, None, None, None, None)
+            _read_rows(host, views.rows(x), saved.kept, *views.norms, None, None, None, None)
         _gather(host, saved.table, *labelled, slots, views.scores(x), *views.norms)
     else:
-        read_rows(host, views.rows(x), saved.kept, *views.norms, *views.transitions())
+        _read_rows(host, views.rows(x), saved.kept, *views.norms, *views.transitions())
     reduced, mean = options.reduction != "none", options.reduction == "mean"
     totals = _solve(
         host, saved.table, saved.counts, repeats, slots, saved.states,
@@ -280,9 +528,9 @@ def backward(
     rows = views.rows(dx), None if x is None else views.rows(x), saved.kept, *views.norms
     factors = views.by_sample(g, 2), views.by_sample(saved.weights, 2)
     if options.layout == TRANSDUCER:
-        write_transducer(host, *rows, *factors, *views.transitions(), options.clamp)
+        _write_transducer(host, *rows, *factors, *views.transitions(), options.clamp)
         return
-    write_ctc(host, *rows, *factors)
+    _write_ctc(host, *rows, *factors)
     _scatter(
         host, saved.table, saved.counts, saved.labels, saved.kept, views.by_position(SLOT),
         None if x is None else views.scores(x), *views.norms, views.by_sample(g, 0), saved.weights,

@@ -1,11 +1,15 @@
 """loss = −log Σ exp(a path's scores). A score's gradient is minus its posterior.
 
 After a log-softmax, each class also gains its probability times the row's whole posterior.
+
+The forward recursion stores the shares of each logaddexp's two terms. The posteriors flow back from
+the last state through those, which avoids the cancellation in α + β − log Z. Arrays of steps are
+[steps, N, positions].
 """
 
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from dloss.core.primitives import (
     Array,
@@ -19,8 +23,102 @@ from dloss.core.primitives import (
     total,
     unreduce,
 )
-from dloss.ops.lattice import recursion, samples
-from dloss.ops.lattice.layouts import TRANSDUCER, sizes_of
+from dloss.ops.lattice import samples
+from dloss.ops.lattice.samples import TRANSDUCER, sizes_of
+
+
+class Log(NamedTuple):
+    """A logarithm in two parts, which keep its digits in float32 however large it grows."""
+
+    whole: Array  # an integer or infinite, and constant to autodiff
+    part: Array  # small
+
+
+def _log(xp: Namespace, x: Array) -> Log:
+    whole = xp.floor(constant(xp, x) + 0.5)
+    finite = ~xp.isinf(whole)
+    return Log(whole, xp.where(finite, x, 0.0) - xp.where(finite, whole, 0.0))
+
+
+def _either(xp: Namespace, first: Array, a: Log, b: Log) -> Log:
+    return Log(xp.where(first, a.whole, b.whole), xp.where(first, a.part, b.part))
+
+
+def _times(xp: Namespace, a: Log, b: Log) -> Log:
+    part = a.part + b.part
+    carry = xp.floor(constant(xp, part) + 0.5)
+    return Log(a.whole + b.whole + carry, part - carry)
+
+
+def _logaddexp(xp: Namespace, a: Log, b: Log) -> tuple[Log, list[Array]]:
+    """The sum, and each term's share of it."""
+    gap = xp.where(a.whole == b.whole, 0.0, a.whole - b.whole) + (a.part - b.part)
+    first = gap > 0
+    larger, e = _either(xp, first, a, b), xp.exp(xp.where(first, -gap, gap))
+    shares = [xp.where(first, 1.0, e) / (1 + e), xp.where(first, e, 1.0) / (1 + e)]
+    return Log(larger.whole, larger.part + xp.log1p(e)), shares
+
+
+def _moved_on(xp: Namespace, a: Array, fill: float) -> Array:
+    """Each position gets what the one before it held."""
+    return xp.concat([xp.full_like(a[:, :1], fill), a[:, :-1]], axis=1)
+
+
+def _scan(
+    xp: Namespace, step: Callable[..., Any], state: Any, rows: Sequence[Array], back: bool = False
+) -> tuple[Any, list[Array]]:
+    """The last state of `state, found = step(state, row)`, and all that was found."""
+    if xp.__name__ == "jax.numpy":
+        import jax
+
+        return jax.lax.scan(step, state, rows, reverse=back)
+    # Autodiff would make a whole array of zeros for each row that was indexed.
+    each, found = list(zip(*[xp.unstack(a) for a in rows], strict=True)), []
+    for row in each[::-1] if back else each:
+        state, some = step(state, row)
+        found.append(some)
+    return state, [xp.stack(a[::-1] if back else a, axis=0) for a in zip(*found, strict=True)]
+
+
+def _forward_recursion(
+    xp: Namespace, blanks: Array, labels: Array, repeats: Array | None
+) -> tuple[Array, list[Array]]:
+    """The last step's blanks as logarithms, and every step's shares. `repeats` is for CTC."""
+
+    def step(state: tuple[Log, Log], scores: Sequence[Array]) -> Any:
+        blank, label = state
+        before = Log(_moved_on(xp, label.whole, -math.inf), _moved_on(xp, label.part, 0.0))
+        ready, shares = _logaddexp(xp, blank, before)
+        entering = ready
+        if repeats is not None:
+            entering, more = _logaddexp(xp, _either(xp, repeats, blank, ready), label)
+            shares += more
+        blank, label = _times(xp, ready, Log(*scores[:2])), _times(xp, entering, Log(*scores[2:]))
+        return (blank, label), shares
+
+    zeros = xp.zeros_like(blanks[0])
+    never = Log(zeros - math.inf, zeros)
+    start = Log(_moved_on(xp, never.whole, 0.0), zeros), never
+    (blank, _), shares = _scan(xp, step, start, [*_log(xp, blanks), *_log(xp, labels)])
+    return blank.whole + blank.part, shares
+
+
+def _posteriors(
+    xp: Namespace, shares: list[Array], last: Array, repeats: Array | None
+) -> list[Array]:
+    """Those of each step's blanks and labels, given those of the `last` step's blanks."""
+
+    def step(state: tuple[Array, Array], shares: Sequence[Array]) -> Any:
+        blank, label = state
+        ready, from_blank, stayed = blank + label, 0.0, 0.0
+        if repeats is not None:
+            entered, stayed = label * shares[2], label * shares[3]
+            ready = blank + xp.where(repeats, 0.0, entered)
+            from_blank = xp.where(repeats, entered, 0.0)
+        moved = xp.concat([(ready * shares[1])[:, 1:], xp.zeros_like(ready[:, :1])], axis=1)
+        return (ready * shares[0] + from_blank, moved + stayed), [blank, label]
+
+    return _scan(xp, step, (last, xp.zeros_like(last)), shares, back=True)[1]
 
 
 def _along(xp: Namespace, a: Array, index: Array) -> Array:
@@ -30,7 +128,7 @@ def _along(xp: Namespace, a: Array, index: Array) -> Array:
     return xp.take_along_axis(samples.extended(xp, a), index, axis=1)
 
 
-def own_slope(xp: Namespace, log_prob: Array, posterior: Array, other: Array) -> Array:
+def own_gradient(xp: Namespace, log_prob: Array, posterior: Array, other: Array) -> Array:
     """The gradient of a transducer's logit that is the blank or the label, which at a probability
     near 1 would cancel. `other` is the other one's posterior."""
     return other * xp.exp(log_prob) + posterior * xp.expm1(xp.where(log_prob < -99, -99, log_prob))
@@ -64,7 +162,7 @@ class _Lattice:
         self.x = log_softmax(xp, x) if options.normalize else x
         self.repeats = None
         if self.is_ctc:
-            self.repeats = self.labels == recursion.moved_on(xp, self.labels, -1)
+            self.repeats = self.labels == _moved_on(xp, self.labels, -1)
         self._solve(skipped)
 
     def _frame_scores(self) -> tuple[Array, Array]:
@@ -95,7 +193,7 @@ class _Lattice:
         blanks = xp.where(self.band, blanks, xp.where(k > last, waiting, -math.inf))
         labels = xp.where(self.band & (u < length), labels, -math.inf)
         blanks, labels = (xp.moveaxis(a, 1, 0) for a in (blanks, labels))
-        ends, self.shares = recursion.forward(xp, blanks, labels, self.repeats)
+        ends, self.shares = _forward_recursion(xp, blanks, labels, self.repeats)
         self.is_last = (u == length)[:, 0]
         self.log_sum = xp.sum(xp.where(self.is_last, ends, 0.0), axis=1)
         fits = (length <= last)[:, 0, 0]
@@ -118,11 +216,11 @@ class _Lattice:
             step = xp.cumulative_sum(xp.astype(self.live, self.t.dtype), axis=1) - 1
         else:
             step = self.t + self.u
-        found = recursion.posteriors(xp, self.shares, last, self.repeats)
+        found = _posteriors(xp, self.shares, last, self.repeats)
         found = [xp.where(self.band, xp.moveaxis(a, 0, 1), 0.0) for a in found]
         return [_along(xp, a, step) for a in found]
 
-    def ctc_slopes(self, blanks: Array, labels: Array) -> Array:
+    def ctc_gradient(self, blanks: Array, labels: Array) -> Array:
         xp, (batch, frames, _, classes, positions, _) = self.xp, self.size
         rows = self.labels + classes * arange(xp, batch, self.x)[:, None]
         labels = xp.reshape(xp.moveaxis(labels, 1, 2), (batch * positions, frames))
@@ -132,16 +230,16 @@ class _Lattice:
         sums = xp.where(is_blank, total(xp, blanks, 2, keepdims=True), sums)[:, :, None]
         return xp.exp(self.x) - sums if self.options.normalize else -sums
 
-    def transducer_slopes(self, blanks: Array, labels: Array) -> Array:
+    def transducer_gradient(self, blanks: Array, labels: Array) -> Array:
         xp, classes = self.xp, arange(self.xp, self.size.classes, self.x)
         others, at_blank, at_label = 0.0, -blanks, -labels
         if self.options.normalize:
             blank, label = self._frame_scores()
             others = (blanks + labels)[..., None] * xp.exp(self.x)
-            at_blank = own_slope(xp, blank, blanks, labels)
-            at_label = own_slope(xp, label, labels, blanks)
-        slopes = xp.where(classes == self.labels[:, None, :, None], at_label[..., None], others)
-        return xp.where(classes == self.options.blank, at_blank[..., None], slopes)
+            at_blank = own_gradient(xp, blank, blanks, labels)
+            at_label = own_gradient(xp, label, labels, blanks)
+        grad = xp.where(classes == self.labels[:, None, :, None], at_label[..., None], others)
+        return xp.where(classes == self.options.blank, at_blank[..., None], grad)
 
 
 def forward(xp: Namespace, *arguments: Any) -> Array:
@@ -159,17 +257,17 @@ def backward(xp: Namespace, g: Array, *arguments: Any) -> tuple[Callable[[], Arr
 
     def dx() -> Array:
         lattice = _Lattice(xp, *arguments)
-        of = lattice.ctc_slopes if lattice.is_ctc else lattice.transducer_slopes
-        slopes = of(*lattice.posteriors())
+        of = lattice.ctc_gradient if lattice.is_ctc else lattice.transducer_gradient
+        grad = of(*lattice.posteriors())
         if (most := options.clamp) is not None:
-            slopes = xp.where(slopes > most, most, xp.where(slopes < -most, -most, slopes))
+            grad = xp.where(grad > most, most, xp.where(grad < -most, -most, grad))
         each = unreduce(xp, g, options.reduction, lattice.size.batch)
         # An upstream gradient of 0 masks a bad sample.
         factor = each * xp.where(lattice.bad & (each == 0), 0.0, lattice.weights())
         used = lattice.kept & lattice.has_path[:, None, None]
-        slopes = xp.where(used[..., None] & ~lattice.bad[:, None, None, None], slopes, 0.0)
+        grad = xp.where(used[..., None] & ~lattice.bad[:, None, None, None], grad, 0.0)
         used = used | lattice.bad[:, None, None]
-        slopes = slopes * xp.where(used, factor[:, None, None], 0.0)[..., None]
-        return xp.reshape(xp.moveaxis(slopes, 0, 1) if options.layout == "TNC" else slopes, x.shape)
+        grad = grad * xp.where(used, factor[:, None, None], 0.0)[..., None]
+        return xp.reshape(xp.moveaxis(grad, 0, 1) if options.layout == "TNC" else grad, x.shape)
 
     return (dx,)

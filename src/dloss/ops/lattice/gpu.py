@@ -9,20 +9,29 @@ import triton.language as tl
 from dloss.core.errors import BadValue
 from dloss.core.operator import Arrays
 from dloss.core.primitives import share
-from dloss.gpu.math import INF, clamp, root_exp
+from dloss.gpu.math import INF, clamp, nan_where, polynomial, root_exp
 from dloss.gpu.recording import Buffer, recorded
 from dloss.gpu.softmax import below, log1p_rest, root_of, summarise
-from dloss.gpu.sums import outcome_of, summing
+from dloss.gpu.sums import Outcome, outcome_of, report, summing
 from dloss.gpu.views import Value, read, write
-from dloss.ops.lattice import Options, layouts, least_loss
-from dloss.ops.lattice.layouts import TRANSDUCER, Saved, Sizes, most_labels, sizes_of, spread
-from dloss.ops.lattice.recursion_gpu import FAULT, REPEATS, solve
-from dloss.ops.softmax.excess_gpu import excess
+from dloss.ops.lattice import Options, least_loss
+from dloss.ops.lattice.samples import (
+    FAULT,
+    LABEL,
+    ORDER,
+    REPEATS,
+    TRANSDUCER,
+    Saved,
+    Sizes,
+    most_labels,
+    sizes_of,
+    spread,
+)
 
 _TILE = 2048  # elements
 _FRAMES = 32  # that a program scatters
 _MOST_POSITIONS = 8192  # A step passes through shared memory, of which every GPU has 64 KiB.
-_LABEL, _ORDER = tl.constexpr(layouts.LABEL), tl.constexpr(layouts.ORDER)
+_LABEL, _REPEATS, _ORDER, _FAULT = map(tl.constexpr, (LABEL, REPEATS, ORDER, FAULT))
 _BLOCK = tl.constexpr(256)
 _SIZES = ["batch", "frames", "rows", "positions", "most_steps"]  # They change with every batch.
 
@@ -72,7 +81,7 @@ def _read_samples(
     bad |= tl.sum(wrong.to(tl.int32)) > 0
     own = labels + 3 * n * positions
     tl.store(own + _LABEL * positions + u, tl.where(u < count, label, -1), u < positions)
-    tl.store(own + REPEATS * positions + u, (label == before).to(tl.int64), u < positions)
+    tl.store(own + _REPEATS * positions + u, (label == before).to(tl.int64), u < positions)
     if CTC:
         v, rank = tl.zeros_like(count), tl.zeros_like(u)
         while v < count:
@@ -80,7 +89,7 @@ def _read_samples(
             rank += ((other < label) | ((other == label) & (v < u))).to(tl.int64)
             v += 1
         tl.store(own + _ORDER * positions + rank, u, u < count)
-    tl.store(counts + 2 * n, tl.where(bad, FAULT, end + (1 if CTC else length)))
+    tl.store(counts + 2 * n, tl.where(bad, _FAULT, end + (1 if CTC else length)))
     tl.store(counts + 2 * n + 1, tl.where(bad, 0, length))
 
 
@@ -92,7 +101,7 @@ def _locate(
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     n, t, u = row // rows // frames, row // rows % frames, row % rows
     steps, length = tl.load(counts + 2 * n, n < batch, 0), tl.load(counts + 2 * n + 1, n < batch, 0)
-    return row, n, t, u, (t < steps - (1 if CTC else length)) & (u <= length), steps == FAULT
+    return row, n, t, u, (t < steps - (1 if CTC else length)) & (u <= length), steps == _FAULT
 
 
 @triton.jit
@@ -105,16 +114,16 @@ def _norms(
     norms: Value, row: Value, batch: Value, frames: Value, rows: Value, mask: Value
 ) -> Value:
     """Each row's largest score and log Σ exp(score − largest), or zeros if there are none."""
-    top, log_whole = 0.0, 0.0
+    row_max, log_norm = 0.0, 0.0
     if norms is not None:
-        top = tl.load(norms + row, mask, 0.0)
-        log_whole = tl.load(norms + batch.to(tl.int64) * frames * rows + row, mask, 0.0)
-    return top, log_whole
+        row_max = tl.load(norms + row, mask, 0.0)
+        log_norm = tl.load(norms + batch.to(tl.int64) * frames * rows + row, mask, 0.0)
+    return row_max, log_norm
 
 
 @triton.jit
-def _log_prob(at: Value, mask: Value, top: Value, log_whole: Value) -> Value:
-    return -below(read(at, mask, -INF), top) - log_whole
+def _log_prob(at: Value, mask: Value, row_max: Value, log_norm: Value) -> Value:
+    return -below(read(at, mask, -INF), row_max) - log_norm
 
 
 @triton.jit
@@ -130,15 +139,18 @@ def _normalize(
 ) -> None:  # fmt: skip
     row, n, t, u, kept, _ = _locate(counts, batch, frames, rows, CTC, ROWS)
     at, c = _row(x, n, t, u), tl.arange(0, COLUMNS)[None, :].to(tl.int64)
-    top, rest = summarise(read(at + c * x.c, kept & (c < classes), -INF), None, False)
+    row_max, rest = summarise(read(at + c * x.c, kept & (c < classes), -INF), None, False)
     for first in range(COLUMNS, classes, COLUMNS):
         scores = read(at + (first + c) * x.c, kept & (first + c < classes), -INF)
         more, others = summarise(scores, None, False)
-        tops, rests = tl.join(top, more).reshape(ROWS, 2), tl.join(rest, others).reshape(ROWS, 2)
-        top, rest = summarise(tops, rests, False)
-    tl.store(norms + row, top, kept)
-    log_whole = log1p_rest(None, root_of(top, rest))
-    tl.store(norms + batch.to(tl.int64) * frames * rows + row, log_whole, kept)
+        maxima, rests = (
+            tl.join(row_max, more).reshape(ROWS, 2),
+            tl.join(rest, others).reshape(ROWS, 2),
+        )
+        row_max, rest = summarise(maxima, rests, False)
+    tl.store(norms + row, row_max, kept)
+    log_norm = log1p_rest(None, root_of(row_max, rest))
+    tl.store(norms + batch.to(tl.int64) * frames * rows + row, log_norm, kept)
 
 
 @triton.jit(do_not_specialize=_SIZES)
@@ -155,13 +167,117 @@ def _gather(
     t, real, row = k - u, band, (n * frames + k - u) * rows + u
     if CTC:
         t, real, row = k, band & (k < steps - 1), n * frames + k
-    top, log_whole = _norms(norms, row, batch, frames, rows, real)
+    row_max, log_norm = _norms(norms, row, batch, frames, rows, real)
     at, label = _row(x, n, t, u), tl.load(labels + (3 * n + _LABEL) * positions + u, real, -1)
-    of_blank = _log_prob(at + tl.cast(blank, tl.int64) * x.c, real, top, log_whole)
-    of_label = _log_prob(at + label * x.c, label >= 0, top, log_whole)
+    of_blank = _log_prob(at + tl.cast(blank, tl.int64) * x.c, real, row_max, log_norm)
+    of_label = _log_prob(at + label * x.c, label >= 0, row_max, log_norm)
     table += 2 * (cell - u) + u
     tl.store(table, tl.where(real, of_blank, tl.where(band, 0.0, -INF)), inside)
     tl.store(table + positions, tl.where(label >= 0, of_label, -INF), inside)
+
+
+@triton.jit
+def _logaddexp(a: Value, b: Value) -> tuple[Value, Value]:
+    """log(e^a + e^b), and the smaller term's share: with a minus sign if that is `a`."""
+    gap = tl.where(a == b, 0.0, a - b)
+    e = tl.exp(-tl.abs(gap))
+    share = e.to(tl.float32) / (1.0 + e.to(tl.float32))
+    total = tl.where(gap < 0.0, b, a) + tl.where(e < 1e-8, e, tl.log(1.0 + e))
+    return total, share * tl.where(gap < 0.0, -1.0, 1.0)  # Triton negates 0 to 0.
+
+
+@triton.jit
+def _split(flow: Value, share: Value) -> tuple[Value, Value]:
+    """The two terms' parts of a posterior. The sign of a zero counts."""
+    smaller, second = flow * tl.abs(share).to(tl.float64), share.to(tl.int32, bitcast=True) < 0
+    return tl.where(second, smaller, flow - smaller), tl.where(second, flow - smaller, smaller)
+
+
+@triton.jit
+def _pair(table: Value, k: Value, steps: Value, length: Value, positions: Value, u: Value) -> Value:
+    """A step's two rows, with −inf where there are none."""
+    at, mask = table + 2 * k * positions, u <= tl.where((k >= 0) & (k < steps), length, -1)
+    return tl.load(at, mask, -INF), tl.load(at + positions, mask, -INF)
+
+
+@triton.jit
+def _log_sum(
+    table: Value, shares: Value, steps: Value, length: Value, positions: Value, u: Value,
+    repeats: Value, CTC: tl.constexpr,
+) -> Value:  # fmt: skip
+    k, inside = tl.zeros_like(steps), u <= length
+    blank, label = tl.where(u == 0, 0.0, -INF).to(tl.float64), tl.full(u.shape, -INF, tl.float64)
+    of_blank, of_label = _pair(table, k, steps, length, positions, u)
+    while k < steps:
+        # The next step's scores load while this one is computed.
+        next_blank, next_label = _pair(table, k + 1, steps, length, positions, u)
+        before = tl.where(u == 0, -INF, tl.gather(label, tl.maximum(u - 1, 0), 0))
+        ready, share = _logaddexp(blank, before)
+        tl.store(shares + 2 * k * positions, share, inside)
+        entering = ready
+        if CTC:
+            entering, stay = _logaddexp(tl.where(repeats, blank, ready), label)
+            tl.store(shares + (2 * k + 1) * positions, stay, inside)
+        blank, label = ready + of_blank.to(tl.float64), entering + of_label.to(tl.float64)
+        of_blank, of_label, k = next_blank, next_label, k + 1
+    return tl.sum(tl.where(u == length, blank, 0.0))
+
+
+@triton.jit
+def _flow_back(
+    table: Value, shares: Value, steps: Value, length: Value, positions: Value, u: Value,
+    repeats: Value, CTC: tl.constexpr,
+) -> None:  # fmt: skip
+    k, inside = steps - 1, u <= length
+    blank, label = tl.where(u == length, 1.0, 0.0).to(tl.float64), tl.zeros(u.shape, tl.float64)
+    share, stay = _pair(shares, k, steps, length, positions, u)
+    while k >= 0:
+        next_share, next_stay = _pair(shares, k - 1, steps, length, positions, u)
+        tl.store(table + 2 * k * positions, blank.to(tl.float32), inside)
+        tl.store(table + (2 * k + 1) * positions, label.to(tl.float32), inside)
+        if CTC:
+            entered, label = _split(label, stay)
+            blank, moved = _split(blank + tl.where(repeats, 0.0, entered), share)
+            blank += tl.where(repeats, entered, 0.0)
+        else:
+            blank, moved = _split(blank + label, share)
+            label = tl.zeros_like(label)
+        label += tl.where(u < length, tl.gather(moved, tl.minimum(u + 1, u.shape[0] - 1), 0), 0.0)
+        share, stay, k = next_share, next_stay, k - 1
+
+
+@triton.jit(do_not_specialize=["batch", "most_steps", "positions"])
+def _solve(
+    table: Value, shares: Value, counts: Value, labels: Value, losses: Value, weights: Value,
+    outcome: Outcome, batch: Value, most_steps: Value, positions: Value, part: Value,
+    no_path: Value, least: Value, CTC: tl.constexpr, BY_LABEL: tl.constexpr,
+    POSITIONS: tl.constexpr,
+) -> None:  # fmt: skip
+    """The recursion of `formula.py`: a program for each sample, which holds a step in float64.
+
+    Its scores are −inf outside the band. The shares have a table of their own, so no thread reads
+    what another writes but across the one barrier.
+    """
+    n, u = tl.program_id(0).to(tl.int64), tl.arange(0, POSITIONS)
+    steps, length = tl.load(counts + 2 * n, n < batch, 0), tl.load(counts + 2 * n + 1, n < batch, 0)
+    bad, steps = steps == _FAULT, tl.where(length < steps, steps, 0)
+    at = labels + (3 * n + _REPEATS) * positions + u
+    repeats = tl.load(at, u < tl.where(steps > 0, length, 0), 0) != 0
+    first = 2 * n * most_steps * positions + u
+    found = _log_sum(table + first, shares + first, steps, length, positions, u, repeats, CTC)
+    has_path = (steps > 0) & (found != -INF)
+    tl.debug_barrier()
+    steps = tl.where(has_path, steps, 0)
+    _flow_back(table + first, shares + first, steps, length, positions, u, repeats, CTC)
+
+    divisor = tl.maximum(length * BY_LABEL, 1).to(tl.float64)
+    loss = ((0.0 - found) / divisor).to(tl.float32)
+    loss = nan_where(bad, tl.where(has_path, tl.where(loss < least, least, loss), no_path))
+    weight = nan_where(bad, tl.where(has_path, (part / divisor).to(tl.float32), 0.0))
+    tl.store(weights + n, weight, n < batch)
+    if losses is not None:
+        write(losses + n, loss, n < batch)
+    report(outcome, n + tl.arange(0, 1) < batch, loss)
 
 
 @triton.jit
@@ -173,9 +289,10 @@ def _factor(g: Value, weights: Value, mask: Value) -> Value:
 
 @triton.jit
 def _own(score: Value, posterior: Value, other: Value) -> Value:
-    """See `formula.own_slope`."""
+    """See `formula.own_gradient`."""
     p = _exp(score)
-    return other * p + posterior * tl.where(score > -1.0, score + excess(score), p - 1.0)
+    series = score * polynomial(score, (1 / 720, 1 / 120, 1 / 24, 1 / 6, 1 / 2, 1.0))  # of p − 1
+    return other * p + posterior * tl.where(score > -1 / 3, series, p - 1.0)
 
 
 @triton.jit(do_not_specialize=_SIZES)
@@ -189,25 +306,25 @@ def _write_rows(
     row, n, t, u, kept, bad = _locate(counts, batch, frames, rows, CTC, ROWS)
     factor = _factor(g + n * g_n, weights + n, kept | bad)
     used, at, level = kept & (factor != 0.0), _row(x, n, t, u), 1.0
-    top, log_whole = _norms(norms, row, batch, frames, rows, used)
+    row_max, log_norm = _norms(norms, row, batch, frames, rows, used)
     if not CTC:
         label = tl.load(labels + (3 * n + _LABEL) * rows + u, used, -1)
         table += 2 * (n * most_steps + t + u) * rows + u
         b, y = tl.load(table, used, 0.0), tl.load(table + rows, used, 0.0)
         level, at_blank, at_label = b + y, -b, -y
         if norms is not None:
-            score = _log_prob(at + tl.cast(blank, tl.int64) * x.c, used, top, log_whole)
+            score = _log_prob(at + tl.cast(blank, tl.int64) * x.c, used, row_max, log_norm)
             at_blank = _own(score, b, y)
-            at_label = _own(_log_prob(at + label * x.c, label >= 0, top, log_whole), y, b)
+            at_label = _own(_log_prob(at + label * x.c, label >= 0, row_max, log_norm), y, b)
     for first in range(0, classes, COLUMNS):
-        c, slope = first + tl.arange(0, COLUMNS)[None, :].to(tl.int64), tl.zeros_like(factor)
+        c, grad = first + tl.arange(0, COLUMNS)[None, :].to(tl.int64), tl.zeros_like(factor)
         if norms is not None:
-            slope = level * _exp(_log_prob(at + c * x.c, used & (c < classes), top, log_whole))
+            grad = level * _exp(_log_prob(at + c * x.c, used & (c < classes), row_max, log_norm))
         if not CTC:
-            slope = tl.where(c == blank, at_blank, tl.where(c == label, at_label, slope))
+            grad = tl.where(c == blank, at_blank, tl.where(c == label, at_label, grad))
         if bound is not None:
-            slope = clamp(slope, -bound, bound)
-        write(_row(dx, n, t, u) + c * dx.c, slope * factor, (n < batch) & (c < classes))
+            grad = clamp(grad, -bound, bound)
+        write(_row(dx, n, t, u) + c * dx.c, grad * factor, (n < batch) & (c < classes))
 
 
 @triton.jit(do_not_specialize=_SIZES)
@@ -224,7 +341,7 @@ def _scatter(
     end = tl.where(factor != 0.0, tl.load(counts + 2 * n) - 1, 0)
     used = t < end
     length = tl.where(factor != 0.0, tl.load(counts + 2 * n + 1), 0)
-    top, log_whole = _norms(norms, n * frames + t, batch, frames, 1, used)
+    row_max, log_norm = _norms(norms, n * frames + t, batch, frames, 1, used)
     table, labels = table + 2 * (n * (frames + 1) + t) * positions, labels + 3 * n * positions
     i, run = tl.zeros_like(length), tl.zeros((FRAMES,), tl.float64)
     blanks = tl.load(table + length, used, 0.0).to(tl.float64)
@@ -237,10 +354,10 @@ def _scatter(
         u = tl.load(labels + _ORDER * positions + i + 1, i + 1 < length, 0)
         following = tl.where(i + 1 < length, tl.load(labels + _LABEL * positions + u), blank)
         if (following != label) | (i == length):
-            slope = -tl.where(i == length, blanks, run).to(tl.float32)
+            grad = -tl.where(i == length, blanks, run).to(tl.float32)
             if norms is not None:
-                slope += _exp(_log_prob(_row(x, n, t, 0) + label * x.c, used, top, log_whole))
-            write(_row(dx, n, t, 0) + label * dx.c, slope * factor, used)
+                grad += _exp(_log_prob(_row(x, n, t, 0) + label * x.c, used, row_max, log_norm))
+            write(_row(dx, n, t, 0) + label * dx.c, grad * factor, used)
             run = tl.zeros_like(run)
         label, i = following + 0, i + 1
 
@@ -279,7 +396,7 @@ def forward(arrays: Arrays, results: Arrays, options: Options) -> None:
     size, is_ctc = sizes_of(x, targets, options), options.layout != TRANSDUCER
     if size.positions > _MOST_POSITIONS:
         raise BadValue(
-            f"targets has room for {size.positions - 1} labels a sample; the Triton kernels allow "
+            f"targets has up to {size.positions - 1} labels a sample; the Triton kernels allow "
             f"{_MOST_POSITIONS - 1}, and the CPU any number"
         )
     if skipped is not None:
@@ -296,7 +413,7 @@ def forward(arrays: Arrays, results: Arrays, options: Options) -> None:
     programs, reduction = max(size.batch, 1), options.reduction
     with summing(outcome_of(reduction, results[0], known=size.batch), programs, x.queue) as outcome:
         launch(
-            solve, programs, min(max(launch.known["POSITIONS"] // 32, 1), 16),
+            _solve, programs, min(max(launch.known["POSITIONS"] // 32, 1), 16),
             shares=x.queue.empty(saved.table.shape), outcome=outcome,
             losses=results[0] if reduction == "none" else None, part=share(reduction, size.batch),
             no_path=0.0 if options.zero_infinity else math.inf, least=least_loss(options),
