@@ -12,7 +12,7 @@ def tiny_tiles(monkeypatch):
     """Spread even a small case over several programs, and several rounds of partial sums."""
     monkeypatch.setattr("dloss.torch.call_cache.KNOWN", {})
     monkeypatch.setattr("dloss.gpu.recording._KNOWN", {})  # They were recorded with other tiles.
-    for name in "ops.distillation", "ops.dropout", "compiler.pointwise":
+    for name in "ops.dropout", "compiler.pointwise":
         monkeypatch.setattr(f"dloss.{name}.gpu._TILE", 64)
     monkeypatch.setattr("dloss.compiler.rowwise.gpu._SHARE", 16)
     monkeypatch.setattr("dloss.compiler.rowwise.gpu._WARP", 8)

@@ -20,6 +20,7 @@ _PARTIALS: Table = {
     "neg": lambda xp, u, a: (-1,),
     "mul": lambda xp, u, a, b: (b, a),
     "product": lambda xp, u, a, b: (b, a),  # a plain one, which dloss writes where none is 0 × inf
+    "shifted": lambda xp, u, a, shift, rate: (rate, -rate, a - shift),  # (a − shift)·rate
     "div": lambda xp, u, a, b: (1 / b, -u / b),
     "pow": lambda xp, u, a, b: (b * a ** (b - 1), u * xp.log(a)),
     "sqrt": lambda xp, u, a: (0.5 / xp.with_slope(abs(u), u, 1),),  # It may be −0.
@@ -33,7 +34,7 @@ _PARTIALS: Table = {
     "softplus": lambda xp, u, a: (xp.sigmoid(a),),
     "sigmoid": lambda xp, u, a: (u * xp.sigmoid(-a),),
 }
-FLAT = ("floor", "stop", "top", *FLAGS)  # whose derivatives are 0
+FLAT = ("floor", "stop", "row_max", *FLAGS)  # whose derivatives are 0
 _KINKS = ("abs", "maximum", "minimum")
 
 

@@ -36,6 +36,7 @@ class Plain:
             "xlogy": lambda a, b: self.mul(a, self.xp.log(b)),
             "slope": lambda value, by, slope: value,
             "product": self.product,
+            "shifted": lambda a, shift, rate: self.product(a - shift, rate),
             "stop": lambda value: value,
             "smallest_normal": lambda: self.tape.lift(self.info.smallest_normal),
         }
@@ -83,7 +84,7 @@ class Plain:
         return self.xp.log(u) + self.xp.where(abs(x) < 1, (x - (abs(u) - 1)) / u, 0)
 
     def tanh(self, x: Symbol) -> Symbol:
-        m = self.expm1(self.product(abs(x), -2))
+        m = self.expm1(-abs(self.mul(x, self.tape.lift(2))))  # Its derivative has this exp too.
         return self.xp.where(x < 0, m, -m) / (2 + m)
 
     def pow(self, a: Symbol, b: Symbol) -> Symbol:

@@ -79,8 +79,9 @@ def checksum_of(checksum: Checksum | None, tile: Cursor) -> Value:
     return constant(0, I32) if checksum is None else checksum.value(tile) | 1
 
 
+@kernel(Elements(), integers=("integers",))
 @traced
-def _report_checksum(tiles: Tiles, floats: View | None, integers: View) -> None:
+def _of_array(tiles: Tiles, floats: View | None, integers: View) -> None:
     array = integers if floats is None else floats
 
     def add_tile(tile: Cursor, checksum: Value) -> Value:
@@ -88,11 +89,6 @@ def _report_checksum(tiles: Tiles, floats: View | None, integers: View) -> None:
         return with_number(checksum, found.value(tile))
 
     report(tiles, fold(tiles, constant(0, I32), add_tile))
-
-
-@kernel(Elements(), integers=("integers",))
-def _of_array(tiles: Tiles, floats: View, integers: View) -> None:
-    _report_checksum(tiles, floats, integers)
 
 
 def of_array(host: Host, array: Any) -> tuple[float, ...]:

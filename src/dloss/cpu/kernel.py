@@ -28,10 +28,11 @@ from dloss.cpu.arguments import (
     read,
     row_major,
 )
-from dloss.cpu.cursors import Tiles
+from dloss.cpu.cursors import Cursor, Tiles
 from dloss.cpu.host import Host
 from dloss.cpu.stages import STAGE_BLOCK
 from dloss.cpu.target import has_avx512
+from dloss.cpu.values import fold, traced
 from dloss.cpu.views import View
 
 # Elements in an elementwise tile: enough to hide the cost of finding it.
@@ -289,7 +290,7 @@ def kernel(
     sums: tuple[str, ...] = (),
     groups: tuple[str, ...] = (),
 ) -> Callable[[Callable[..., None]], Kernel]:
-    """Make a kernel of a Numba function.
+    """Make a kernel of a `traced` function, or of one that Numba compiles.
 
     Arrays are read as floats, but for those named in `integers`. Outputs named in `sums` add up
     where they are broadcast. Each argument named in `groups` is a tuple of any length.
@@ -298,10 +299,12 @@ def kernel(
 
 
 @kernel(Elements())
+@traced
 def _copy(tiles: Tiles, source: View, out: View) -> None:
-    for tile in tiles:
-        for at in tile:
-            out[at] = source[at]
+    def copy(at: Cursor, _: None) -> None:
+        out[at] = source[at]
+
+    fold(tiles, None, lambda tile, _: fold(tile, None, copy))
 
 
 def _launch_summing(host: Host, plan: Plan, args: Sequence[Any], words: list[Any]) -> Raw:

@@ -13,7 +13,7 @@ from dloss.cpu.host import Host
 from dloss.cpu.kernel import Items, kernel
 from dloss.cpu.math import where
 from dloss.cpu.sums import new_row_total, report, value_of
-from dloss.cpu.values import Value
+from dloss.cpu.values import Value, constant, fold, for_range, traced
 from dloss.cpu.views import View
 
 _ONCE = Items(lambda shape: 0)
@@ -22,11 +22,13 @@ _NOWHERE = Raw(0, "float64", (0,), (1,))  # Among a kernel's arguments, it selec
 
 
 @kernel(_ONCE)
+@traced
 def _load(task: Task, wide: View, number: View) -> None:
-    report(task, number[0])
+    report(task, number[constant(0)])
 
 
 @kernel(_ONCE)
+@traced
 def _combine(task: Task, wide: View, a: Value, b: Value) -> None:
     report(task, a - b, a / b)
 
@@ -49,18 +51,21 @@ def quotient(host: Host, a: Any, b: Any) -> Any:
 
 
 @kernel(_ONCE)
+@traced
 def _finish(
-    task: Task, totals: View, loss: View, saved: View, length: int, divisor: Value, empty: Value
+    task: Task, totals: View, loss: View, saved: View, length: Value, divisor: Value, empty: Value
 ) -> None:
-    total, count, faults = new_row_total(task), new_row_total(task), new_row_total(task)
-    for i in task:
-        total, count, faults = total + totals[i, 0], count + totals[i, 1], faults + totals[i, 2]
+    def add(i: Value, sums: Any) -> Any:
+        return tuple(each + totals[i, constant(k)] for k, each in enumerate(sums))
+
+    total, count, faults = fold(task, (new_row_total(task),) * 3, add)
     counted = value_of(count)
     divisor = where(divisor == _COUNTED, counted, divisor)
     mean = value_of(total) / divisor
-    loss[0] = where(divisor == 0.0, empty, mean)
-    for k in range(length):
-        saved[k] = where(divisor == 0.0, 0.0, mean if k else 1.0 / divisor)
+    if loss is not None:
+        loss[constant(0)] = where(divisor == 0.0, empty, mean)
+    with for_range(length) as k:
+        saved[k] = where(divisor == 0.0, 0.0, where(k == 0, 1.0 / divisor, mean))
     report(task, where(counted != counted, 1.0, value_of(faults)))
 
 

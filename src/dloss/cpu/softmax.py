@@ -101,3 +101,11 @@ def row_top(tiles: Tiles, tile: Cursor, x: View) -> Value:
     for at in tile:
         top = at_least(top, in_row(at, x[at], -math.inf))
     return row_max(tile, top)
+
+
+def excess(x: Value) -> Value:
+    """e^x − 1 − x on |x| <= 1, by Taylor's series cut at a relative 7e-8, or 3e-17."""
+    series = x.like(0)
+    for n in range(18 if x.bits >= 64 else 10, 1, -1):
+        series = fma(series, x, 1 / math.factorial(n))
+    return x * x * series

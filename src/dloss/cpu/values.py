@@ -25,6 +25,16 @@ _FLOAT_BITS = {"half": 16, "float": 32, "double": 64}
 BUILDER: ContextVar[ir.IRBuilder] = ContextVar("builder")
 emit = BUILDER.get
 
+
+@contextmanager
+def building(builder: ir.IRBuilder) -> Iterator[None]:
+    token = BUILDER.set(builder)
+    try:
+        yield
+    finally:
+        BUILDER.reset(token)
+
+
 Int = Any  # a kernel's integer: an int in its body, and a Value in the traced code that it calls
 
 
@@ -228,6 +238,7 @@ LOOPS: list[Callable[..., Any]] = []
 def traced(function: F) -> F:
     """Straight-line arithmetic on Values. It runs as Python while the kernel compiles, so its
     `if` and `for` cost nothing later. Kernels pass it arguments by position."""
+    vars(function)["is_traced"] = True
     TRACED.append(function)
     return function
 

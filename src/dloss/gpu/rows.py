@@ -69,10 +69,10 @@ def _larger(a: Value, b: Value) -> Value:
 
 @triton.jit
 def _reduced(x: Value, axis: tl.constexpr, OP: tl.constexpr) -> Value:
-    """A NaN wins a "max", and loses a "top"."""
+    """A NaN wins a "max", and loses a "row_max"."""
     if OP == "sum":
         found = tl.sum(x, axis)
-    elif OP == "top":
+    elif OP == "row_max":
         found = tl.max(x, axis)
     elif _INTERPRETED:  # It would call `_larger` for each element.
         found = tl.where(tl.max((x != x).to(tl.int32), axis) > 0, float("nan"), tl.max(x, axis))
@@ -103,7 +103,7 @@ def gather(running: Value, x: Value, OP: tl.constexpr, RUN: tl.constexpr) -> Val
     x = _of_thread(_by_thread(x, running.shape[1], RUN), OP)
     if OP == "sum":
         running += x.to(running.dtype)
-    elif OP == "top":
+    elif OP == "row_max":
         running = tl.maximum(running, x)
     else:
         running = _larger(running, x)
@@ -124,7 +124,7 @@ def gather_softmax(
 ) -> tuple[Value, Value]:
     """Take one more piece into a running `top` and lifted `rest`, which start at −inf and 0."""
     x = _by_thread(x, top.shape[1], RUN)
-    new = tl.maximum(top, _of_thread(x, "top"))
+    new = tl.maximum(top, _of_thread(x, "row_max"))
     terms = _of_thread(lifted_terms(x, new[:, None, :, None], QUICK), "sum")
     ties = _of_thread(tl.where(x == new[:, None, :, None], 1.0, 0.0), "sum")
     rises = new > top  # Then the old maximum joins the rest, and one of the new ones does not.

@@ -10,12 +10,13 @@ import math
 import triton
 import triton.language as tl
 
-from dloss.gpu.math import INF, nan_where, root_exp, times
+from dloss.gpu.math import INF, nan_where, polynomial, root_exp, times
 from dloss.gpu.views import Tile, Value, View, places, read_columns
 
 ROOT_LIFT = tl.constexpr(2.0**32)  # `rest` is summed times 2^64, which leaves room for 2^63 terms
 LIFT = tl.constexpr(2.0**64)
 _LOG2_E = tl.constexpr(math.log2(math.e))
+_TAYLOR = tl.constexpr(tuple(1 / math.factorial(n) for n in range(10, 1, -1)))
 
 
 @triton.jit
@@ -70,3 +71,9 @@ def log1p_rest(factor: Value, root: Value) -> Value:
     """factor·log1p(root²). Dividing by `whole − 1` undoes the rounding of `whole`."""
     whole = 1.0 + root * root
     return times(factor, tl.where(whole == 1.0, 1.0, tl.log(whole) / (whole - 1.0)) * root) * root
+
+
+@triton.jit
+def excess(x: Value) -> Value:
+    """e^x − 1 − x on |x| <= 1, by Taylor's series cut at a relative 7e-8."""
+    return x * x * polynomial(x, _TAYLOR)

@@ -10,22 +10,24 @@ as it does when each token has an upstream gradient of its own.
 import dataclasses
 import itertools
 import math
-from collections.abc import Sequence
+import threading
+import weakref
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from dloss.core import checks
 from dloss.core.operator import Arrays, Call, Framework, Operator, Result, replaced
 from dloss.core.primitives import Array, cast, device
 from dloss.heads import chunks
-from dloss.heads.formula import MakeObjective
 from dloss.heads.linear import dtype_in
-from dloss.heads.notes import Notes
 from dloss.heads.objective import Objective
-from dloss.heads.sweep import KERNELS, ChooseMatmul, Sweep
+from dloss.heads.sweep import KERNELS, ChooseMatmul, Saved, Sweep
 
 KEEP_LOGITS = 1 << 15  # as `ahead`, in place of the bits of any arrays
 BLOCKS = "blocks"  # the engine that sweeps without kernels
 _BLOCK = 2**20  # elements that a CPU scales and rounds at a time, which needs a copy
+_waiting: weakref.WeakSet[Saved] = weakref.WeakSet()
+_lock = threading.Lock()
 
 
 def _ahead(options: Any, arrays: Arrays) -> list[bool]:
@@ -60,22 +62,36 @@ def _unit(objective: Objective, beside: Array) -> Array:
     one = xp.ones((), dtype=objective.dtype, device=device(beside))
     if objective.options.reduction != "none":
         return objective.spread(one)
-    return objective.masked(xp.broadcast_to(one, (objective.rows, *objective.columns)))
+    return objective.masked(xp.broadcast_to(one, (objective.tokens, *objective.columns)))
 
 
-def _may_wait(call: Call, notes: Notes, due: Sequence[bool]) -> bool:
-    """Whether there is room for what the forward pass would hold of a weight's size."""
+def _may_wait(call: Call, notes: Saved, due: Sequence[bool]) -> bool:
+    """Claim the bytes that the forward pass would hold, unless these weights' waiting calls would
+    then hold more than one sum of their gradients. A pipeline runs many forward passes before the
+    first backward."""
     heads = chunks.heads_of(call.arrays, call.options)
     trained = [head for i, head in enumerate(heads) if due[3 * i + 1]]
-    size = sum(head.sum_bytes for head in trained)
+    if not (trained and call.options.ahead):
+        return True
+    size = most = sum(head.sum_bytes for head in trained)
     if call.options.ahead == KEEP_LOGITS:
         size = heads[0].tokens * chunks.row_bytes(heads)
-    return not (trained and call.options.ahead) or notes.may_hold(trained, size)
+    # A weight that is cast or gathered for each call is known only by its shape.
+    owner = [
+        id(h.weight) if getattr(h.weight, "is_leaf", True) else h.weight.shape for h in trained
+    ]
+    key = device(trained[0].weight), *owner
+    with _lock:
+        if size + sum(other.claim[1] for other in _waiting if other.claim[0] == key) > most:
+            return False
+        notes.claim = key, size
+        _waiting.add(notes)
+    return True
 
 
-def _notes(call: Call) -> Notes:
+def _notes(call: Call) -> Saved:
     whole = call.options.ahead == KEEP_LOGITS
-    return Notes(max(1, math.prod(call.arrays[0].shape[:-1])) if whole else 0)
+    return Saved(max(1, math.prod(call.arrays[0].shape[:-1])) if whole else 0)
 
 
 def finished_value(objective: Objective, values: Array, call: Call) -> Array:
@@ -86,7 +102,7 @@ def finished_value(objective: Objective, values: Array, call: Call) -> Array:
 
 @dataclasses.dataclass(frozen=True)
 class Driver:
-    objective: MakeObjective
+    objective: Callable[..., Objective]
     matmul: ChooseMatmul
 
     def plan(self, call: Call, due: Sequence[bool], fixed: bool = True) -> Call:

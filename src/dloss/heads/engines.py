@@ -1,4 +1,4 @@
-"""How an objective runs its operator on some logits: on an engine, or where autodiff follows."""
+"""How an objective runs its row function on some logits: in kernels, or where autodiff follows."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -9,7 +9,10 @@ from dloss.core.primitives import Array, Namespace, unbroadcast
 
 
 class Passes(NamedTuple):
-    """Those of `core.engines`, but the kernels may write a gradient over its array."""
+    """Those of `core.engines`, but the kernels may write a gradient over its array.
+
+    `out[i]` is a buffer to fill with array i's gradient, True to allocate one, or None to skip it.
+    """
 
     framework: Framework
     name: str
@@ -18,21 +21,31 @@ class Passes(NamedTuple):
         """The value, then what `backward` needs. The logits are no one else's to change."""
         return engines.forward(self.framework, call, self.name, checked=False)
 
-    def backward(self, call: Call, saved: Arrays, g: Array, rooms: Sequence[Any]) -> list[Any]:
-        """Each array's gradient. Its room is an array that it may fill, True, or None for none."""
+    def buffers(self, call: Call, out: Sequence[Any]) -> list[Any]:
+        pairs = zip(call.arrays, out, strict=True)
+        return [self.framework.empty_like(a) if buffer is True else buffer for a, buffer in pairs]
+
+    def backward(self, call: Call, saved: Arrays, g: Array, out: Sequence[Any]) -> list[Any]:
         op, arrays, options = call
         if self.name == "formula":
-            wanted = [room is not None for room in rooms]
+            wanted = [buffer is not None for buffer in out]
             return engines.backward(self.framework, call, self.name, saved, g, wanted)
-        gradients = [
-            self.framework.empty_like(a) if room is True else room
-            for a, room in zip(arrays, rooms, strict=True)
-        ]
+        gradients = self.buffers(call, out)
         if self.name == "triton":
             op.gpu.backward(g, arrays, saved, gradients, options)
         else:
             op.cpu.backward(self.framework, g, arrays, saved, gradients, options)
         return gradients
+
+    def both(self, call: Call, g: Array, out: Sequence[Any]) -> tuple[list[Array], list[Any]]:
+        op, arrays, options = call
+        if self.name != "cpu":
+            results = self.forward(call)
+            return results, self.backward(call, results[1:], g, out)
+        results = self.framework.new_results(op.unchecked_results(arrays, options), arrays[0])
+        gradients = self.buffers(call, out)
+        op.cpu.both(self.framework, g, arrays, results, gradients, options)
+        return results, gradients
 
 
 class Formula(NamedTuple):
@@ -43,11 +56,11 @@ class Formula(NamedTuple):
     def forward(self, call: Call) -> list[Array]:
         return [call.op.formula.forward(self.xp, *call.arrays, call.options)]
 
-    def backward(self, call: Call, saved: Arrays, g: Array, rooms: Sequence[Any]) -> list[Any]:
+    def backward(self, call: Call, saved: Arrays, g: Array, out: Sequence[Any]) -> list[Any]:
         makers = call.op.formula.backward(self.xp, g, *call.arrays, call.options)
         return [
-            None if room is None else unbroadcast(self.xp, make(), a.shape)
-            for make, a, room in zip(makers, call.arrays, rooms, strict=False)
+            None if buffer is None else unbroadcast(self.xp, make(), a.shape)
+            for make, a, buffer in zip(makers, call.arrays, out, strict=True)
         ]
 
 

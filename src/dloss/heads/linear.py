@@ -61,15 +61,14 @@ def check_transform(
         check_one_or_each(name, logit_scale, checks.FLOATS, x.shape[:-1], "token")
         return logit_scale, 1.0, cap
     scale = checks.check_number(name, logit_scale, -1e30, 1e30)
-    # JAX compiles one program for all values of a number, so it cannot wait to see the sign.
-    if hasattr(x, "__array_namespace__") and not is_positive(scale):
-        return x.__array_namespace__().asarray(scale, checks.work_dtype(x)), 1.0, cap
     return None, scale, cap
 
 
-def is_positive(scale: Any) -> bool:
-    """Whether it is known to be a scale that `ops.softmax` can apply by itself."""
-    return isinstance(scale, (int, float)) and scale >= 1e-30
+def is_by_token(name: str, a: Array | None, x: Array) -> bool:
+    """Whether a call's array begins with the axes of tokens, as the features `x` do."""
+    if name.endswith("scales"):
+        return a is not None and tuple(a.shape) == tuple(x.shape[:-1])
+    return name.endswith("input") or name in ("target", "mask", "positives", "exclude", "known")
 
 
 def classes_of(weight: Array, options: Any) -> int:

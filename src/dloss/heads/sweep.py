@@ -7,23 +7,40 @@ loss is a sum over the classes, a chunk comes in tiles of some classes, which st
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
 
+from dloss.compiler.rowwise.spec import CLASS
 from dloss.core.operator import Call, Framework, Result
 from dloss.core.primitives import Array, Namespace, cast, device, total
 from dloss.cpu.memory import return_free_memory
 from dloss.heads import chunks, engines
 from dloss.heads.linear import dtype_in, matrix
 from dloss.heads.matmul import Matmul
-from dloss.heads.notes import Notes
-from dloss.heads.objective import Objective, Tokens
+from dloss.heads.objective import Objective, Tile, Tokens
 
 KERNELS = ("cpu", "triton")  # Any other engine runs the formula, a block of a chunk at a time.
 LIFT = 2.0**14  # what the largest float16 slope is scaled to, a quarter of the largest float16
 _PIECES = 32  # of a gradient that is rescaled before it is rounded
 
 ChooseMatmul = Callable[[chunks.Head], Matmul]
+
+
+@dataclasses.dataclass(eq=False)
+class Saved:
+    """What a linear loss's forward pass leaves for backward."""
+
+    size: int = 0  # of a chunk. A later sweep must cut alike, to find the same logits.
+    span: int = 0  # the classes of a tile, if not all
+    known: list[Any] = dataclasses.field(default_factory=list)  # each block's forward results
+    logits: list[Array] = dataclasses.field(default_factory=list)  # each head's, if they are kept
+    sums: dict[int, Array] = dataclasses.field(default_factory=dict)  # speculative gradients
+    claim: tuple[Hashable, int] = (None, 0)  # the weights that those two wait for, and their bytes
+
+    def take(self) -> tuple[list[Array], dict[int, Array]]:
+        taken = self.logits, self.sums
+        self.logits, self.sums, self.claim = [], {}, (None, 0)
+        return taken
 
 
 def _empty(framework: Framework, shape: Sequence[int], dtype: str, beside: Array) -> Array:
@@ -101,26 +118,14 @@ class _Products:
         return [None if found is None else found.reshape(a.shape) for found, a in pairs]
 
 
-class _Parts:
-    """The gradients of an objective's `arrays`, as the blocks give them."""
-
-    def __init__(self, xp: Namespace, objective: Objective) -> None:
-        self.xp, self.objective, self.rows = xp, objective, 0
-        self.sums: dict[int, Array] = {}
-
-    def add(self, tokens: Tokens, parts: Sequence[Array]) -> None:
-        start = self.rows
-        for i, part in enumerate(parts):
-            if part is not None and i in self.objective.shared:
-                self.sums[i] = self.sums[i] + part if i in self.sums else part
-            elif part is not None:
-                if i not in self.sums:
-                    shape = self.objective.rows, *part.shape[1:]
-                    self.sums[i] = self.xp.zeros(shape, dtype=part.dtype, device=device(part))
-                self.rows = start + len(part)  # A token may have several.
-                self.sums[i][slice(start, self.rows) if isinstance(tokens, slice) else tokens] = (
-                    part
-                )
+def _add_parts(objective: Objective, sums: dict[str, Array], tile: Tile, parts: Any) -> None:
+    """Add a tile's gradients of the objective's operands to their `sums`."""
+    for name, part in parts.items():
+        whole, role, _ = objective.operands[name]
+        shape = (objective.tokens, *part.shape[1:]) if part.ndim and role != CLASS else whole.shape
+        if name not in sums:
+            sums[name] = objective.xp.zeros(shape, dtype=part.dtype, device=device(part))
+        sums[name][tile.classes if role == CLASS else tile.tokens if part.ndim else ...] += part
 
 
 def _lift(xp: Namespace, g: Array, reach: Any) -> Array:
@@ -129,21 +134,14 @@ def _lift(xp: Namespace, g: Array, reach: Any) -> Array:
     return 2.0 ** xp.where(xp.abs(power) < 100, power, xp.where(power < 0, -100.0, 100.0))
 
 
-class _Tile(NamedTuple):
-    tokens: Tokens
-    classes: slice
-    logits: list[Array]  # each head's
-    objective: Objective  # of those classes
-
-
 class _Known(list[list[Array]]):
     """Each block's values, and what else its forward pass saved."""
 
-    def add(self, tile: _Tile, blocks: list[list[Array]]) -> None:
+    def add(self, objective: Objective, tile: Tile, blocks: list[list[Array]]) -> None:
         if not tile.classes.start:
             return self.extend(blocks)
         for before, block in zip(self[len(self) - len(blocks) :], blocks, strict=True):
-            before[0] = before[0] + block[0]
+            before[0] = cast(objective.xp, before[0], objective.dtype) + block[0]
 
 
 class Sweep:
@@ -151,15 +149,15 @@ class Sweep:
 
     def __init__(
         self, framework: Framework, engine: str, matmul: ChooseMatmul, call: Call,
-        objective: Objective, notes: Notes, due: Sequence[bool],
+        objective: Objective, notes: Saved, due: Sequence[bool],
     ) -> None:  # fmt: skip
         self.framework, self.xp, self.matmul = framework, framework.xp, matmul
         self.heads = chunks.heads_of(call.arrays, call.options)
         self.objective, self.notes, self.by_formula = objective, notes, engine not in KERNELS
         self.engine = engines.Passes(framework, "formula" if self.by_formula else engine)
-        self.kept, self.chosen = objective.kept_tokens(), None
+        self.kept, self.chosen = objective.kept, None
         # Elsewhere, counting the ignored tokens would wait for the device.
-        if engine == "cpu" and objective.can_skip_tokens():
+        if engine == "cpu" and self.kept is not None:
             self.chosen = None if self.kept.all() else self.xp.nonzero(self.kept)[0]
             self.kept = None
         self.count = self.heads[0].tokens if self.chosen is None else len(self.chosen)
@@ -174,16 +172,16 @@ class Sweep:
                 self.framework,
                 self.matmul(dataclasses.replace(head, tiled=bool(self.notes.span))),
                 head,
-                wanted[3 * i : 3 * i + 3],
+                own,
                 final and head.needs_no_sum(in_pieces=self.by_formula),
             )
-            for i, head in enumerate(self.heads)
+            for head, own in zip(self.heads, chunks.triples(wanted, len(self.heads)), strict=True)
         ]
 
     def _tiles(
         self, heads: Sequence[_Products], rooms: Sequence[Array], made: bool
-    ) -> Iterator[_Tile]:
-        """It makes each one's logits, unless those are `made` already."""
+    ) -> Iterator[tuple[Tile, list[Array]]]:
+        """Each, with every head's logits. It makes those, unless they are `made` already."""
         width = len(heads[0].weight)
         spans = chunks.cuts(width, self.notes.span or max(1, width))
         widens = chunks.on_cpu(heads[0].x) and any(h.matmul.dtype != h.head.dtype for h in heads)
@@ -197,19 +195,19 @@ class Sweep:
                 logits = [h.within(room, classes) for h, room in zip(heads, rooms, strict=True)]
                 for head, z in zip(heads, () if made else logits, strict=False):
                     head.project(z, classes)
-                own = self.objective.of_classes(classes) if len(spans) > 1 else self.objective
-                yield _Tile(tokens, classes, logits, own)
+                yield Tile(tokens, classes), logits
 
-    def _blocks(self, tile: _Tile) -> list[tuple[slice, Tokens]]:
-        """The parts of a tile that the engine takes: their rows in it, and their tokens."""
+    def _blocks(self, tile: Tile, logits: Sequence[Array]) -> list[tuple[slice, Tile]]:
+        """The parts of a tile that the engine takes, each after its rows in the tile."""
         if not (self.by_formula or self.objective.by_blocks):
-            return [(slice(None), tile.tokens)]
+            return [(slice(None), tile)]
         head = dataclasses.replace(self.heads[0], width=self.notes.span or self.heads[0].width)
         size = chunks.block(head, min(self.notes.size, self.count), not self.by_formula)
-        cuts, tokens = chunks.cuts(len(tile.logits[0]), size), tile.tokens
+        cuts, (tokens, classes) = chunks.cuts(len(logits[0]), size), tile
         if not isinstance(tokens, slice):
-            return [(cut, tokens[cut]) for cut in cuts]
-        return [(cut, slice(tokens.start + cut.start, tokens.start + cut.stop)) for cut in cuts]
+            return [(cut, Tile(tokens[cut], classes)) for cut in cuts]
+        first = tokens.start
+        return [(cut, Tile(slice(first + cut.start, first + cut.stop), classes)) for cut in cuts]
 
     def values(self) -> Array:
         """Each row's, once it has run."""
@@ -227,9 +225,10 @@ class Sweep:
         heads = self._products([False] * 3 * len(self.heads), False)
         size = self.heads[0].tokens if keep else min(self.notes.size, self.count)
         rooms, known = [head.room(size, self.notes.span) for head in heads], _Known()
-        for tile in self._tiles(heads, rooms, made=False):
-            blocks = [([z[cut] for z in tile.logits], tokens) for cut, tokens in self._blocks(tile)]
-            known.add(tile, [tile.objective.forward(self.engine, *block) for block in blocks])
+        for tile, logits in self._tiles(heads, rooms, made=False):
+            blocks = [([z[cut] for z in logits], at) for cut, at in self._blocks(tile, logits)]
+            found = [self.objective.forward(self.engine, *block) for block in blocks]
+            known.add(self.objective, tile, found)
         self.notes.known = known
         return rooms if keep else []
 
@@ -244,44 +243,41 @@ class Sweep:
         for head in heads:
             if self.chosen is not None and head.sums[0] is not None:
                 head.sums[0][...] = 0
-        if objective.rows and any(h.wanted and h.head.dtype == "float16" for h in heads):
+        if objective.tokens and any(h.wanted and h.head.dtype == "float16" for h in heads):
             lift = _lift(xp, g, objective.reach())
             g = g * lift
-        upstream, others = objective.widened(objective.upstream(g)), objective.rooms(wanted)
+        upstream, due = objective.widened(g), objective.due(wanted)
         size = min(self.notes.size, self.count)
         rooms = kept or [head.room(size, self.notes.span) for head in heads]
-        parts, known, earlier = _Parts(xp, objective), _Known(), itertools.cycle(self.notes.known)
-        for tile in self._tiles(heads, rooms, made=bool(kept)):
+        parts, known, earlier = dict[str, Array](), _Known(), itertools.cycle(self.notes.known)
+        for tile, logits in self._tiles(heads, rooms, made=bool(kept)):
             slopes: list[Any] = [
                 (z if owned else head.within(head.room(len(z)), tile.classes))
                 if head.wanted
                 else None
-                for head, z in zip(heads, tile.logits, strict=True)
+                for head, z in zip(heads, logits, strict=True)
             ]
             measured = []
-            for cut, tokens in self._blocks(tile):
-                given = self.engine, [z[cut] for z in tile.logits], tokens
+            for cut, at in self._blocks(tile, logits):
+                given = self.engine, [z[cut] for z in logits], at
                 out: list[Any] = [None if dz is None else dz[cut] for dz in slopes]
                 if self.notes.known:  # A sum over the classes saves nothing, so any block's serves.
-                    found = tile.objective.backward(
-                        *given, next(earlier)[1:], upstream, out + others
-                    )
+                    saved = next(earlier)[1:]
+                    found, more = objective.backward(*given, saved, upstream[at.tokens], out, due)
                 else:
-                    new, found = tile.objective.both(*given, upstream, out + others)
+                    new, (found, more) = objective.both(*given, upstream[at.tokens], out, due)
                     measured.append(new)
-                for room, dz in zip(out, found, strict=False):
+                for room, dz in zip(out, found, strict=True):
                     if room is not dz:
                         room[...] = dz
-                parts.add(tokens, found[len(heads) :])
-            known.add(tile, measured)
+                _add_parts(objective, parts, at, more)
+            known.add(objective, tile, measured)
             for head, dz in zip(heads, slopes, strict=True):
                 head.collect(tile.tokens, tile.classes, dz, lift)
         self.notes.known = self.notes.known or known
         sums = dict(enumerate(found for head in heads for found in head.gradients(lift)))
-        if any(wanted[len(sums) :]):
-            for i, make in objective.gradients(g, self.values(), parts.sums).items():
-                if wanted[i]:
-                    sums[i] = make()
-                if wanted[i] and lift is not None:
-                    sums[i] /= lift
+        for name in due:
+            found = objective.gradient(name, parts[name], g, self.values)
+            place = objective.names.index(objective.operands[name].source)
+            sums[place] = found if lift is None else found / lift
         return {i: found for i, found in sorted(sums.items()) if found is not None}

@@ -11,11 +11,11 @@ from jax.typing import ArrayLike
 from dloss.core import checks
 from dloss.core.docstrings import described
 from dloss.jax.bridge import Number, as_array, as_number, run
-from dloss.losses import bce, nll
+from dloss.losses import bce, distillation, nll
 from dloss.losses import cross_entropy as _cross_entropy
 from dloss.losses import kl_div as _kl_div
-from dloss.ops import distillation, hsigmoid
 from dloss.ops import dropout as _dropout
+from dloss.ops import hsigmoid
 from dloss.ops.hsigmoid.tree import Tree, all_links
 
 _DEEPEST = 30  # the levels of a complete tree whose nodes int32 can number

@@ -55,7 +55,7 @@ class Plan(NamedTuple):
     summed: tuple[int, ...] = ()  # axes of an elementwise loss, whose upstream then stays small
 
     def on(self, arrays: Arrays) -> tuple[Call, Numbers]:
-        count = len(self.op.arrays)
+        count = len(arrays) - len(self.numbers)
         numbers = dict(zip(self.numbers, arrays[count:], strict=True))
         return Call(self.op, tuple(arrays[:count]), self.options), numbers
 
@@ -209,7 +209,7 @@ def is_still(tangent: Any) -> bool:
 
 def _jvp(plan: Plan, arrays: Arrays, tangents: Arrays) -> Any:
     value, saved = differentiable(plan, *arrays)
-    count = len(plan.op.arrays)
+    count = len(arrays) - len(plan.numbers)
     of_numbers = {i: t for i, t in enumerate(tangents) if i >= count and not is_still(t)}
     tangents = [None if is_still(tangent) else tangent for tangent in tangents[:count]]
     if all(tangent is None for tangent in tangents):

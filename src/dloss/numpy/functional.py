@@ -8,13 +8,13 @@ from numpy.typing import ArrayLike
 from dloss.core import checks
 from dloss.core.docstrings import described
 from dloss.core.errors import BadValue
-from dloss.losses import bce, focal, nll
+from dloss.losses import bce, distillation, focal, nll
 from dloss.losses import cross_entropy as _cross_entropy
 from dloss.losses import kl_div as _kl_div
 from dloss.numpy import custom
 from dloss.numpy.bridge import Bound, as_array, as_floats, operator
-from dloss.ops import distillation, hsigmoid
 from dloss.ops import dropout as _dropout
+from dloss.ops import hsigmoid
 from dloss.ops.hsigmoid.tree import Tree, all_links
 
 

@@ -72,7 +72,7 @@ class _NamingDriver(Driver):
     """It expects a gradient for the log-probability alone, and sweeps again if it gets others."""
 
     def plan(self, call: Call, due: Sequence[bool], fixed: bool = True) -> Call:
-        alone = not (log_probs.formula.has_several(call.arrays) or any(due[1:]))
+        alone = not (log_probs.has_several(call.arrays) or any(due[1:]))
         options = replaced(call.options, only_log_prob=alone)
         return super().plan(call._replace(options=options), due, fixed)
 
@@ -86,6 +86,7 @@ class _NamingDriver(Driver):
     ) -> list[Any]:  # fmt: skip
         if call.options.only_log_prob and g[1:].any():
             saved[0]["notes"].take()
+            saved[0]["notes"].known.clear()  # It lacks what the other results' gradients need.
             call = call._replace(options=replaced(call.options, only_log_prob=False, ahead=0))
         return super().backward(framework, call, engine, saved, _unnamed(g), wanted)
 

@@ -13,7 +13,7 @@ from dloss.compiler.arrays import DIFFERENTIABLE, compute, is_linear
 from dloss.compiler.derivatives import gradient
 from dloss.compiler.rowwise import calls as rowwise
 from dloss.compiler.rowwise.segments import segments
-from dloss.compiler.rowwise.tracing import text_of
+from dloss.compiler.rowwise.tracing import traced
 from dloss.core.errors import BadType
 from dloss.core.operator import replaced
 from dloss.torch import distributed, private, routes, schedules
@@ -22,7 +22,7 @@ from dloss.torch.bridge import register, run_loss
 
 register(calls.OP, rowwise.OP)
 private.while_tracing(segments)
-private.while_tracing(text_of)
+private.while_tracing(traced)
 
 
 def _as_array(name: str, value: Any) -> Tensor:

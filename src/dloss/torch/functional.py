@@ -10,11 +10,11 @@ from torch.utils.checkpoint import checkpoint
 from dloss.core import checks
 from dloss.core.docstrings import described
 from dloss.core.errors import BadType, BadValue
-from dloss.losses import bce, focal, nll
+from dloss.losses import bce, distillation, focal, nll
 from dloss.losses import cross_entropy as _cross_entropy
 from dloss.losses import kl_div as _kl_div
-from dloss.ops import distillation, hsigmoid
 from dloss.ops import dropout as _dropout
+from dloss.ops import hsigmoid
 from dloss.ops.dropout import seed_words
 from dloss.ops.hsigmoid.tree import Tree
 from dloss.torch import distributed, fallback, private, routes

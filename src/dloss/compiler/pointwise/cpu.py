@@ -20,7 +20,7 @@ from dloss.cpu.host import Host
 from dloss.cpu.kernel import Elements, kernel
 from dloss.cpu.scalars import finish
 from dloss.cpu.sums import Total, new_total, report
-from dloss.cpu.values import F64, Value, constant, traced
+from dloss.cpu.values import F64, Value, constant, fold, traced
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,6 @@ def _results(texts: list[str], leaves: Table, work: Any, lanes: int) -> tuple[Va
     return or_carefully(found_by(0), lambda: found_by(1))
 
 
-@traced
 def _visit(
     tiles: Tiles, at: Cursor, what: _Pass, inputs: Any, g: Any, scale: Any, outputs: Any,
     totals: tuple[Total, ...],
@@ -71,12 +70,13 @@ def _visit(
 
 
 @kernel(Elements(), sums=("outputs",), groups=("inputs", "outputs"))
+@traced
 def _sweep(tiles: Tiles, what: _Pass, inputs: Any, g: Any, scale: Any, outputs: Any) -> None:
-    totals: Any = new_total(tiles), new_total(tiles)
-    for tile in tiles:
-        for at in tile:
-            totals = _visit(tiles, at, what, inputs, g, scale, outputs, totals)
-    report(tiles, totals[0], totals[1])
+    def visit(at: Cursor, totals: Any) -> Any:
+        return _visit(tiles, at, what, inputs, g, scale, outputs, totals)
+
+    start = new_total(tiles), new_total(tiles)
+    report(tiles, *fold(tiles, start, lambda tile, totals: fold(tile, totals, visit)))
 
 
 @functools.lru_cache(1024, typed=True)

@@ -41,7 +41,9 @@ def _results(arrays: Arrays, options: Any) -> list[Result]:
 
 
 def split_saved(arrays: Arrays, saved: Arrays, options: Any) -> tuple[Arrays, Any, Any]:
-    return operator.split_saved(saved, _reductions(arrays, options), options.reduction)
+    is_whole = options.spec(arrays).exchanged is None
+    count = _reductions(arrays, options) if is_whole else len(saved)
+    return operator.split_saved(saved, count, options.reduction)
 
 
 def _check_labels(xp: Namespace, *arguments: Any) -> None:
@@ -57,8 +59,9 @@ def _check_labels(xp: Namespace, *arguments: Any) -> None:
         checks.check_range(xp, a, classes, spec.ignore_index)
 
 
-def define(name: str, arrays: tuple[str, ...], options: type) -> Operator:
+def define(name: str, arrays: tuple[str, ...], options: type, checks: bool = True) -> Operator:
+    """Unless it `checks` its labels, a bad one gives NaN."""
     return Operator(
-        name, __name__, arrays, options, _results, formula, _check_labels, value=value_of,
-        checksum=True,
+        name, __name__, arrays, options, _results, formula, _check_labels if checks else None,
+        value=value_of, checksum=True,
     )  # fmt: skip

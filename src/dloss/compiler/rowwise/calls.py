@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 from dloss.compiler import rowwise
 from dloss.compiler.calls import OPERANDS, Arguments, Bound, Front
 from dloss.compiler.expressions import Symbol, Unsupported
-from dloss.compiler.rowwise.graph import is_per_class
+from dloss.compiler.rowwise.graph import per_class_steps
 from dloss.compiler.rowwise.namespace import Namespace
-from dloss.compiler.rowwise.spec import ABSENT, CLASS, ELEMENT, LABEL, ROW, Spec
+from dloss.compiler.rowwise.spec import ABSENT, CLASS, ELEMENT, LABEL, NO_LABEL, ROW, Spec
 from dloss.compiler.tracing import Recording, is_value, results_of
 from dloss.core import checks
 from dloss.core.errors import BadType, BadValue
@@ -17,7 +17,6 @@ from dloss.core.operator import Arrays, Call
 from dloss.core.primitives import Array, cast, divide
 
 _MOST_COUNTED = 2**24  # classes that float32 can number
-_NO_LABEL = -(2**31)
 
 
 class Options(NamedTuple):
@@ -138,15 +137,6 @@ def _with_labels(tape: Recording, arrays: Mapping[str, Array], roles: list[str])
     return roles
 
 
-def _per_class(tape: Recording, roles: Sequence[str]) -> list[bool]:
-    """For each step so far."""
-    found: list[bool] = []
-    for u in tape.lines.values():
-        role = None if u.number is None or u.op == "constant" else roles[u.number]
-        found.append(is_per_class(u.op, role, [found[a.index] for a in u.args]))
-    return found
-
-
 def _check_kinds(
     tape: Recording, arrays: Mapping[str, Array], roles: Sequence[str], axis: int,
     results: Sequence[Symbol], per_class: Sequence[bool],
@@ -164,7 +154,7 @@ def _check_kinds(
     flat = [k for (k, a), role in pairs if role == ELEMENT and a.shape[axis] != x.shape[axis]]
     if flat:
         own = [ROW if i < len(names) and names[i] in flat else role for i, role in enumerate(roles)]
-        varies = _per_class(tape, own)
+        varies = per_class_steps(tape, own)
         if any([per_class[a.index] and not varies[a.index] for a in results]):  # noqa: C419
             raise BadValue(
                 f"{flat[0]} has an axis of length 1 for the classes, so a result would be repeated "
@@ -233,7 +223,7 @@ def _bind(
     loss: Loss, front: Front, is_fixed: Callable[[Any], bool] | None, folds: bool = True
 ) -> Bound:
     checks.check_choice("reduction", loss.reduction, checks.REDUCTIONS)
-    ignored = _NO_LABEL if loss.ignore_index is None else loss.ignore_index
+    ignored = NO_LABEL if loss.ignore_index is None else loss.ignore_index
     ignore_index = checks.check_integer("ignore_index", ignored)
     given = Arguments(loss, front, is_fixed, folds)
     tape, (first, x) = given.tape, next(iter(given.arrays.items()))
@@ -254,7 +244,7 @@ def _bind(
     names, results = _returned(tape, result)
     condition = tape.lift(conditions[0], True) if conditions else None
     roles = _with_labels(tape, given.arrays, roles + [ROW] * (len(tape.operands) - len(roles)))
-    per_class = _per_class(tape, roles)
+    per_class = per_class_steps(tape, roles)
     _check_kinds(tape, given.arrays, roles, axis, results, per_class)
     _check_classes(tape, roles, x.shape[axis])
     # Half precision could not hold a class's number.

@@ -53,8 +53,14 @@ class _Scaled:
         return where(g == 0.0, g, g * self.share)
 
 
+@kernel(
+    Rows(staged=("inputs", "outputs"), staged_classes=128),
+    integers=("labels", "checksums"),
+    sums=("sums",),
+    groups=("inputs", "labels", "outputs", "sums", "saved"),
+)
 @traced
-def _emit(
+def _sweep(
     tiles: Tiles, job: _Job, inputs: Any, labels: Any, outputs: Any, sums: Any, saved: Any,
     checksums: Any, spare: Any, ignore_index: Value, share: Value | None,
 ) -> None:  # fmt: skip
@@ -73,15 +79,15 @@ def _emit(
         (total, count, faults), batched = state
         work = Tile(plan, tiles, operands, written, spare, ignore_index, batched)
         tile, rows = work.tile, work.rows
-        if not job.forward:
-            rows.update({i: view[tile] for i, view in zip(plan.saved, saved, strict=True)})
+        held = list(zip(plan.saved, saved, strict=True))
+        rows.update({i: view[tile] for i, view in held[: plan.loaded]})
         work.run(checks=checksums is not None)
+        for i, view in held[plan.loaded :]:
+            view[tile] = rows[i]
         if job.forward:
-            for i, view in zip(plan.saved, saved, strict=True):
-                view[tile] = rows[i]
             if checksums is not None:
                 checksums[tile] = work.checksum
-            if written[0] is None:
+            if written and written[0] is None:
                 total += of_rows(tile, rows[plan.results[0].step])
         elif checksums is not None:
             faults |= in_any_row(tile, checksums[tile].to(I32) != work.checksum)
@@ -110,19 +116,6 @@ class _Each:
 
     def advance(self) -> "_Each":
         return _Each(replace(self.tiles, first=self.tiles.first + 1))
-
-
-@kernel(
-    Rows(staged=("inputs", "outputs"), staged_classes=128),
-    integers=("labels", "checksums"),
-    sums=("sums",),
-    groups=("inputs", "labels", "outputs", "sums", "saved"),
-)
-def _sweep(
-    tiles: Tiles, job: _Job, inputs: Any, labels: Any, outputs: Any, sums: Any, saved: Any,
-    checksums: Any, spare: Any, ignore_index: Value, share: Value,
-) -> None:  # fmt: skip
-    _emit(tiles, job, inputs, labels, outputs, sums, saved, checksums, spare, ignore_index, share)
 
 
 class _Call:
@@ -179,6 +172,7 @@ class _Call:
         if value is not None:
             written[:0] = [None] if self.is_total() else self.results(value)  # type: ignore[list-item]
         per_class = [output.per_class for output in (*plan.results, *plan.gradients)]
+        written = written[: len(per_class)]  # A kernel before an exchange has no outputs.
         sizes = {True: math.prod(self.shape), False: math.prod([self.shape[i] for i in self.rows])}
         summed = [
             a is not None and math.prod(a.shape) != sizes[each]

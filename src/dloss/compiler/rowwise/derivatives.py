@@ -46,7 +46,7 @@ def _by_argument(graph: Graph, u: Symbol, g: Symbol) -> Symbol:
         return g - g * xp.classes * xp.exp(u)
     # For log_softmax it is g − p·Σg, which cancels where p is near 1. That class is set apart.
     peak = xp.max(u)
-    leads = (x == graph.apply("top", x)) & (peak > _CONFIDENT)
+    leads = (x == graph.apply("row_max", x)) & (peak > _CONFIDENT)
     own, others = xp.sum(xp.where(leads, g, 0)), xp.sum(xp.where(leads, 0, g))
     at_lead = -own * xp.expm1(peak) - others * xp.exp(peak)
     return xp.where(leads, at_lead, g - (own + others) * xp.exp(u))

@@ -48,6 +48,7 @@ _ELEMENTWISE: dict[str, Any] = {
         op: getattr(torch, op)
         for op in (*_SAME_NAME, *NATIVE, "reciprocal", "sqrt", "sub", "where")
     },
+    **{"quick_gap": torch.sub},
     **{"product": torch.mul, "power": torch.pow, "spoil": torch.add, "root_exp": torch.exp},
     **{"and": torch.mul, "or": torch.maximum, "root": _root, "log1p_ratio": _log1p_ratio},
     "not": lambda a, out=None: ~a if out is None else torch.eq(a, 0, out=out),
@@ -177,7 +178,7 @@ class _Eager(RowBlocks):
                 return a if u.op == "array" else a.long()
             case "float":  # A boolean is true for any byte but 0.
                 return (a.view(torch.uint8) != 0 if a.dtype == torch.bool else a).to(self.dtype)
-            case "sum" | "nansum" | "max" | "top":
+            case "sum" | "nansum" | "max" | "row_max":
                 a = a if a.ndim and a.shape[axis] == self.classes else a.expand(shape)
                 return getattr(torch, u.op if "sum" in u.op else "amax")(a, axis, keepdim=True)
             case "pick" | "gather":

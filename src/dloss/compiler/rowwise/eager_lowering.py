@@ -172,7 +172,7 @@ class _Rules(WithSoftmax):
         return self.tape.apply("log1p_ratio", self.product(root, root))
 
     def _top_and_root(self, z: Symbol) -> tuple[Symbol, Symbol]:
-        apply, top = self.tape.apply, self.tape.apply("top", z)
+        apply, top = self.tape.apply, self._row_max(z)
         return top, apply("root", apply("root_exp", apply("gap", z, top)), top)
 
     def _softmax(self, z: Symbol) -> Softmax:
@@ -195,7 +195,7 @@ class _Graph(Graph):
         def rule(u: Symbol, args: list[Symbol]) -> Symbol:
             if u.per_class and u.op in ("eq", "le", "lt"):
                 rows = ancestors([a for a in args if not a.per_class], lambda a: a.per_class)
-                if any(a.op == "top" for a in rows):
+                if any(a.op == "row_max" for a in rows):
                     args = [self.copy("pick", a, label) if a.per_class else a for a in u.args]
             return self.copy(u.op, *args) if args else u
 

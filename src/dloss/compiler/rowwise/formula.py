@@ -69,7 +69,7 @@ def _logsumexp(xp: Namespace, x: Array) -> Array:
 _OF_ROWS: dict[str, Callable[[Namespace, Array], Array]] = {
     "sum": lambda xp, x: total(xp, x, -1, keepdims=True),
     "max": _max,
-    "top": _top,
+    "row_max": _top,
     "logsumexp": _logsumexp,
     "log_softmax": log_softmax,
 }

@@ -87,8 +87,8 @@ class _Call:
         return found
 
     def saved(self, plan: Schedule) -> dict[str, Strided]:
-        pairs = zip(plan.saved, self.reductions, strict=True)
-        found = {f"saved{i}": self.operand(a, ROW) for i, a in pairs}
+        held = enumerate(self.reductions[: len(plan.saved)])
+        found = {f"saved{k}": self.operand(a, ROW) for k, a in held}
         if self.checksums is not None:
             found["checksums"] = self.operand(self.checksums, ROW)
         return found

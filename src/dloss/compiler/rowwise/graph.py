@@ -3,7 +3,7 @@
 | operation | gives |
 |---|---|
 | `sum`, `max`, `logsumexp` | a value for the row |
-| `top` | the maximum of the numbers, as a constant |
+| `row_max` | the maximum of the numbers, as a constant |
 | `log_softmax` | a value for each class |
 | `log_prob z label own` | the label's element of `log_softmax z`, where z is `own` |
 | `pick array label` | the label's element of an array in memory, or 0 if it names none |
@@ -18,12 +18,13 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from dloss.compiler.expressions import LEAVES, Folding, Symbol, Tape, Unsupported, run, steps
+from dloss.compiler.rowwise import information
 from dloss.compiler.rowwise.namespace import Namespace
 from dloss.compiler.rowwise.spec import CLASS, ELEMENT, LABEL, ROW, Spec
 
 # These read a whole row, or a place in it. Every other operation is elementwise.
-ROW_OPERATIONS = "sum", "max", "top", "logsumexp", "log_softmax", "log_prob", "pick"
-_ONE_FOR_THE_ROW = {*ROW_OPERATIONS, "argmax", "kl_div", "root"} - {"log_softmax"}
+ROW_OPERATIONS = "sum", "max", "row_max", "logsumexp", "log_softmax", "log_prob", "pick"
+_ONE_FOR_THE_ROW = {*ROW_OPERATIONS, "argmax", "entropy", "kl_div", "js_div", "root"}
 
 
 def is_per_class(op: str, role: str | None, of_arguments: Iterable[bool]) -> bool:
@@ -31,6 +32,15 @@ def is_per_class(op: str, role: str | None, of_arguments: Iterable[bool]) -> boo
     if op in ("hot", "index", "log_softmax") or role in (ELEMENT, CLASS):
         return True
     return op not in _ONE_FOR_THE_ROW and any(of_arguments)
+
+
+def per_class_steps(tape: Tape, roles: Sequence[str]) -> list[bool]:
+    """`is_per_class` of each step so far."""
+    found: list[bool] = []
+    for u in tape.lines.values():
+        role = None if u.number is None or u.op == "constant" else roles[u.number]
+        found.append(is_per_class(u.op, role, [found[a.index] for a in u.args]))
+    return found
 
 
 def ancestors(roots: Sequence[Symbol], ends: Callable[[Symbol], bool]) -> list[Symbol]:
@@ -85,15 +95,18 @@ class Graph(RowTape):
         own: dict[str, Any] = {
             "pick": self.at,
             "argmax": self._argmax,
-            "kl_div": self._kl_div,
             "slope": self._slope,
+            "index": self._index,
+            "classes": lambda: self.xp.classes,
+            **information.OPERATIONS,
         }
         *self.results, condition, self.weight = run(spec.text, table | self.copies(()) | own)
         self.labels = [self.leaf("label", i) for i, role in enumerate(spec.roles) if role == LABEL]
         conditions = [~self.apply("ignored", label) for label in self.labels]
         conditions += [] if condition.constant == 1 else [condition]
         self.kept: Any = functools.reduce(operator.and_, conditions) if conditions else None
-        outside = [self.apply("outside", label) for label in self.labels]
+        # A label outside a shard is another shard's.
+        outside = [self.apply("outside", a) for a in self.labels if spec.exchanged is None]
         # Where nothing can raise for a label out of range, its row is NaN.
         self.bad: Any = functools.reduce(operator.or_, outside) & self.kept if outside else None
 
@@ -105,6 +118,8 @@ class Graph(RowTape):
         return Tape.step(self, op, list(args))
 
     def step(self, op: str, args: list[Symbol]) -> Symbol:
+        if op == "classes" and self.spec.exchanged is not None:
+            return self.leaf("array", len(self.spec.roles) - 1)
         found = super().step(op, args)
         return self.copy("mul", *found.args) if found.op == op == "mul" else found
 
@@ -168,6 +183,8 @@ class Graph(RowTape):
         def rule(u: Symbol, args: list[Symbol]) -> Symbol:
             if u.op == "where" and args[0].op == "hot":
                 args[1] = self.at(args[1], args[0].args[0])
+            if u.op == "sum" and args[0].constant == 0:
+                return args[0]
             if u.op == "sum" and _is_at_label(args[0]):
                 return self.at(args[0].args[1], args[0].args[0].args[0])
             return args[0] if u.op in ("slope", "stop") else self.remade(u, args)
@@ -197,39 +214,14 @@ class Graph(RowTape):
             )
         return self.copy("slope", value, by, slope)
 
+    def _index(self) -> Symbol:
+        index, is_whole = self.apply("index"), self.spec.exchanged is None
+        return index if is_whole else index + self.leaf("array", len(self.spec.roles) - 2)
+
     def _argmax(self, x: Symbol) -> Symbol:
         """The first of equals, and as in the frameworks a NaN wins."""
-        xp, index = self.xp, self.apply("index")
+        xp, index = self.xp, self._index()
         return xp.min(xp.where((x == xp.max(x)) | xp.isnan(x), index, math.inf))
-
-    def _kl_div(self, a: Symbol, b: Symbol) -> Symbol:
-        """Σ p·(e^δ − 1 − δ) with δ = log(q / p). That adds Σ q − Σ p = 0, and no term is negative.
-
-        Two rounded logarithms would lose a small δ. So its value comes from the logits' exact
-        difference, less the offset that makes q sum to 1.
-        """
-        xp, stop = self.xp, self.xp.stop_gradient
-        log_p, log_q = xp.log_softmax(a), xp.log_softmax(b)
-        p, q = xp.exp(log_p), xp.exp(log_q)
-
-        def by_logs(value: Symbol, by_p: Any, by_q: Any) -> Symbol:
-            return self.copy("slope", self.copy("slope", stop(value), log_p, by_p), log_q, by_q)
-
-        def gain(delta: Symbol) -> Symbol:  # q − p
-            return xp.where(abs(delta) < 1, p * xp.expm1(delta), q - p)
-
-        high, low = _exact_difference(b, a)
-        top_high, top_low = _exact_difference(self.apply("top", b), self.apply("top", a))
-        fine = (
-            (high - top_high)
-            + (low - top_low)
-            + (self.apply("top", log_q) - self.apply("top", log_p))
-        )
-        rough = xp.where(log_p == log_q, 0, log_q - log_p)
-        delta = xp.where(abs(fine) < 1, fine, rough)
-        delta = by_logs(delta - xp.log1p(xp.sum(gain(delta))), self.lift(-1), self.lift(1))
-        term = xp.where(abs(delta) < 1, p * self.apply("excess", delta), (q - p) - p * delta)
-        return xp.sum(by_logs(term, -(p * delta), gain(delta)))
 
 
 def _is_at_label(u: Symbol) -> bool:
@@ -240,10 +232,3 @@ def _is_at_label(u: Symbol) -> bool:
 def is_no_arithmetic(u: Symbol) -> bool:
     """Whether it is anything but a function of one class's elements."""
     return not u.per_class or u.op in ("log_softmax", "hot")
-
-
-def _exact_difference(a: Symbol, b: Symbol) -> tuple[Symbol, Symbol]:
-    """a − b, and the rounding error of that difference."""
-    high = a - b
-    from_b = a - high
-    return high, (a - (high + from_b)) + (from_b - b)

@@ -14,7 +14,7 @@ from dloss.compiler.expressions import Symbol
 from dloss.compiler.lowering import Tail, WithTails
 from dloss.compiler.rowwise.graph import RowTape
 
-_UNCHANGED = "sum", "top", "pick", "hot", "ignored", "outside", "index", "classes"
+_UNCHANGED = "sum", "pick", "hot", "ignored", "outside", "index", "classes"
 
 
 class Softmax(NamedTuple):
@@ -35,10 +35,10 @@ class WithSoftmax(WithTails):
 
     tape: RowTape
 
-    def __init__(self, dtype: str, roles: str, alike: bool = False) -> None:
+    def __init__(self, dtype: str, roles: str, alike: bool = False, sharded: bool = False) -> None:
         """If `alike`, a value has the same bits at a class as it has when picked for the row."""
         super().__init__(dtype, RowTape(roles))
-        self.alike = alike
+        self.alike, self.sharded = alike, sharded
         # By a value's id. Holding the value keeps that its own.
         self.log_probs: dict[int, tuple[Any, LogProb]] = {}
         self.probs: dict[int, tuple[Any, LogProb]] = {}
@@ -59,7 +59,8 @@ class WithSoftmax(WithTails):
             "exp": knowing(self._prob, exp),
             "expm1": knowing(self._prob_less_one, expm1),
             "max": knowing(self._peak, functools.partial(of_wholes, "max")),
-            "top": knowing(self._peak, table["top"]),
+            "row_max": knowing(self._peak, lambda z: self._row_max(self.whole(z))),
+            "shifted": lambda *args: self._shifted(*map(self.whole, args)),
             "sub": self._difference,
             "logsumexp": self._logsumexp,
             "log_softmax": lambda z: self._log_prob(self.whole(z), self.whole(z)),
@@ -69,6 +70,15 @@ class WithSoftmax(WithTails):
     def mul(self, a: Symbol, b: Symbol) -> Any:
         """A plain product may be fused into a sum in one place and not in another."""
         return a * b if self.alike else super().mul(a, b)
+
+    def scale(self, factor: Any, t: Any) -> Any:
+        """A factor for each class stays apart from those for the row, which are multiplied once."""
+        if isinstance(t, Symbol):
+            factor, t = t, factor
+        is_pure = isinstance(t, Tail) and t.near is None and not t.b.per_class
+        if is_pure and isinstance(factor, Symbol) and factor.per_class:
+            return t._replace(far=self.mul(factor, t.far))
+        return super().scale(factor, t)
 
     def add(self, s: Any, t: Any) -> Any:
         """A term for the row joins a tail for each class, which other tails can then join."""
@@ -86,8 +96,21 @@ class WithSoftmax(WithTails):
         whole = 1 + self.product(root, root)
         return self.xp.where(whole == 1, 1, self.xp.log(whole) / (whole - 1))
 
+    def _shifted(self, z: Symbol, shift: Symbol, rate: Symbol) -> Symbol:
+        """Unlike `sub`, `quick_gap` never fuses with a product that made z."""
+        return self.product(self.tape.apply("quick_gap", z, shift), rate)
+
+    def _row_max(self, z: Symbol) -> Symbol:
+        """`_shifted` keeps the order, so its maximum needs no pass. But a shard's `root` is
+        relative to the shard's own maximum."""
+        if z.op == "product" and z.args[0].op == "quick_gap" and not self.sharded:
+            (x, shift), rate = z.args[0].args, z.args[1]
+            if not rate.per_class:
+                return self._shifted(self._row_max(x), shift, rate)
+        return self.tape.step("row_max", [z])
+
     def _top_and_root(self, z: Symbol) -> tuple[Symbol, Symbol]:
-        top = self.tape.step("top", [z])
+        top = self._row_max(z)
         return top, self.tape.step("root", [z, top])
 
     def _softmax(self, z: Symbol) -> Softmax:

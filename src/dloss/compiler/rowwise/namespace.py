@@ -16,19 +16,18 @@ _NO_LABEL = (
 
 def _of_row(function: Callable[..., Any]) -> Callable[..., Symbol]:
     def method(self: "Namespace", x: Any, /, *axis: Any, **others: Any) -> Symbol:
-        if axis or others:
+        if axis or [name for name in others if name != "temperature"]:
             raise Unsupported(
                 "The function sees one row, so this takes no axis; pass `axis` to the loss."
             )
-        return function(self, x)
+        return function(self, x, **others)
 
     return method
 
 
 class Namespace(namespace.Namespace):
-    sum, max, argmax, logsumexp, log_softmax = (
-        _of_row(namespace.primitive(op))
-        for op in ("sum", "max", "argmax", "logsumexp", "log_softmax")
+    sum, max, argmax, logsumexp = (
+        _of_row(namespace.primitive(op)) for op in ("sum", "max", "argmax", "logsumexp")
     )
 
     def __init__(self, tape: Tape, classes: Any = math.inf) -> None:
@@ -49,12 +48,30 @@ class Namespace(namespace.Namespace):
         return self.negative(self.max(self.negative(x)))
 
     @_of_row
-    def softmax(self, x: Any, /) -> Symbol:
-        return self.exp(self.log_softmax(x))
+    def log_softmax(self, x: Any, /, temperature: Any = None) -> Symbol:
+        return self._tape.apply("log_softmax", self._tempered(x, temperature))
 
-    def kl_div(self, p: Any, q: Any, /) -> Symbol:
+    @_of_row
+    def softmax(self, x: Any, /, temperature: Any = None) -> Symbol:
+        return self.exp(self.log_softmax(x, temperature=temperature))
+
+    @_of_row
+    def entropy(self, x: Any, /, temperature: Any = None) -> Symbol:
+        """Of softmax(x)."""
+        return self._tape.apply("entropy", self._tempered(x, temperature))
+
+    def kl_div(self, p: Any, q: Any, /, *, temperature: Any = 1) -> Symbol:
         """KL(softmax(p) ‖ softmax(q))."""
-        return self._tape.apply("kl_div", p, q)
+        return self._tape.apply("kl_div", p, q, temperature)
+
+    def js_div(self, p: Any, q: Any, /, beta: Any = 0.5, *, temperature: Any = 1) -> Symbol:
+        """Jensen-Shannon's divergence, in whose mixture softmax(p) has the share `beta`. That may
+        be the pair of both shares, if 1 − beta would lose digits."""
+        beta, rest = beta if isinstance(beta, tuple) else (beta, 1 - beta)
+        return self._tape.apply("js_div", p, q, temperature, beta, rest)
+
+    def _tempered(self, x: Any, temperature: Any) -> Any:
+        return x if temperature is None else self._tape.apply("tempered", x, temperature)
 
     def pick(self, x: Any, label: Any, /) -> Symbol:
         if not _is_array(label):

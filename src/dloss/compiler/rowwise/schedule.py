@@ -15,7 +15,7 @@ from dloss.compiler.rowwise.graph import Graph, ancestors
 from dloss.compiler.rowwise.lowering import WithSoftmax
 from dloss.compiler.rowwise.spec import CLASS, ELEMENT, ROW, Spec
 
-REDUCTIONS = "sum", "max", "top", "root"
+REDUCTIONS = "sum", "max", "row_max", "root"
 _COSTLY = "root_exp", "log", "log1p_ratio", "power", "div", "reciprocal", "sqrt"
 _QUICK = lowering.QUICK | {"gap": "quick_gap"}
 
@@ -50,7 +50,8 @@ class Schedule(NamedTuple):
     results: tuple[Output, ...]
     weight: int | None  # of the row in a mean
     gradients: tuple[Output, ...]
-    saved: tuple[int, ...]  # the reductions that forward saves. Backward finds them computed.
+    saved: tuple[int, ...]  # the reductions that pass from one kernel to the next, in arrays
+    loaded: int  # how many of those an earlier kernel has computed. This one stores the others.
     checked: tuple[int, ...]  # the arrays and picked elements that the loss has read
     bad: int | None  # whether a label is out of range
     kept: int | None  # whether the row counts, if known before any pass. If not, its outputs are 0.
@@ -89,7 +90,8 @@ class _Lowered:
 
     def __init__(self, spec: Spec, dtype: str) -> None:
         self.graph = graph = Graph(spec)
-        self.rules = WithSoftmax(dtype, graph.roles, graph.needs_equal_bits())
+        sharded = spec.exchanged is not None
+        self.rules = WithSoftmax(dtype, graph.roles, graph.needs_equal_bits(), sharded)
         self.labels = [label.index for label in self.lower(graph.labels)]
         *results, weight = graph.sparse(graph.values())
         self.results = self.outputs(results, [kind == CLASS for kind in spec.results])
@@ -125,6 +127,20 @@ class _Lowered:
         labels = [u.args[1] for u in found if u.op == "pick"]
         return ancestors([*found, *labels], lambda u: True)
 
+    def exchanges(self, roots: Iterable[int], known: Sequence[int] = ()) -> list[list[Symbol]]:
+        """The steps that take all the classes, by how many others they wait for. A softmax's
+        `root` goes with its maximum."""
+        depths: dict[int, int] = {}
+        found: list[list[Symbol]] = []
+        for u in self.needed(roots, known):
+            args = () if u.index in known else u.args[: 1 if u.op == "root" else None]
+            depths[u.index] = depth = max([depths.get(a.index, 0) for a in args], default=0)
+            if u.op in (*REDUCTIONS, "pick") and u.index not in known:
+                found += [[]] * (depth == len(found))
+                found[depth].append(u)
+                depths[u.index] += 1
+        return found
+
 
 def _between_passes(spec: Spec, dtype: str) -> tuple[_Lowered, tuple[int, ...], tuple[int, ...]]:
     """The value, the reductions of it that some gradient needs, and the inputs that those read."""
@@ -136,12 +152,33 @@ def _between_passes(spec: Spec, dtype: str) -> tuple[_Lowered, tuple[int, ...], 
     in_part = set(arrays) - {u.number for u in inputs}
     inputs += [u for u in needed if u.op == "pick" and u.args[0].number in in_part]
     saved = tuple(u.index for u in needed if u.index in reductions)
+    saved += saved[:1] * (spec.least_saved - len(saved))
     return lowered, saved, tuple(u.index for u in inputs)
 
 
 @functools.lru_cache(1024)
 def saved_reductions(spec: Spec, dtype: str) -> int:
     return len(_between_passes(spec, dtype)[1])
+
+
+def _exchanges(lowered: _Lowered, wanted: tuple[int, ...]) -> list[list[Symbol]]:
+    forward = lowered.exchanges(lowered.roots(lowered.results))
+    known = [u.index for each in forward for u in each]
+    return forward + lowered.exchanges(lowered.roots(lowered.gradients(wanted, False)), known)
+
+
+@functools.lru_cache(1024)
+def exchanges(spec: Spec, dtype: str, wanted: tuple[int, ...]) -> list[list[tuple[str, int]]]:
+    """What the shards of a row must merge: for the value, and then for the `wanted` gradients.
+
+    Each exchange lists its reductions. With a `root` comes the place of its maximum in that list.
+    """
+
+    def described(u: Symbol, each: list[Symbol]) -> tuple[str, int]:
+        return u.op, [a.index for a in each].index(u.args[1].index) if u.op == "root" else 0
+
+    found = _exchanges(_between_passes(spec._replace(exchanged=0), dtype)[0], wanted)
+    return [[described(u, each) for u in each] for each in found]
 
 
 @functools.lru_cache(1024)
@@ -155,20 +192,27 @@ def schedule(
     results, weight = lowered.results * forward, None if backward else lowered.weight.index
     saved, checked = (saved, checked) if forward or wanted else ((), ())
     bad, kept = lowered.bad if forward else None, lowered.kept
+    known = saved if backward else ()
+    if spec.exchanged is not None:
+        rounds = [tuple(u.index for u in each) for each in _exchanges(lowered, wanted)]
+        known, saved = (sum(rounds[: spec.exchanged + more], ()) for more in (0, 1))
+        weight, checked = None, ()
+        if saved != known:  # This kernel only finds the shard's part of the next exchange.
+            results = slopes = ()
 
     roots = [
         *lowered.roots([*results, *slopes]),
+        *saved[len(known) :],
         *checked,
         *(i for i in (weight, bad, kept) if i is not None),
     ]
-    known = saved if backward else ()
     waits: dict[int, int] = {}  # for how many passes
     needed = lowered.needed(roots, known)
     for u in needed:
         before = [] if u.index in known else [waits.get(a.index, 0) for a in u.args]
         waits[u.index] = max(before, default=0) + (u.op in REDUCTIONS and u.index not in known)
     reductions = [u.index for u in needed if u.op in REDUCTIONS and u.index not in known]
-    rows = [u.index for u in needed if not u.per_class and u.op not in REDUCTIONS]
+    rows = [u.index for u in needed if not (u.per_class or u.op in REDUCTIONS or u.index in known)]
     written = lowered.roots([a for a in (*results, *slopes) if a.per_class])
     dense = [u.index for u in needed if u.per_class and u.index in checked]
     count = max([waits[i] for i in reductions] + [waits[i] + 1 for i in written + dense], default=0)
@@ -184,15 +228,15 @@ def schedule(
     after = tuple(i for i in rows if waits[i] >= count)
     every = _steps(list(lowered.rules.tape.lines.values()), needed)
     kept = None if kept is None or waits[kept] else kept
-    found = Schedule(every, passes, after, results, weight, slopes, saved, checked, bad, kept)
-    return _with_caches(found)
+    outputs = results, weight, slopes, saved, len(known), checked
+    return _with_caches(Schedule(every, passes, after, *outputs, bad, kept))
 
 
 def _steps(every: list[Symbol], needed: list[Symbol]) -> tuple[Step, ...]:
     """A comparison would swallow a quick step's NaN. And what has a maximum is later compared with
     it, at each class or at the label, so it must have the same bits wherever it is computed."""
     decisive = [
-        u for u in needed if u.op in ("max", "top", "root") or (u.per_class and u.op in FLAGS)
+        u for u in needed if u.op in ("max", "row_max", "root") or (u.per_class and u.op in FLAGS)
     ]
     careful = {u.index for u in ancestors([a for u in decisive for a in u.args], _is_for_the_row)}
     return tuple(

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 # What an array has one value for. A label is an integer for each row. A number has no gradient.
 ELEMENT, CLASS, ROW, LABEL, NUMBER, ABSENT = "e", "c", "r", "l", "n", "-"
+NO_LABEL = -(2**31)  # an `ignore_index` that no real label has
 
 
 class Spec(NamedTuple):
@@ -14,10 +15,14 @@ class Spec(NamedTuple):
     axis: int  # of the classes in the first array, from 0
     keep: tuple[int, ...] = ()  # the axes that a sum leaves
     ignore_index: int = -100
+    least_saved: int = 0  # arrays that forward saves, if exported programs have fixed their number
+    # Where the classes are sharded: how many of `schedule.exchanges` are done. The last two
+    # numbers are then the shard's first class, and the number of all classes.
+    exchanged: int | None = None
 
     def mathematics(self) -> "Spec":
         """Without what a kernel learns only as it runs."""
-        return Spec(self.text, self.roles, self.results, 0)
+        return Spec(self.text, self.roles, self.results, 0, (), 0, self.least_saved, self.exchanged)
 
     def has_condition(self) -> bool:
         *steps, returned = self.text.split(";")

@@ -54,7 +54,7 @@ def _program(spec: Spec, dtype: str, mean: bool) -> tuple[list, dict, list[Symbo
         u.index
         for u in _needed(results, ())
         if u.args and not u.per_class and u.op != "float"
-        if u.op not in ("max", "top") or u.args[0].op == "float"
+        if u.op not in ("max", "row_max") or u.args[0].op == "float"
     }
     return results, gradients, [u for u in _needed(gradients.values(), rows) if u.index in rows]
 

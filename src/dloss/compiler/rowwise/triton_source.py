@@ -25,7 +25,7 @@ _SPELLINGS = SPELLINGS | {
     "classes": "tl.full((1, 1), 0, tl.float32) + classes",
     "index": "(tl.arange(0, COLUMNS)[None, :] + tile.first.to(tl.int32)).to(tl.float32)",
 }  # fmt: skip
-_NEUTRAL = {"sum": "0.0", "max": "-INF", "top": "-INF", "root": "-INF"}
+_NEUTRAL = {"sum": "0.0", "max": "-INF", "row_max": "-INF", "root": "-INF"}
 _CONSTANTS = "QUICK", "LONG", "LANES", "RUN", "ROWS", "COLUMNS"
 
 
@@ -36,7 +36,7 @@ class Job(NamedTuple):
     mean: bool
     wanted: tuple[int, ...]  # the arrays to differentiate by. With none, it is the forward pass.
     checks: bool  # whether it stores a checksum, or compares one
-    views: tuple[str, ...] = ()  # in{place}, out{output}, saved{step} and checksums
+    views: tuple[str, ...] = ()  # in{place}, out{output}, saved{place} and checksums
     summed: tuple[str, ...] = ()  # the outputs for each class that several rows add to
     long: bool = False  # whether a row has several pieces
     skips: bool = False  # whether the rows that do not count are left unread
@@ -189,7 +189,8 @@ class _Writer:
         plan, forward = self.plan, not self.job.wanted
         self.say("tile = locate(span, ROWS, COLUMNS)", *["piece = tile"] * (not self.job.long))
         self.say("hashes = tl.full((ROWS, LANES), 0, tl.uint32)")
-        self.say(*[f"r{i} = load(saved{i}, tile)" for i in plan.saved if not forward])
+        held = [(f"saved{k}", f"r{i}") for k, i in enumerate(plan.saved)]
+        self.say(*[f"{value} = load({name}, tile)" for name, value in held[: plan.loaded]])
         dense = [i for i in self.checked if self.steps[i].per_class]
         for k, each in enumerate(plan.passes):
             self.compute(each.before)
@@ -202,10 +203,10 @@ class _Writer:
             self.say(f"total = tl.where(r{plan.kept}, total, 0)")
         self.say(*[f"total = with_number(total, r{i})" for i in self.checked if i not in dense])
         values = {name: f"r{a.step}" for name, a in self.outputs.items() if not a.per_class}
+        values |= dict(held[plan.loaded :])
         if forward:
-            values |= {f"saved{i}": f"r{i}" for i in plan.saved}
             values |= {"checksums": "total.to(tl.int32)"} if self.checked else {}
-            if not self.outputs:  # The value is one total.
+            if plan.results and not self.outputs:  # The value is one total.
                 weight = f"r{plan.weight}" if self.job.mean else None
                 self.say(f"report(outcome, tile.rows, r{plan.results[0].step}, {weight})")
         elif self.checked:

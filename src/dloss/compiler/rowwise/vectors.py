@@ -216,7 +216,7 @@ class Tile:
 
     def _start(self, reduction: int) -> Any:
         op, tiles = self.plan.steps[reduction].op, self.tiles
-        if op in ("max", "top"):
+        if op in ("max", "row_max"):
             return filled(tiles, constant(-math.inf, tiles.work))
         return new_sum(tiles) if op == "sum" else (new_sum(tiles), softmax.no_ties(tiles))
 
@@ -229,7 +229,7 @@ class Tile:
         if step.op == "sum":
             return running + x
         if step.op != "root":
-            return at_least(running, x) if step.op == "top" else _TABLE["maximum"](running, x)
+            return at_least(running, x) if step.op == "row_max" else _TABLE["maximum"](running, x)
         rest, ties, term = softmax.add_root(running[0], running[1], x, self.rows[step.args[1]])
         if keep is not None:
             self.spares[keep][at] = softmax.unlifted(term)
@@ -239,7 +239,7 @@ class Tile:
         match self.plan.steps[reduction].op:
             case "sum":
                 return row_sum(self.tile, running)
-            case "top":
+            case "row_max":
                 return row_max(self.tile, running)
             case "max":
                 return running if self.tile.across else fold_lanes(running, _TABLE["maximum"])

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dloss.compiler.rowwise.spec import LABEL
+from dloss.compiler.rowwise.tracing import call_of
 from dloss.core import checks
 from dloss.core.operator import Call, Framework
 from dloss.core.primitives import Array, cast, device, reduce, total, unreduce
@@ -17,7 +19,7 @@ from dloss.heads import chunks, engines
 from dloss.heads.driver import BLOCKS
 from dloss.heads.linear import dtype_in
 from dloss.heads.sweep import LIFT, ChooseMatmul
-from dloss.ops import lattice, softmax
+from dloss.ops import lattice
 from dloss.ops.lattice.formula import never_negative, own_gradient
 from dloss.ops.lattice.samples import TRANSDUCER
 
@@ -74,6 +76,10 @@ def _places(chunk: Sequence[tuple[slice, Patch]]) -> np.ndarray:
     """Each row's sample, frame and position, as [3, rows]."""
     grids = (np.mgrid[p.sample : p.sample + 1, p.frames, p.positions] for _, p in chunk)
     return np.concatenate([grid.reshape(3, -1) for grid in grids], axis=1)
+
+
+def _softmax(xp: Any, z: Any, *, label: Any) -> Any:
+    return [xp.stop_gradient(xp.pick(xp.log_softmax(z), label)), xp.logsumexp(z)], 1
 
 
 class _Sweep:
@@ -143,11 +149,11 @@ class _Chunk:
         pair = sweep.widened(xp.stack([z[:, blank], z[self.rows, self.label]], axis=1))
         # From the likelier of the two, the other's log-probability follows with no cancelling.
         second = pair[:, 1] > pair[:, 0]
-        arrays = z, xp.where(second, self.label, blank), None, None
-        self.call = Call(softmax.OP, arrays, softmax.Options(sweep.work, 1.0, None))
+        label = xp.where(second, self.label, blank)
+        self.call = call_of(_softmax, sweep.work, [z], {"label": (label, LABEL)})
         values, *self.saved = sweep.engine.forward(self.call)
         likelier = xp.where(second, pair[:, 1], pair[:, 0])[:, None]
-        self.scores = values[:, :1] + xp.where(pair == likelier, 0.0, pair - likelier)
+        self.scores = values[:count, None] + xp.where(pair == likelier, 0.0, pair - likelier)
 
     def patches(self, rows: Array) -> Iterator[tuple[Patch, Array]]:
         """Each with its part of the `rows`, as [frames, positions, features]."""
@@ -156,9 +162,8 @@ class _Chunk:
     def logit_gradient(self, posteriors: Array) -> Array:
         """The gradient of the logits, in their place. `posteriors` include the upstream factor."""
         sweep, xp, (blanks, labels) = self.sweep, self.sweep.xp, posteriors.T
-        zeros = xp.zeros_like(blanks)
-        g = xp.stack(list(softmax.Columns(zeros, zeros, blanks + labels, zeros, zeros, zeros)), 1)
-        dz = sweep.engine.backward(self.call, self.saved, g, [self.logits, None, None, None])[0]
+        g = xp.concat([xp.zeros_like(blanks), blanks + labels])
+        dz = sweep.engine.backward(self.call, self.saved, g, [self.logits, None])[0]
         at_label = own_gradient(xp, self.scores[:, 1], labels, blanks)
         dz[self.rows, self.label] = cast(xp, at_label, dz.dtype)
         dz[:, sweep.options.blank] = own_gradient(xp, self.scores[:, 0], blanks, labels)

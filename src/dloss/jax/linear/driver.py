@@ -12,8 +12,8 @@ from dloss.core import checks
 from dloss.core.backends import choice
 from dloss.core.operator import Arrays, Call, Operator
 from dloss.core.primitives import divide
-from dloss.heads.formula import features
-from dloss.heads.linear import matrix
+from dloss.heads.linear import is_by_token, matrix
+from dloss.heads.objective import Tile
 from dloss.jax import bridge
 from dloss.jax.linear import primitive
 from dloss.jax.linear.sweep import CLASSES, Body, Names, Sweep, retyped, varying, zeros
@@ -85,7 +85,8 @@ class _Engine(NamedTuple):
     backend: str
 
     def forward(self, call: Call) -> list[jax.Array]:
-        return [bridge.run(call, class_axis=-1, backend=self.backend)]
+        is_flat = len(call.options.described.results) > 1
+        return [bridge.run(call, backend=self.backend, kept=(-1,) if is_flat else None)]
 
 
 class _Loss(NamedTuple):
@@ -109,9 +110,10 @@ class _Loss(NamedTuple):
         logits = []
         for i, name in enumerate(("matmul", "teacher_matmul")[: objective.heads]):
             (x, weight, bias), matmul = chunk[3 * i : 3 * i + 3], getattr(options, name)
-            logits.append(project(features(objective, x), weight, bias, matmul, objective.dtype))
+            logits.append(project(objective.features(x), weight, bias, matmul, objective.dtype))
         with numpy_promotion():
-            values, *_ = objective.forward(_Engine(self.backend), logits, slice(0, x.shape[0]))
+            tile = Tile(slice(0, x.shape[0]))
+            values, *_ = objective.forward(_Engine(self.backend), logits, tile)
             losses = objective.masked(objective.losses(values))
         if objective.valid is not None:  # An upstream gradient of 0 must mask a bad label's NaN.
             losses = product(losses, objective.valid) + 0 * objective.valid
@@ -138,7 +140,8 @@ class _Loss(NamedTuple):
 def _run(loss: _Loss, *arrays: Any) -> jax.Array:
     options, alone = loss.options, arrays[0].ndim == 1
     objective = loss.objective(jax.tree.map(lambda a: zeros(jax.typeof(a)), arrays))
-    by_token = objective.by_token
+    named = enumerate(zip(loss.op.arrays, arrays, strict=False))
+    by_token = [i for i, (name, a) in named if is_by_token(name, a, arrays[0])]
     arrays = tuple(
         a[None] if alone and a is not None and i in by_token else a
         for i, a in enumerate(alike(arrays))

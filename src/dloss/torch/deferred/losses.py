@@ -13,8 +13,7 @@ from dloss.compiler.pointwise import formula as elementwise
 from dloss.core import checks
 from dloss.core.operator import Call, replaced
 from dloss.core.primitives import divide, reduce, times
-from dloss.losses import cross_entropy, nll
-from dloss.ops import distillation
+from dloss.losses import cross_entropy, distillation, nll
 from dloss.torch import bridge, functional
 from dloss.torch import namespace as xp
 from dloss.torch.deferred import history, patterns, reductions, statistics, steps, tensor

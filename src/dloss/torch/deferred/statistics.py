@@ -7,13 +7,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from dloss.compiler.rowwise.spec import LABEL, ROW
+from dloss.compiler.rowwise.tracing import call_of
 from dloss.core import checks
 from dloss.core.backends import choice
 from dloss.core.operator import Call
 from dloss.heads import chunks
 from dloss.heads.engines import Passes
 from dloss.heads.log_probs import MOST_CLASSES
-from dloss.ops import softmax
+from dloss.heads.objective import transformed
+from dloss.losses import cross_entropy
 from dloss.torch import host, routes
 from dloss.torch.deferred import sweep
 from dloss.torch.deferred.autograd import reduce_rows
@@ -33,24 +36,37 @@ class Statistics(NamedTuple):
     argmax: Any
 
 
+def _of_row(xp: Any, z: Any, *, label: Any, names: Sequence[str], **transform: Any) -> Any:
+    y = transformed(xp, z, **transform)
+    log_p = xp.log_softmax(y)
+    found = Statistics(
+        xp.pick(log_p, label), None, xp.logsumexp(y), xp.entropy(y), -xp.sum(log_p), xp.argmax(y)
+    )
+    return [getattr(found, name) for name in names], 1
+
+
+_IN_KERNEL = "log_prob", "log_sum_exp", "entropy", "surprise", "argmax"
+
+
 class _Kernels(sweep.Reduction):
     def __init__(self, engine: str, transform: Transform, subject: object, steps: Any) -> None:
         self.engine, self.transform, self.subject = engine, transform, subject  # tells nodes apart
         self.in_place, self.values, self.steps = engine != "formula", self.find, steps
 
-    def call(self, z: Tensor, labels: Tensor, entropy: bool = True, surprise: bool = True) -> Call:
-        options = softmax.Options(checks.work_dtype(z), *self.transform, entropy, surprise)
-        return Call(softmax.OP, (z, labels[:, 0], None, None), options)
+    def call(self, z: Tensor, labels: Tensor, names: tuple[str, ...] = _IN_KERNEL) -> Call:
+        (scale, cap), operands = self.transform, {"label": (labels[:, 0], LABEL)}  # type: Any, Any
+        operands |= {} if scale == 1 else {"scale": (scale, ROW)}
+        operands |= {} if cap is None else {"cap": (cap, ROW)}
+        return call_of(_of_row, checks.work_dtype(z), [z], operands, (("names", names),))
 
     def find(self, z: Tensor, labels: Tensor) -> Statistics:
         call, tracked = self.call(z, labels), torch.is_grad_enabled()
-        table = host.evaluate(call) if tracked else host.forward(call, self.engine)[0]
-        found = softmax.Columns(*table.unbind(1))
+        value = host.evaluate(call) if tracked else Passes(HOST, self.engine).forward(call)[0]
+        log_prob, *others, argmax = value.view(len(_IN_KERNEL), len(z))
         size = chunks.block(chunks.Head(z, z, None, "", z.shape[1]), len(z))
         blocks = zip(z.split(size), labels.split(size), strict=True)
         picked = torch.cat([self.steps(a).gather(1, at)[:, 0] for a, at in blocks])
-        rest = found.log_sum_exp, found.entropy, found.surprise, found.argmax.long() - 1
-        return Statistics(found.log_prob, picked.to(found.log_prob.dtype), *rest)
+        return Statistics(log_prob, picked.to(value.dtype), *others, argmax.long())
 
     def joins(self, other: sweep.Reduction, upstream: Sequence[Any]) -> bool:
         g = Statistics(*upstream)
@@ -59,15 +75,13 @@ class _Kernels(sweep.Reduction):
 
     def _slopes(self, z: Tensor, labels: Tensor, g: Statistics, spare: bool) -> Tensor:
         """Another chunk's matmul may round otherwise, so nothing of the forward pass is used."""
-        columns = softmax.Columns(g.log_prob, g.entropy, g.log_sum_exp, None, None, g.surprise)
-        if all(column is None for column in columns):
+        if all(getattr(g, name) is None for name in _IN_KERNEL):
             return z.zero_() if spare else torch.zeros_like(z)
-        passes = Passes(HOST, self.engine)
-        call = self.call(z, labels, g.entropy is not None, g.surprise is not None)
-        table, *saved = passes.forward(call)
-        zeros = table.new_zeros(len(z))
-        table = torch.stack([zeros if column is None else column for column in columns], 1)
-        return passes.backward(call, saved, table, [z if spare else True, None, None, None])[0]
+        # The first two cost nothing, so they make no kernels of their own.
+        names = *_IN_KERNEL[:2], *[k for k in _IN_KERNEL[2:4] if getattr(g, k) is not None]
+        call, zeros = self.call(z, labels, names), z.new_zeros(len(z))
+        flat = torch.cat([zeros if getattr(g, k) is None else getattr(g, k) for k in names])
+        return Passes(HOST, self.engine).both(call, flat, [z if spare else True, None])[1][0]
 
     def pullback(
         self, blocks: Sequence[Tensor], upstream: Sequence[Any], spare: bool
@@ -112,7 +126,8 @@ def statistics(node: Node, rows: Tensor, labels: Any = None, of: Node | None = N
     tracks = torch.is_grad_enabled() and node.requires_grad
     node, rows = stripped(node, rows)
     origin, own, transform = untransformed(node, rows)
-    probe = Call(softmax.OP, (torch.empty(0, dtype=node.meta.dtype, device=node.device),), None)
+    like = torch.empty(0, dtype=node.meta.dtype, device=node.device)
+    probe = Call(cross_entropy.OP, (like,), None)
     steps = steps_between(origin, of or origin)
     reduction = _Kernels(routes.engine_for(choice.name, probe), transform, node.cache, steps)
     known = None

@@ -11,6 +11,7 @@ from dloss.core import checks
 from dloss.core.operator import Arrays, Operator, replaced
 from dloss.core.primitives import Namespace, unreduce
 from dloss.heads import chunks
+from dloss.heads.linear import is_by_token
 from dloss.torch import routes
 
 _ARRAYS = 12  # of the logits' size, that differentiating a head's backward pass holds at once
@@ -38,7 +39,7 @@ class Chunked(Operator):
         tokens, size = math.prod(arrays[0].shape[:-1]), _size(arrays, options)
         work = getattr(torch, checks.work_dtype(*arrays))
         objective = self.driver.objective(xp, arrays, options, work)
-        shared = [i for i in range(len(arrays)) if i not in objective.by_token]
+        shared = [i for i, a in enumerate(arrays) if not is_by_token(self.arrays[i], a, arrays[0])]
         # Class weights also have a gradient through a mean's divisor, which no chunk knows.
         if tokens <= size or any(wanted[i] for i in shared if self.arrays[i] == "weight"):
             return whole(xp, g, arrays, options, wanted)

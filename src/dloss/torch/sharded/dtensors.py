@@ -16,6 +16,7 @@ from dloss.core.errors import BadValue
 from dloss.core.operator import Call, replaced
 from dloss.core.primitives import reduce
 from dloss.heads import cross_entropy as _linear
+from dloss.heads.linear import is_by_token
 from dloss.torch import namespace as xp
 from dloss.torch import private, routes
 from dloss.torch.bridge import run
@@ -25,20 +26,15 @@ from dloss.torch.sharded.layout import Layout, cuts
 
 Whole = Callable[[Call], Tensor]
 _OF_SCORES = "cross_entropy", "nll_loss"
-# In the other operators, the arrays that begin with the input's axes of tokens.
-_BY_TOKEN = (
-    *("input", "target", "mask", "path_table", "path_code"),
-    *("student_logits", "teacher_logits", "student_input", "teacher_input"),
-    *("positives", "exclude", "known"),
-)
+# In the other operators, the arrays that begin with the input's axes of tokens, beside a head's.
+_BY_TOKEN = "path_table", "path_code", "student_logits", "teacher_logits"
 _HEADS = "linear_weight", "student_weight", "teacher_weight"
 _BY_CLASS = (*_HEADS, "linear_bias", "student_bias", "teacher_bias", "pos_weight")
 
 
 def _shift(name: str, a: Any, x: Tensor) -> int | None:
     """0 for an array that begins with the axes of tokens, as `Layout.local` takes it."""
-    each = name.endswith("scales") and a is not None and a.shape == x.shape[:-1]
-    return 0 if each or name in _BY_TOKEN else None
+    return 0 if name in _BY_TOKEN or is_by_token(name, a, x) else None
 
 
 def _class_axis(call: Call, name: str, a: Any) -> int | None:
@@ -67,7 +63,7 @@ def _divisor(call: Call, own: Call) -> Tensor | int:
     if target.is_floating_point():
         return call.arrays[op.arrays.index("target")].numel() // classes
     w = None if arrays["weight"] is None else arrays["weight"].double()
-    count = _linear.formula.divisor(xp, target, w, classes, options.ignore_index)
+    count = _linear.divisor(xp, target, w, classes, options.ignore_index)
     return torch.as_tensor(count, device=target.device)
 
 
@@ -93,7 +89,7 @@ def _free_axes(call: Call) -> Sequence[int]:
     if op.name in _OF_SCORES:
         return range(min(1, x.ndim - 1))
     if op.formula is not elementwise:  # One that is not cut by token, as a lattice, is gathered.
-        return range(x.ndim - 1) if op.arrays[0] in _BY_TOKEN else ()
+        return range(x.ndim - 1) if _shift(op.arrays[0], x, x) == 0 else ()
     grows = options.shape(call.arrays) != tuple(x.shape)
     return () if grows or elementwise.normalizes(options) else range(x.ndim)
 

@@ -13,8 +13,9 @@ from dloss.core import checks
 from dloss.core.operator import Arrays, Call, Framework, Operator, Result
 from dloss.core.primitives import Namespace
 from dloss.heads import binary_cross_entropy, cross_entropy, distillation, driver, log_probs
-from dloss.heads.cross_entropy.formula import CrossEntropy
+from dloss.heads.cross_entropy import CrossEntropy
 from dloss.heads.engines import Passes
+from dloss.heads.objective import Tile
 from dloss.torch import private
 from dloss.torch.bridge import register
 from dloss.torch.linear import matmul
@@ -56,7 +57,7 @@ def _refuse(*_: Any) -> NoReturn:
 
 
 _NO_FORMULA: Any = types.SimpleNamespace(forward=_refuse, backward=_refuse)
-_ALL = slice(None)
+_ALL = Tile(slice(None))
 
 
 class _OfLogits:
@@ -70,13 +71,8 @@ class _OfLogits:
 
     def forward(self, framework: Framework, call: Call, engine: str, tensors: bool) -> list[Tensor]:
         objective = self._objective(framework.xp, call, engine)
-        values, top, root, _, mass = objective.forward(
-            Passes(framework, engine), call.arrays[:1], _ALL
-        )
-        return [
-            driver.finished_value(objective, values, call),
-            torch.stack([top, root, mass]).double(),
-        ]
+        values, *saved = objective.forward(Passes(framework, engine), call.arrays[:1], _ALL)
+        return [driver.finished_value(objective, values, call), *saved]
 
     def reads_again(self, call: Call, saved: Sequence[Tensor]) -> bool:
         return True
@@ -86,16 +82,13 @@ class _OfLogits:
         wanted: Sequence[bool],
     ) -> list[Any]:  # fmt: skip
         objective, passes = self._objective(framework.xp, call, engine), Passes(framework, engine)
-        top, root, mass = objective.widened(saved[0])
-        g, rooms = objective.widened(objective.upstream(objective.spread(g))), [True, *[None] * 4]
-        found = objective.backward(passes, call.arrays[:1], _ALL, (top, root, None, mass), g, rooms)
-        return found[:3]
+        g = objective.widened(objective.spread(g))
+        (dz,), _ = objective.backward(passes, call.arrays[:1], _ALL, saved, g, [True], ())
+        return [dz, None, None]
 
 
 def _results(arrays: Arrays, options: Any) -> list[Result]:
-    tokens = arrays[0].shape[0]
-    loss = Result((tokens,) if options.reduction == "none" else (), options.dtype)
-    return [loss, Result((3, tokens), "float64")]
+    return [Result(arrays[0].shape[:1] if options.reduction == "none" else (), options.dtype)]
 
 
 CROSS_ENTROPY = Operator(

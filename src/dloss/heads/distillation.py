@@ -3,15 +3,47 @@
 from typing import Any, NamedTuple
 
 from dloss.core import checks
-from dloss.core.operator import Arrays, Call, Operator, Result
-from dloss.core.primitives import Array
+from dloss.core.operator import Arrays, Call, Result
+from dloss.core.primitives import Array, Namespace
 from dloss.heads import linear as heads
-from dloss.heads.distillation import formula
-from dloss.heads.formula import formula_of
-from dloss.ops import distillation
+from dloss.heads.objective import Objective, Operand, define, transformed
+from dloss.losses import distillation
 
 STUDENT = ("student_input", "student_weight", "student_bias")
 TEACHER = ("teacher_input", "teacher_weight", "teacher_bias")
+
+
+def loss(
+    xp: Any, student: Any, teacher: Any, *, divergence: str, temperature: Any, beta: Any, rest: Any,
+    mask: Any = None, student_scale: Any = None, student_cap: Any = None, teacher_scale: Any = None,
+    teacher_cap: Any = None,
+) -> Any:  # fmt: skip
+    student = transformed(xp, student, student_scale, student_cap)
+    teacher = transformed(xp, teacher, teacher_scale, teacher_cap)
+    numbers = temperature, beta, rest
+    return distillation.loss(xp, student, teacher, mask, *numbers, divergence=divergence)
+
+
+class Distillation(Objective):
+    names = (*STUDENT, *TEACHER, "mask", "student_scales", "teacher_scales")
+    heads, function = 2, loss
+
+    def __init__(self, xp: Namespace, arrays: Arrays, options: Any, dtype: Any) -> None:
+        super().__init__(xp, arrays, options, dtype)
+        self.constants = (("divergence", options.divergence),)
+        self.operands["temperature"] = Operand(options.temperature)
+        self.operands |= {"beta": Operand(options.beta), "rest": Operand(1 - options.beta)}
+        if self.given["mask"] is not None:
+            self.kept = xp.reshape(self.given["mask"], (self.tokens,)) != 0
+            self.operands["mask"] = Operand(self.kept)
+        for who in "student_", "teacher_":
+            numbers = getattr(options, f"{who}logit_scale"), getattr(options, f"{who}softcap")
+            self.add_transform(*numbers, f"{who}scales", who)
+
+    def reach(self) -> Any:
+        """A KL's gradient grows with the log-ratios."""
+        steepest = self.steepest("student_scale") + self.steepest("teacher_scale")
+        return 64 * steepest / self.options.temperature
 
 
 class Options(NamedTuple):
@@ -35,14 +67,7 @@ def results(arrays: Arrays, options: Options) -> list[Result]:
     return [Result(tokens if options.reduction == "none" else (), options.dtype)]
 
 
-OP = Operator(
-    "linear_distillation_loss",
-    __name__,
-    (*STUDENT, *TEACHER, "mask", "student_scales", "teacher_scales"),
-    Options,
-    results,
-    formula_of(formula.Distillation, results),
-)
+OP = define("linear_distillation_loss", Distillation.names, Options, Distillation, results)
 
 
 def bind(

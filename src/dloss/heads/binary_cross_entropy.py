@@ -1,14 +1,47 @@
 """Binary cross entropy of a linear head, against a list of each token's positive classes."""
 
-from typing import NamedTuple
+import math
+from typing import Any, NamedTuple
 
+from dloss.compiler.rowwise.spec import CLASS, ROW
 from dloss.core import checks
-from dloss.core.operator import Arrays, Call, Operator, Result
-from dloss.core.primitives import Array, Namespace
+from dloss.core.operator import Arrays, Call, Result
+from dloss.core.primitives import Array, Namespace, cast
 from dloss.heads import ids
 from dloss.heads import linear as heads
-from dloss.heads.binary_cross_entropy import formula
-from dloss.heads.formula import formula_of
+from dloss.heads.objective import IDS, Objective, Operand, define
+from dloss.losses import bce
+
+
+def loss(xp: Any, z: Any, *, positives: Any, pos_weight: Any = None) -> Any:
+    return xp.sum(bce.loss(xp, z, positives, None, pos_weight, ignore_index=None)), 1
+
+
+class BinaryCrossEntropy(Objective):
+    """Its target exists a tile at a time, as booleans."""
+
+    names, function, by_class = (*heads.NAMES, "positives", "pos_weight"), loss, True
+
+    def __init__(self, xp: Namespace, arrays: Arrays, options: Any, dtype: Any) -> None:
+        super().__init__(xp, arrays, options, dtype)
+        positives = ids.by_row(xp, self.given["positives"])
+        self.operands["positives"] = Operand(positives, IDS)
+        self.valid = self.validity(xp.any(positives >= self.classes, axis=1))
+        self.weights = weights = self.widened(self.given["pos_weight"])
+        if weights is not None:
+            is_one = math.prod(weights.shape) == 1
+            own = (xp.reshape(weights, ()), ROW) if is_one else (weights, CLASS)
+            self.operands["pos_weight"] = Operand(*own, "pos_weight")
+
+    def losses(self, values: Array) -> Array:
+        return cast(self.xp, self.shard.summed(self.widened(values)), values.dtype)
+
+    def count(self) -> int:
+        return self.tokens * self.classes
+
+    def reach(self) -> Any:
+        weights = self.weights
+        return 1 if weights is None or 0 in weights.shape else 1 + self.xp.max(self.xp.abs(weights))
 
 
 class Options(NamedTuple):
@@ -32,15 +65,10 @@ def check_indices(
     ids.check_range(xp, "positives", positives, heads.classes_of(weight, options))
 
 
-OP = Operator(
-    "linear_binary_cross_entropy",
-    __name__,
-    (*heads.NAMES, "positives", "pos_weight"),
-    Options,
-    results,
-    formula_of(formula.BinaryCrossEntropy, results),
+OP = define(
+    "linear_binary_cross_entropy", BinaryCrossEntropy.names, Options, BinaryCrossEntropy, results,
     check_indices,
-)
+)  # fmt: skip
 
 
 def bind(

@@ -1,18 +1,33 @@
-"""A divergence between a teacher's and a student's softmax, over the last axis."""
+"""A divergence between a teacher's softmax p and a student's q, over the last axis."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from dloss.compiler import rowwise
+from dloss.compiler.rowwise.spec import ELEMENT, ROW, Spec
+from dloss.compiler.rowwise.tracing import spec_of
 from dloss.core import checks
 from dloss.core.errors import BadType, BadValue
-from dloss.core.operator import Arrays, Call, Operator, Result
+from dloss.core.operator import Arrays, Call
 from dloss.core.primitives import Array
-from dloss.ops.distillation import formula
 
-DIVERGENCES = ("forward_kl", "reverse_kl", "jensen_shannon")
-STATISTICS = 6  # saved for each row
-FAR = 60.0  # Past this log-ratio, the mixture is its larger term. Its exponential fits float32.
+_DIVERGENCES = "forward_kl", "reverse_kl", "jensen_shannon"
 _LEAST_SHARE = 1e-6  # At 0, Jensen-Shannon would be 0 for any two models.
+_SAVED = 6  # arrays that exported programs hand from the forward pass to the backward pass
+
+
+def loss(
+    xp: Any, student: Any, teacher: Any, mask: Any, temperature: Any, beta: Any, rest: Any, *,
+    divergence: str,
+) -> Any:  # fmt: skip
+    """`beta` is the teacher's share of Jensen-Shannon's mixture, and `rest` is 1 − beta."""
+    if divergence == "forward_kl":
+        value = xp.kl_div(teacher, student, temperature=temperature)
+    elif divergence == "reverse_kl":
+        value = xp.kl_div(student, teacher, temperature=temperature)
+    else:
+        value = xp.js_div(teacher, student, (beta, rest), temperature=temperature)
+    return (value, 1) if mask is None else (value, 1, mask != 0)
 
 
 class Options(NamedTuple):
@@ -20,32 +35,18 @@ class Options(NamedTuple):
     reduction: str
     divergence: str
     temperature: float
-    beta: float = 0.5  # the teacher's share of Jensen-Shannon's mixture
+    beta: float = 0.5
+
+    def spec(self, arrays: Arrays) -> Spec:
+        roles, axis = ELEMENT + ELEMENT + ROW, arrays[0].ndim - 1
+        constants = (("divergence", self.divergence),)
+        return spec_of(loss, arrays, roles, 3, axis, constants=constants, least_saved=_SAVED)
+
+    def numbers(self, subtract: Any) -> tuple[Any, ...]:
+        return self.temperature, self.beta, subtract(1.0, self.beta)
 
 
-def results(arrays: Arrays, options: Options) -> list[Result]:
-    """The loss; each row's statistics; for a mean, its divisor and value; each row's checksum."""
-    rows = tuple(arrays[0].shape[:-1])
-    loss = Result(rows if options.reduction == "none" else (), options.dtype)
-    statistics = [Result(rows, checks.work_dtype(*arrays))] * STATISTICS
-    mean = [Result((2,), "float64")] * (options.reduction == "mean")
-    return [loss, *statistics, *mean, Result(rows, "int32")]
-
-
-OP = Operator(
-    "distillation_loss",
-    __name__,
-    ("student_logits", "teacher_logits", "mask"),
-    Options,
-    results,
-    formula,
-    checksum=True,
-)
-
-
-def in_order(pair: Arrays, options: Options) -> tuple[Array, Array]:
-    """Of the student's array and the teacher's, p's and q's, for KL(p‖q)."""
-    return (pair[0], pair[1]) if options.divergence == "reverse_kl" else (pair[1], pair[0])
+OP = rowwise.define("distillation_loss", ("student_logits", "teacher_logits", "mask"), Options)
 
 
 def check_mask(mask: Array | None, tokens: Sequence[int]) -> Array | None:
@@ -65,7 +66,7 @@ def check_options(
     return Options(
         dtype,
         checks.check_choice("reduction", reduction, checks.REDUCTIONS),
-        checks.check_choice("divergence", divergence, DIVERGENCES),
+        checks.check_choice("divergence", divergence, _DIVERGENCES),
         checks.check_positive("temperature", temperature),
         checks.check_number("beta", beta, _LEAST_SHARE, 1 - _LEAST_SHARE),
     )
