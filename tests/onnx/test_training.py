@@ -39,9 +39,9 @@ def true_gradient(g, log_p, labels, weight, ignore_index, reduction, bias=None):
     a = a / a.sum() if reduction == "mean" and a.sum() else a
     hot = np.moveaxis(labels[..., None] == np.arange(log_p.shape[1]), -1, 1)
     log_p = truth.exact(np.where(kept[:, None], log_p, 0))
-    slope = np.where(hot, truth.expm1(log_p), truth.exp(log_p))
+    derivative = np.where(hot, truth.expm1(log_p), truth.exp(log_p))
     extra = [] if bias is None else [truth.exact(bias)]
-    return truth.terms(slope * (truth.exact(g) * a)[:, None], *extra)
+    return truth.terms(derivative * (truth.exact(g) * a)[:, None], *extra)
 
 
 def _combinations():
@@ -174,7 +174,7 @@ def test_dropout_grad(runtime, dtype, ratio, training, factor):
     contract.assert_true(dx, true.by(factor).where(mask) if factor else true, dtype, "dx")
 
 
-def _gelu_slope(x):
+def _gelu_derivative(x):
     if mp.isinf(x):
         return [mp.mpf(x > 0)] * 2
     return mp.ncdf(x) + x * mp.npdf(x), mp.ncdf(x) + abs(x) * mp.npdf(x)
@@ -185,7 +185,7 @@ ACTIVATIONS = {
     "ReluGrad": (_X, lambda x: [mp.mpf(x > 0)] * 2),
     "SigmoidGrad": ([0, 1e-4, 0.3, 0.999, 1], lambda y: [y * (1 - y)] * 2),
     "TanhGrad": ([-1, -0.9999, -0.3, 0, 0.6, 1], lambda y: [1 - y * y] * 2),
-    "GeluGrad": (_X, _gelu_slope),
+    "GeluGrad": (_X, _gelu_derivative),
 }
 
 
@@ -193,8 +193,9 @@ ACTIVATIONS = {
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("operator", ACTIVATIONS)
 def test_activation(runtime, dtype, operator):
-    x, slope = array(ACTIVATIONS[operator][0], dtype), ACTIVATIONS[operator][1]
-    g, (value, scale) = contract.upstream(x.shape, dtype), array([*map(slope, truth.exact(x))]).T
+    x, derivative = array(ACTIVATIONS[operator][0], dtype), ACTIVATIONS[operator][1]
+    g = contract.upstream(x.shape, dtype)
+    value, scale = array([*map(derivative, truth.exact(x))]).T
     if operator == "GeluGrad" and dtype != "float64":  # 1 + Erf subtracts.
         scale = scale + 0.02
     (dx,) = run(operator, [g, x], [(dtype, 1)], runtime, 13)

@@ -4,7 +4,7 @@ from dloss.extras import require
 
 require("onnx", "onnx", "onnx_ir", "onnxruntime")
 
+from dloss.onnx.bridge import Functions, functions
 from dloss.onnx.expansion import UnsupportedOperators, expand
-from dloss.onnx.operators import Functions, functions
 
 __all__ = ["Functions", "UnsupportedOperators", "expand", "functions"]

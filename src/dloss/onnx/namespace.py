@@ -8,14 +8,13 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from dloss.onnx import sums
-from dloss.onnx.recording import current
-from dloss.onnx.tensor import BOOL, INT64, Tensor, alike, asarray, node, vector
+from dloss.onnx.tensor import BOOL, FLOAT64, INT64, Tensor, alike, asarray, current, node, vector
 
 Shape = Sequence[int | Tensor]
+Unary = Callable[[Tensor], Tensor]
 
 
-def _unary(op: str, dtype: np.dtype | None = None) -> Callable[[Tensor], Tensor]:
+def _unary(op: str, dtype: np.dtype | None = None) -> Unary:
     def apply(x: Tensor) -> Tensor:
         y = node(op, x, dtype=dtype)
         y.shape = x.shape  # Sizes compare equal only if they are the same object.
@@ -51,10 +50,33 @@ def expm1(x: Tensor) -> Tensor:
     return where(u == 1, x, where(abs(x) < 0.5, (u - 1) * (x / log(u)), u - 1))
 
 
+def _accurate_sum(x: Tensor, add: Unary, spread: Unary = lambda sums: sums) -> Tensor:
+    """A sum whose error does not grow with its length, though a runtime adds one term at a time.
+
+    `add` sums groups of terms, and `spread` hands each group's result back to its terms.
+    """
+    if x.dtype.kind in "biu":
+        return add(asarray(x, INT64))
+    if x.dtype != FLOAT64:
+        return asarray(add(asarray(x, FLOAT64)), x.dtype)
+    # Adding and removing a number above the whole sum rounds the terms to a grid on which they add
+    # exactly. What that cuts off is too small for its own rounding to matter.
+    above = 2 * add(node("Abs", x))
+    finite = above < 1e308
+    shift = spread(above)
+    coarse = (x + shift) - shift
+    return node("Where", finite, add(coarse) + add(x - coarse), add(x), dtype=FLOAT64)
+
+
+def _sum_along(x: Tensor, axes: Tensor) -> Tensor:
+    """The `axes` keep a length of 1."""
+    return _accurate_sum(x, lambda terms: node("ReduceSum", terms, axes, ndim=x.ndim))
+
+
 def sum(x: Tensor, axis: int | None = None, keepdims: bool = False) -> Tensor:
     if axis is None:
-        return sums.of_all(x)
-    kept = sums.along(x, vector([axis % x.ndim]))
+        return _accurate_sum(x, lambda terms: node("ReduceSum", terms, ndim=0, keepdims=0))
+    kept = _sum_along(x, vector([axis % x.ndim]))
     return kept if keepdims else squeeze(kept, axis)
 
 
@@ -67,8 +89,8 @@ def count_nonzero(x: Tensor) -> Tensor:
 
 
 def max(x: Tensor, axis: int, keepdims: bool) -> Tensor:
-    top = take_along_axis(x, argmax(x, axis, keepdims=True), axis)
-    return top if keepdims else squeeze(top, axis)
+    largest = take_along_axis(x, argmax(x, axis, keepdims=True), axis)
+    return largest if keepdims else squeeze(largest, axis)
 
 
 def cumulative_sum(x: Tensor, axis: int) -> Tensor:
@@ -145,9 +167,34 @@ def take_along_axis(x: Tensor, places: Tensor, axis: int) -> Tensor:
     return node("GatherElements", x, places, axis=axis)
 
 
-# The rest is beyond the array API, for `core/primitives.py` and the modules `ops/*/onnx.py`.
+# The rest is beyond the array API, for `core/primitives.py` and this package.
 def add_rows(count: Tensor, rows: Tensor, values: Tensor) -> Tensor:
-    return sums.by_row((count, *values.shape[1:]), rows, values)
+    """`count` rows of zeros, with each of `values` added to its row."""
+    current.get().need(16, "to add rows")
+    # Not ScatterND: ONNX Runtime shares its updates among threads, which race on a repeated row.
+    places = node("Expand", rows[(..., *[None] * (values.ndim - 1))], vector(values.shape))
+
+    def add(terms: Tensor) -> Tensor:
+        sums = zeros((count, *values.shape[1:]), terms.dtype)
+        return node("ScatterElements", sums, places, terms, reduction="add")
+
+    return _accurate_sum(values, add, lambda sums: sums[rows])
+
+
+def sum_to_shape(gradient: Tensor, like: Tensor, may_stretch: bool) -> Tensor:
+    """Sum a gradient over the axes that its input lacks and, if it `may_stretch`, has once."""
+    may_stretch = may_stretch and like.ndim > 0
+    if gradient.ndim == like.ndim:
+        if not may_stretch:
+            return gradient
+        # Given no axes, older ONNX Runtimes sum an empty array along them all.
+        gradient = gradient[None]
+    lacking = gradient.ndim - like.ndim
+    axes = leading = vector(range(lacking))
+    if may_stretch:
+        single = node("NonZero", vector(like.shape) == 1, dtype=INT64, ndim=2)[0]
+        axes = node("Concat", leading, single + lacking, axis=0)
+    return node("Squeeze", _sum_along(gradient, axes), leading, ndim=like.ndim)
 
 
 def put_along_axis(x: Tensor, places: Tensor, values: Tensor, axis: int) -> Tensor:

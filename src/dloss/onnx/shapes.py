@@ -32,7 +32,7 @@ def _bce(x: Tensor, y: Tensor, w: Tensor, p: Tensor, options: Any) -> Arrays:
     return x, y, factor("weight", w), factor("pos_weight", p)
 
 
-def labelled(x: Tensor, target: Tensor, w: Tensor | None) -> tuple[Tensor, Tensor, Any]:
+def labelled(x: Tensor, target: Tensor, w: Any, options: Any = None) -> tuple[Tensor, Tensor, Any]:
     """This holds whatever the number of axes after the classes."""
     axis, sizes = checks.class_axis(x), xp.sizes(x)
     if target.dtype.kind == "f":
@@ -41,10 +41,6 @@ def labelled(x: Tensor, target: Tensor, w: Tensor | None) -> tuple[Tensor, Tenso
         rows = xp.concat([sizes[:axis], sizes[axis + 1 :]])
         target = _exactly("target", target, rows, "one label for each row of input")
     return x, target, _exactly("weight", w, [x.shape[axis]], "one value for each class")
-
-
-def _classes(x: Tensor, target: Tensor, w: Tensor, options: Any) -> Arrays:
-    return labelled(x, target, w)
 
 
 def _kl_div(x: Tensor, t: Tensor, options: Any) -> Arrays:
@@ -111,8 +107,8 @@ class Rule(NamedTuple):
 
 RULES = {
     "binary_cross_entropy_with_logits": Rule(_bce, ("weight", "pos_weight")),
-    "cross_entropy": Rule(_classes),
-    "nll_loss": Rule(_classes),
+    "cross_entropy": Rule(labelled),
+    "nll_loss": Rule(labelled),
     "kl_div": Rule(_kl_div, ("input", "target")),
     "hsigmoid_loss": Rule(_hsigmoid),
     "dropout": Rule(_dropout),

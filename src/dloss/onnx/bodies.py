@@ -11,11 +11,10 @@ import numpy as np
 import onnx
 
 from dloss.core import checks
-from dloss.onnx import cross_entropy, nll, shapes, tensor
+from dloss.onnx import cross_entropy, shapes, tensor
 from dloss.onnx import namespace as xp
 from dloss.onnx.bridge import widened
-from dloss.onnx.recording import Recording
-from dloss.onnx.tensor import Tensor
+from dloss.onnx.tensor import Recording, Tensor
 
 Attributes = Mapping[str, Any]
 Outputs = dict[str, Tensor]
@@ -52,7 +51,7 @@ def _loss(attributes: Attributes, x: Tensor, label: Tensor, w: Any, ignored: Any
     x, w = widened([x, w], dtype)
     x, label, w = shapes.labelled(x, label, w)
     log_p = cross_entropy.log_softmax(xp, x)
-    loss = nll.forward(xp, log_p, label, w, _options(attributes, ignored))
+    loss = cross_entropy.nll_forward(xp, log_p, label, w, _options(attributes, ignored))
     return {"output": xp.astype(loss, dtype), "log_prob": xp.astype(log_p, dtype)}
 
 
@@ -74,7 +73,7 @@ def _loss_grad(
 def _nll(attributes: Attributes, x: Tensor, label: Tensor, w: Any, ignored: Any = None) -> Outputs:
     wide, w = widened([x, w])
     wide, label, w = shapes.labelled(wide, label, w)
-    loss = nll.forward(xp, wide, label, w, _options(attributes, ignored))
+    loss = cross_entropy.nll_forward(xp, wide, label, w, _options(attributes, ignored))
     return {"loss": xp.astype(loss, x.dtype)}
 
 
@@ -107,7 +106,7 @@ def _normal_cdf(x: Tensor) -> Tensor:
 
 
 def _gelu_grad(g: Tensor, x: Tensor) -> Tensor:
-    x = xp.where(xp.abs(x) > 40, 40 * xp.sign(x), x)  # The slope is 0 or 1 there, and at infinity.
+    x = xp.where(xp.abs(x) > 40, 40 * xp.sign(x), x)  # The derivative is 0 or 1 from there on.
     return g * (_normal_cdf(x) + x * xp.exp(-0.5 * x * x) / math.sqrt(2 * math.pi))
 
 
