@@ -61,7 +61,7 @@ def in_compiled_jax(reduction, g):
 def in_paddle(reduction, g):
     paddle = pytest.importorskip("paddle")
     from dloss.paddle import bridge
-    from dloss.paddle.array import Array
+    from dloss.paddle.namespace import Array
 
     leaves = [paddle.to_tensor(a, stop_gradient=False) for a in (X, Y)]
     value = bridge.run(squared_error.bind(*map(Array, leaves), reduction)).tensor

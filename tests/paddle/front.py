@@ -6,8 +6,8 @@ import paddle
 import dloss
 from dloss.core.checks import dtype_of
 from dloss.numpy.bridge import _binder
-from dloss.paddle.array import Array
 from dloss.paddle.bridge import run
+from dloss.paddle.namespace import Array
 
 
 def to_paddle(a):

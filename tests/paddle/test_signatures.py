@@ -30,7 +30,7 @@ def assert_agrees(ours, theirs, wrt, **arguments):
         np.testing.assert_allclose(got, wanted, 1e-6, 1e-12, strict=True)
 
 
-def assert_own_slopes(function, wrt, **arguments):
+def assert_own_gradients(function, wrt, **arguments):
     """Where Paddle has no right gradient: central differences along a random direction."""
 
     def value(**changed):
@@ -69,7 +69,7 @@ def test_bce(r, reduction, shapes):
     arguments["label"][0, 0] = -100
     wrt = ["logit", "weight"] if shapes else ["logit"]
     assert_agrees(getattr(P, name), getattr(F, name), wrt, **arguments)
-    assert_own_slopes(getattr(P, name), ["label", *shapes], **arguments)
+    assert_own_gradients(getattr(P, name), ["label", *shapes], **arguments)
 
 
 def test_bce_gradient_at_zero():
@@ -91,7 +91,9 @@ def test_raw_sigmoid_cross_entropy(r, weighted, normalize, ignore_index):
         pos_weight=table.weights(r, 4, 5) if weighted else None, ignore_index=ignore_index,
     )  # fmt: skip
     if weighted:
-        assert_own_slopes(P.sigmoid_cross_entropy_with_logits, ["label", "pos_weight"], **arguments)
+        assert_own_gradients(
+            P.sigmoid_cross_entropy_with_logits, ["label", "pos_weight"], **arguments
+        )
     arguments["label"][0, :2] = 0, ignore_index
     assert_agrees(P.sigmoid_cross_entropy_with_logits, theirs, ["x"], **arguments)
 
@@ -107,7 +109,7 @@ def test_the_raw_operator_ignores_a_rounded_index():
 def test_kl(r, reduction, log_target):
     arguments = dict(input=table.logits(r, 4, 5), label=r.random((4, 5)), log_target=log_target)
     assert_agrees(P.kl_div, F.kl_div, ["input"], reduction=reduction, **arguments)
-    assert_own_slopes(P.kl_div, ["label"], reduction=reduction, **arguments)
+    assert_own_gradients(P.kl_div, ["label"], reduction=reduction, **arguments)
 
 
 @every_reduction
@@ -149,7 +151,7 @@ def test_cross_entropy_options(r, reduction, weighted, use_softmax, soft, smooth
     )  # fmt: skip
     assert_same_value("cross_entropy", **arguments)
     wrt = ["input", *["label"] * soft, *["weight"] * weighted]
-    assert_own_slopes(P.cross_entropy, wrt, **arguments)
+    assert_own_gradients(P.cross_entropy, wrt, **arguments)
 
 
 def test_cross_entropy_edges(r):

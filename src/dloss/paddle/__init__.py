@@ -17,7 +17,7 @@ if _typing.TYPE_CHECKING:  # Of two imports of one name, mypy believes the first
     from dloss.paddle.softmax import cross_entropy
     from dloss.paddle.speech import ctc_loss
 
-from paddle.nn import functional as _stock
+from paddle.nn import functional as _functional
 from paddle.nn.functional import *  # type: ignore[assignment]  # noqa: F403
 
 from dloss.paddle.functional import (
@@ -46,9 +46,9 @@ if not _typing.TYPE_CHECKING:  # A checker would stop reporting misspelt names.
 
     def __getattr__(name: str) -> _typing.Any:
         """The names that Paddle leaves out of its `__all__`."""
-        if name.startswith("__") or not hasattr(_stock, name):
+        if name.startswith("__") or not hasattr(_functional, name):
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(_stock, name)
+        return getattr(_functional, name)
 
 
 __all__ = [

@@ -1,14 +1,23 @@
-"""The one link between Paddle's autograd and every operator."""
+"""The one link between Paddle's autograd and every operator.
+
+It uses no `PyLayer`, which drops its context in the first `backward()`, even under
+`retain_graph=True`, so that a second one crashes the process. Instead the path from the inputs to
+the value is built of Paddle's own operations on single numbers, and hooks at its ends exchange the
+real gradients for theirs.
+"""
 
 import functools
 import math
 import os
+import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
 from typing import Any, ParamSpec
 
 import numpy as np
 import paddle
+from paddle import Tensor
 from paddle.jit.marker import force_dynamic
 from paddle.jit.sot import psdb
 
@@ -18,12 +27,85 @@ from dloss.core.checks import FLOATS
 from dloss.core.operator import Arrays, Call, Result
 from dloss.cpu.host import openmp_team
 from dloss.cpu.memory import HUGE, ask_for_huge_pages
-from dloss.paddle import graph
 from dloss.paddle import namespace as xp
-from dloss.paddle.array import Array
+from dloss.paddle.namespace import Array, tensor_like
 
+# From the upstream gradient to each input's. Autograd is on in it if the pass is being recorded.
+Pullback = Callable[[Tensor], Sequence[Tensor]]
 P = ParamSpec("P")
 _CPU = paddle.CPUPlace()
+
+
+@dataclass
+class _Hooks:
+    """They hold no tensor of the path, which would then never be freed."""
+
+    pullback: Pullback | None
+    upstream: Tensor | None = None
+    gradients: dict[int, Tensor] = field(default_factory=dict)
+    last_pass: bool = False
+
+    def at_value(self, upstream: Tensor) -> Tensor:
+        self.upstream = upstream
+        return tensor_like(1, upstream)
+
+    def at_input(self, index: int, placeholder: Tensor) -> Tensor:
+        if self.upstream is not None and self.pullback is not None:
+            # Nothing else tells a hook of `create_graph`.
+            with paddle.set_grad_enabled(placeholder.grad_fn is not None):
+                self.gradients = dict(enumerate(self.pullback(self.upstream)))
+            self.upstream = None
+        if self.last_pass:
+            self.pullback = None
+        return self.gradients.pop(index)
+
+    def on_release(self) -> None:
+        """Paddle has freed what the path saved, so a kept loss must not keep the inputs alive."""
+        self.last_pass = self.upstream is not None or bool(self.gradients)
+
+
+def _sharing(array: np.ndarray) -> Tensor:
+    """A CPU tensor on the array's memory. Paddle's constructor leaks a list at each call."""
+    tensor = paddle._C_ops.empty([], paddle.float32, _CPU)
+    tensor.get_tensor().set(array, _CPU, True)
+    return tensor
+
+
+def _cast(tensor: Tensor, dtype: Any) -> Tensor:
+    return tensor if tensor.dtype == dtype else tensor.astype(dtype)
+
+
+def _alias(tensor: Tensor) -> Tensor:
+    """A new node of the graph, which copies nothing in either direction."""
+    return tensor.transpose(list(range(tensor.ndim)))
+
+
+def _unused(tensor: Tensor) -> Tensor:
+    """0, with a gradient of zeros. Hooks can neither take nor give an empty tensor."""
+    return tensor.flatten()[:0].astype("float32").sum()
+
+
+def attach(value: Tensor, inputs: Sequence[Tensor], pullback: Pullback) -> Tensor:
+    """`value`, as a function of `inputs` whose backward pass is `pullback`."""
+    if 0 in value.shape:
+        return value + paddle.add_n([_unused(tensor) for tensor in inputs]).astype(value.dtype)
+    hooks, witness = _Hooks(pullback), np.ones((), np.float32)
+    weakref.finalize(witness, hooks.on_release)
+    path = _sharing(witness)
+    if not value.place.is_cpu_place():
+        path = path.to(value.place)
+    for index, tensor in enumerate(inputs):
+        if 0 in tensor.shape:
+            path = path + _unused(tensor)
+            continue
+        end = _alias(tensor)
+        end.data = tensor_like(1, tensor)
+        end.register_hook(functools.partial(hooks.at_input, index))
+        path = path * _cast(end, path.dtype)
+    path = _cast(path, value.dtype)
+    path.data = value
+    path.register_hook(hooks.at_value)
+    return _alias(path)  # A caller's hooks and in-place changes then come before ours.
 
 
 class _Paddle(operator.Framework):
@@ -61,16 +143,13 @@ class _Paddle(operator.Framework):
 
 def _empty(shape: Sequence[int], dtype: str, place: Any) -> Array:
     array = Array(paddle._C_ops.empty(list(shape), getattr(paddle, dtype), place))
-    if (size := _bytes(array)) >= HUGE and place.is_cpu_place():
+    size = math.prod(shape) * array.tensor.element_size()
+    if size >= HUGE and place.is_cpu_place():
         ask_for_huge_pages(array.data_ptr(), size)
     return array
 
 
-def _bytes(array: Array) -> int:
-    return math.prod(array.shape) * array.tensor.element_size()
-
-
-_PADDLE = _Paddle()
+PADDLE = _Paddle()
 
 
 def _engine(call: Call, backend: str) -> str:
@@ -91,7 +170,7 @@ def _stamps(arrays: Arrays) -> list[Any]:
 def _run(call: Call, engine: str) -> Array:
     op, arrays, options = call
     with paddle.no_grad() if engine == "formula" else nullcontext():
-        value, *saved = engines.forward(_PADDLE, call, engine)
+        value, *saved = engines.forward(PADDLE, call, engine)
     wanted = [a is not None and not a.tensor.stop_gradient and a.dtype in FLOATS for a in arrays]
     if not paddle.is_grad_enabled() or not any(wanted):
         return value
@@ -100,7 +179,7 @@ def _run(call: Call, engine: str) -> Array:
         arrays = None, *arrays[1:]
     stamps = _stamps(arrays)
 
-    def pullback(upstream: paddle.Tensor) -> list[paddle.Tensor]:
+    def pullback(upstream: Tensor) -> list[Tensor]:
         for name, before, now in zip(op.arrays, stamps, _stamps(arrays), strict=True):
             if before != now:
                 raise RuntimeError(f"{name} of {op.name} was changed in place before backward")
@@ -109,10 +188,10 @@ def _run(call: Call, engine: str) -> Array:
             return [_run(Call(op, (g, *arrays[1:]), options), engine).tensor]
         # Neither a kernel nor a block has a derivative.
         chosen, kept = ("formula", None) if paddle.is_grad_enabled() else (engine, saved)
-        gradients = engines.backward(_PADDLE, Call(op, arrays, options), chosen, kept, g, wanted)
+        gradients = engines.backward(PADDLE, Call(op, arrays, options), chosen, kept, g, wanted)
         return [gradient.tensor for gradient in gradients if gradient is not None]
 
-    return Array(graph.attach(value.tensor, inputs, pullback))
+    return Array(attach(value.tensor, inputs, pullback))
 
 
 def run(call: Call, dtype: str | None = None) -> Array:
@@ -122,11 +201,11 @@ def run(call: Call, dtype: str | None = None) -> Array:
     return _run(call, _engine(call, choice.name))
 
 
-def untraced(function: Callable[P, paddle.Tensor]) -> Callable[P, paddle.Tensor]:
+def untraced(function: Callable[P, Tensor]) -> Callable[P, Tensor]:
     """Have `paddle.jit.to_static` break its graph at a function, and trace nothing inside it."""
 
     @functools.wraps(function)
-    def call(*args: P.args, **kwargs: P.kwargs) -> paddle.Tensor:
+    def call(*args: P.args, **kwargs: P.kwargs) -> Tensor:
         psdb.fallback(recursive=True)
         return function(*args, **kwargs)
 

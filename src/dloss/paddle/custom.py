@@ -9,10 +9,9 @@ from dloss.compiler.arrays import DIFFERENTIABLE, compute
 from dloss.compiler.derivatives import gradient
 from dloss.core.operator import Arrays
 from dloss.core.primitives import cast, unbroadcast
-from dloss.paddle import graph
 from dloss.paddle import namespace as xp
-from dloss.paddle.array import Array, as_array
-from dloss.paddle.bridge import run, untraced
+from dloss.paddle.bridge import attach, run, untraced
+from dloss.paddle.namespace import Array, as_array
 
 
 def _apply(text: str, arrays: Arrays) -> Array:
@@ -26,11 +25,11 @@ def _apply(text: str, arrays: Arrays) -> Array:
     def pullback(upstream: paddle.Tensor) -> list[paddle.Tensor]:
         given = [*arrays, Array(upstream)]
         with paddle.amp.auto_cast(False):
-            slopes = {i: _apply(gradient(text, i, len(arrays)), given) for i in wanted}
-            return [unbroadcast(xp, slopes[i], arrays[i].shape).tensor for i in wanted]
+            gradients = {i: _apply(gradient(text, i, len(arrays)), given) for i in wanted}
+            return [unbroadcast(xp, gradients[i], arrays[i].shape).tensor for i in wanted]
 
     inputs = [arrays[i].tensor for i in wanted]
-    return Array(graph.attach(value.tensor.detach().contiguous(), inputs, pullback))
+    return Array(attach(value.tensor.detach().contiguous(), inputs, pullback))
 
 
 DIFFERENTIABLE[xp.__name__] = _apply

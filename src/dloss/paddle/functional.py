@@ -19,9 +19,9 @@ from dloss.ops import dropout as _dropout
 from dloss.ops import hsigmoid
 from dloss.ops.hsigmoid.tree import Tree, all_links
 from dloss.paddle import namespace as xp
-from dloss.paddle.array import Array, as_array
 from dloss.paddle.bridge import run, untraced
 from dloss.paddle.custom import run_loss_function
+from dloss.paddle.namespace import Array, as_array
 
 _IGNORED = -100
 _NO_LABEL = -(2**63)
@@ -88,11 +88,8 @@ def sigmoid_cross_entropy_with_logits(
         >>> f"{loss[0].item():.4f}"
         '0.6931'
     """
-    logit, y, v = (
-        as_array("x", x),
-        as_array("label", label),
-        as_array("pos_weight", pos_weight, True),
-    )
+    logit, y = as_array("x", x), as_array("label", label)
+    v = as_array("pos_weight", pos_weight, True)
     call = bce.bind(logit, y, None, "none", v, ignore_index, normalize)
     if v is None:
         return run(call).tensor

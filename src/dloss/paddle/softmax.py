@@ -13,8 +13,8 @@ from dloss.core.primitives import arange, cast, divide, times, total
 from dloss.losses import cross_entropy as _cross_entropy
 from dloss.losses import nll
 from dloss.paddle import namespace as xp
-from dloss.paddle.array import Array, as_array
 from dloss.paddle.bridge import run, untraced
+from dloss.paddle.namespace import Array, as_array
 
 
 def _smoothed(call: Call, work: str) -> Array:
@@ -89,11 +89,8 @@ def cross_entropy(
         >>> f"{P.cross_entropy(paddle.zeros([1, 4]), paddle.to_tensor([2])).item():.4f}"
         '1.3863'
     """
-    x, target, w = (
-        as_array("input", input),
-        as_array("label", label),
-        as_array("weight", weight, True),
-    )
+    x, target = as_array("input", input), as_array("label", label)
+    w = as_array("weight", weight, True)
     dtype = checks.check_scores(x, None)
     checks.check_choice("reduction", reduction, checks.REDUCTIONS)
     axis = checks.check_integer("axis", axis, -x.ndim, x.ndim - 1) % x.ndim

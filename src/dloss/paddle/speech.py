@@ -7,8 +7,8 @@ from dloss.core.docstrings import described
 from dloss.core.primitives import cast, reduce
 from dloss.ops import lattice
 from dloss.paddle import namespace as xp
-from dloss.paddle.array import Array, as_array
 from dloss.paddle.bridge import run, untraced
+from dloss.paddle.namespace import Array, as_array
 
 
 def _per(loss: Array, counts: Array) -> Array:
