@@ -84,15 +84,15 @@ def _statistics(
     weight, bias = _head(weight, bias, scale, vocab_size)
     cap = final_logit_softcapping and final_logit_softcapping / temperature
 
-    def sweep(power: int) -> Any:
+    def log_probs(power: int) -> Any:
         options: Any = {"logit_scale": power * scale, "softcap": cap and power * cap}
         return linear_log_probs(hidden, weight, targets, linear_bias=bias, **options)
 
-    first = sweep(1)
+    first = log_probs(1)
     found = {"entropy": first.entropy.float(), "is_top1": first.argmax == targets}
     with torch.no_grad():
         if "log_sum_sq_probs" in outputs:
-            found["log_sum_sq_probs"] = (sweep(2).logsumexp - 2 * first.logsumexp).float()
+            found["log_sum_sq_probs"] = (log_probs(2).logsumexp - 2 * first.logsumexp).float()
         if "mean_logits" in outputs:
             found["mean_logits"] = _mean_logits(hidden, weight, bias, scale, cap).float()
     asked = (found[name] if name in outputs else None for name in _OUTPUTS[1:])
@@ -185,15 +185,15 @@ def _is_default(value: Any, default: Any) -> bool:
 
 
 class _Replacement:
-    """Calls `ours` in place of `stock`. Arguments are matched by name, so a release may add some.
+    """Calls `ours` in place of TRL's own. Arguments are matched by name, so a release may add some.
 
-    A call that sets an argument unknown to `ours`, or that `ours` refuses, goes to `stock`.
+    A call that sets an argument unknown to `ours`, or that `ours` refuses, goes to `fallback`.
     """
 
     def __init__(
-        self, ours: Callable[..., Any], stock: Callable[..., Any], signature: inspect.Signature
+        self, ours: Callable[..., Any], fallback: Callable[..., Any], signature: inspect.Signature
     ) -> None:
-        self.ours, self.stock, self.signature = ours, stock, signature
+        self.ours, self.fallback, self.signature = ours, fallback, signature
         known = inspect.signature(ours).parameters
         self.unknown = [p for p in signature.parameters.values() if p.name not in known]
         self.padding: tuple[None, ...] = ()  # for the results that those arguments would ask for
@@ -209,7 +209,7 @@ class _Replacement:
             return *self.ours(**named), *self.padding
         except _Unsupported as reason:
             warn(f"dloss leaves the head to TRL, because {reason}")
-        return self.stock(*args, **kwargs)
+        return self.fallback(*args, **kwargs)
 
     def verify(self, *values: Any, vocab_size: int | None) -> None:
         """Compare results and gradients on one call. `values` are in the order of `ours`."""
@@ -218,7 +218,7 @@ class _Replacement:
             named["vocab_size"] = vocab_size
         call = self.signature.bind(**named)
         call.apply_defaults()  # An autograd function takes no keywords.
-        ours, theirs = self.ours(**named), self.stock(*call.args, **call.kwargs)
+        ours, theirs = self.ours(**named), self.fallback(*call.args, **call.kwargs)
         self.padding = (None,) * (len(theirs) - len(ours))
         inputs = [a for a in values if isinstance(a, Tensor) and a.requires_grad]
 
@@ -254,9 +254,9 @@ def _verified_statistics(utils: ModuleType) -> _Replacement:
     """TRL does not promise to keep these internals, so compare its results with dloss's."""
     if f"{_LOG_PROBS}.apply(" not in inspect.getsource(utils.add_fused_lm_head):
         raise AttributeError(f"add_fused_lm_head does not call {_LOG_PROBS}")
-    stock, random = getattr(utils, _LOG_PROBS), _random()
-    signature = inspect.signature(functools.partial(stock.forward, None))
-    replacement = _Replacement(_statistics, lambda *a, **k: stock.apply(*a, **k), signature)
+    theirs, random = getattr(utils, _LOG_PROBS), _random()
+    signature = inspect.signature(functools.partial(theirs.forward, None))
+    replacement = _Replacement(_statistics, lambda *a, **k: theirs.apply(*a, **k), signature)
     head = [random(*shape).requires_grad_() for shape in ((12, 3), (5, 3), (5,))]
     for cap, classes in (None, None), (2.0, 4):
         options = 0.7, 8, cap, 1.3, _OUTPUTS, None, None
@@ -268,8 +268,8 @@ def _verified_statistics(utils: ModuleType) -> _Replacement:
 def _verified_divergence(module: ModuleType) -> _Replacement:
     if f"{_DIVERGENCE}(" not in inspect.getsource(module.DistillationTrainer):
         raise AttributeError(f"DistillationTrainer does not call {_DIVERGENCE}")
-    stock, random = getattr(module, _DIVERGENCE), _random()
-    replacement = _Replacement(_divergence, stock, inspect.signature(stock))
+    theirs, random = getattr(module, _DIVERGENCE), _random()
+    replacement = _Replacement(_divergence, theirs, inspect.signature(theirs))
     x, weight, bias = (random(*shape).requires_grad_() for shape in ((2, 6, 3), (5, 3), (5,)))
     arrays = x, random(2, 6, 4), weight, random(5, 4), (random(2, 6) > -0.5).long()
     for beta, count, cap, classes in (0.0, None, None, None), (0.3, 1, 2.0, 4), (1.0, 2, None, 4):
