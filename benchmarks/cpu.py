@@ -41,7 +41,7 @@ def _measure(setting: str, words: Sequence[str]) -> list[dict[str, Any]]:
     import torch
 
     from benchmarks import cases, timing
-    from dloss.doctor.system import peak_mib
+    from dloss.doctor import peak_mib
 
     torch.set_num_threads(THREADS)
     rows = []

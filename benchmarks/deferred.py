@@ -11,7 +11,7 @@ from torch import Tensor
 import dloss.torch as L
 from benchmarks import timing
 from benchmarks.lm import random_head, step, target
-from dloss.doctor.system import peak_mib
+from dloss.doctor import peak_mib
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 HEAD = 1024, 768, 50257  # GPT-2's

@@ -16,7 +16,7 @@ import dloss
 import dloss.torch as L
 from benchmarks import timing
 from benchmarks.steps import torch_step
-from dloss.doctor.system import peak_mib
+from dloss.doctor import peak_mib
 
 THREADS = 2
 MOST_TIME, MOST_MEMORY = 2, 1.25  # over PyTorch's

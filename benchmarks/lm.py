@@ -16,7 +16,7 @@ import dloss.torch as L
 from benchmarks import timing
 from benchmarks.timing import Step
 from dloss.cpu.target import has_bfloat16, is_x86
-from dloss.doctor.system import peak_mib
+from dloss.doctor import peak_mib
 
 THREADS = 2
 TOKENS, WIDTH, CLASSES = 2048, 768, 50257  # GPT-2's head

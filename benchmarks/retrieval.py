@@ -10,7 +10,7 @@ from torch import Tensor
 
 import dloss.torch as L
 from benchmarks import lm
-from dloss.doctor.system import peak_mib
+from dloss.doctor import peak_mib
 
 TOKENS, WIDTH, CLASSES, LISTED, SCALE = 8192, 128, 100_000, 8, 20.0
 TIMED = 512, 2048  # tokens. At 8,192, eager PyTorch would hold 12 GiB.

@@ -12,7 +12,7 @@ import torch
 import dloss.torch as L
 from benchmarks import timing
 from benchmarks.steps import torch_step
-from dloss.doctor.system import peak_mib
+from dloss.doctor import peak_mib
 
 FIRST_CALLS = {
     "BCE": "binary_cross_entropy_with_logits(x, x.detach())",

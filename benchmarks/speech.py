@@ -157,7 +157,7 @@ def joiner(_: list[str]) -> None:
     import torch
 
     import dloss.torch
-    from dloss.doctor.system import peak_mib
+    from dloss.doctor import peak_mib
 
     frames, batch, classes, labels = JOINER
     arrays = _normal(batch, frames, WIDTH), _normal(batch, labels + 1, WIDTH)

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from benchmarks import timing
 from benchmarks.lm import target
-from dloss.doctor.system import peak_mib
+from dloss.doctor import peak_mib
 from dloss.torch.deferred.sources import own
 from dloss.transformers import patch
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from trl.trainer import distillation_trainer, utils
 
 from benchmarks import timing
-from dloss.doctor.system import peak_mib
+from dloss.doctor import peak_mib
 from dloss.transformers import patch_trl, unpatch_trl
 
 THREADS, ROWS, PROMPT, ANSWER = 2, 8, 64, 192

@@ -19,7 +19,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModel, AutoTokenizer
 
 import dloss.torch as L
-from dloss.doctor.system import peak_mib
+from dloss.doctor import peak_mib
 
 Pairs = list[tuple[str, str]]  # a query, which may be empty, and its document
 # What a header calls the two columns.

@@ -35,7 +35,7 @@ def _stages(results: Path, interpreted: bool) -> list[Stage]:
     pytest = ["-m", "pytest", "-v", "--tb=short", f"-n{workers}", "--dist=worksteal", "tests/gpu"]
     pytest += ["-k", "not test_compile.py and not test_kernels_compile and not test_benchmark.py"]
     benchmark = ["-m", "benchmarks.gpu", *["--tiny"] * interpreted]
-    doctor = ["-m", "dloss.cli", "doctor", "--framework=torch"]
+    doctor = ["-m", "dloss", "doctor", "--framework=torch"]
     return [
         Stage("tests", 0.45, [*pytest, "-m", "not exhaustive"]),
         Stage("compile", 0.25, [*benchmark, "--compile"]),

@@ -5,11 +5,11 @@ import importlib
 import sys
 from collections.abc import Sequence
 
-from dloss.doctor.system import version
+from dloss.extras import version
 
 _COMMANDS = {
     "check": ("dloss.testing.command", "find the wrong gradient in a function"),
-    "doctor": ("dloss.doctor.command", "check and time every operator on this machine"),
+    "doctor": ("dloss.doctor", "check and time every operator on this machine"),
     "onnx": ("dloss.onnx.command", "make a training graph run on stock ONNX Runtime"),
 }
 
@@ -26,7 +26,3 @@ def main(argv: Sequence[str] | None = None) -> int:
     except ImportError as missing_extra:
         parser.exit(2, f"dloss: {missing_extra}\n")
     return command.main(argv[1:])
-
-
-if __name__ == "__main__":
-    sys.exit(main())

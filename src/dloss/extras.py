@@ -1,6 +1,14 @@
-"""The message for a front end whose framework is not installed."""
+"""Which packages are installed, and the message for a front end whose framework is not."""
 
+import importlib.metadata
 import importlib.util
+
+
+def version(package: str) -> str | None:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None
 
 
 def require(extra: str, *modules: str, note: str = "") -> None:

@@ -5,7 +5,7 @@ import torch
 
 import dloss.torch as L
 from benchmarks.deferred import LOSSES
-from dloss.doctor.system import peak_mib
+from dloss.doctor import peak_mib
 from dloss.heads import chunks
 
 pytestmark = pytest.mark.exhaustive

@@ -7,10 +7,11 @@ import pytest
 import torch
 
 import dloss.torch as L
+from dloss import doctor
 from dloss.cli import main
 from dloss.core import engines
-from dloss.doctor import command, cost, fronts, table
-from dloss.testing.like.definitions import DEFINITIONS
+from dloss.testing import frameworks
+from dloss.testing.definitions import DEFINITIONS
 from dloss.torch import routes
 from tests.marks import quick_only
 from tests.processes import run
@@ -22,31 +23,31 @@ FRAMEWORKS = [
 
 @pytest.fixture(autouse=True)
 def small(monkeypatch):
-    monkeypatch.setattr(cost, "_ON_A_CPU", table.Size(8, 133, 16))
-    monkeypatch.setattr(cost, "_SECONDS", 0)
+    monkeypatch.setattr(doctor, "_ON_A_CPU", doctor.Size(8, 133, 16))
+    monkeypatch.setattr(doctor, "_SECONDS", 0)
 
 
 @pytest.fixture
 def only_cross_entropy(monkeypatch):
-    monkeypatch.setattr(command, "ROWS", [r for r in table.ROWS if r.name == "cross_entropy"])
+    monkeypatch.setattr(doctor, "ROWS", [r for r in doctor.ROWS if r.name == "cross_entropy"])
 
 
-def doctor(capsys, *options):
+def examine(capsys, *options):
     status = main(["doctor", "--device=cpu", "--json", *options])
     printed = capsys.readouterr()
     return status, json.loads(printed.out), printed.err
 
 
 def test_the_table_has_every_operator_and_names_only_cases_that_exist():
-    assert {row.name for row in table.ROWS} == DEFINITIONS.keys()
-    for row in table.ROWS:
+    assert {row.name for row in doctor.ROWS} == DEFINITIONS.keys()
+    for row in doctor.ROWS:
         cases = DEFINITIONS[row.name].cases(np.random.default_rng(0))
         assert set(row.hard) <= {case.name for case in cases}, row.name
 
 
 @pytest.mark.parametrize("framework", quick_only(FRAMEWORKS, ["torch"]))
 def test_every_operator_is_checked_and_timed(framework, capsys):
-    status, report, _ = doctor(capsys, f"--framework={framework}")
+    status, report, _ = examine(capsys, f"--framework={framework}")
     (section,) = report["frameworks"]
     assert [said for o in section["operators"] for said in o["faults"] + o["notes"]] == []
     assert (status, report["ok"]) == (0, True) and len(section["operators"]) >= 5
@@ -62,20 +63,19 @@ def test_every_operator_is_checked_and_timed(framework, capsys):
 def test_the_back_end_that_it_names_is_the_one_that_every_operator_took(capsys, monkeypatch):
     forward, ran = engines.forward, set()
     monkeypatch.setattr(engines, "forward", lambda *a, **k: ran.add(a[2]) or forward(*a, **k))
-    _, report, shown = doctor(capsys, "--framework=numpy")
+    _, report, shown = examine(capsys, "--framework=numpy")
     assert ran == {found["backend"] for found in report["frameworks"][0]["operators"]} == {"cpu"}
     assert "cpu: the arrays are on the CPU" in shown
 
 
 def test_it_says_why_a_gpu_takes_the_formula(monkeypatch):
-    front = fronts.opened("torch", "cpu", "float32")
-    front.on_cpu, front.example = False, SimpleNamespace(device=torch.device("cuda", 7))
+    def backend(device):
+        return frameworks.named("torch").backend(SimpleNamespace(device=torch.device(device)))
+
     monkeypatch.setattr(routes, "why_no_triton", {7: "no C compiler"}.get)
-    assert front.backend() == ("formula", "no C compiler")
-    front.example.device = torch.device("cuda", 0)
-    assert front.backend()[0] == "triton"
-    front.example.device = torch.device("mps")
-    assert front.backend() == ("formula", "dloss has no kernels for mps")
+    assert backend("cuda:7") == ("formula", "no C compiler")
+    assert backend("cuda:0")[0] == "triton"
+    assert backend("mps") == ("formula", "dloss has no kernels for mps")
 
 
 @pytest.mark.usefixtures("only_cross_entropy")
@@ -94,7 +94,7 @@ def test_a_wrong_result_exits_with_1(fault, capsys, monkeypatch):
         )
 
     monkeypatch.setattr(L, "cross_entropy", wrong)
-    status, report, shown = doctor(capsys, "--framework=torch")
+    status, report, shown = examine(capsys, "--framework=torch")
     (found,) = report["frameworks"][0]["operators"]
     said = {"gradient": "gradient of input", "tails": "loss of accuracy", "exception": "no kernel"}
     assert (status, report["ok"], found["ok"]) == (1, False, False)
@@ -112,8 +112,8 @@ def test_numpy_alone():
         import sys
         sys.modules.update(dict.fromkeys(["torch", "jax", "paddle", "triton", "ml_dtypes"]))
         from dloss.cli import main
-        from dloss.doctor import command
-        del command.ROWS[1:]
+        from dloss import doctor
+        del doctor.ROWS[1:]
         sys.exit(main(["doctor"]))
     """
     printed = run(program)
@@ -127,9 +127,9 @@ def test_the_back_end_in_the_environment_runs_and_is_named_or_its_refusal_is(bac
         import json
         from dloss.cli import main
         from dloss.core import engines
-        from dloss.doctor import command, cost, table
-        del command.ROWS[1:]
-        cost._ON_A_CPU, forward, ran = table.Size(8, 133, 16), engines.forward, set()
+        from dloss import doctor
+        del doctor.ROWS[1:]
+        doctor._ON_A_CPU, forward, ran = doctor.Size(8, 133, 16), engines.forward, set()
         engines.forward = lambda *a, **k: ran.add(a[2]) or forward(*a, **k)
         status = main(["doctor", "--framework=numpy", "--json"])
         print(json.dumps([status, sorted(ran)]))

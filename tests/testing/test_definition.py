@@ -16,8 +16,8 @@ def kernel(forward, backward):
     def fn(*args, **options):
         with torch.no_grad():
             value = forward(*args, **options)
-        slope = backward(*args, **options)
-        return value + (slope - slope.detach()).nan_to_num(0)
+        backward_only = backward(*args, **options)
+        return value + (backward_only - backward_only.detach()).nan_to_num(0)
 
     return fn
 

@@ -10,7 +10,7 @@ import torch
 import dloss
 import dloss.torch
 from dloss.testing import assert_gradients
-from dloss.testing.like.definitions import DEFINITIONS
+from dloss.testing.definitions import DEFINITIONS
 
 pytestmark = pytest.mark.exhaustive
 

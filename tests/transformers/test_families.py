@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from transformers.trainer_pt_utils import LabelSmoother
 
-from dloss.doctor.system import peak_mib
+from dloss.doctor import peak_mib
 from dloss.transformers import NotFusedWarning, patch
 from tests.transformers.models import (
     BATCH,

@@ -13,7 +13,7 @@ from datasets import Dataset
 from trl.kernels import ChunkedLogProbFunction
 from trl.trainer import distillation_trainer, utils
 
-from dloss.doctor.system import peak_mib
+from dloss.doctor import peak_mib
 from dloss.transformers import NotFusedWarning, patch_trl, unpatch_trl
 from tests.marks import quick_only
 from tests.transformers.models import (

@@ -6,15 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from dloss.testing import frameworks, trial
+from dloss.testing import frameworks, own_forward, resizing, trial
 from dloss.testing.arguments import bare, leaves
-from dloss.testing.calls import resizing
-from dloss.testing.calls.precision import PRECISIONS
-from dloss.testing.calls.session import seeded
-from dloss.testing.calls.subject import Subject
-from dloss.testing.like.candidate import Candidate
-from dloss.testing.own_forward import search
+from dloss.testing.point import PRECISIONS
 from dloss.testing.report import Report, UsageError
+from dloss.testing.subject import Subject, seeded
+from dloss.testing.trial import Candidate
 
 Which = int | str | Sequence[int | str] | None
 
@@ -109,7 +106,7 @@ def check_gradients(
                 report.against = _name(like)
             if resize is None:
                 session.may_resize = functools.cache(lambda: _may_resize(subject, other))
-            search.check(subject, order, other)
+            own_forward.check(subject, order, other)
     if strict:
         report.findings, report.warnings = report.findings + report.warnings, []
     return report

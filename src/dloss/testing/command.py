@@ -1,29 +1,97 @@
-"""`dloss check`: the checker on the command line."""
+"""`dloss check`: the checker on the command line, in a process of its own."""
 
 import argparse
 import ast
 import faulthandler
 import functools
+import importlib.machinery
+import importlib.util
+import inspect
 import json
 import multiprocessing
 import os
+import random
 import signal
 import sys
 from collections.abc import Sequence
-from typing import Any
+from pathlib import Path
+from types import ModuleType
+from typing import Any, cast
 
 import numpy as np
 
-from dloss.testing import frameworks, loading
+from dloss.testing import frameworks
 from dloss.testing.arguments import parameters_of
-from dloss.testing.calls.precision import PRECISIONS
-from dloss.testing.calls.run import RESIZED, watcher
 from dloss.testing.check import check_gradients
-from dloss.testing.like.definitions import DEFINITIONS
+from dloss.testing.definitions import DEFINITIONS
+from dloss.testing.point import PRECISIONS
 from dloss.testing.report import Finding, Report, UsageError
+from dloss.testing.subject import RESIZED, watcher
 
 _STATUS = {"passed": 0, "failed": 1, "inconclusive": 3}  # argparse gives 2 for a wrong call.
 _MOST_ELEMENTS, _IMPORT_SECONDS = 10**8, 300
+
+
+def _load(target: str) -> tuple[Any, str]:
+    """The object, and source code that binds it to `fn`."""
+    where, _, name = target.rpartition(":")
+    if not where or not all(part.isidentifier() for part in name.split(".")):
+        raise UsageError(f"expected FILE.py:NAME or MODULE:NAME, got {target!r}")
+    path, is_file = Path(where).resolve(), where.endswith(".py")
+    if is_file and not path.is_file():
+        raise UsageError(f"there is no file {where}")
+    sys.path.insert(0, str(path.parent if is_file else Path.cwd()))
+    try:
+        module = _run_file(path) if is_file else importlib.import_module(where)
+    except (Exception, SystemExit) as error:
+        raise UsageError(f"importing {where} raised {type(error).__name__}: {error}") from None
+    try:
+        found = functools.reduce(getattr, name.split("."), module)
+    except AttributeError:
+        raise UsageError(f"{where} has no {name}") from None
+    if is_file:
+        first, dot, rest = name.partition(".")
+        return found, f"import runpy\nfn = runpy.run_path({where!r})[{first!r}]{dot}{rest}"
+    return found, f"import {where}\nfn = {where}.{name}"
+
+
+@functools.cache
+def _run_file(path: Path) -> ModuleType:
+    """Import it under a name that no other module has, so that one called random.py works too."""
+    name = path.stem if path.stem not in sys.modules else f"_checked_{path.stem}"
+    loader = importlib.machinery.SourceFileLoader(name, str(path))
+    spec = importlib.machinery.ModuleSpec(name, loader, origin=str(path))
+    module = importlib.util.module_from_spec(spec)
+    module.__file__, sys.modules[name] = str(path), module
+    loader.exec_module(module)
+    return module
+
+
+def _function(target: str, options: dict[str, Any], seed: int) -> tuple[Any, str]:
+    """`_load`, with `options` bound. An autograd function is applied, and a module is made."""
+    fn, source = _load(target)
+    if inspect.isclass(fn):
+        if not hasattr(fn, "backward") or not hasattr(fn, "apply") or hasattr(fn, "parameters"):
+            return _called(target, fn, options, seed), f"{source}\nfn = fn(**{options})"
+        fn, source = cast(Any, fn).apply, f"{source}.apply"
+    if options and callable(fn):
+        source = f"import functools\n{source}\nfn = functools.partial(fn, **{options})"
+        fn = functools.partial(fn, **options)
+    return fn, source
+
+
+def _called(name: str, fn: Any, options: dict[str, Any], seed: int) -> Any:
+    """Call it with seeded generators, so that the same command makes the same check."""
+    random.seed(seed)
+    np.random.seed(seed)
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(seed)
+    if paddle := sys.modules.get("paddle"):
+        paddle.seed(seed)
+    try:
+        return fn(**options)
+    except Exception as error:
+        raise UsageError(f"calling {name} raised {type(error).__name__}: {error}") from None
 
 
 def _shape(text: str) -> tuple[int, ...]:
@@ -86,15 +154,15 @@ def _parser() -> argparse.ArgumentParser:
 def _made_by(options: argparse.Namespace) -> tuple[Any, ...]:
     """The arguments that the function named by --inputs returns."""
     beside = "" if ":" in options.inputs else f"{options.function.rpartition(':')[0]}:"
-    make, _ = loading.load(beside + options.inputs)
-    args = loading.called(options.inputs, make, {}, options.seed)
+    make, _ = _load(beside + options.inputs)
+    args = _called(options.inputs, make, {}, options.seed)
     return args if type(args) is tuple else (args,)
 
 
 def _check(fn: Any, options: argparse.Namespace) -> Report:
     like = options.like
     if like and ":" in like:
-        like, _ = loading.function(like, dict(options.set), options.seed)
+        like, _ = _function(like, dict(options.set), options.seed)
     check = functools.partial(
         check_gradients,
         fn,
@@ -128,7 +196,7 @@ def outcome(options: argparse.Namespace, earlier: Finding | None = None) -> tupl
     `earlier` is how a first run ended, after it had cut the arrays down.
     """
     try:
-        fn, source = loading.function(options.function, dict(options.set), options.seed)
+        fn, source = _function(options.function, dict(options.set), options.seed)
         report = _check(fn, options)
     except (UsageError, ModuleNotFoundError) as error:
         return 2, f"dloss check: {error}"

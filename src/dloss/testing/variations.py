@@ -5,76 +5,75 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dloss.testing.calls import resizing
-from dloss.testing.calls.precision import finite
-from dloss.testing.calls.run import Raised, Values
-from dloss.testing.calls.site import Site
-from dloss.testing.findings import record
+from dloss.testing import findings, resizing
+from dloss.testing.point import Point, finite
+from dloss.testing.subject import Raised, Values
 
-Change = Callable[[np.ndarray, float, float], np.ndarray]  # (values, their size, boldness)
+# It takes values, their usual size, and a strength from 0 to 1.
+Change = Callable[[np.ndarray, float, float], np.ndarray]
 
 
 class Variation(NamedTuple):
     case: str
-    tries: Iterator[Values]  # less and less bold
+    tries: Iterator[Values]  # weaker and weaker
     slots: list[int]  # whose gradients it is about
     special: bool = False  # whether it lands on kinks
 
 
-def _changes(home: Site) -> Iterator[tuple[str, Change, bool]]:
+def _changes(base: Point) -> Iterator[tuple[str, Change, bool]]:
     """A name, the change, and whether it lands on special points. All of them keep signs."""
-    rng, half = home.rng, home.precision.half
+    rng, half = base.rng, base.precision.half
 
     def grown(to: float) -> Change:
-        return lambda x, size, bold: x * max(to / size, 2) ** bold
+        return lambda x, size, strength: x * max(to / size, 2) ** strength
 
-    def spread(x: np.ndarray, size: float, bold: float) -> np.ndarray:
-        return x * 10 ** (bold * rng.uniform(-3, 1 if half else 2, x.shape))
+    def spread(x: np.ndarray, size: float, strength: float) -> np.ndarray:
+        return x * 10 ** (strength * rng.uniform(-3, 1 if half else 2, x.shape))
 
-    def evenly(x: np.ndarray, size: float, bold: float) -> np.ndarray:
+    def evenly(x: np.ndarray, size: float, strength: float) -> np.ndarray:
         ranks = rng.permutation(x.size).reshape(x.shape) + rng.random(x.shape)
-        return np.sign(x) * ranks / x.size * 12**bold
+        return np.sign(x) * ranks / x.size * 12**strength
 
-    yield "exact zeros", lambda x, *_: np.where(_some(home, x), 0.0, x), True
+    yield "exact zeros", lambda x, *_: np.where(_some(base, x), 0.0, x), True
     yield "large magnitudes", grown(30), False
-    if home.light:
+    if base.quick:
         return
     yield "all zeros", lambda x, *_: np.zeros_like(x), True
     yield "whole numbers and ties", lambda x, *_: np.sign(x) * np.ceil(np.abs(x)), True
-    yield "small magnitudes", lambda x, size, bold: x * (0.03 if half else 2e-3) ** bold, False
+    yield "small magnitudes", lambda x, _, strength: x * (0.03 if half else 2e-3) ** strength, False
     yield "mixed magnitudes", spread, False
     yield "magnitudes from 0 to 12", evenly, False
     if not half:
         yield "very large magnitudes", grown(500), False
 
 
-def _some(home: Site, x: np.ndarray) -> np.ndarray:
-    return home.rng.permutation(x.size).reshape(x.shape) % 3 == 0
+def _some(base: Point, x: np.ndarray) -> np.ndarray:
+    return base.rng.permutation(x.size).reshape(x.shape) % 3 == 0
 
 
-def _changed(home: Site, slots: list[int], change: Change, *bolds: float) -> Iterator[Values]:
-    for bold in bolds:
-        values = list(home.values)
+def _changed(base: Point, slots: list[int], change: Change, *strengths: float) -> Iterator[Values]:
+    for strength in strengths:
+        values = list(base.values)
         for i in slots:
-            x, (_, high, size) = values[i], home.domains[i]
-            y = np.where(np.isfinite(x), change(finite(x), size, bold), x)
+            x, (_, high, size) = values[i], base.domains[i]
+            y = np.where(np.isfinite(x), change(finite(x), size, strength), x)
             for axis in range(x.ndim) if high == 1 else ():
-                if np.allclose(x.sum(axis), 1, atol=4 * home.precision.eps):  # a distribution
+                if np.allclose(x.sum(axis), 1, atol=4 * base.precision.eps):  # a distribution
                     y = np.abs(y) / np.abs(y).sum(axis, keepdims=True)
                     break
-            y = home.rounded(i, y)
+            y = base.rounded(i, y)
             values[i] = np.where(np.isfinite(y), y, x)
         yield values
 
 
-def uneven(home: Site, slots: list[int]) -> Iterator[Values]:
+def uneven(base: Point, slots: list[int]) -> Iterator[Values]:
     """A weight of ones or a bias of zeros, as a new module has, hides a factor that is missing."""
 
-    def change(x: np.ndarray, size: float, bold: float) -> np.ndarray:
-        factors = home.rng.uniform(1 - bold, 1, x.shape)
+    def change(x: np.ndarray, size: float, strength: float) -> np.ndarray:
+        factors = base.rng.uniform(1 - strength, 1, x.shape)
         return x * factors if x.any() else 1 - factors
 
-    return _changed(home, slots, change, 0.5, 0.05)
+    return _changed(base, slots, change, 0.5, 0.05)
 
 
 def _repeated(x: np.ndarray) -> np.ndarray:
@@ -85,47 +84,47 @@ def _repeated(x: np.ndarray) -> np.ndarray:
     return x
 
 
-def _variations(home: Site) -> Iterator[Variation]:
-    subject, wrt = home.subject, home.subject.wrt
+def _variations(base: Point) -> Iterator[Variation]:
+    subject, wrt = base.subject, base.subject.wrt
     held = [i for i in wrt if subject.slots[i].held]
     passed = [i for i in wrt if i not in held] or held
 
     def named(what: str, slots: list[int]) -> str:
         return f"{what} in {', '.join(subject.slots[i].name for i in slots)}"
 
-    each = [[i] for i in passed if len(passed) > 1 and passed is not held and not home.light]
-    for name, change, special in _changes(home):
+    each = [[i] for i in passed if len(passed) > 1 and passed is not held and not base.quick]
+    for name, change, special in _changes(base):
         for group in ([] if name == "very large magnitudes" and each else [passed]) + each:
-            tries = _changed(home, group, change, *((1,) if special else (1, 0.6, 0.3)))
+            tries = _changed(base, group, change, *((1,) if special else (1, 0.6, 0.3)))
             yield Variation(named(name, group), tries, group + held, special)
-    if constant := [i for i in wrt if home.values[i].size and not np.ptp(home.values[i])]:
-        yield Variation(named("uneven values", constant), uneven(home, constant), wrt)
-    for i in (i for i in passed if i not in held and 0 in home.domains[i][:2]):
-        tries = _changed(home, [i], lambda x, *_: np.where(_some(home, x), -x, x), 1)
+    if constant := [i for i in wrt if base.values[i].size and not np.ptp(base.values[i])]:
+        yield Variation(named("uneven values", constant), uneven(base, constant), wrt)
+    for i in (i for i in passed if i not in held and 0 in base.domains[i][:2]):
+        tries = _changed(base, [i], lambda x, *_: np.where(_some(base, x), -x, x), 1)
         yield Variation(named("both signs", [i]), tries, wrt)
-    pairs = zip(home.values, subject.slots, strict=True)
+    pairs = zip(base.values, subject.slots, strict=True)
     repeated = [_repeated(x) if x.dtype.kind in "iu" and not s.held else x for x, s in pairs]
-    if not all(map(np.array_equal, repeated, home.values, [True] * len(repeated))):
+    if not all(map(np.array_equal, repeated, base.values, [True] * len(repeated))):
         yield Variation("repeated indices", iter([repeated]), wrt)
-    for length in sorted({n for i in passed for n in home.values[i].shape if n > 2 and n % 2 == 0}):
-        if ragged := resizing.cut(subject, home.values, length, length - 1, {0: 0}):
+    for length in sorted({n for i in passed for n in base.values[i].shape if n > 2 and n % 2 == 0}):
+        if ragged := resizing.cut(subject, base.values, length, length - 1, {0: 0}):
             yield Variation(f"a ragged size, {length - 1} for {length}", iter([ragged]), wrt)
 
 
-def sites(home: Site) -> Iterator[tuple[Site, Variation]]:
+def points(base: Point) -> Iterator[tuple[Point, Variation]]:
     """Those inside the function's domain, which ends where the forward raises or is not finite.
 
     A backward that raises is reported, and ends the search.
     """
-    for variation in _variations(home):
+    for variation in _variations(base):
         for values in variation.tries:
             try:
-                site = Site(home.subject, values, variation.case, home)
+                point = Point(base.subject, values, variation.case, base)
             except Raised as error:
                 if error.stage == "backward":
-                    record.add_exception(home.subject, values, variation.case, error)
+                    findings.add_exception(base.subject, values, variation.case, error)
                     return
                 continue
-            if (~site.live).sum() <= (~home.live).sum() and site.live.any():
-                yield site, variation
+            if (~point.live).sum() <= (~base.live).sum() and point.live.any():
+                yield point, variation
                 break

@@ -1,6 +1,7 @@
 """JAX. Its arrays have no strides and cannot change, and its randomness is in the arguments."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from dloss.testing.frameworks.base import Flat, Framework, Pullback
+from dloss.testing.frameworks import Flat, Framework, Pullback, Step, first
 from dloss.testing.report import UsageError
 
 
@@ -16,8 +17,17 @@ def _of_some(fn: Flat, arrays: list[Any], wrt: Sequence[int]) -> Flat:
     return lambda *some: fn(*(dict(enumerate(arrays)) | dict(zip(wrt, some, strict=True))).values())
 
 
+def _dropout(input: jax.Array, p: float, key: jax.Array) -> jax.Array:
+    return jnp.where(jax.random.bernoulli(key, 1 - p, input.shape), input / (1 - p), 0)
+
+
+def _run(program: Any, *arrays: Any) -> object:
+    return jax.block_until_ready(program(*arrays))
+
+
 class Adapter(Framework):
     name, array, imports = "jax", (jax.Array, np.ndarray), "import jax, jax.numpy as jnp"
+    xp, nn = jnp, jax.nn
     vmap = staticmethod(jax.vmap)
 
     def read(self, array: Any) -> np.ndarray:
@@ -75,3 +85,41 @@ class Adapter(Framework):
     def recipe(self, call: str, name: str, upstream: str, outer: tuple[str, str] | None) -> str:
         gradient = f"jax.vjp(lambda {name}: {call}, {name})[1]({upstream})[0]"
         return f"grad = {gradient}" if outer is None else self.recipe(gradient, *outer, None)
+
+    def step(self, fn: Callable[..., Any], args: list, options: dict, wrt: list[int]) -> Step:
+        """Under `jax.jit`. Every array is an input, so that XLA cannot fold it as a constant."""
+        places = [i for i, a in enumerate(args) if isinstance(a, jax.Array)]
+        named = {name: a for name, a in options.items() if isinstance(a, jax.Array)}
+
+        def both(upstream: jax.Array, arrays: dict[int, Any], named: dict[str, Any]) -> Any:
+            traced = [arrays.get(i, a) for i, a in enumerate(args)]
+            value, pullback = self.vjp(lambda *a: [first(fn(*a, **options | named))], traced, wrt)
+            return value, pullback([upstream], False)
+
+        arrays = jnp.ones_like(first(fn(*args, **options))), {i: args[i] for i in places}, named
+        return functools.partial(_run, jax.jit(both).lower(*arrays).compile(), *arrays)
+
+    def peak_mib(self, step: Any, example: jax.Array) -> float | None:
+        """XLA plans its memory as it compiles."""
+        plan = step.args[0].memory_analysis()
+        return plan and (plan.temp_size_in_bytes + plan.output_size_in_bytes) / 2**20
+
+    def own(self, operator: str) -> Callable[..., Any] | None:
+        return _dropout if operator == "dropout" else None
+
+    def best_device(self) -> str:
+        return jax.default_backend()
+
+    def on_cpu(self, example: Any) -> bool:
+        return example.device.platform == "cpu"
+
+    def hardware(self, example: Any) -> str:
+        return super().hardware(example) if self.on_cpu(example) else example.device.device_kind
+
+    def backend(self, example: jax.Array) -> tuple[str, str]:
+        if self.on_cpu(example) and jax.default_backend() != "cpu":
+            return "formula", f"JAX's default back end is {jax.default_backend()}, not the CPU"
+        return super().backend(example)
+
+    def exact_matmuls(self) -> contextlib.AbstractContextManager[Any]:
+        return jax.default_matmul_precision("highest")

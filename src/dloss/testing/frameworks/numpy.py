@@ -10,7 +10,7 @@ import numpy as np
 import dloss
 from dloss.core.checks import FLOATS, dtype_of
 from dloss.testing.arguments import bare
-from dloss.testing.frameworks.base import LAYOUTS, Flat, Framework, Pullback, laid_out
+from dloss.testing.frameworks import LAYOUTS, Flat, Framework, Pullback, Step, laid_out
 from dloss.testing.report import UsageError
 
 
@@ -63,6 +63,14 @@ class Adapter(Framework):
         if self.extra:
             return f"grad = pullback({upstream}, {call.removeprefix('fn(')}"
         return f"value, pullback = {call}\ngrad = pullback({upstream})"
+
+    def step(self, fn: Callable[..., Any], args: list, options: dict, wrt: list[int]) -> Step:
+        """Of one of dloss's operators, which alone have a backward pass here."""
+        value = fn(*args, **options)
+        if isinstance(value, tuple):  # Log-probabilities take an upstream for each float result.
+            value = [a for a in value if a.dtype.kind != "i"]
+        upstream = np.ones_like(value)
+        return lambda: dloss.vjp(fn, *args, argnums=wrt, **options)[1](upstream)
 
 
 def _with_pullback(

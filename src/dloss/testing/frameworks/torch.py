@@ -1,5 +1,6 @@
-"""PyTorch."""
+"""PyTorch, in eager mode."""
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,9 +8,43 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.fx import GraphModule, Node
 
-from dloss.testing.frameworks.base import LAYOUTS, Flat, Framework, Pullback, laid_out, used
+from dloss.testing.frameworks import LAYOUTS, Eager, Flat, Pullback, Step, laid_out
 from dloss.testing.report import UsageError
+
+# Beside views and pointwise operators, these take integers as plain numbers.
+_NO_INDEXING = {"to_copy", "cat", "stack", "sum", "max", "min", "ones_like", "zeros_like"}
+# These raise at an index out of range. On an accelerator that error ends the device's context.
+_CHECKED_ON_CPU = {
+    *("embedding", "embedding_dense_backward", "gather", "scatter", "scatter_add"),
+    *("index", "index_add", "index_put", "index_select"),
+    *("nll_loss_forward", "nll_loss_backward", "nll_loss2d_forward", "nll_loss2d_backward"),
+}
+
+
+def _is_integer(value: Any) -> bool:
+    return isinstance(value, Tensor) and not (
+        value.is_floating_point() or value.dtype == torch.bool
+    )
+
+
+def _is_checked(graph: GraphModule, node: Node) -> bool:
+    """Whether a traced node would raise, and not crash, on shapes that it cannot take."""
+    op: Any = node.target
+    if node.op == "get_attr":  # An array that is no argument would keep its size.
+        return getattr(getattr(graph, op), "ndim", None) == 0
+    if node.op != "call_function" or op is operator.getitem:
+        return True
+    if (namespace := getattr(op, "namespace", None)) != "aten":
+        return namespace == "dloss"
+    name = op.overloadpacket.__name__.strip("_")
+    if "empty" in name:  # A kernel that the trace cannot see may fill it.
+        return node.meta["val"].numel() == 0
+    integers = [n.meta["val"] for n in node.all_input_nodes if _is_integer(n.meta.get("val"))]
+    if not integers or op.is_view or torch.Tag.pointwise in op.tags or name in _NO_INDEXING:
+        return True
+    return name in _CHECKED_ON_CPU and all(a.device.type == "cpu" for a in integers)
 
 
 class _Fresh(torch.autograd.Function):
@@ -24,18 +59,13 @@ class _Fresh(torch.autograd.Function):
         return g
 
 
-def _grad(outputs: list[Tensor], inputs: list[Tensor], gs: Sequence[Tensor], **how: bool) -> Any:
-    if not (live := used(outputs, gs, lambda out: out.requires_grad)):
-        return [None] * len(inputs)
-    return torch.autograd.grad(live[0], inputs, live[1], allow_unused=True, **how)
-
-
 def _accelerators(arrays: Sequence[Any]) -> set[torch.device]:
     return {a.device for a in arrays if isinstance(a, Tensor) and not (a.is_cpu or a.is_meta)}
 
 
-class Adapter(Framework):
+class Adapter(Eager):
     name, array, layouts, imports = "torch", Tensor, LAYOUTS, "import torch"
+    xp, nn = torch, torch.nn.functional
     seeding, module, vmap = "torch.manual_seed({})", torch.nn.Module, staticmethod(torch.func.vmap)
 
     def dense(self, array: Tensor) -> Tensor:
@@ -74,7 +104,7 @@ class Adapter(Framework):
             for i in wrt:
                 arrays[i] = _Fresh.apply(arrays[i])
             outputs = fn(*arrays)
-        return outputs, lambda gs, keep: _grad(outputs, leaves, gs, retain_graph=keep)
+        return outputs, lambda gs, keep: self.grad(outputs, leaves, gs, retain_graph=keep)
 
     def jvp(self, fn: Flat, arrays: list[Tensor], tangents: dict[int, Tensor]) -> list[Tensor]:
         with forward_ad.dual_level():
@@ -88,21 +118,33 @@ class Adapter(Framework):
     ) -> Tensor:
         x = arrays[index].requires_grad_()
         arrays[index] = _Fresh.apply(x)
-        (gradient,) = _grad(fn(*arrays), [x], upstreams, create_graph=True)
+        (gradient,) = self.grad(fn(*arrays), [x], upstreams, create_graph=True)
         return torch.zeros_like(x) if gradient is None else gradient.to_dense()
 
     def checks_bounds(
         self, step: Flat, given: Callable[[], list[Tensor]], others: Callable[[], list[Tensor]]
     ) -> bool:
-        from dloss.testing.frameworks import torch_graphs  # It loads PyTorch's compiler.
+        """Whether `step` is made of operators that check their arguments, and of nothing else.
 
-        return torch_graphs.checks_bounds(step, given, others)
+        Code that reaches a tensor's memory by other means leaves no trace. It shows when the trace,
+        run on other values, does not give what `step` gives.
+        """
+        from torch.fx.experimental.proxy_tensor import make_fx  # It loads PyTorch's compiler.
+
+        graph = make_fx(step)(*given())
+        return all(_is_checked(graph, node) for node in graph.graph.nodes) and all(
+            torch.allclose(a, b, rtol=8 * torch.finfo(a.dtype).eps, atol=0, equal_nan=True)
+            for a, b in zip(graph(*others()), step(*others()), strict=True)
+        )
 
     def example(self, device: str) -> Tensor:
         try:
             return torch.zeros(0, device=device)
         except (RuntimeError, AssertionError) as error:
             raise UsageError(f"device {device!r} cannot be used: {error}") from None
+
+    def track(self, array: Tensor) -> Tensor:
+        return array.requires_grad_()
 
     def wants_gradient(self, array: Tensor) -> bool:
         return array.requires_grad
@@ -130,10 +172,45 @@ class Adapter(Framework):
             f"torch.tensor({values}, dtype=torch.{dtype}{device}{', requires_grad=True' * wanted})"
         )
 
-    def recipe(self, call: str, name: str, upstream: str, outer: tuple[str, str] | None) -> str:
-        if outer is None:
-            return f"(grad,) = torch.autograd.grad({call}, {name}, {upstream}, allow_unused=True)"
-        return (
-            f"(first,) = torch.autograd.grad({call}, {name}, {upstream}, create_graph=True)\n"
-            + self.recipe("first", *outer, None)
-        )
+    def peak_mib(self, step: Step, example: Tensor) -> float | None:
+        runtime, device = torch.get_device_module(example.device), example.device
+        if not hasattr(runtime, "reset_peak_memory_stats"):
+            return None
+        runtime.reset_peak_memory_stats(device)
+        before = runtime.memory_allocated(device)
+        step()
+        return (runtime.max_memory_allocated(device) - before) / 2**20
+
+    def synchronize(self, example: Tensor) -> None:
+        torch.accelerator.synchronize(example.device)
+
+    def best_device(self) -> str:
+        return str(torch.accelerator.current_accelerator(check_available=True) or "cpu")
+
+    def on_cpu(self, example: Tensor) -> bool:
+        return example.device.type == "cpu"
+
+    def hardware(self, example: Tensor) -> str:
+        if self.on_cpu(example):
+            return f"threads: {torch.get_num_threads()}"
+        runtime = torch.get_device_module(example.device)
+        if not hasattr(runtime, "get_device_properties"):
+            return str(example.device)
+        card = runtime.get_device_properties(example.device)
+        described = f"{card.name}, {card.total_memory / 2**30:.0f} GiB"
+        if torch.version.hip:
+            return f"{described}, {card.gcnArchName}, ROCm {torch.version.hip}"
+        if example.is_cuda:
+            return f"{described}, sm_{card.major}{card.minor}, CUDA {torch.version.cuda}"
+        return described
+
+    def backend(self, example: Tensor) -> tuple[str, str]:
+        from dloss.torch import routes  # The checker needs none of dloss.torch.
+
+        if self.on_cpu(example):
+            return super().backend(example)
+        if example.device.type != "cuda":  # ROCm's is "cuda" too.
+            return "formula", f"dloss has no kernels for {example.device.type}"
+        if reason := routes.why_no_triton(example.device.index):
+            return "formula", reason
+        return "triton", "the tensors are on a GPU, where Triton compiles kernels"

@@ -1,7 +1,13 @@
-"""The function under test, seen as a map from host arrays to a list of floating outputs."""
+"""Call the function under test: each time on fresh arrays, and from the same random state."""
 
+import contextlib
+import contextvars
 import copy
-from collections.abc import Callable, Mapping, Sequence
+import itertools
+import random
+import textwrap
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,11 +15,73 @@ import numpy as np
 
 from dloss.core.checks import FLOATS, NUMBERS, dtype_of
 from dloss.core.primitives import Array
-from dloss.testing.arguments import bare, by_path, leaves, mapped, parameters_of
-from dloss.testing.calls.session import Session
-from dloss.testing.frameworks.base import Flat
+from dloss.testing.arguments import bare, bound_to, by_path, leaves, mapped, parameters_of
+from dloss.testing.frameworks import Flat, Framework
 from dloss.testing.frameworks.numpy import Outputs, split
-from dloss.testing.report import UsageError
+from dloss.testing.report import Report, UsageError
+
+Values = list[np.ndarray]
+Layout = str | tuple[str, ...]  # of every array, or of each; "" is the given one
+RESIZED = "resized"
+# It is told the stage and the arrays before each pass, which may be the process's last. The stage
+# RESIZED announces arrays that were cut down.
+watcher: contextvars.ContextVar[Callable[[str, str], None]] = contextvars.ContextVar("watcher")
+
+
+@dataclass
+class Session:
+    """What all calls in one check share."""
+
+    framework: Framework
+    report: Report
+    seed: int
+    rng: np.random.Generator
+    rewind: Callable[[], None]  # sets every random generator to where each call starts
+    tolerance: float = 0.0  # the relative error that the caller allows
+    # Whether the function may get other shapes than it was given. It is asked only when needed.
+    may_resize: Callable[[], bool] = lambda: True
+    random: bool = False  # whether the function was seen to draw from those generators
+
+    def note(self, text: str) -> None:
+        if text not in self.report.notes:
+            self.report.notes.append(text)
+
+
+def _random_state(framework: Framework, arrays: Sequence[Array], fn: Any) -> Callable[[], None]:
+    """A function that restores the global generators, and any among the function's arguments."""
+    python, numpy, own = random.getstate(), np.random.get_state(), framework.random_state(arrays)
+    others = [*arrays, *bound_to(fn)]
+    bits = [(g.bit_generator, g.bit_generator.state) for g in others if hasattr(g, "bit_generator")]
+    states = [(g, g.get_state()) for g in others if hasattr(g, "set_state")]
+
+    def restore() -> None:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        own()
+        for generator, state in bits:
+            generator.state = state
+        for generator, state in states:
+            generator.set_state(state)
+
+    return restore
+
+
+@contextlib.contextmanager
+def seeded(
+    framework: Framework, report: Report, seed: int, leaves: list[Any], fn: Any
+) -> Iterator[Session]:
+    """Seed the generators for a check, and hand them back afterwards as they were."""
+    restore = _random_state(framework, leaves, fn)
+    random.seed(seed)
+    np.random.seed(seed)
+    framework.seed(seed, leaves)
+    # Not default_rng(seed), which may well have made the inputs.
+    rng = np.random.default_rng([seed, 1])
+    try:
+        with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+            yield Session(framework, report, seed, rng, _random_state(framework, leaves, fn))
+    finally:
+        restore()
 
 
 @dataclass(eq=False)
@@ -27,6 +95,8 @@ class Slot:
 
 
 class Subject:
+    """The function under test, as a map from its arrays to a list of floating outputs."""
+
     def __init__(
         self,
         session: Session,
@@ -182,3 +252,81 @@ class Subject:
     def brief(self, values: Sequence[np.ndarray]) -> str:
         pairs = zip(self.slots, values, strict=True)
         return ", ".join(f"{s.name} {s.dtype}{list(x.shape)}" for s, x in pairs if not s.held)
+
+
+class Raised(Exception):
+    """The function under test raised, or broke the rules of a backward pass."""
+
+    def __init__(self, stage: str, error: BaseException | str) -> None:
+        kind = "" if isinstance(error, str) else f"{type(error).__name__}: "
+        super().__init__(f"{kind}{textwrap.shorten(str(error), 400)}")
+        self.stage, self.error = stage, error
+
+
+@contextlib.contextmanager
+def guarded(subject: Subject, values: Values, stage: str) -> Iterator[None]:
+    if watch := watcher.get(None):
+        watch(stage, subject.brief(values))
+    try:
+        with subject.framework.allow(*[slot.dtype for slot in subject.slots]):
+            yield
+    except UsageError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise Raised(stage, error) from error
+
+
+def arrays_of(subject: Subject, values: Values, layout: Layout = "") -> list:
+    """Fresh arrays for a call, which starts from the same random state as every other."""
+    subject.session.rewind()
+    subject.session.report.calls += 1
+    make = subject.framework.make
+    layouts = [layout] * len(values) if isinstance(layout, str) else layout
+    each = zip(values, subject.slots, layouts, strict=True)
+    return [make(x, slot.dtype, slot.like, "" if slot.held else how) for x, slot, how in each]
+
+
+class Run:
+    """One call of the function under test, and its backward passes."""
+
+    def __init__(
+        self, subject: Subject, values: Values, layout: Layout = "", wrt: list[int] | None = None
+    ) -> None:
+        self.subject, self.values, self.wrt = subject, values, subject.wrt if wrt is None else wrt
+        with guarded(subject, values, "forward"):
+            self.arrays = arrays_of(subject, values, layout)
+            self.outputs, self._pullback = subject.framework.vjp(
+                subject.flat, self.arrays, self.wrt
+            )
+            pieces = [subject.framework.read(out) for out in self.outputs]
+        self.shapes = [piece.shape for piece in pieces]
+        self.out = pieces[0].ravel() if len(pieces) == 1 else np.concatenate(pieces, axis=None)
+
+    def split(self, vector: np.ndarray) -> Values:
+        ends = [0, *itertools.accumulate(int(np.prod(shape)) for shape in self.shapes)]
+        return [vector[ends[k] : ends[k + 1]].reshape(s) for k, s in enumerate(self.shapes)]
+
+    def backward(
+        self, upstream: np.ndarray, only: int | None = None, keep: bool = False, layout: str = ""
+    ) -> dict[int, np.ndarray]:
+        """The gradients by slot, flat, with zeros for one that is missing.
+
+        In the layout "unused", an output whose upstream gradient is 0 gets none.
+        """
+        framework, pieces = self.subject.framework, self.split(upstream)
+        with guarded(self.subject, self.values, "backward"):
+            self.upstreams = [
+                None if layout == "unused" and not g.any()
+                else framework.make(g, dtype_of(out), framework.dense(out), layout)
+                for g, out in zip(pieces, self.outputs, strict=True)
+            ]  # fmt: skip
+            found = dict(zip(self.wrt, self._pullback(self.upstreams, keep), strict=True))
+            gradients = {
+                i: np.zeros(self.values[i].shape) if found[i] is None else framework.read(found[i])
+                for i in (self.wrt if only is None else [only])
+            }
+        for i, gradient in gradients.items():
+            if gradient.shape != (shape := self.values[i].shape):
+                name = self.subject.slots[i].name
+                raise Raised("backward", f"{name} has shape {shape}, its gradient {gradient.shape}")
+        return {i: gradient.ravel().astype(float, copy=False) for i, gradient in gradients.items()}

@@ -15,9 +15,17 @@ import numpy as np
 from dloss.core.checks import dtype_of
 from dloss.core.primitives import Array
 from dloss.testing.arguments import bare, bound_to, leaves
-from dloss.testing.calls.run import RESIZED, Raised, Values, arrays_of, guarded, watcher
-from dloss.testing.calls.subject import Slot, Subject
 from dloss.testing.report import UsageError
+from dloss.testing.subject import (
+    RESIZED,
+    Raised,
+    Slot,
+    Subject,
+    Values,
+    arrays_of,
+    guarded,
+    watcher,
+)
 
 
 def is_safe(subject: Subject) -> bool:

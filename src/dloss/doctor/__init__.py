@@ -1,1 +1,0 @@
-"""`dloss doctor`: what each operator gives on this machine."""

@@ -1,1 +1,0 @@
-"""Checks of a backward against its own forward. `search.py` runs them."""
