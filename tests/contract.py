@@ -2,7 +2,8 @@
 
 A front end is a function `(operator, arguments, upstream, wrt) -> (value, gradients)`. It takes the
 operator's name, its arguments by name, and the names of those to differentiate. Arrays go in and
-come out as NumPy's, with `ml_dtypes.bfloat16` for bfloat16, and sparse gradients made dense.
+come out as NumPy's, with `ml_dtypes.bfloat16` for bfloat16, and sparse gradients made dense. The
+results of `linear_log_probs` come out `side_by_side`.
 """
 
 import functools
@@ -41,6 +42,11 @@ class Case:
 
 def is_float(a):
     return isinstance(a, np.ndarray) and a.dtype.name in DTYPES
+
+
+def side_by_side(concatenate, results):
+    """Each token's log-probabilities, entropy, log-sum-exp and argmax, along one last axis."""
+    return concatenate([a.reshape(*results.entropy.shape, -1) for a in results], -1)
 
 
 def upstream(shape, dtype, gain=10.0):

@@ -6,8 +6,14 @@ from numpy import array, inf, log, nan
 
 from dloss import Tree
 from tests.contract import DTYPES, Case
+from tests.speech import batches
 
 CASES: list[Case] = []
+HEADS = (
+    "linear_cross_entropy", "linear_log_probs", "linear_binary_cross_entropy",
+    "linear_distillation_loss",
+)  # fmt: skip
+SPEECH = "ctc_loss", "rnnt_loss", "linear_rnnt_loss"
 TAILS = [0.0, 1e-8, -1e-8, 0.5, -3, 6, -6, 17, -20, 20, 40, -60, 85, -85, 104, -300, 700, -700, 3e4]
 
 
@@ -431,3 +437,197 @@ add("p of 0", lambda r: dict(input=logits(r, 37), p=0.0, seed=1))
 add("p of 1", lambda r: dict(input=np.r_[logits(r, 36), inf], p=1.0, seed=1))
 add("scalar", lambda r: dict(input=array(3.0), p=0.1, seed=1))
 add("empty", lambda r: dict(input=logits(r, 0, 3), seed=1))
+
+# A head rounds its logits to half precision, so that is held to the unfused loss, in tests/lm/.
+TOKENS, CLASSES, SINGLE = (2, 5), 37, ("float32",)
+
+
+def head(r, side="", width=4, tokens=TOKENS, **options):
+    """The last of its chunks is ragged."""
+    names = (f"{side}_input", f"{side}_weight", f"{side}_bias") if side else _HEAD
+    shapes = (*tokens, width), (CLASSES, width), CLASSES
+    arrays = {name: r.standard_normal(shape) for name, shape in zip(names, shapes, strict=True)}
+    return arrays | dict(chunk_size=4) | options
+
+
+def targets():
+    """With both ends of the range."""
+    return array([[0, -100, 7, 20, 7], [-100, 31, 2, 16, CLASSES - 1]])
+
+
+def lists(r, count):
+    """Ids with padding, a repeat, each token's target, and a token with padding alone."""
+    ids = r.integers(CLASSES, size=(*TOKENS, count))
+    ids[:, ::2, 0], ids[:, ::3, 1], ids[..., -1] = -100, ids[:, ::3, 2], targets()
+    ids[0, 1] = -100
+    return ids
+
+
+def dirty(arguments, *names):
+    """With NaN for the ignored tokens, and a bias of −inf for some classes that are no target."""
+    for name in names:
+        if name.endswith("bias"):
+            arguments[name][8:16] = -inf
+        else:
+            arguments[name][targets() < 0] = nan
+    return arguments
+
+
+_HEAD = "input", "linear_weight", "linear_bias"
+CONFIDENT = dict(
+    input=array([[20.0], [60.0]]), linear_weight=np.eye(CLASSES, 1), target=array([0, 0])
+)
+
+add = _adder("linear_cross_entropy")
+add("labels", lambda r: head(r, target=targets(), linear_bias=None))
+add(
+    "every option",
+    lambda r: head(
+        r, target=targets(), weight=weights(r, CLASSES), label_smoothing=0.1, logit_scale=0.7,
+        softcap=3.0, z_loss=0.01,
+    ),
+)  # fmt: skip
+add(
+    "excluded classes and a scale for each token",
+    lambda r: head(
+        r, target=targets(), exclude=lists(r, 4), logit_scale=weights(r, *TOKENS) / 2,
+        label_smoothing=0.2, softcap=6.0, z_loss=0.01, reduction="none",
+    ),
+)  # fmt: skip
+add(
+    "probabilities",
+    lambda r: head(
+        r, tokens=(9,), target=probabilities(r, 9, CLASSES), weight=weights(r, CLASSES),
+        label_smoothing=0.1,
+    ),
+)  # fmt: skip
+add(
+    "NaN in ignored tokens and a bias of -inf",
+    lambda r: dirty(
+        head(r, target=targets(), weight=weights(r, CLASSES), logit_scale=1.5, reduction="sum"),
+        "input", "linear_bias",
+    ),
+    dtypes=SINGLE,
+    frozen=("weight",),
+)  # fmt: skip
+add("confident", lambda r: CONFIDENT | dict(reduction="none"), dtypes=SINGLE)
+add("all ignored", lambda r: head(r, target=np.full(TOKENS, -100)), dtypes=SINGLE)
+
+add = _adder("linear_log_probs")
+add("capped", lambda r: head(r, target=targets(), logit_scale=0.7, softcap=3.0))
+add(
+    "several ids with excluded classes and a learned scale",
+    lambda r: head(r, target=lists(r, 4), exclude=lists(r, 5), logit_scale=array(1.3)),
+)
+add(
+    "NaN in ignored tokens and a bias of -inf",
+    lambda r: dirty(head(r, target=targets()), "input", "linear_bias"),
+    dtypes=SINGLE,
+)
+
+add = _adder("linear_binary_cross_entropy")
+add("weighted", lambda r: head(r, positives=lists(r, 4), pos_weight=weights(r, CLASSES)))
+add(
+    "one bias",
+    lambda r: head(r, positives=lists(r, 4), linear_bias=array(-3.0), reduction="none"),
+)
+
+
+def two_heads(r, **options):
+    return head(r, "student") | head(r, "teacher", 3) | dict(mask=targets() >= 0) | options
+
+
+add = _adder("linear_distillation_loss")
+add(
+    "forward_kl with NaN in masked tokens and biases of -inf",
+    lambda r: dirty(
+        two_heads(r, temperature=2.0), "student_input", "teacher_input", "student_bias",
+        "teacher_bias",
+    ),
+)  # fmt: skip
+add("reverse_kl", lambda r: two_heads(r, divergence="reverse_kl", reduction="sum"))
+add(
+    "jensen_shannon with scales and caps",
+    lambda r: two_heads(
+        r, divergence="jensen_shannon", beta=0.2, temperature=0.8, reduction="none",
+        student_logit_scale=weights(r, *TOKENS) / 2, student_softcap=4.0, teacher_logit_scale=0.6,
+        teacher_softcap=3.0,
+    ),
+)  # fmt: skip
+
+
+def spoken(transducer, samples=8, frames=6, spread=None, **options):
+    """`batches.small`, or its first samples and frames. With a `spread`, classes are masked too."""
+    x, targets, counts, lengths, blank = batches.small(transducer, np.float64)
+    if spread:
+        x[:3] *= spread
+        x[0, 1:3, ..., blank] = x[1, ..., 0] = x[2, ..., 3] = -inf
+    x, counts = x[:samples, :frames], np.minimum(counts[:samples], frames)
+    own = dict(logits=x, logit_lengths=counts)
+    if not transducer:
+        own = dict(log_probs=x.swapaxes(0, 1), input_lengths=counts)
+    given = dict(targets=targets[:samples], target_lengths=lengths[:samples], blank=blank)
+    return own | given | dict(reduction="none") | options
+
+
+def end_to_end(arguments):
+    return arguments | dict(targets=arguments["targets"][arguments["targets"] >= 0])
+
+
+for operator, transducer in ("ctc_loss", False), ("rnnt_loss", True):
+    add = _adder(operator)
+    add("every kind of sample", lambda r, t=transducer: spoken(t))
+    add("mean", lambda r, t=transducer: spoken(t, 4, reduction="mean"), dtypes=SINGLE)
+    add("no frames", lambda r, t=transducer: spoken(t, frames=0), dtypes=SINGLE)
+    add("empty", lambda r, t=transducer: spoken(t, 0, reduction="mean"), dtypes=SINGLE)
+
+add = _adder("ctc_loss")
+add("far tails and -inf", lambda r: spoken(False, 4, spread=6), dtypes=SINGLE)
+add(
+    "labels end to end and zero_infinity",
+    lambda r: end_to_end(spoken(False, reduction="sum", zero_infinity=True)),
+    dtypes=SINGLE,
+)
+
+add = _adder("rnnt_loss")
+add("tails and -inf", lambda r: spoken(True, 4, spread=2), dtypes=SINGLE)
+add(
+    "far tails and -inf without a softmax",
+    lambda r: spoken(True, 4, spread=6, fused_log_softmax=False),
+    dtypes=SINGLE,
+)
+add("clamp", lambda r: spoken(True, 4, clamp=0.2, reduction="sum"), dtypes=SINGLE)
+ONE_LABEL = dict(targets=array([[1]]), target_lengths=array([1]), reduction="none")
+add(
+    "confident",
+    lambda r: ONE_LABEL | dict(
+        logits=array([[[[-40, 20, 0], [20, 0, 0]], [[0, 0, 0], [20.0, 0, 0]]]]),
+        logit_lengths=array([2]), blank=0,
+    ),
+    dtypes=SINGLE,
+)  # fmt: skip
+
+
+def joiner(r, frames=(4, 3, 1, 0), lengths=(2, 0, 2, 1), **options):
+    """Its padding is NaN."""
+    frames, lengths, batch = array(frames, int), array(lengths, int), len(frames)
+    shapes = dict(encoder=(batch, 4, 3), predictor=(batch, 3, 3), weight=(CLASSES, 3), bias=CLASSES)
+    arrays = {name: r.standard_normal(shape) for name, shape in shapes.items()}
+    arrays["encoder"][np.arange(4) >= frames[:, None]] = nan
+    arrays["predictor"][np.arange(3) > lengths[:, None]] = nan
+    ids = np.where(np.arange(2) < lengths[:, None], r.integers(CLASSES - 1, size=(batch, 2)), -100)
+    return arrays | dict(targets=ids, logit_lengths=frames, target_lengths=lengths) | options
+
+
+add = _adder("linear_rnnt_loss")
+add("tanh", lambda r: joiner(r, reduction="none"))
+add("relu", lambda r: joiner(r, (4, 3), (1, 2), activation="relu", bias=None), dtypes=SINGLE)
+add(
+    "confident",  # Position 0 says label 1, and position 1 the blank.
+    lambda r: ONE_LABEL | dict(
+        encoder=np.zeros((1, 1, 2)), predictor=np.eye(2)[None], weight=20 * np.eye(CLASSES, 2, -1),
+        logit_lengths=array([1]), blank=2, activation="relu",
+    ),
+    dtypes=SINGLE,
+)  # fmt: skip
+add("empty", lambda r: joiner(r, (), ()), dtypes=SINGLE)

@@ -4,8 +4,9 @@ An operator here takes its public arguments, with arrays of `mpf`. It returns it
 function from the upstream gradient to the gradients by name, before they are unbroadcast.
 """
 
+import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 import mpmath
 import numpy as np
@@ -21,7 +22,7 @@ def _each(function, arguments=1):
 
 
 exact = _each(lambda x: mp.mpf(float(x)))
-exp, expm1, log1p = _each(mp.exp), _each(mp.expm1), _each(mp.log1p)
+exp, expm1, log1p, tanh = map(_each, (mp.exp, mp.expm1, mp.log1p, mp.tanh))
 log = _each(lambda x: mp.nan if x < 0 else mp.log(x))
 softplus = _each(lambda x: mp.log1p(mp.exp(x)))
 sigmoid = _each(lambda x: 1 / (1 + mp.exp(-x)))
@@ -130,8 +131,21 @@ def _log_softmax(x):
     return out
 
 
-def _classified(input, target, weight, ignore_index, reduction, smoothing, softmax):
-    axis = min(1, input.ndim - 1)
+def _logsumexp(x, log_p):
+    return x.max(-1, keepdims=True) - log_p.max(-1, keepdims=True)
+
+
+def _through_log_softmax(q, log_p):
+    """The gradient of −Σ q·log p by the logits, with no cancelling where p is near 1."""
+    return terms((q.sum(-1, keepdims=True) - q) * exp(log_p), q * expm1(log_p))
+
+
+def _classified(
+    input, target, weight, ignore_index, reduction, smoothing, softmax, axis=None, stays=True,
+    z_loss=0,
+):  # fmt: skip
+    """Only the classes that `stay` are in the softmax."""
+    axis = min(1, input.ndim - 1) if axis is None else axis
     x, soft = np.moveaxis(input, axis, -1), target.ndim == input.ndim
     classes, smoothing = x.shape[-1], mp.mpf(smoothing)
     w = exact(np.ones(classes)) if weight is None else weight
@@ -141,18 +155,24 @@ def _classified(input, target, weight, ignore_index, reduction, smoothing, softm
         kept = (target.astype(np.int64) != ignore_index)[..., None]
         t = exact((target[..., None] == np.arange(classes)) & kept)
         count = np.sum(t * w, initial=ZERO)
-    x = np.where(kept, x, ZERO)
-    log_p, u = _log_softmax(x) if softmax else x, (1 - smoothing) * t + smoothing / classes
-    q = u * w
-    value, share = _reduced(terms(times(q, -log_p)).where(kept).sum(-1), reduction, count)
+    x, stays = np.where(stays, np.where(kept, x, ZERO), -mp.inf), np.broadcast_to(stays, x.shape)
+    log_p = _log_softmax(x) if softmax else x
+    u = (1 - smoothing) * t + smoothing * stays / stays.sum(-1, keepdims=True)
+    q, own = u * w, ONE if soft else (t * w).sum(-1, keepdims=True)
+    z = _logsumexp(x, log_p) if z_loss else ZERO
+    loss = terms(times(q, -log_p)).sum(-1, keepdims=True) + terms(z_loss * own * z**2)
+    value, share = _reduced(loss.where(kept).sum(-1), reduction, count)
 
     def gradients(g):
         g = np.asarray(g * share, object)[..., None]
         dx, dw = terms(-q), terms(times(u, -log_p))
-        if softmax:
-            mass, p = q.sum(-1, keepdims=True), exp(log_p)
-            subtracts = soft or smoothing
-            dx = terms(mass * p, -q) if subtracts else terms((mass - q) * p, q * expm1(log_p))
+        if softmax and (soft or smoothing):
+            dx = terms(q.sum(-1, keepdims=True) * exp(log_p), -q)
+        elif softmax:
+            dx = _through_log_softmax(q, log_p)
+        if z_loss:
+            dx += terms(2 * z_loss * own * z * exp(log_p))
+            dw += terms(ZERO if soft else z_loss * t * z**2)
         if reduction == "mean" and count and not soft:
             dw = dw + value.by(-t)
         dx, dt, dw = (d.by(g).where(kept) for d in (dx, terms(times(w, -log_p)), dw))
@@ -221,6 +241,217 @@ def distillation_loss(
     def gradients(g):
         g = np.asarray(g * share * rate, object)[..., None]
         return {name: d.by(g).where(kept) for name, d in zip(names, (by_p, by_q), strict=True)}
+
+    return value, gradients
+
+
+def _head(x, weight, bias, scale=1, softcap=None, kept=True):
+    """The logits, and a function from their gradient to those of the first four arguments."""
+    x, scale = (np.where(kept, a, ZERO) for a in (x, np.asarray(scale, object)[..., None]))
+    z = x @ weight.T + (ZERO if bias is None else bias)
+    bounded = None if softcap is None else tanh(z * scale / softcap)
+
+    def gradients(dy):
+        dy = dy if softcap is None else dy.by(1 - bounded**2)
+        dz, rows = dy.by(scale), x.reshape(-1, x.shape[-1])
+        by_class = dz.map(lambda a: a.reshape(-1, len(weight)).T)
+        dweight = Truth(ZERO + by_class.value @ rows, ZERO + by_class.scale @ abs(rows))
+        return Truth(dz.value @ weight, dz.scale @ abs(weight)), dweight, dz, dy.by(z).sum(-1)
+
+    return z * scale if softcap is None else softcap * bounded, gradients
+
+
+def _named(names, gradients):
+    return dict(zip(names.split(), gradients, strict=False))
+
+
+def _listed(ids, classes):
+    return (ids[..., None] == np.arange(classes)).any(-2)
+
+
+def _stays(exclude, own, classes):
+    return True if exclude is None else ~_listed(exclude, classes) | _listed(own, classes)
+
+
+_HEAD = "input linear_weight linear_bias logit_scale"
+
+
+def linear_cross_entropy(
+    input, linear_weight, target, linear_bias=None, weight=None, reduction="mean",
+    ignore_index=-100, label_smoothing=0.0, logit_scale=1, softcap=None, z_loss=0, exclude=None,
+    chunk_size=None,
+):  # fmt: skip
+    kept = target.ndim == input.ndim or (target != ignore_index)[..., None]
+    y, to_head = _head(input, linear_weight, linear_bias, logit_scale, softcap, kept)
+    stays = _stays(exclude, target[..., None], len(linear_weight))
+    value, pullback = _classified(
+        y, target, weight, ignore_index, reduction, label_smoothing, True, -1, stays, z_loss
+    )
+
+    def gradients(g):
+        found = pullback(g)
+        return found | _named(_HEAD, to_head(found["input"]))
+
+    return value, gradients
+
+
+def linear_log_probs(
+    input, linear_weight, target, linear_bias=None, logit_scale=1, softcap=None, exclude=None,
+    chunk_size=None,
+):  # fmt: skip
+    """Its results lie side by side, as `tests.contract.side_by_side` puts them."""
+    ids, classes = target.reshape(*input.shape[:-1], -1), len(linear_weight)
+    kept, hot = (ids != -100).any(-1, keepdims=True), ids[..., None] == np.arange(classes)
+    y, to_head = _head(input, linear_weight, linear_bias, logit_scale, softcap, kept)
+    y = np.where(_stays(exclude, ids, classes), y, -mp.inf)
+    log_p = _log_softmax(y)
+    p, picked = exp(log_p), times(exact(hot), log_p[..., None, :]).sum(-1)
+    entropy, top = -times(p, log_p).sum(-1, keepdims=True), y.max(-1, keepdims=True)
+    argmax = Truth(exact(np.where(kept, y.argmax(-1, keepdims=True), -1)), exact(0 * kept))
+    parts = [a.where(kept) for a in (terms(picked), terms(entropy))]
+    parts += terms(top, _logsumexp(y, log_p) - top).where(kept), argmax
+    value = Truth(*(np.concatenate(a, -1) for a in zip(*map(astuple, parts), strict=True)))
+
+    def gradients(g):
+        dy = terms(times(p, -log_p), -p * entropy).by(g[..., -3:-2]) + terms(p * g[..., -2:-1])
+        for k in range(ids.shape[-1]):
+            dy += _through_log_softmax(exact(hot[..., k, :]), log_p).by(-g[..., k, None])
+        return _named(_HEAD, to_head(dy.where(kept)))
+
+    return value, gradients
+
+
+def linear_binary_cross_entropy(
+    input, linear_weight, positives, linear_bias=None, pos_weight=ONE, reduction="mean",
+    chunk_size=None,
+):  # fmt: skip
+    z, to_head = _head(input, linear_weight, linear_bias)
+    target, each = _listed(positives, len(linear_weight)), reduction == "none"
+    value, pullback = binary_cross_entropy_with_logits(z, target, ONE, reduction, pos_weight)
+
+    def gradients(g):
+        found = pullback(g[..., None] if each else g)
+        return found | _named(_HEAD, to_head(found["input"]))
+
+    return value.sum(-1) if each else value, gradients
+
+
+def linear_distillation_loss(mask=None, chunk_size=None, **arguments):
+    kept, logits, to_heads = mask is None or (mask != 0)[..., None], {}, {}
+    defaults = dict(input=None, weight=None, bias=None, logit_scale=1, softcap=None)
+    for side in "student", "teacher":
+        head = [arguments.pop(f"{side}_{name}", default) for name, default in defaults.items()]
+        logits[f"{side}_logits"], to_heads[side] = _head(*head, kept)
+    value, pullback = distillation_loss(**logits, mask=mask, **arguments)
+
+    def gradients(g):
+        found = pullback(g)
+        return {
+            f"{side}_{name}": gradient
+            for side, to_head in to_heads.items()
+            for name, gradient in zip(defaults, to_head(found[f"{side}_logits"]), strict=False)
+        }
+
+    return value, gradients
+
+
+def _ctc_paths(frames, target, blank):
+    """Each is the indices of the scores that it adds."""
+    for path in itertools.product({blank, *target}, repeat=frames):
+        if [c for c, _ in itertools.groupby(path) if c != blank] == target:
+            yield list(enumerate(path))
+
+
+def _transducer_paths(frames, target, blank):
+    steps = frames + len(target)
+    for emitting in itertools.combinations(range(steps - 1), len(target)) if frames else ():
+        t, u, path = 0, 0, []
+        for step in range(steps):
+            path.append((t, u, target[u] if step in emitting else blank))
+            t, u = (t, u + 1) if step in emitting else (t + 1, u)
+        yield path
+
+
+def _aligned(paths_of, scores, targets, frames, lengths, blank, no_path=mp.inf):
+    """Each sample's loss and each score's posterior, by writing out every alignment."""
+    loss, posteriors = terms(np.full(len(scores), ONE * no_path)), np.full(scores.shape, ZERO)
+    if targets.ndim == 1:
+        targets = np.split(targets, np.cumsum(lengths)[:-1])
+    for n, own in enumerate(scores):
+        paths = list(paths_of(frames[n], targets[n][: lengths[n]].tolist(), blank))
+        logs = np.array([mp.fsum(own[i] for i in path) for path in paths], object)
+        if paths and logs.max() != -mp.inf:
+            shares = _log_softmax(logs)
+            loss.value[n], loss.scale[n] = -_logsumexp(logs, shares)[0], ZERO
+            for path, share in zip(paths, exp(shares), strict=True):
+                loss.scale[n] += times(share, mp.fsum(abs(own[i]) for i in path))[()]
+                for i in path:
+                    posteriors[n][i] += share
+    return loss, posteriors
+
+
+def _by_sample(g, gradient):
+    return gradient.by(np.reshape(g, (-1, *[1] * (gradient.value.ndim - 1))))
+
+
+def ctc_loss(
+    log_probs, targets, input_lengths, target_lengths, blank=0, reduction="mean",
+    zero_infinity=False,
+):  # fmt: skip
+    loss, posteriors = _aligned(
+        _ctc_paths, log_probs.swapaxes(0, 1), targets, input_lengths, target_lengths, blank,
+        ZERO if zero_infinity else mp.inf,
+    )  # fmt: skip
+    weight = ONE / exact(np.maximum(target_lengths, 1)) if reduction == "mean" else ONE
+    value, share = _reduced(loss.by(weight), reduction, len(posteriors))
+
+    def gradients(g):
+        found = _by_sample(g * share * weight, terms(-posteriors))
+        return {"log_probs": found.map(lambda a: a.swapaxes(0, 1))}
+
+    return value, gradients
+
+
+def _within(lengths, size):
+    return np.arange(size) < lengths[:, None]
+
+
+def rnnt_loss(
+    logits, targets, logit_lengths, target_lengths, blank=-1, clamp=-1, reduction="mean",
+    fused_log_softmax=True,
+):  # fmt: skip
+    _, frames, positions, _ = logits.shape
+    kept = (
+        _within(logit_lengths, frames)[:, :, None] & _within(target_lengths + 1, positions)[:, None]
+    )
+    x = np.where(kept[..., None], logits, ZERO)
+    x = _log_softmax(x) if fused_log_softmax else x
+    loss, q = _aligned(_transducer_paths, x, targets, logit_lengths, target_lengths, blank)
+    value, share = _reduced(loss, reduction, len(x))
+    dx = _through_log_softmax(q, x) if fused_log_softmax else terms(-q)
+    if clamp > 0:
+        dx.value = np.clip(dx.value, -clamp * ONE, clamp * ONE)
+    return value, lambda g: {"logits": _by_sample(g * share, dx)}
+
+
+def linear_rnnt_loss(
+    encoder, predictor, weight, targets, logit_lengths, target_lengths, bias=None,
+    activation="tanh", **options,
+):  # fmt: skip
+    e, p = (
+        np.where(_within(lengths, a.shape[1])[..., None], a, ZERO)
+        for a, lengths in ((encoder, logit_lengths), (predictor, target_lengths + 1))
+    )
+    sums = e[:, :, None] + p[:, None]
+    hidden = tanh(sums) if activation == "tanh" else np.maximum(sums, ZERO)
+    derivative = 1 - hidden**2 if activation == "tanh" else exact(sums > 0)
+    z, to_head = _head(hidden, weight, bias)
+    value, pullback = rnnt_loss(z, targets, logit_lengths, target_lengths, **options)
+
+    def gradients(g):
+        dhidden, *others = to_head(pullback(g)["logits"])
+        dsums = Truth(dhidden.value * derivative, dhidden.scale)  # 1 − tanh² subtracts.
+        return _named("encoder predictor weight bias", (dsums.sum(2), dsums.sum(1), *others))
 
     return value, gradients
 

@@ -23,11 +23,6 @@ def test_close_logits_with_a_small_share():
     close_logits.check("jensen_shannon", 45, DEVICE, beta=1e-3)
 
 
-@pytest.mark.parametrize("name", [*calls.CALLS, *calls.MORE])
-def test_linear_loss(name):
-    calls.check(name, F32, device=DEVICE)
-
-
 @calls.each_function
 @pytest.mark.parametrize("dtype", [BF16, F16], ids=str)
 def test_half_precision(name, dtype):
@@ -43,16 +38,6 @@ def test_the_other_forms(form):
 @pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
 def test_logits_that_wait_for_backward(function, dtype):
     calls.check_few_tokens(function, dtype, device=DEVICE)
-
-
-@calls.each_function
-def test_ignored_tokens_may_hold_anything(name):
-    call, make = calls.CALLS[name]
-    arrays = make(F32)
-    true = calls.expected(call, arrays)
-    for x in arrays[::3]:
-        x[calls.TARGET < 0] = math.nan
-    calls.assert_close(calls.results(call, L, [a.to(DEVICE) for a in arrays]), true, F32)
 
 
 @pytest.mark.parametrize("masked", [False, True])

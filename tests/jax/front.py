@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import dloss.jax as J
+from tests.contract import side_by_side
 
 
 def focal(inputs, targets, alpha=0.25, gamma=2, reduction="none"):
@@ -14,6 +15,13 @@ def focal(inputs, targets, alpha=0.25, gamma=2, reduction="none"):
     wide = jnp.promote_types(inputs.dtype, jnp.float32)
     each = focal(inputs.astype(wide), targets, alpha, gamma)
     return getattr(each, reduction)().astype(inputs.dtype)
+
+
+def log_probs(**arguments):
+    return side_by_side(jnp.concatenate, J.linear_log_probs(**arguments))
+
+
+_ADAPTED = {"sigmoid_focal_loss": focal, "linear_log_probs": log_probs}
 
 
 def bound(operator, arguments, wrt):
@@ -27,7 +35,7 @@ def bound(operator, arguments, wrt):
     names = [*wrt, *(k for k, a in arguments.items() if isinstance(a, np.ndarray) and k not in wrt)]
 
     def function(*arrays):
-        return {"sigmoid_focal_loss": focal}.get(operator, getattr(J, operator))(
+        return _ADAPTED.get(operator, getattr(J, operator))(
             **options, **dict(zip(names, arrays, strict=True))
         )
 

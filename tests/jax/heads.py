@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import dloss.jax as J
+from tests.table import HEADS
+from tests.unfused import Unfused
 
 TOKENS, WIDTH, CLASSES = (4, 12), 20, 136
 R = np.random.default_rng(0)
@@ -22,92 +24,23 @@ IDS[0, 0, 0], IDS[-1, -1, 0] = 0, CLASSES - 1
 ARRAYS = X, W, B, GAINS, IDS  # what every call takes
 
 
-def _hot(ids, classes):
-    return (ids[..., None] == jnp.arange(classes)).any(-2)
+def _linear(x, w, b):
+    return x @ w.T + (0 if b is None else b)
 
 
-def _logits(x, w, b, logit_scale=1.0, softcap=None):
-    y = (x @ w.T + (0 if b is None else b)) * jnp.asarray(logit_scale)[..., None]
-    return y if softcap is None else softcap * jnp.tanh(y / softcap)
+class _Plain(Unfused):
+    def linear_map(self, fn, x, w, *per_token, bias=None):
+        tokens = x.shape[:-1]
+        flat = jax.tree.map(lambda a: a.reshape(-1, *a.shape[len(tokens) :]), per_token)
+        found = fn(_linear(x, w, bias).reshape(-1, len(w)), *flat)
+        return jax.tree.map(lambda a: a.reshape(*tokens, *a.shape[1:]), found)
 
 
-def _softmax(y, own, exclude):
-    """log p, with 0 for the classes that are taken out; which stay; and the logits of those."""
-    stays = jnp.ones(y.shape, bool)
-    if exclude is not None:
-        stays = ~_hot(exclude, y.shape[-1]) | _hot(own, y.shape[-1])
-    y = jnp.where(stays, y, -jnp.inf)
-    return jnp.where(stays, jax.nn.log_softmax(y), 0), stays, y
-
-
-def _reduced(losses, reduction, count):
-    return losses if reduction == "none" else losses.sum() / (count if reduction == "mean" else 1)
-
-
-def _cross_entropy(
-    x, w, target, linear_bias=None, weight=1.0, reduction="mean", label_smoothing=0.0, z_loss=0.0,
-    exclude=None, **transform,
-):  # fmt: skip
-    y, soft = _logits(x, w, linear_bias, **transform), target.ndim == x.ndim
-    log_p, stays, y = _softmax(y, target[..., None], exclude)
-    t = target if soft else jax.nn.one_hot(target, len(w))
-    u = (1 - label_smoothing) * t + label_smoothing * stays / stays.sum(-1, keepdims=True)
-    own = jnp.ones(y.shape[:-1]) if soft else (weight * t).sum(-1)
-    losses = z_loss * own * jax.nn.logsumexp(y, -1) ** 2 - (weight * u * log_p).sum(-1)
-    return _reduced(losses if soft else jnp.where(target >= 0, losses, 0), reduction, own.sum())
-
-
-def _log_probs(x, w, target, linear_bias=None, exclude=None, **transform):
-    ids = target.reshape(*x.shape[:-1], -1)
-    log_p, stays, y = _softmax(_logits(x, w, linear_bias, **transform), ids, exclude)
-    picked = jnp.where(ids >= 0, jnp.take_along_axis(log_p, jnp.maximum(ids, 0), -1), 0)
-    kept, entropy = (ids >= 0).any(-1), -(stays * jnp.exp(log_p) * log_p).sum(-1)
-    others = kept * entropy, kept * jax.nn.logsumexp(y, -1), jnp.where(kept, y.argmax(-1), -1)
-    return J.LogProbs(picked.reshape(target.shape), *others)
-
-
-def _binary(x, w, positives, linear_bias=None, pos_weight=1.0, reduction="mean"):
-    z = _logits(x, w, linear_bias)
-    terms = jnp.where(_hot(positives, len(w)), pos_weight * jax.nn.softplus(-z), jax.nn.softplus(z))
-    return _reduced(terms.sum(-1), reduction, z.size)
-
-
-def _distillation(
-    x, w, teacher_x, teacher_w, student_bias=None, teacher_bias=None, divergence="forward_kl",
-    temperature=1.0, mask=True, reduction="mean", beta=0.5, student_logit_scale=1.0,
-    student_softcap=None, teacher_logit_scale=1.0, teacher_softcap=None,
-):  # fmt: skip
-    student = _logits(x, w, student_bias, student_logit_scale, student_softcap)
-    teacher = _logits(teacher_x, teacher_w, teacher_bias, teacher_logit_scale, teacher_softcap)
-    q, p = jax.nn.softmax(student / temperature), jax.nn.softmax(teacher / temperature)
-
-    def kl(p, q):
-        return (p * jnp.log(p / q)).sum(-1)
-
-    m = beta * p + (1 - beta) * q
-    losses = dict(forward_kl=kl(p, q), jensen_shannon=beta * kl(p, m) + (1 - beta) * kl(q, m))
-    kept = jnp.broadcast_to(mask, x.shape[:-1])
-    return _reduced(losses[divergence] * kept, reduction, kept.sum())
-
-
-def _map(fn, x, w, *per_token, bias=None):
-    tokens = x.shape[:-1]
-    flat = jax.tree.map(lambda a: a.reshape(-1, *a.shape[len(tokens) :]), per_token)
-    found = fn(_logits(x, w, bias).reshape(-1, len(w)), *flat)
-    return jax.tree.map(lambda a: a.reshape(*tokens, *a.shape[1:]), found)
-
-
-PLAIN = SimpleNamespace(
-    linear_cross_entropy=_cross_entropy,
-    linear_log_probs=_log_probs,
-    linear_binary_cross_entropy=_binary,
-    linear_distillation_loss=_distillation,
-    linear_map=_map,
-)
+PLAIN = _Plain(jnp, jax.nn, _linear, jax.nn.log_sigmoid, J.LogProbs)
 
 
 def fused(chunk_size):
-    losses = {name: getattr(J, name) for name in vars(PLAIN)}
+    losses = {name: getattr(J, name) for name in (*HEADS, "linear_map")}
     return SimpleNamespace(
         **{name: functools.partial(f, chunk_size=chunk_size) for name, f in losses.items()}
     )

@@ -9,14 +9,15 @@ import pytest
 
 import dloss
 import dloss.jax as J
-from tests import processes
+from tests import processes, table
 from tests.jax import compiled, heads
 from tests.jax.heads import ARRAYS, CALLS, GAINS, IDS, PLAIN, B, W, X, assert_close, step, truth
+from tests.marks import quick_only
 
 FUSED, LABELS = heads.fused(16), IDS[..., 0]
 
 
-@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize("name", quick_only(CALLS, ["Jensen-Shannon", "map"]))
 def test_values_and_gradients(name):
     true = truth(step(CALLS[name], PLAIN), *ARRAYS)
     assert all(np.any(gradient) for gradient in true[0][:2])
@@ -33,7 +34,7 @@ def test_the_formula_in_float64_with_a_short_last_chunk(name):
 
 
 def test_they_take_the_arguments_of_numpys():
-    for name in vars(PLAIN).keys() - {"linear_map"}:
+    for name in table.HEADS:
         ours, theirs = (inspect.signature(getattr(m, name)).parameters for m in (J, dloss))
         defaults = {key: p.default for key, p in ours.items() if key != "dtype"}
         assert defaults == {key: p.default for key, p in theirs.items()}

@@ -10,8 +10,10 @@ from tests.jax.front import front
 from tests.marks import quick_only
 
 every_backend = pytest.mark.parametrize("backend", ["cpu", "formula"])
+# optax's CTC takes logits, so `tests/speech/` has it.
+CASES = [case for case in table.CASES if case.operator not in table.SPEECH]
 # XLA compiles anew for each dtype, so the others get one case of each operator.
-FIRST_CASES = list({case.operator: case for case in reversed(table.CASES)}.values())
+FIRST_CASES = list({case.operator: case for case in reversed(CASES)}.values())
 
 
 @pytest.fixture(autouse=True)
@@ -21,7 +23,7 @@ def no_rank_promotion():
 
 
 @pytest.mark.parametrize("backend", quick_only(["cpu", "formula"], ["cpu"]))
-@table.every(dtypes=("float32",))
+@table.every(*(case.operator for case in FIRST_CASES), dtypes=("float32",))
 def test_case(case, dtype, backend, request):
     if (case.name, backend) == ("jensen_shannon of tails and masked classes", "formula"):
         reason = "XLA flushes subnormal terms, so a loss of 1.6e-38 is 0"

@@ -1,6 +1,5 @@
-"""Seeded calls of the linear losses, and their unfused references in PyTorch's own operations."""
+"""Seeded calls of the linear losses, which run on `dloss.torch` or on its unfused `REFERENCE`."""
 
-import math
 from functools import partial
 from types import SimpleNamespace
 
@@ -9,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import dloss.torch as L
+from tests.unfused import Unfused
 
 TOKENS, WIDTH, CLASSES = (3, 7), 12, 133
 
@@ -42,87 +42,7 @@ def ids(count, seed=4, classes=CLASSES, tokens=TOKENS):
     return found
 
 
-def hot(listed, classes):
-    return (listed[..., None] == torch.arange(classes)).any(-2)
-
-
-def logits(x, w, b, logit_scale=1.0, softcap=None):
-    y = F.linear(x, w, b) * (
-        logit_scale[..., None] if torch.is_tensor(logit_scale) else logit_scale
-    )
-    return y if softcap is None else softcap * torch.tanh(y / softcap)
-
-
-def _softmax(y, target, exclude):
-    """log p, with 0 for the classes that are taken out; which stay; and the logits of those."""
-    stays = torch.ones_like(y, dtype=torch.bool)
-    if exclude is not None:
-        own = hot(target.view(*y.shape[:-1], -1).clamp(min=-1), y.shape[-1])
-        stays = own | ~hot(exclude, y.shape[-1])
-        y = y.where(stays, -1e4)
-    return y.log_softmax(-1) * stays, stays, y
-
-
-def cross_entropy(
-    x, w, target, linear_bias=None, weight=None, reduction="mean", label_smoothing=0.0, z_loss=0.0,
-    options=None, exclude=None, **transform,
-):  # fmt: skip
-    log_p, stays, y = _softmax(logits(x, w, linear_bias, **transform), target, exclude)
-    weight = y.new_ones(len(w)) if weight is None else weight.to(y.dtype)
-    label, kept = target.clamp(min=0), target != -100
-    a, picked = weight[label] * kept, log_p.gather(-1, label[..., None])[..., 0]
-    loss = a * (z_loss * y.logsumexp(-1) ** 2 - (1 - label_smoothing) * picked)
-    if label_smoothing:
-        loss = loss - label_smoothing * (kept * (log_p @ weight)) / stays.sum(-1)
-    return loss if reduction == "none" else loss.sum() / (a.sum() if reduction == "mean" else 1)
-
-
-def log_probs(x, w, target, linear_bias=None, options=None, exclude=None, **transform):
-    log_p, stays, y = _softmax(logits(x, w, linear_bias, **transform), target, exclude)
-    listed = target.view(*x.shape[:-1], -1)
-    picked, kept = (
-        log_p.gather(-1, listed.clamp(min=0)) * (listed != -100),
-        (listed != -100).any(-1),
-    )
-    floats = -(log_p.exp() * log_p).sum(-1), y.logsumexp(-1)
-    return picked.view(target.shape), *(a * kept for a in floats), y.argmax(-1).where(kept, -1)
-
-
-def binary_cross_entropy(
-    x, w, positives, linear_bias=0.0, pos_weight=1.0, reduction="mean", options=None
-):  # fmt: skip
-    z = F.linear(x, w) + linear_bias
-    each = -torch.where(hot(positives, len(w)), pos_weight * F.logsigmoid(z), F.logsigmoid(-z))
-    return {"none": each.sum(-1), "sum": each.sum(), "mean": each.mean()}[reduction]
-
-
-def distillation(
-    x, w, teacher_x, teacher_w, student_bias=None, teacher_bias=None, divergence="forward_kl",
-    temperature=1.0, mask=None, reduction="mean", options=None, beta=0.5, student_logit_scale=1.0,
-    student_softcap=None, teacher_logit_scale=1.0, teacher_softcap=None,
-):  # fmt: skip
-    student = logits(x, w, student_bias, student_logit_scale, student_softcap)
-    teacher = logits(teacher_x, teacher_w, teacher_bias, teacher_logit_scale, teacher_softcap)
-    log_q, log_p = ((y / temperature).log_softmax(-1) for y in (student, teacher))
-    log_m = torch.logaddexp(log_p + math.log(beta), log_q + math.log(1 - beta))
-    terms = {
-        "forward_kl": [(1, log_p, log_q)],
-        "reverse_kl": [(1, log_q, log_p)],
-        "jensen_shannon": [(beta, log_p, log_m), (1 - beta, log_q, log_m)],
-    }[divergence]
-    loss = sum(share * (a.exp() * (a - b)).sum(-1) for share, a, b in terms)
-    mask = torch.ones_like(loss) if mask is None else mask
-    if reduction == "none":
-        return loss * mask
-    return (loss * mask).sum() / (mask.sum() if reduction == "mean" else 1)
-
-
-REFERENCE = SimpleNamespace(
-    linear_cross_entropy=cross_entropy,
-    linear_log_probs=log_probs,
-    linear_binary_cross_entropy=binary_cross_entropy,
-    linear_distillation_loss=distillation,
-)
+REFERENCE = Unfused(torch, torch, F.linear, F.logsigmoid)
 CHUNKS = chunks(8)  # The last of several is ragged.
 TARGET, CLASS_WEIGHTS = labels(), randn(9, CLASSES).abs().float() + 0.2
 EVERYTHING = dict(

@@ -135,7 +135,9 @@ def a_masked_shard(mesh):
 
     def call(m, x, w, b):
         found = m.linear_log_probs(x, w, calls.IDS.abs() % 60 + 70, linear_bias=b)
-        assert torch.equal(whole(found.argmax), calls.logits(*map(whole, (x, w, b))).argmax(-1))
+        assert torch.equal(
+            whole(found.argmax), calls.REFERENCE.logits(*map(whole, (x, w, b))).argmax(-1)
+        )
         options = dict(student_bias=b, teacher_bias=b, reduction="none")
         return (
             calls.joined(found) + m.linear_distillation_loss(x, w, x.sin(), w, **options)[..., None]
@@ -228,7 +230,7 @@ def no_logits_travel(mesh):
 def sharded_tokens(mesh):
     """With two processes, one axis of the mesh has length 1."""
     arrays, target = calls.head(F32), calls.labels()
-    z = calls.logits(*arrays).mT.contiguous()
+    z = calls.REFERENCE.logits(*arrays).mT.contiguous()
     for shape in (2, 1), (1, 2):
         grid = init_device_mesh("cpu", shape)
         for reduction in "mean", "none":
@@ -436,7 +438,9 @@ def negatives_from_other_processes(mesh):
         encoder = torch.nn.Linear(5, 3)
         if together:
             queries, documents = encoder(pairs)
-            loss = calls.cross_entropy(queries, documents, torch.arange(6), logit_scale=20.0)
+            loss = calls.REFERENCE.linear_cross_entropy(
+                queries, documents, torch.arange(6), logit_scale=20.0
+            )
         else:
             parallel = torch.nn.parallel.DistributedDataParallel(encoder)
             loss = recipe["across_processes"](*parallel(pairs.chunk(2, 1)[dist.get_rank()]), mesh)

@@ -179,7 +179,7 @@ def test_binary_is_bce_against_the_listed_target(tokens, classes, count, chunk, 
     x, w, b = head(F64, seed, 3, classes, (tokens,))
     seeded = torch.Generator().manual_seed(seed)
     positives = torch.randint(-2, classes, (tokens, count), generator=seeded, dtype=torch.int32)
-    target, factor = calls.hot(positives, classes).double(), b.abs()
+    target, factor = calls.REFERENCE.hot(positives, classes).double(), b.abs()
 
     def call(m, x, w, b):
         if m is L:
@@ -214,7 +214,7 @@ def test_a_float64_scale_leaves_the_work_in_float32():
     x, w, _ = head(F32)
     scale = torch.tensor(2.0, dtype=F64, requires_grad=True)
     loss = L.linear_cross_entropy(x, w, TARGET, logit_scale=scale)
-    true = calls.cross_entropy(x.double(), w.double(), TARGET, logit_scale=scale)
+    true = calls.REFERENCE.linear_cross_entropy(x.double(), w.double(), TARGET, logit_scale=scale)
     assert loss.dtype == F32
     calls.assert_close(torch.autograd.grad(loss, scale), torch.autograd.grad(true, scale), F32)
 
@@ -254,7 +254,9 @@ def test_and_in_numpy_and_jax():
     import dloss.jax as J
 
     (x, w, _), scale = head(F32), torch.tensor(-0.7, dtype=F64, requires_grad=True)
-    true = calls.cross_entropy(x.double(), w.double(), TARGET, logit_scale=scale, softcap=3.0)
+    true = calls.REFERENCE.linear_cross_entropy(
+        x.double(), w.double(), TARGET, logit_scale=scale, softcap=3.0
+    )
     arrays = [a.detach().numpy() for a in (x, w, TARGET)]
 
     def loss(scale, m=J):
@@ -312,7 +314,11 @@ def test_bad_arguments_are_named(backend, function, changes, error, words):
     [
         (dict(positives=PAST), IndexError, r"positives\[.*\] is 133"),
         (dict(positives=TARGET), ValueError, "positives has shape"),
-        (dict(positives=calls.hot(IDS, CLASSES).float()), TypeError, "positives has dtype float32"),
+        (
+            dict(positives=calls.REFERENCE.hot(IDS, CLASSES).float()),
+            TypeError,
+            "positives has dtype float32",
+        ),
         (dict(positives=None), TypeError, "positives must be an array"),
         (dict(linear_bias=B[1:]), ValueError, "linear_bias has shape .* single number"),
         (dict(pos_weight=B[1:]), ValueError, "pos_weight has shape"),

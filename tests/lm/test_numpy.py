@@ -1,93 +1,36 @@
-"""The linear losses on NumPy arrays, against PyTorch's unfused ones."""
+"""The linear losses on NumPy arrays, beyond the cases of `tests/table.py`."""
 
-import inspect
 import subprocess
 import sys
 import tracemalloc
 
-import ml_dtypes
 import numpy as np
 import pytest
 import torch
 
 import dloss
 from dloss.heads import matmul
+from tests import contract, table
 from tests.lm import calls
-from tests.lm.calls import CALLS
+from tests.numpy.front import front
 
-DTYPES = {
-    torch.float64: np.float64,
-    torch.float32: np.float32,
-    torch.float16: np.float16,
-    torch.bfloat16: ml_dtypes.bfloat16,
-}
-
-
-def array(a):
-    if not isinstance(a, torch.Tensor):
-        return a
-    return a.double().numpy().astype(DTYPES[a.dtype]) if a.is_floating_point() else a.numpy()
+FIRST_CASES = [next(c for c in table.CASES if c.operator == name) for name in table.HEADS]
 
 
 def tensor(a):
     return torch.from_numpy(np.array(a, np.float64))
 
 
-class Noted(Exception):
-    pass
-
-
-class Recorder:
-    """In place of `dloss.torch`, it stops a call and gives its arguments by name."""
-
-    def __getattr__(self, name):
-        def note(*args, options, **kwargs):
-            function = getattr(dloss, name)
-            bound = inspect.signature(function).bind(
-                *args, **kwargs, chunk_size=options.batch_chunk_size
-            )
-            raise Noted(function, bound.arguments)
-
-        return note
-
-
-def check(name, dtype):
-    call, make = (CALLS | calls.MORE)[name]
-    arrays = make(dtype)
-    with pytest.raises(Noted) as noted:
-        call(Recorder(), *arrays)
-    function, given = noted.value.args
-    places = {
-        id(given.get(name)): i for i, name in enumerate(inspect.signature(function).parameters)
-    }
-    given = {name: array(a) for name, a in given.items()}
-    found, pullback = dloss.vjp(function, **given, argnums=[places[id(a)] for a in arrays])
-    np.testing.assert_equal(function(**given), found)
-    several = "several" in name
-    if several:
-        value = calls.joined([tensor(a) for a in found])
-    else:
-        value = tensor(found[:3] if isinstance(found, tuple) else found)
-    for gain in 1.0, -0.25:
-        g = gain * calls.upstream(value).numpy()
-        gradients = pullback((g[..., :-2], g[..., -2], g[..., -1]) if several else g)
-        assert {a.dtype for a in gradients} == {np.dtype(DTYPES[dtype])}
-        true = calls.expected(call, arrays, gain=gain)
-        calls.assert_close([value, *map(tensor, gradients)], true, dtype)
-
-
-@pytest.mark.parametrize("name", [*CALLS, *calls.MORE])
-@pytest.mark.parametrize("backend", ["auto", "formula"])
-def test_equals_the_unfused_loss(name, backend):
-    with dloss.backend(backend):
-        check(name, torch.float32)
-        check(name, torch.float64)
-
-
-@pytest.mark.parametrize("name", ["plain", "log_probs", "forward_kl", "several", "scalar_bias"])
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-def test_half_precision(name, dtype):
-    check(name, dtype)
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("case", FIRST_CASES, ids=str)
+def test_half_precision(case, dtype):
+    arguments = case.arguments(dtype)
+    g, value, gradients = contract.expected(case.operator, arguments, dtype)
+    wrt = case.wrt(arguments)
+    got, found = front(case.operator, arguments, g, wrt)
+    assert {a.dtype.name for a in found} == {dtype}
+    true = [tensor(a.value) for a in (value, *map(gradients.get, wrt))]
+    calls.assert_close([*map(tensor, (got, *found))], true, getattr(torch, dtype))
 
 
 @pytest.mark.parametrize("backend", ["auto", "formula"])
@@ -102,25 +45,14 @@ def test_lists_and_the_named_results(backend):
     assert alone.log_prob == pytest.approx(np.log(3 / 4), 1e-14) and alone.argmax == 1
 
 
-@pytest.mark.parametrize("backend", ["auto", "formula"])
-@pytest.mark.parametrize("soft", [False, True])
-def test_value_and_grad_reaches_targets_and_class_weights(backend, soft):
-    x, w, b = calls.head(torch.float64, tokens=(9,))
-    target = calls.randn(2, 9, calls.CLASSES).softmax(1) if soft else calls.labels(tokens=(9,))
-    weight = calls.CLASS_WEIGHTS.double()
-    with dloss.backend(backend):
-        value, gradients = dloss.value_and_grad(dloss.linear_cross_entropy, (0, 4, 2)[: 2 + soft])(
-            *map(array, (x, w, target)), linear_bias=array(b), weight=array(weight),
-            label_smoothing=0.1, chunk_size=4,
-        )  # fmt: skip
-
-    leaves = [a.requires_grad_() for a in (x, weight, target)[: 2 + soft]]
-    log_p, kept = torch.nn.functional.linear(x, w, b).log_softmax(1), target >= 0
-    t = target if soft else torch.eye(calls.CLASSES)[target.clamp(min=0)].double()
-    terms = -(weight * (0.9 * t + 0.1 / calls.CLASSES) * log_p)
-    true = terms.sum() / 9 if soft else terms[kept].sum() / weight[target[kept]].sum()
-    true = true.detach(), *torch.autograd.grad(true, leaves)
-    calls.assert_close([tensor(a) for a in (value, *gradients)], true, torch.float64)
+@pytest.mark.parametrize("operator", ["linear_cross_entropy", "linear_log_probs"])
+def test_a_pullback_runs_twice_and_the_value_needs_none(operator):
+    function, arrays = getattr(dloss, operator), (*calls.head(torch.float64)[:2], calls.TARGET)
+    value, pullback = dloss.vjp(function, *(a.numpy() for a in arrays), argnums=1)
+    np.testing.assert_equal(function(*(a.numpy() for a in arrays)), value)
+    first, second = (pullback(np.full(value.shape, gain)) for gain in (1.0, -0.25))
+    assert first.all()
+    np.testing.assert_allclose(second, -0.25 * first, 1e-12, 1e-14)
 
 
 def test_a_frozen_head_takes_two_matmuls_unless_the_entropy_has_a_gradient(monkeypatch):
@@ -130,9 +62,13 @@ def test_a_frozen_head_takes_two_matmuls_unless_the_entropy_has_a_gradient(monke
     for others, matmuls in (0, 2), (1, 4):
         count.clear()
         g = calls.randn(0, 3, *calls.TOKENS) * torch.tensor([1, others, others])[:, None, None]
-        dx = dloss.vjp(dloss.linear_log_probs, *map(array, (x, w, calls.TARGET)))[1](g.numpy())
+        dx = dloss.vjp(dloss.linear_log_probs, x.numpy(), w.numpy(), calls.TARGET.numpy())[1](
+            g.numpy()
+        )
         leaf = x.clone().requires_grad_()
-        true = torch.autograd.grad(calls.log_probs(leaf, w, calls.TARGET)[:3], leaf, list(g))
+        true = torch.autograd.grad(
+            calls.REFERENCE.linear_log_probs(leaf, w, calls.TARGET)[:3], leaf, list(g)
+        )
         calls.assert_close([tensor(dx)], true, torch.float64)
         assert len(count) == matmuls
 

@@ -69,7 +69,9 @@ def test_micro_batches_hold_one_gradient_and_give_the_same_bits(held, tokens, ca
     for i in range(8):
         torch.testing.assert_close(waited[i], gradients(i, loss(i)), rtol=0, atol=0)
         torch.testing.assert_close(waited[i], gradients(i, losses[i]), rtol=0, atol=0)
-    true = gradients(7, calls.cross_entropy(x[7].double(), w.double(), target[7]).to(BF16))
+    true = gradients(
+        7, calls.REFERENCE.linear_cross_entropy(x[7].double(), w.double(), target[7]).to(BF16)
+    )
     calls.assert_close(waited[7], [a.double() for a in true], BF16)
 
 

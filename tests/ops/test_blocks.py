@@ -15,7 +15,7 @@ from tests.numpy.front import front
 CASES = [
     case
     for case in table.CASES
-    if case.operator not in ("dropout", "hsigmoid_loss")
+    if case.operator not in ("dropout", "hsigmoid_loss", *table.HEADS, *table.SPEECH)
     and 7 < max(getattr(a, "size", 0) for a in case.arguments("float32").values()) <= 300
 ]
 

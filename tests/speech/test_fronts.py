@@ -14,27 +14,20 @@ backends = pytest.mark.parametrize("backend", ["cpu", "formula"])
 G = upstream(8).astype(np.float32)
 
 
-def assert_true(losses, dx, batch, normalize, g=G, no_path=np.inf):
-    solve = truth.rnnt_by_paths if batch.x.ndim == 4 else truth.ctc_by_paths
-    expected, slopes = truth.of_batch(solve, *batch, normalize)
+def assert_true(losses, dx, batch, no_path=np.inf):
+    expected, grads = truth.of_batch(*batch, True)
     assert_allclose(losses, np.where(np.isinf(expected), no_path, expected), 1e-5)
-    assert_allclose(dx, by_sample(g, slopes), 1e-5, 1e-6)
+    assert_allclose(dx, by_sample(G, grads), 1e-5, 1e-6)
 
 
 @backends
-def test_numpy(backend):
-    batch, joint = small(False), small(True)
+def test_numpy_takes_lists_and_one_sample(backend):
     with dloss.backend(backend):
-        args = batch.targets[batch.targets >= 0].tolist(), *batch[2:], "none"
-        losses, pullback = dloss.vjp(dloss.ctc_loss, batch.x.swapaxes(0, 1), *args)
-        assert_true(losses, pullback(G).swapaxes(0, 1), batch, False)
-        losses, pullback = dloss.vjp(dloss.rnnt_loss, *joint, reduction="none")
-        assert_true(losses, pullback(G), joint, True)
         loss, dx = dloss.value_and_grad(dloss.ctc_loss)(np.zeros((1, 2), np.float32), [1], 1, 1)
         assert (loss, dx.tolist()) == (0, [[0, -1]])
         assert dloss.ctc_loss(np.ones((3, 2), np.float32), [], 3, 0, reduction="none") == -3
         with pytest.raises(IndexError, match="has 2 at position 0 of sample 0"):
-            dloss.ctc_loss(batch.x[0], [2], 6, 1, blank=2)
+            dloss.ctc_loss(small(False).x[0], [2], 6, 1, blank=2)
 
 
 def in_optax_form(batch):
@@ -73,7 +66,7 @@ def test_jax(jax, backend):
     assert not dx[~live].any()
     moved = np.zeros_like(x)
     moved[in_optax_form(packed)[1] == 0] = dx[live]
-    assert_true(losses, moved, packed, True)
+    assert_true(losses, moved, packed)
 
 
 @pytest.mark.exhaustive
@@ -89,11 +82,11 @@ def test_jax_beside_optax_and_under_transformations(jax):
         def losses(x):
             return function(x, *rest, blank_id=2)
 
-        slope = jax.grad(lambda x: losses(x) @ G[:4])
+        grad = jax.grad(lambda x: losses(x) @ G[:4])
         return (
             jax.jvp(losses, (x,), (v,)),
-            jax.jvp(slope, (x,), (v,)),
-            jax.vmap(slope)(np.stack([x, v])),
+            jax.jvp(grad, (x,), (v,)),
+            jax.vmap(grad)(np.stack([x, v])),
         )
 
     for a, b in zip(
@@ -124,9 +117,9 @@ def test_sweep_of_five_thousand_frames_in_jax(jax, backend):
     batch = drawn(False, [5000, 4100], [900, 60], 30, 2.0)
     with dloss.backend(backend):
         losses, dx = jax_results(jax, ctc_loss, *in_optax_form(batch), g=np.float32([1, -1]))
-    expected, slopes = truth.of_batch(truth.ctc_by_table, *batch, True)
+    expected, grads = truth.of_batch(*batch, True)
     assert_allclose(losses, expected, 1e-5)
-    assert_allclose(dx, by_sample([1, -1], slopes), 0, 1e-5)
+    assert_allclose(dx, by_sample([1, -1], grads), 0, 1e-5)
 
 
 @pytest.fixture
@@ -149,7 +142,7 @@ def test_paddle(paddle, backend):
     batch = small(False)
     with dloss.backend(backend):
         found = paddle_results(paddle, ctc_loss, batch, G, reduction="none")
-        assert_true(*found, batch, True, no_path=0)
+        assert_true(*found, batch, no_path=0)
         batch.targets[3, 0], batch.lengths[3] = 2, 1
         with pytest.raises(IndexError, match="has 2 at position 0 of sample 3"):
             paddle_results(paddle, ctc_loss, batch, 1)
@@ -183,8 +176,5 @@ def test_paddles_second_derivative(paddle):
         value = ctc_loss(x, *map(paddle.to_tensor, batch[1:4]), 2, "sum")
     (dx,) = paddle.grad(-0.7 * value, x, create_graph=True)
     (found,) = paddle.grad((dx * paddle.to_tensor(v.swapaxes(0, 1).copy())).sum(), x)
-    up, down = (
-        truth.of_batch(truth.ctc_by_paths, batch.x + h * v, *batch[1:], True)[1]
-        for h in (1e-5, -1e-5)
-    )
+    up, down = (truth.of_batch(batch.x + h * v, *batch[1:], True)[1] for h in (1e-5, -1e-5))
     assert_allclose(found.numpy().swapaxes(0, 1), -0.7 * (up - down) / 2e-5, 1e-6, 1e-8)

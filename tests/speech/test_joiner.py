@@ -5,7 +5,6 @@ import pytest
 import torch
 from numpy.testing import assert_allclose
 
-import dloss
 import dloss.torch as L
 from dloss.heads.joiner import driver
 from dloss.heads.matmul import Matmul
@@ -26,17 +25,12 @@ def arguments(frames=FRAMES, lengths=LENGTHS, width=6, classes=70, spread=1.0):
     return (e, p, spread * w, b), (targets, np.array(frames), np.array(lengths))
 
 
-def true(floats, indices, g, activation="tanh"):
+def true(floats, indices, g):
     e, p, w, b = (np.nan_to_num(a).astype(float) for a in floats)
-    sums = e[:, :, None] + p[:, None]
-    h = np.tanh(sums) if activation == "tanh" else np.maximum(sums, 0)
-
-    def solve(scores, *rest):
-        return (truth.rnnt_by_table if len(scores) else truth.rnnt_by_paths)(scores, *rest)
-
-    losses, dz = truth.of_batch(solve, h @ w.T + b, *indices, -1, normalize=True)
+    h = np.tanh(e[:, :, None] + p[:, None])
+    losses, dz = truth.of_batch(h @ w.T + b, *indices, -1, normalize=True)
     dz = by_sample(g, dz)
-    ds = dz @ w * (1 - h**2 if activation == "tanh" else h > 0)
+    ds = dz @ w * (1 - h**2)
     return losses, ds.sum(2), ds.sum(1), np.einsum("ntuc,ntud->cd", dz, h), dz.sum((0, 1, 2))
 
 
@@ -62,11 +56,10 @@ def small_chunks(monkeypatch):
     monkeypatch.setattr(driver, "_CPU_ROWS", 33)
 
 
-@pytest.mark.parametrize("activation", ["tanh", "relu"])
-def test_equals_the_joint_tensors_loss(device, small_chunks, activation):
+def test_in_small_chunks(device, small_chunks):
     (floats, indices), g = arguments(), upstream(4)
-    found = results(floats, indices, g, device, activation=activation)
-    assert_near(found, true(floats, indices, g, activation))
+    found = results(floats, indices, g, device)
+    assert_near(found, true(floats, indices, g))
     assert not found[1][np.isnan(floats[0])].any() and not found[2][np.isnan(floats[1])].any()
 
 
@@ -102,37 +95,6 @@ def test_padding_costs_no_matmul(monkeypatch, small_chunks):
     monkeypatch.setattr(Matmul, "__call__", counting)
     L.linear_rnnt_loss(*map(torch.tensor, (*floats[:3], *indices)))
     assert sum(rows) == np.dot(FRAMES, np.add(LENGTHS, 1)) and max(rows) <= 33
-
-
-def test_a_confident_joiner_keeps_its_small_loss():
-    """Position 0 says label 1, and position 1 the blank."""
-    floats = np.zeros((1, 1, 2)), np.eye(2)[None], 20.0 * np.eye(70, 2, -1), np.zeros(70)
-    floats[2][[2, -1]] = floats[2][[-1, 2]]
-    indices = np.array([[1]]), np.array([1]), np.array([1])
-    expected = true(floats, indices, [-2.0], "relu")
-    assert 0 < expected[0] < 1e-6
-    assert_near(results(floats, indices, [-2.0], activation="relu"), expected)
-
-
-def test_numpy(small_chunks):
-    (floats, indices), g = arguments(), upstream(4)
-    options = dict(bias=floats[3], reduction="none", argnums=(0, 1, 2, 6))
-    for backend in "cpu", "formula":
-        with dloss.backend(backend):
-            value, pullback = dloss.vjp(dloss.linear_rnnt_loss, *floats[:3], *indices, **options)
-        assert_near([value, *pullback(g.astype(np.float32))], true(floats, indices, g))
-    mean = dloss.linear_rnnt_loss(
-        *(a[:3] for a in floats[:2]), floats[2], *(a[:3] for a in indices), bias=floats[3]
-    )
-    assert_allclose(mean, value[:3].mean(), 1e-6)
-
-
-def test_an_empty_batch():
-    (e, p, w, b), indices = arguments()
-    value, *gradients = results(
-        (e[:0], p[:0], w, b), [a[:0] for a in indices], 1.0, reduction="mean"
-    )
-    assert np.isnan(value) and not any(a.any() for a in gradients)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""CTC and the transducer on every back end, against their definitions."""
+"""CTC and the transducer on every back end, beyond the cases of `tests/table.py`."""
 
 import math
 import os
@@ -13,8 +13,9 @@ import dloss.torch as L
 from dloss.core.backends import choice
 from dloss.ops import lattice
 from dloss.torch.bridge import run
-from tests.speech import truth
+from tests import contract
 from tests.speech.batches import Batch, by_sample, drawn, padded, small, upstream
+from tests.speech.truth import of_batch
 from tests.torch.front import to_numpy, to_torch
 
 both = pytest.mark.parametrize("transducer", [False, True], ids=["ctc", "rnnt"])
@@ -41,28 +42,30 @@ def results(batch, device, g, **options):
     return to_numpy(value).astype(float), to_numpy(dx).astype(float)
 
 
-def true(batch, normalize=False, long=False):
-    ways = (truth.ctc_by_paths, truth.rnnt_by_paths), (truth.ctc_by_table, truth.rnnt_by_table)
-    return truth.of_batch(ways[long][batch.x.ndim == 4], *batch, normalize)
-
-
 def check(batch, device, normalize=False, long=False, tolerance=1e-5):
     g = upstream(len(batch.x)).astype(batch.x.dtype).astype(float)
     losses, dx = results(batch, device, g, normalize=normalize)
-    expected, slopes = true(batch, normalize, long)
+    expected, grads = of_batch(*batch, normalize)
     assert_allclose(losses, expected, tolerance)
     if long:
-        assert_allclose(dx / by_sample(g, np.ones_like(dx)), slopes, 0, tolerance)
+        assert_allclose(dx / by_sample(g, np.ones_like(dx)), grads, 0, tolerance)
     else:  # A log-softmax's gradient subtracts, but a posterior keeps its digits however small.
-        assert_allclose(dx, by_sample(g, slopes), tolerance, tolerance / 10 if normalize else 1e-37)
+        assert_allclose(dx, by_sample(g, grads), tolerance, tolerance / 10 if normalize else 1e-37)
     assert not dx[np.isnan(batch.x)].any()
 
 
 @both
 def test_the_two_truths_agree(transducer):
-    batch = drawn(transducer, [7, 5, 3], [3, 2, 0], 3, dtype=float)
-    for a, b in zip(true(batch, True), true(batch, True, long=True), strict=True):
-        assert_allclose(a, b, 1e-12, 1e-14)
+    x, *rest = batch = small(transducer, float)
+    names = "targets", "logit_lengths" if transducer else "input_lengths", "target_lengths", "blank"
+    given = dict(logits=x) if transducer else dict(log_probs=x.swapaxes(0, 1))
+    given |= dict(zip(names, rest, strict=True), reduction="none")
+    operator = "rnnt_loss" if transducer else "ctc_loss"
+    g, value, gradients = contract.expected(operator, given, "float64")
+    losses, dx = of_batch(*batch, normalize=transducer)
+    dx = by_sample(g, dx) if transducer else by_sample(g, dx).swapaxes(0, 1)
+    contract.assert_true(losses, value, "float64", "value")
+    contract.assert_true(dx, *gradients.values(), "float64", "gradient")
 
 
 def test_known_values(device):
@@ -78,40 +81,26 @@ def test_known_values(device):
     assert_allclose(results(batch, device, [1.0], normalize=True)[0], math.log(4), 1e-6)
 
 
-@both
-@either_way
-def test_every_alignment(device, transducer, normalize):
-    check(small(transducer), device, normalize)
-
-
-@both
-@either_way
-def test_masked_classes_and_far_tails(device, transducer, normalize):
-    batch = small(transducer)
+def test_ctc_of_logits(device):
+    batch = small(False)
     batch.x[:3] *= 6
-    batch.x[0, 1:3, ..., batch.blank] = batch.x[1, ..., 0] = batch.x[2, ..., 3] = -np.inf
-    check(batch, device, normalize)
+    batch.x[0, 1:3, batch.blank] = batch.x[1, :, 0] = -np.inf
+    check(batch, device, normalize=True)
 
 
 @both
-@pytest.mark.parametrize("reduction", ["mean", "sum"])
-def test_reductions(device, transducer, reduction):
-    batch = Batch(*(a[:4] for a in small(transducer)[:4]), 2)
-    weights = np.ones(4)
-    if reduction == "mean":
-        weights = weights / 4 / (1 if transducer else np.maximum(batch.lengths, 1))
-    (value, dx), (losses, slopes) = results(batch, device, -1.75, reduction=reduction), true(batch)
-    assert_allclose(value, losses @ weights, 1e-5)
-    assert_allclose(dx, by_sample(-1.75 * weights, slopes), 1e-5)
+def test_no_labels(device, transducer):
+    batch = small(transducer)
+    check(batch._replace(targets=batch.targets[:, :0], lengths=0 * batch.lengths), device)
 
 
 def test_a_sample_with_no_path_changes_no_other(device):
     batch, g = small(False), upstream(8)
-    losses, slopes = true(batch)
+    losses, grads = of_batch(*batch)
     assert np.isinf(losses).tolist() == [False] * 5 + [True] * 3
     found, dx = results(batch, device, np.where(np.isinf(losses), np.nan, g), zero_infinity=True)
     assert_allclose(found, np.where(np.isinf(losses), 0, losses), 1e-5)
-    assert_allclose(dx, by_sample(g, slopes), 1e-5)
+    assert_allclose(dx, by_sample(g, grads), 1e-5)
     assert results(batch, device, 1.0, reduction="mean")[0] == np.inf
 
 
@@ -125,45 +114,6 @@ def test_nan_spreads_to_its_own_sample_alone(device, transducer, normalize):
     assert np.isnan(losses[1]) and np.isnan(dx[1]).any() and not dx[1, 5].any()
     for a, b in zip((losses, dx), clean, strict=True):
         assert_array_equal(np.delete(a, 1, 0), np.delete(b, 1, 0))
-
-
-def test_labels_end_to_end(device):
-    batch, g = small(False), upstream(8)
-    joined = batch._replace(targets=batch.targets[batch.targets >= 0])
-    for a, b in zip(results(joined, device, g), results(batch, device, g), strict=True):
-        assert_allclose(a, b, 1e-6)
-
-
-def test_clamp_bounds_each_samples_gradient(device):
-    batch, g = small(True), upstream(8)
-    dx, slopes = results(batch, device, g, normalize=True, clamp=0.2)[1], true(batch, True)[1]
-    assert np.abs(slopes).max() > 0.5
-    assert_allclose(dx, by_sample(g, slopes.clip(-0.2, 0.2)), 1e-5, 1e-6)
-
-
-def test_a_confident_transducer_keeps_its_small_loss(device):
-    x = np.zeros((1, 2, 2, 5), np.float32)
-    x[0, 0, 0, 1] = x[0, 0, 1, 0] = x[0, 1, 1, 0] = 20
-    x[0, 0, 0, 0] = -40
-    batch = padded(x, [[1]], [2], [1], 0)
-    (loss, dx), (expected, slopes) = (
-        results(batch, device, [-2.0], normalize=True),
-        true(batch, True),
-    )
-    assert 0 < expected < 1e-7
-    assert_allclose(loss, expected, 1e-5)
-    assert_allclose(dx, -2 * slopes, 1e-5)
-
-
-@both
-def test_nothing_at_all(device, transducer):
-    batch = small(transducer)
-    nobody = Batch(*(a[:0] for a in batch[:4]), 2)
-    assert results(nobody, device, [])[0].shape == (0,)
-    assert np.isnan(results(nobody, device, 1.0, reduction="mean")[0])
-    silent = batch._replace(x=batch.x[:, :0], frames=0 * batch.frames)
-    assert_array_equal(results(silent, device, upstream(8))[0], true(silent)[0])
-    check(batch._replace(targets=batch.targets[:, :0], lengths=0 * batch.lengths), device)
 
 
 BAD = [
@@ -186,10 +136,10 @@ def test_a_bad_sample_raises_or_is_nan(device, transducer, name, at, value, erro
         with pytest.raises(error, match=message):
             results(batch, device, g)
         return
-    (losses, dx), (expected, slopes) = results(batch, device, g), true(small(transducer))
+    (losses, dx), (expected, grads) = results(batch, device, g), of_batch(*small(transducer))
     assert np.isnan(losses[1]) and np.isnan(dx[1]).all()
     assert_allclose(np.delete(losses, 1), np.delete(expected, 1), 1e-5)
-    assert_allclose(np.delete(dx, 1, 0), np.delete(by_sample(g, slopes), 1, 0), 1e-5)
+    assert_allclose(np.delete(dx, 1, 0), np.delete(by_sample(g, grads), 1, 0), 1e-5)
 
 
 @pytest.mark.parametrize("count", [14, 16])
@@ -240,9 +190,9 @@ def test_sweep_of_dtypes(device, transducer, dtype):
         return check(batch, device, transducer, tolerance=1e-12)
     g, eps = upstream(8).astype(dtype).astype(float), float(ml_dtypes.finfo(dtype).eps)
     losses, dx = results(batch, device, g, normalize=transducer)
-    expected, slopes = true(batch._replace(x=batch.x.astype(float)), transducer)
+    expected, grads = of_batch(*batch, transducer)
     assert_allclose(losses, expected, 0.51 * eps)  # rounded once
-    assert_allclose(dx, by_sample(g, slopes), 0.51 * eps, 1e-6)
+    assert_allclose(dx, by_sample(g, grads), 0.51 * eps, 1e-6)
 
 
 @pytest.mark.exhaustive
@@ -286,6 +236,6 @@ def test_logits_past_two_to_the_31_elements():
     losses = L.rnnt_loss(x.requires_grad_(), *indices, reduction="none")
     (dx,) = torch.autograd.grad(losses, x, torch.full_like(losses, -2))
     last = Batch(x[-1:].detach().float().numpy(), *(np.array(a[-1:]) for a in indices), -1)
-    expected, slopes = true(last, normalize=True, long=True)
+    expected, grads = of_batch(*last, normalize=True)
     assert_allclose(losses[-1].item(), expected[0], 2**-8)
-    assert_allclose(dx[-1:].float().numpy(), -2 * slopes, 2**-8, 1e-7)
+    assert_allclose(dx[-1:].float().numpy(), -2 * grads, 2**-8, 1e-7)

@@ -1,6 +1,4 @@
-"""Each sample's loss and gradient: by writing out every alignment, or for long ones in float64."""
-
-import itertools
+"""Losses and gradients by α and β in float64, for lattices too long for `tests.truth`."""
 
 import numpy as np
 
@@ -13,40 +11,7 @@ def log_softmax(x):
     return z - np.log1p(terms.sum(-1, keepdims=True))
 
 
-def _over(paths, scores):
-    """Each path is the indices of the scores that it adds."""
-    logs = np.array([sum((scores[i] for i in path), scores.dtype.type(0)) for path in paths])
-    gradient = np.zeros_like(scores)
-    if not len(logs) or logs.max() == NEVER:
-        return np.inf, gradient
-    shares = log_softmax(logs)
-    for path, share in zip(paths, np.exp(shares), strict=True):
-        for i in path:
-            gradient[i] -= share
-    return shares.max() - logs.max(), gradient
-
-
-def ctc_by_paths(scores, target, blank):
-    def spelt(path):
-        return [c for c, _ in itertools.groupby(path) if c != blank]
-
-    every = itertools.product({blank, *target}, repeat=len(scores))
-    return _over([list(enumerate(p)) for p in every if spelt(p) == list(target)], scores)
-
-
-def rnnt_by_paths(scores, target, blank):
-    frames, paths = len(scores), []
-    steps = frames + len(target)
-    for emitting in itertools.combinations(range(steps - 1), len(target)) if frames else ():
-        t, u, path = 0, 0, []
-        for step in range(steps):
-            path.append((t, u, target[u] if step in emitting else blank))
-            t, u = (t, u + 1) if step in emitting else (t + 1, u)
-        paths.append(path)
-    return _over(paths, scores)
-
-
-def ctc_by_table(scores, target, blank):
+def _ctc(scores, target, blank):
     def arrivals(scores, states):
         skips = np.r_[False, False, states[2:] != states[:-2]][: len(states)]
         rows = [np.where(np.arange(len(states)) < 2, 0.0, NEVER)]
@@ -55,6 +20,8 @@ def ctc_by_table(scores, target, blank):
             rows.append(np.logaddexp(np.logaddexp(a[2:], a[1:-1]), np.where(skips, a[:-2], NEVER)))
         return np.array(rows)
 
+    if len(scores) < len(target) + np.sum(np.diff(target) == 0):
+        return np.inf, np.zeros_like(scores)
     states = np.full(2 * len(target) + 1, blank)
     states[1::2] = target
     before, after = arrivals(scores, states), arrivals(scores[::-1], states[::-1])[::-1, ::-1]
@@ -64,7 +31,7 @@ def ctc_by_table(scores, target, blank):
     return -total, gradient
 
 
-def rnnt_by_table(scores, target, blank):
+def _transducer(scores, target, blank):
     def arrivals(blanks, labels):
         """Along a frame, a running sum takes the labels' scores out and puts them back."""
         rows = [np.r_[0.0, np.cumsum(labels[0])]]
@@ -84,16 +51,16 @@ def rnnt_by_table(scores, target, blank):
     return -total, gradient
 
 
-def of_batch(solve, x, targets, frames, lengths, blank, normalize=False):
+def of_batch(x, targets, frames, lengths, blank, normalize=False):
     """For x [N, T, C] or [N, T, U + 1, C]: the losses, and the gradient of their sum."""
-    losses, gradient = [], np.zeros(x.shape)
-    wide = np.longdouble if solve in (ctc_by_paths, rnnt_by_paths) else np.float64
+    solve, losses, gradient = _ctc if x.ndim == 3 else _transducer, [], np.zeros(x.shape)
     for n, (count, length) in enumerate(zip(frames, lengths, strict=True)):
+        if not count:
+            losses.append(np.inf if length or solve is _transducer else 0.0)
+            continue
         own = (n, slice(count), slice(length + 1))[: x.ndim - 1]
-        scores = log_softmax(x[own].astype(wide)) if normalize else x[own].astype(wide)
-        loss, slopes = solve(scores, list(targets[n][:length]), blank)
-        if normalize:
-            slopes = slopes - np.exp(scores) * slopes.sum(-1, keepdims=True)
-        losses.append(float(loss))
-        gradient[own] = slopes
+        scores = log_softmax(x[own].astype(float)) if normalize else x[own].astype(float)
+        loss, dx = solve(scores, list(targets[n][:length]), blank)
+        losses.append(loss)
+        gradient[own] = dx - np.exp(scores) * dx.sum(-1, keepdims=True) if normalize else dx
     return np.array(losses), gradient

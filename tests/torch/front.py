@@ -1,10 +1,13 @@
 """The PyTorch operators, as `tests.contract` takes a front end."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import torch
 
 import dloss.torch as L
 from dloss.core.checks import dtype_of
+from tests.contract import side_by_side
 
 
 def to_torch(a, device="cpu"):
@@ -22,8 +25,15 @@ def to_numpy(a):
 def bound(operator, arguments, wrt, device="cpu"):
     """The operator as a function of the tensors `wrt`, and those as leaves."""
     tensors = {name: to_torch(a, device) for name, a in arguments.items()}
-    function, leaves = getattr(L, operator), [tensors.pop(name).requires_grad_() for name in wrt]
-    return lambda *leaves: function(**tensors, **dict(zip(wrt, leaves, strict=True))), leaves
+    leaves = [tensors.pop(name).requires_grad_() for name in wrt]
+    if "chunk_size" in tensors:
+        tensors["options"] = SimpleNamespace(batch_chunk_size=tensors.pop("chunk_size"))
+
+    def function(*leaves):
+        value = getattr(L, operator)(**tensors, **dict(zip(wrt, leaves, strict=True)))
+        return side_by_side(torch.cat, value) if operator == "linear_log_probs" else value
+
+    return function, leaves
 
 
 def front(operator, arguments, upstream, wrt, device="cpu", wrap=lambda function: function):

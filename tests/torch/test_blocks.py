@@ -114,7 +114,8 @@ def test_blocks_agree_with_the_kernels(call, tiny_blocks):
 
 
 def small_enough(case):
-    return max(getattr(a, "size", 0) for a in case.arguments("float32").values()) <= 600
+    size = max(getattr(a, "size", 0) for a in case.arguments("float32").values())
+    return size <= 600 and case.operator not in table.SPEECH  # Those have no blocks.
 
 
 @pytest.mark.parametrize("case", [case for case in table.CASES if small_enough(case)], ids=str)

@@ -9,24 +9,12 @@ from dloss.cpu.math import at_least, times, where
 from dloss.cpu.values import I32, I64, Value, branch, iota, traced
 from dloss.cpu.views import View
 from dloss.ops.dropout import Options
-from dloss.ops.dropout.formula import KEY_STEPS, MULTIPLIERS, ROUNDS, mask_shape
-
-_LOW = 0xFFFFFFFF
-
-
-def _philox(counter: Value, k0: Value, k1: Value) -> tuple[Value, ...]:
-    """Each word is the low half of a 64-bit lane, where one instruction gives a whole product."""
-    c0, c1, c2, c3 = counter, counter >> 32, counter * 0, counter * 0
-    for _ in range(ROUNDS):
-        first, second = (c0 & _LOW) * MULTIPLIERS[0], (c2 & _LOW) * MULTIPLIERS[1]
-        c0, c1, c2, c3 = (second >> 32) ^ (c1 ^ k0), second, (first >> 32) ^ (c3 ^ k1), first
-        k0, k1 = k0 + KEY_STEPS[0], k1 + KEY_STEPS[1]
-    return c0, c1, c2, c3
+from dloss.ops.dropout.formula import WORD, mask_shape, round_keys, wide_philox
 
 
 def _words_at(index: Value, k0: Value, k1: Value) -> Value:
     """A counter for each lane, of whose four words one is used."""
-    c0, c1, c2, c3 = _philox(index >> 2, k0, k1)
+    c0, c1, c2, c3 = wide_philox(index >> 2, round_keys(k0, k1))
     odd = (index & 1) != 0
     return where((index & 2) != 0, where(odd, c3, c2), where(odd, c1, c0)).to(I32)
 
@@ -34,8 +22,8 @@ def _words_at(index: Value, k0: Value, k1: Value) -> Value:
 def _words_from(counter: Value, lanes: int, k0: Value, k1: Value) -> Value:
     """Consecutive words, four from each counter."""
     count = lanes // 4
-    c0, c1, c2, c3 = _philox(counter + iota(count, I64), k0, k1)
-    early, late = (c0 & _LOW) | (c1 << 32), (c2 & _LOW) | (c3 << 32)
+    c0, c1, c2, c3 = wide_philox(counter + iota(count, I64), round_keys(k0, k1))
+    early, late = (c0 & WORD) | (c1 << 32), (c2 & WORD) | (c3 << 32)
     return early.shuffle([i // 2 + i % 2 * count for i in range(2 * count)], late).view(I32)
 
 

@@ -8,32 +8,13 @@ from torch import Tensor
 from dloss.core.blocks import cut
 from dloss.core.checks import work_dtype
 from dloss.core.operator import Call, Framework
-from dloss.ops.dropout.formula import KEY_STEPS, MULTIPLIERS, ROUNDS, mask_shape, scaled
-
-_WORD = 0xFFFFFFFF
+from dloss.ops.dropout.formula import WORD, mask_shape, round_keys, scaled, wide_philox
 
 
-def _round_keys(key: Tensor) -> list[tuple[Tensor, ...]]:
-    rounds = torch.arange(ROUNDS, device=key.device)
-    return list(zip(*(key[i] + rounds * KEY_STEPS[i] for i in (0, 1)), strict=True))
-
-
-def _philox(counters: Tensor, keys: list[tuple[Tensor, ...]]) -> list[Tensor]:
-    """A product fills 64 bits. A word is cut to 32 only to be multiplied or returned."""
-    c0, c2 = counters & _WORD, torch.zeros_like(counters)
-    c1, c3 = counters >> 32, torch.zeros_like(counters)
-    for k0, k1 in keys:
-        low0, low1 = c0.mul_(MULTIPLIERS[0]), c2.mul_(MULTIPLIERS[1])
-        c0 = c1.bitwise_xor_(low1 >> 32).bitwise_xor_(k0).bitwise_and_(_WORD)
-        c2 = c3.bitwise_xor_(low0 >> 32).bitwise_xor_(k1).bitwise_and_(_WORD)
-        c1, c3 = low1, low0
-    return [c0, c1.bitwise_and_(_WORD), c2, c3.bitwise_and_(_WORD)]
-
-
-def _dropped(first: int, count: int, keys: list[tuple[Tensor, ...]], threshold: int) -> Tensor:
+def _dropped(first: int, count: int, keys: list[tuple[Tensor, Tensor]], threshold: int) -> Tensor:
     """Of `count` elements of the mask, from the `first` on."""
     counters = torch.arange(first // 4, (first + count + 3) // 4, device=keys[0][0].device)
-    flags = torch.stack([word < threshold for word in _philox(counters, keys)], -1)
+    flags = torch.stack([word & WORD < threshold for word in wide_philox(counters, keys)], -1)
     return flags.view(-1)[first % 4 :][:count]
 
 
@@ -42,7 +23,7 @@ def forward(framework: Framework, call: Call, into: Tensor | None) -> list[Tenso
     value = framework.new_value(call) if into is None else into
     shape = tuple(x.shape) if key is None else mask_shape(x, options.shared)
     shared = [axis for axis, length in enumerate(shape) if length != x.shape[axis]]
-    keys = [] if key is None else _round_keys(key)
+    keys = [] if key is None else round_keys(*key)
     work, first = getattr(torch, work_dtype(x)), 0
     for box in cut(framework, shape, x.numel() // math.prod(shape), x):
         at = tuple(slice(None) if axis in shared else each for axis, each in enumerate(box))

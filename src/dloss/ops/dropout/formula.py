@@ -13,6 +13,7 @@ from dloss.core.primitives import Array, Namespace, arange, cast, times
 ROUNDS = 10
 MULTIPLIERS = 0xD2511F53, 0xCD9E8D57
 KEY_STEPS = 0x9E3779B9, 0xBB67AE85
+WORD = 0xFFFFFFFF
 
 
 def mask_shape(x: Array, shared: int) -> tuple[int, ...]:
@@ -38,13 +39,34 @@ def _multiply(a: Array, multiplier: int) -> tuple[Array, Array]:
 def philox(xp: Namespace, counters: Array, key: Array) -> Array:
     """Four words for each counter, in the key's dtype: int64 or uint32."""
     counters, k0, k1 = cast(xp, counters, key.dtype), key[:1], key[1:]
-    ones, step0, step1 = (_word(xp, number, k0) for number in (0xFFFFFFFF, *KEY_STEPS))
+    ones, step0, step1 = (_word(xp, number, k0) for number in (WORD, *KEY_STEPS))
     c0, c1, c2, c3 = counters & ones, counters >> 16 >> 16, counters * 0, counters * 0
     for _ in range(ROUNDS):
         (high0, low0), (high1, low1) = _multiply(c0, MULTIPLIERS[0]), _multiply(c2, MULTIPLIERS[1])
         c0, c1, c2, c3 = high1 ^ c1 ^ k0, low1, high0 ^ c3 ^ k1, low0
         k0, k1 = (k0 + step0) & ones, (k1 + step1) & ones
     return xp.stack([c0, c1, c2, c3], axis=-1)
+
+
+def round_keys(k0: Any, k1: Any) -> list[tuple[Any, Any]]:
+    return [(k0 + i * KEY_STEPS[0], k1 + i * KEY_STEPS[1]) for i in range(ROUNDS)]
+
+
+def wide_philox(counters: Any, keys: list[tuple[Any, Any]]) -> tuple[Any, ...]:
+    """`philox` on a kernel's 64-bit lanes, or in place on int64 tensors, where a product takes one
+    operation. Each word is in the low half, below bits that mean nothing."""
+    c0, c1, c2, c3 = counters & WORD, counters >> 32, counters * 0, counters * 0
+    for k0, k1 in keys:
+        c0 &= WORD
+        c0 *= MULTIPLIERS[0]
+        c2 &= WORD
+        c2 *= MULTIPLIERS[1]
+        c1 ^= k0
+        c1 ^= c2 >> 32
+        c3 ^= k1
+        c3 ^= c0 >> 32
+        c0, c1, c2, c3 = c1, c2, c3, c0
+    return c0, c1, c2, c3
 
 
 def scaled(xp: Namespace, x: Array, scale: Any) -> Array:

@@ -9,7 +9,6 @@ end to end, so that the rest of the buffer is never touched. Unless they fill it
 then ~(the number of steps).
 """
 
-import ctypes
 import math
 from typing import Any
 
@@ -18,7 +17,7 @@ import numpy as np
 from dloss.core.checks import dtype_of
 from dloss.core.operator import Arrays, SparseRows
 from dloss.core.primitives import Array
-from dloss.cpu.arguments import flat, raw
+from dloss.cpu.arguments import flat
 from dloss.cpu.cursors import Cursor, Task, filled, following, inside, vectors, vectors_between
 from dloss.cpu.host import Host
 from dloss.cpu.kernel import Items, kernel
@@ -297,24 +296,13 @@ def _renumber(order: np.ndarray, node_shift: int) -> np.ndarray:
     return node[new]
 
 
-def _parts(cuts: np.ndarray, starts: np.ndarray) -> np.ndarray:
-    """Runs of rows, as [first row, end, first step, end], from each cut's row and first step."""
+def _parts(owners: np.ndarray, rows: int) -> np.ndarray:
+    """Runs of rows, as [first row, end, first step, end], from the row that owns each step."""
+    if len(owners) + rows < _FEW:
+        return np.array([[0, rows, 0, len(owners)]])
+    cuts = np.union1d(np.arange(_PARTS + 1) * rows // _PARTS, owners[:: len(owners) // _PARTS + 1])
+    starts = np.searchsorted(owners, cuts)
     return np.stack([cuts[:-1], cuts[1:], starts[:-1], starts[1:]], axis=1)
-
-
-def _parts_by_sample(owners: np.ndarray, samples: int) -> np.ndarray:
-    if len(owners) + samples < _FEW:
-        return np.array([[0, samples, 0, len(owners)]])
-    cuts = np.arange(_PARTS + 1) * samples // _PARTS
-    return _parts(cuts, np.searchsorted(owners, cuts))
-
-
-def _parts_by_node(keys: np.ndarray, node_shift: int, rows: int) -> np.ndarray:
-    if len(keys) + rows < _FEW:
-        return np.array([[0, rows, 0, len(keys)]])
-    busy = keys[:: len(keys) // _PARTS + 1] >> node_shift
-    cuts = np.union1d(np.arange(_PARTS + 1) * rows // _PARTS, busy)
-    return _parts(cuts, np.searchsorted(keys, cuts << node_shift))
 
 
 def backward(
@@ -333,7 +321,7 @@ def backward(
         derivatives = host.numpy(derivatives).ravel()
     given = starts, derivatives, g, np.empty(len(keys), dtype_of(derivatives))
     if dx is not None:
-        parts = _parts_by_sample(owners, samples)
+        parts = _parts(owners, samples)
         _backward(host, parts, keys, *given, weight, dx, None, x.shape[1], *shifts, 0, scale)
     if dweight is None and dbias is None:
         return
@@ -344,7 +332,7 @@ def backward(
         dweight = _sparse(host, dweight, weight, distinct)
         dbias = _sparse(host, dbias, bias, distinct)
         rows = len(distinct)
-    parts = _parts_by_node(keys, node_shift, rows)
+    parts = _parts(keys >> node_shift, rows)
     _backward(host, parts, keys, *given, x, dweight, dbias, width, *shifts, 1, scale)
 
 
@@ -353,6 +341,6 @@ def _sparse(host: Host, gradient: SparseRows | None, of: Array, rows: np.ndarray
     if gradient is None:
         return None
     gradient.rows = host.empty(rows.shape, "int64")
-    ctypes.memmove(raw(gradient.rows).address, rows.astype(np.int64).tobytes(), 8 * len(rows))
+    host.numpy(gradient.rows)[:] = rows
     gradient.values = host.empty((len(rows), *of.shape[1:]), dtype_of(of))
     return gradient.values

@@ -10,7 +10,6 @@ written at once. Any other leaves a carry in each of its chunks, for a second ke
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 import triton
@@ -20,7 +19,7 @@ from dloss.core.operator import Arrays, SparseRows
 from dloss.gpu.math import clamp, log1p_ratio, nan_where, root_exp, times
 from dloss.gpu.recording import Buffer, recorded
 from dloss.gpu.sums import Outcome, outcome_of, report, shared, summing
-from dloss.gpu.views import Value, read, write
+from dloss.gpu.views import Value, View, read, write
 from dloss.ops.hsigmoid import Options
 
 _SHORT = 64  # terms that may be added one by one in float32
@@ -29,16 +28,9 @@ _CARRIES = 16  # added at a time
 _BLOCK, _MOST_ROWS, _MOST_COLUMNS = 256, 8, 512
 
 
-class Matrix(NamedTuple):
-    """An array of rank 2 or less, with its strides."""
-
-    data: Value
-    row: Value
-    column: Value
-
-
-def _matrix(a: Buffer | None) -> Matrix | None:
-    return None if a is None else Matrix(a, *(*a.strides, 0, 0)[:2])
+def _view(a: Buffer | None) -> View | None:
+    """Of an array of rank 2 or less."""
+    return None if a is None else View(a, *(*a.strides, 0, 0)[:2])
 
 
 def _block_shape(width: int) -> tuple[int, int]:
@@ -51,14 +43,14 @@ def _block_shape(width: int) -> tuple[int, int]:
 
 
 @triton.jit
-def _cell(a: Matrix, i: Value, j: Value) -> Value:
+def _cell(a: View, i: Value, j: Value) -> Value:
     """`i` has 64 bits."""
     return a.data + i * a.row + tl.cast(j, tl.int64) * a.column
 
 
 @triton.jit
 def _start(
-    target: Matrix, links: Matrix, table: Matrix, i: Value, inside: Value, nodes: Value,
+    target: View, links: View, table: View, i: Value, inside: Value, nodes: Value,
     classes: Value, ignore: Value,
 ) -> tuple[Value, Value, Value]:  # fmt: skip
     """Whether each sample is kept, whether its label is out of range, and its leaf."""
@@ -74,7 +66,7 @@ def _start(
 
 @triton.jit
 def _step(
-    links: Matrix, table: Matrix, code: Matrix, i: Value, level: Value, place: Value, live: Value
+    links: View, table: View, code: View, i: Value, level: Value, place: Value, live: Value
 ) -> tuple[Value, Value, Value]:
     """The next node, negative at the path's end; its bit; and the place to go on from."""
     if table is not None:
@@ -98,15 +90,14 @@ def _loss_and_derivative(z: Value, bit: Value, clip: Value) -> tuple[Value, Valu
     derivative = tl.where(u > 0.0, 1.0, h * h) / (1.0 + h * h)
     if clip is not None:
         derivative = tl.where(tl.abs(u) > clip, 0.0, derivative)
-    return log1p_ratio(h * h) * h * h + clamp(bounded, 0.0, None), tl.where(
-        bit, -derivative, derivative
-    )
+    loss = log1p_ratio(h * h) * h * h + clamp(bounded, 0.0, None)
+    return loss, tl.where(bit, -derivative, derivative)
 
 
 @triton.jit(do_not_specialize=["samples", "depth", "nodes", "classes", "ignore"])
 def _forward(
-    x: Matrix, target: Matrix, weight: Matrix, bias: Matrix, links: Matrix, table: Matrix,
-    code: Matrix, out: Value, steps: Value, derivatives: Value, outcome: Outcome, samples: Value,
+    x: View, target: View, weight: View, bias: View, links: View, table: View,
+    code: View, out: Value, steps: Value, derivatives: Value, outcome: Outcome, samples: Value,
     width: Value, depth: Value, nodes: Value, classes: Value, ignore: Value, clip: Value,
     SUM: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -142,7 +133,7 @@ def _forward(
 
 @triton.jit(do_not_specialize=["samples", "depth", "blocks"])
 def _backward(
-    weight: Matrix, g: Matrix, steps: Value, derivatives: Value, count: Value, dx: Matrix,
+    weight: View, g: View, steps: Value, derivatives: Value, count: Value, dx: View,
     keys: Value, dz: Value, samples: Value, width: Value, depth: Value, blocks: Value,
     SUM: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -170,7 +161,7 @@ def _backward(
 
 @triton.jit
 def _put(
-    dweight: Matrix, dbias: Matrix, node: Value, d: Value, width: Value, sums: Value, total: Value,
+    dweight: View, dbias: View, node: Value, d: Value, width: Value, sums: Value, total: Value,
     first: Value, wanted: Value,
 ) -> None:  # fmt: skip
     """Write rows of both gradients. The program with the `first` columns writes the bias's."""
@@ -182,8 +173,8 @@ def _put(
 
 @triton.jit(do_not_specialize=["length", "depth", "blocks"])
 def _sum_chunks(
-    nodes: Value, order: Value, dz: Value, x: Matrix, dweight: Matrix, dbias: Matrix,
-    weight_carries: Matrix, bias_carries: Matrix, length: Value, depth: Value, width: Value,
+    nodes: Value, order: Value, dz: Value, x: View, dweight: View, dbias: View,
+    weight_carries: View, bias_carries: View, length: Value, depth: Value, width: Value,
     blocks: Value, CHUNK: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Chunk c has carry 2c for a node that began before it, and 2c + 1 for one that goes on."""
@@ -215,7 +206,7 @@ def _sum_chunks(
 
 @triton.jit(do_not_specialize=["length", "blocks"])
 def _sum_carries(
-    nodes: Value, dweight: Matrix, dbias: Matrix, weight_carries: Matrix, bias_carries: Matrix,
+    nodes: Value, dweight: View, dbias: View, weight_carries: View, bias_carries: View,
     length: Value, width: Value, blocks: Value,
     CHUNK: tl.constexpr, CARRIES: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -266,12 +257,12 @@ def _sum(nodes: Buffer, steps: Arrays, gradients: Arrays) -> None:
     carries = [d and queue.empty((2 * chunks, *d.shape[1:])) for d in gradients]
     blocks = max(1, triton.cdiv(width, columns))
     given: dict = {
-        "nodes": nodes, "dweight": _matrix(dweight), "dbias": _matrix(dbias),
-        "weight_carries": _matrix(carries[0]), "bias_carries": _matrix(carries[1]),
+        "nodes": nodes, "dweight": _view(dweight), "dbias": _view(dbias),
+        "weight_carries": _view(carries[0]), "bias_carries": _view(carries[1]),
         "length": nodes.size, "width": width, "blocks": blocks, "CHUNK": _CHUNK, "COLUMNS": columns,
     }  # fmt: skip
     queue.launch(
-        _sum_chunks, triton.cdiv(chunks, rows) * blocks, order=order, dz=dz, x=_matrix(x),
+        _sum_chunks, triton.cdiv(chunks, rows) * blocks, order=order, dz=dz, x=_view(x),
         depth=dz.shape[1], ROWS=rows, num_warps=1, **given,
     )  # fmt: skip
     queue.launch(_sum_carries, max(chunks - 1, 0) * blocks, CARRIES=_CARRIES, **given)
@@ -302,7 +293,7 @@ def _sum_dtype(terms: int) -> tl.dtype:
 def forward(arrays: Arrays, results: Arrays, options: Options) -> None:
     (x, _, weight, _, links, _, _), (loss, steps, derivatives, count) = arrays, results
     names = "x", "target", "weight", "bias", "links", "table", "code"
-    views = dict(zip(names, map(_matrix, arrays), strict=True))
+    views = dict(zip(names, map(_view, arrays), strict=True))
     (samples, width), depth = x.shape, steps.shape[1]
     rows, columns = _block_shape(width)
     programs = max(1, triton.cdiv(samples, rows))
@@ -328,9 +319,9 @@ def backward(g: Buffer, arrays: Arrays, saved: Arrays, gradients: Arrays, option
     rows, columns = _block_shape(width)
     blocks = 1 if dx is None else max(1, triton.cdiv(width, columns))
     x.queue.launch(
-        _backward, triton.cdiv(samples, rows) * blocks, weight=_matrix(weight),
-        g=_matrix(g), steps=steps, derivatives=derivatives,
-        count=count if options.reduction == "mean" else None, dx=_matrix(dx), keys=keys, dz=dz,
+        _backward, triton.cdiv(samples, rows) * blocks, weight=_view(weight),
+        g=_view(g), steps=steps, derivatives=derivatives,
+        count=count if options.reduction == "mean" else None, dx=_view(dx), keys=keys, dz=dz,
         samples=samples, width=width, depth=steps.shape[1], blocks=blocks,
         SUM=_sum_dtype(steps.shape[1]), ROWS=rows, COLUMNS=columns, num_warps=1,
     )  # fmt: skip

@@ -12,11 +12,11 @@ import numpy as np
 
 from dloss.core.checks import work_dtype
 from dloss.core.primitives import Array
-from dloss.cpu.arguments import Raw, element
 from dloss.cpu.cursors import Task
 from dloss.cpu.host import Host
 from dloss.cpu.kernel import Items, kernel
 from dloss.cpu.math import at_most, where
+from dloss.cpu.scalars import finish
 from dloss.cpu.sums import report, two_sum
 from dloss.cpu.values import Value, constant, loop, traced
 from dloss.cpu.views import View
@@ -47,14 +47,17 @@ def _moved(links: View | None, child: Any, link: Any) -> Any:
 
 
 @traced
-def _cost(before: Value, error: Value, turn: Value, most: Value) -> tuple[Value, Value]:
+def _cost(
+    before: Value, error: Value, turn: Value, most: Value, undefined: Value
+) -> tuple[Value, Value]:
     """A path's loss after one more turn, and that sum's rounding error.
 
-    Infinity counts as `most` and NaN as infinite, so that the search still finds k classes.
+    Infinity counts as `most` and NaN as `undefined`, the two largest finite numbers. So any class
+    beats the infinite costs that the heap begins with, and the search still finds k.
     """
     cost, error = two_sum(before, turn + error)
     defined = (turn == turn) & (before <= most)
-    return where(defined, at_most(cost, most), math.inf), where(cost < most, error, 0.0)
+    return where(defined, at_most(cost, most), undefined), where(cost < most, error, 0.0)
 
 
 @traced
@@ -80,15 +83,6 @@ def _replace_worst(costs: View, found: View, i: int, k: int, cost: Value, label:
 
 
 @loop
-def _add(costs: View, found: View, i: int, hole: int, cost: Value, label: int) -> None:
-    while hole and costs[i, (hole - 1) >> 1] < cost:
-        parent = (hole - 1) >> 1
-        costs[i, hole], found[i, hole] = costs[i, parent], found[i, parent]
-        hole = parent
-    costs[i, hole], found[i, hole] = cost, label
-
-
-@loop
 def _sort(costs: View, found: View, i: int, k: int) -> None:
     for last in range(k - 1, 0, -1):
         cost, label = costs[i, last], found[i, last]
@@ -103,36 +97,33 @@ def _sort(costs: View, found: View, i: int, k: int) -> None:
 def _search(
     task: Task, stack: View, sums: View, x: View, weight: View, bias: View, children: View,
     links: View, found: View, costs: View, samples: int, blocks: int, width: int, nodes: int,
-    root: int, k: int, clip: Value, most: Value,
+    root: int, k: int, clip: Value, most: Value, undefined: Value,
 ) -> None:  # fmt: skip
     visits, moved = 0, 0
     for b in task:
         for i in range(b * samples // blocks, (b + 1) * samples // blocks):
-            size, count = 1, 0
+            size = 1
             stack[b, 0], sums[b, 0, 0], sums[b, 0, 1] = root, 0.0, 0.0
             while size:
                 size -= 1
                 place, cost, error = stack[b, size], sums[b, size, 0], sums[b, size, 1]
-                if place < 0 or (count == k and cost >= costs[i, 0]):
+                if place < 0 or cost >= costs[i, 0]:
                     continue
                 if place < nodes:
                     z = plus_bias(dot(task, x, i, weight, place, width, place), bias[place])
                     bit, (likely, other) = 1 if z > 0.0 else 0, _turns(clipped(z, clip))
                     stack[b, size] = _child(children, place, 1 - bit)
-                    sums[b, size, 0], sums[b, size, 1] = _cost(cost, error, other, most)
+                    sums[b, size, 0], sums[b, size, 1] = _cost(cost, error, other, most, undefined)
                     size += 1
                     stack[b, size] = _child(children, place, bit)
-                    sums[b, size, 0], sums[b, size, 1] = _cost(cost, error, likely, most)
+                    sums[b, size, 0], sums[b, size, 1] = _cost(cost, error, likely, most, undefined)
                     moved += _moved(links, stack[b, size - 1], 2 * place + 1 - bit)
                     moved += _moved(links, stack[b, size], 2 * place + bit)
                     size, visits = size + 1, visits + 1
-                elif count == k:
-                    _replace_worst(costs, found, i, k, cost, place - nodes)
                 else:
-                    _add(costs, found, i, count, cost, place - nodes)
-                    count += 1
+                    _replace_worst(costs, found, i, k, cost, place - nodes)
             _sort(costs, found, i, k)
-    report(task, visits, moved)
+    report(task, visits, 0, moved)
 
 
 def _downward(tree: Tree) -> tuple[np.ndarray | None, int]:
@@ -155,26 +146,23 @@ def search(
 ) -> Found:  # fmt: skip
     """`links` are to be compared with the tree's. A missing child has none that could tell."""
     (samples, width), work = x.shape, work_dtype(x, weight, bias)
-    found, costs = host.empty((samples, k), "int64"), np.empty((samples, k), work)
+    found, costs = host.empty((samples, k), "int64"), np.full((samples, k), math.inf, work)
     if not k:
         return Found(found, costs, 0, True)
-    (children, root), most = _downward(tree), float(np.finfo(work).max)
+    (children, root), undefined = _downward(tree), np.finfo(work).max
+    most = np.nextafter(undefined, 0)
     if links is not None and (tree.num_nodes != tree.num_classes - 1 or links[root] >= 0):
         return Found(found, costs, 0, False)
     stack = np.empty((min(samples, _BLOCKS), tree.depth + 1), np.int64)
     totals = _search(
         host, stack, np.empty((*stack.shape, 2), work), x, weight, bias, children, links, found,
         costs, samples, len(stack), width, tree.num_nodes, root, k,
-        None if clip is None else float(clip), most,
+        None if clip is None else float(clip), float(most), float(undefined),
     )  # fmt: skip
-    costs[costs > most] = math.nan
+    costs[costs == undefined] = math.nan
     costs[costs == most] = math.inf
-    return Found(found, costs, _total(host, totals, 0), not _total(host, totals, 1))
-
-
-def _total(host: Host, totals: Raw, column: int) -> int:
-    own = totals._replace(address=element(totals.swapaxes(0, 1), column).address)
-    return int(sum(host.number(own, task) for task in range(totals.shape[0])))
+    moved = finish(host, totals, visits := np.empty(()), divisor=1)
+    return Found(found, costs, int(visits), not moved)
 
 
 @traced
@@ -195,10 +183,10 @@ def _compare_paths(
             link = _link(links, place)
             moved += others[place] != link
             place = link >> 1
-    report(task, moved)
+    report(task, 0, 0, moved)
 
 
 def paths_agree(host: Host, tree: Tree, links: Array, target: Array) -> bool:
     """Whether these links are the tree's along the labels' paths."""
     totals = _compare_paths(host, target, tree.links, links, tree.num_nodes, tree.num_classes)
-    return not _total(host, totals, 0)
+    return not finish(host, totals, None, divisor=1)

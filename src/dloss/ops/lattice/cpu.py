@@ -130,10 +130,8 @@ def _read_rows(
             for at in tile:
                 prefetch(x, next_tile(at))
                 rest, ties = add_exp(rest, ties, in_row(at, x[at], -math.inf), row_max)
-            maxima[tile], log_norms[tile] = (
-                row_max,
-                log_whole_of(root_of(tile, rest, ties, row_max)),
-            )
+            maxima[tile] = row_max
+            log_norms[tile] = log_whole_of(root_of(tile, rest, ties, row_max))
         blanks[tile] = _score(x, tile, blank, maxima[tile], log_norms[tile])
         labels[tile] = _score(x, tile, label[tile], maxima[tile], log_norms[tile])
 
@@ -362,58 +360,52 @@ def _other(x: View, at: Cursor, level: Value | None, row_max: Value, factor: Val
 
 @traced
 def _own(
-    x: View, tile: Cursor, label: Value, posterior: Value, other: Value, row_max: Value | None,
-    log_norm: Value,
-) -> Value:  # fmt: skip
+    x: View, tile: Cursor, label: Value | None, posterior: Value, other: Value,
+    row_max: Value | None, log_norm: Value, factor: Value, clamp: Value | None,
+) -> Value | None:  # fmt: skip
     """See `formula.own_gradient`."""
+    if label is None:
+        return None
     if row_max is None:
-        return -posterior
+        return _finished(-posterior, factor, clamp)
     score = _score(x, tile, label, row_max, log_norm)
-    return other * exp(score) + posterior * expm1(score)
+    return _finished(other * exp(score) + posterior * expm1(score), factor, clamp)
 
 
 @traced
-def _put_own(dx: View, tile: Cursor, label: Value, own: Value) -> None:
-    put_label(dx, tile, label, label >= 0, own)
+def _with_own(at: Cursor, label: Value | None, own: Value, others: Value) -> Value:
+    return others if label is None else with_label(at, label, own, others)
+
+
+@traced
+def _put_own(dx: View, tile: Cursor, label: Value | None, own: Value) -> None:
+    if label is not None:
+        put_label(dx, tile, label, label >= 0, own)
 
 
 @kernel(_ROWS, integers=("label",))
-def _write_transducer(
+def _write_rows(
     tiles: Tiles, dx: View, x: View, kept: View, maxima: View, log_norms: View, g: View,
     weights: View, label: View, blank: Int, blanks: View, labels: View, clamp: Value,
 ) -> None:  # fmt: skip
+    """The transducer's gradient, or CTC's as it is for the classes that a target lacks."""
     for tile in tiles:
         factor = where(kept[tile] != 0.0, _factor_of(g[tile], weights[tile]), 0.0)
         if any_lane(factor != 0.0):
             stage(tile, x)
             row_max, log_norm, own = maxima[tile], log_norms[tile], label[tile]
             b, y = blanks[tile], labels[tile]
-            at_blank = _finished(_own(x, tile, blank, b, y, row_max, log_norm), factor, clamp)
-            at_label = _finished(_own(x, tile, own, y, b, row_max, log_norm), factor, clamp)
+            at_blank = _own(x, tile, blank, b, y, row_max, log_norm, factor, clamp)
+            at_label = _own(x, tile, own, y, b, row_max, log_norm, factor, clamp)
             level = _level(b, y, log_norm)
             for at in tile:
                 grad = _finished(_other(x, at, level, row_max, factor), factor, clamp)
-                dx[at] = with_label(at, blank, at_blank, with_label(at, own, at_label, grad))
+                dx[at] = _with_own(at, blank, at_blank, _with_own(at, own, at_label, grad))
             _put_own(dx, tile, blank, at_blank)
             _put_own(dx, tile, own, at_label)
         else:
             for at in tile:
                 dx[at] = filled(tiles, 0.0)
-        unstage(tile, dx)
-
-
-@kernel(_ROWS)
-def _write_ctc(
-    tiles: Tiles, dx: View, x: View, kept: View, maxima: View, log_norms: View, g: View,
-    weights: View,
-) -> None:  # fmt: skip
-    """The gradient as it is for the classes that a sample's target lacks."""
-    for tile in tiles:
-        factor = where(kept[tile] != 0.0, _factor_of(g[tile], weights[tile]), 0.0)
-        stage(tile, x)
-        row_max, level = maxima[tile], _level(None, None, log_norms[tile])
-        for at in tile:
-            dx[at] = _finished(_other(x, at, level, row_max, factor), factor, None)
         unstage(tile, dx)
 
 
@@ -437,9 +429,8 @@ def _scatter(
                 t += 1
             row_max, log_norm = maxima[n, t, 0], log_norms[n, t, 0]
             for at in vectors_between(task, 0, count):
-                grad = _ctc_gradient(
-                    table[n, k, 0, at], _take(x, n, t, at, labels), row_max, log_norm
-                )
+                scores = _take(x, n, t, at, labels)
+                grad = _ctc_gradient(table[n, k, 0, at], scores, row_max, log_norm)
                 _put(dx, n, t, at, labels, factor * grad)
             t += 1
 
@@ -486,6 +477,8 @@ class _Views:
 
     def transitions(self) -> tuple[Any, ...]:
         """For each row of a transducer: its label, the blank, and their places in the table."""
+        if self.options.layout != TRANSDUCER:
+            return None, None, None, None
         batch, frames, _, _, positions, steps = self.size
         label = _view(self.saved.labels, (batch, 1, positions), (3 * positions, 0, 1))
         step = 2 * positions
@@ -504,12 +497,10 @@ def forward(host: Host, arrays: Arrays, results: Arrays, options: Options) -> An
     numbers = *size[:5], most, options.blank, int(joined), int(is_ctc)
     _read_samples(host, *labelled, targets, frames, lengths, skipped, *numbers)
     repeats, slots = views.by_position(REPEATS), views.by_position(SLOT)
-    if is_ctc:
-        if options.normalize:
-            _read_rows(host, views.rows(x), saved.kept, *views.norms, None, None, None, None)
-        _gather(host, saved.table, *labelled, slots, views.scores(x), *views.norms)
-    else:
+    if options.normalize or not is_ctc:
         _read_rows(host, views.rows(x), saved.kept, *views.norms, *views.transitions())
+    if is_ctc:
+        _gather(host, saved.table, *labelled, slots, views.scores(x), *views.norms)
     reduced, mean = options.reduction != "none", options.reduction == "mean"
     totals = _solve(
         host, saved.table, saved.counts, repeats, slots, saved.states,
@@ -527,12 +518,10 @@ def backward(
     saved, x = views.saved, arrays[0] if options.normalize else None
     rows = views.rows(dx), None if x is None else views.rows(x), saved.kept, *views.norms
     factors = views.by_sample(g, 2), views.by_sample(saved.weights, 2)
-    if options.layout == TRANSDUCER:
-        _write_transducer(host, *rows, *factors, *views.transitions(), options.clamp)
-        return
-    _write_ctc(host, *rows, *factors)
-    _scatter(
-        host, saved.table, saved.counts, saved.labels, saved.kept, views.by_position(SLOT),
-        None if x is None else views.scores(x), *views.norms, views.by_sample(g, 0), saved.weights,
-        views.scores(dx),
-    )  # fmt: skip
+    _write_rows(host, *rows, *factors, *views.transitions(), options.clamp)
+    if options.layout != TRANSDUCER:
+        _scatter(
+            host, saved.table, saved.counts, saved.labels, saved.kept, views.by_position(SLOT),
+            None if x is None else views.scores(x), *views.norms, views.by_sample(g, 0),
+            saved.weights, views.scores(dx),
+        )  # fmt: skip

@@ -143,11 +143,8 @@ def _normalize(
     for first in range(COLUMNS, classes, COLUMNS):
         scores = read(at + (first + c) * x.c, kept & (first + c < classes), -INF)
         more, others = summarise(scores, None, False)
-        maxima, rests = (
-            tl.join(row_max, more).reshape(ROWS, 2),
-            tl.join(rest, others).reshape(ROWS, 2),
-        )
-        row_max, rest = summarise(maxima, rests, False)
+        maxima = tl.join(row_max, more).reshape(ROWS, 2)
+        row_max, rest = summarise(maxima, tl.join(rest, others).reshape(ROWS, 2), False)
     tl.store(norms + row, row_max, kept)
     log_norm = log1p_rest(None, root_of(row_max, rest))
     tl.store(norms + batch.to(tl.int64) * frames * rows + row, log_norm, kept)
