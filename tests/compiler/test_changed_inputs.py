@@ -1,13 +1,17 @@
 """An input that changes between the passes, where autograd cannot see, gives no wrong gradient."""
 
+import contextlib
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import dloss
 import dloss.torch as L
-from dloss.torch import changes
 from tests.compiler.test_rowwise import plain_poly1, poly1, scores, with_gradients
 
 CHANGED = dict(
@@ -41,7 +45,7 @@ def test_another_layout_is_no_change():
     assert_close(with_gradients(value, z), true)
 
 
-def test_hooks_may_compress_what_is_saved():
+def test_hooks_may_compress_the_logits():
     z, label = scores(40, 100)
 
     def pack(a):
@@ -94,13 +98,177 @@ def test_a_teachers_head_is_updated(reduction):
             value.sum().backward()
 
 
-def test_on_a_device_the_gradient_of_a_changed_head_is_nan(monkeypatch):
-    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
-    arrays, g = [torch.randn(5, 4).bfloat16(), None, torch.arange(5)], torch.tensor(3.0)
-    before = changes.checksums(arrays)
-    assert changes.if_unchanged("head", before, arrays, g) == 3
-    arrays[0][2, 1] += 1
-    assert changes.if_unchanged("head", before, arrays, g).isnan()
+@dloss.pointwise
+def poisson(xp, x, y, *, scale=1.0):
+    return scale * (xp.exp(x) - y * x)
+
+
+@dloss.pointwise
+def masked(xp, x, y):
+    return xp.exp(x) - y * x, y > 0.5
+
+
+def pair(*shape):
+    torch.manual_seed(0)
+    return torch.randn(shape, requires_grad=True), torch.rand(shape)
+
+
+log_kl = partial(L.kl_div, reduction="sum", log_target=True)
+ELEMENTWISE = {
+    "mean": (poisson, 0),
+    "unreduced": (partial(poisson, reduction="none"), 1),
+    "normalized": (partial(masked, reduction="none", normalize=True), 0),
+    "KL of a logarithm": (log_kl, 1),
+}
+
+
+@pytest.mark.parametrize("change", list(CHANGES)[:-1])
+@pytest.mark.parametrize("name", ELEMENTWISE)
+def test_an_elementwise_loss(name, change):
+    loss, changed = ELEMENTWISE[name]
+    for _ in range(2):
+        arrays = pair(400, 101)  # Four tasks share it.
+        value = loss(*arrays).sum()
+        assert torch.autograd.grad(value, arrays[0], retain_graph=True)[0].any()
+        CHANGES[change](arrays[changed].detach().numpy(), None)
+        with pytest.raises(**CHANGED):
+            value.backward()
+
+
+def test_kl_checks_its_input_only_where_a_gradient_reads_it():
+    x, t = pair(400, 101)
+    by_input, value = log_kl(x, t), log_kl(x, t.clone().requires_grad_())
+    x.data.zero_()
+    assert_close(torch.autograd.grad(by_input, x)[0], -t.exp())
+    with pytest.raises(**CHANGED):
+        value.backward()
+
+
+def test_an_elementwise_checksum_holds_in_any_order():
+    """The upstream gradient's layout keeps backward from joining the axes, as forward did."""
+    x, y = pair(40, 101)
+    g = torch.rand(40, 202)[:, :101]
+    assert_close(torch.autograd.grad(poisson(x, y, reduction="none"), x, g)[0], g * (x.exp() - y))
+    value = poisson(x, y, reduction="sum")
+    x.data = x.data.t().contiguous().t()
+    assert_close(torch.autograd.grad(value, x)[0], x.exp() - y)
+
+
+def test_autocast_would_have_copied_the_logits():
+    x, y = pair(4, 100)
+    with torch.autocast("cpu"):
+        value = L.binary_cross_entropy_with_logits(half := x.bfloat16(), y)
+    half.data.neg_()
+    with pytest.raises(**CHANGED):
+        value.backward()
+
+
+def hooks():
+    return torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda a: a)
+
+
+def under(context):
+    def run(loss, *arrays):
+        with context():
+            return loss(*arrays)
+
+    return run
+
+
+def compiled(backend):
+    return lambda loss, *arrays: torch.compile(lambda *a: loss(*a), backend=backend)(*arrays)
+
+
+PATHS = {
+    "plain": under(contextlib.nullcontext),
+    "hooks": under(hooks),
+    "dispatch mode": under(partial(FlopCounterMode, display=False)),
+    "eager": under(partial(dloss.backend, "formula")),
+    "eager with hooks": lambda *a: under(hooks)(PATHS["eager"], *a),
+    "Dynamo": compiled("eager"),
+    "AOTAutograd": compiled("aot_eager"),
+}
+LOSSES = {
+    "row": (L.cross_entropy, partial(scores, dtype=torch.float32)),
+    "element": (poisson, pair),
+}
+
+
+@pytest.mark.parametrize("kind", LOSSES)
+@pytest.mark.parametrize(
+    "path, create_graph", [*[(path, False) for path in PATHS], ("plain", True), ("eager", True)]
+)
+def test_every_path(path, create_graph, kind):
+    loss, make = LOSSES[kind]
+    x, y = make(4, 100)
+    true, value = torch.autograd.grad(loss(x, y), x), PATHS[path](loss, x, y)
+    backward = partial(torch.autograd.grad, value, x, retain_graph=True, create_graph=create_graph)
+    assert_close(backward(), true)
+    x.data.sub_(1)
+    with pytest.raises(**CHANGED):
+        backward()
+
+
+@pytest.mark.exhaustive
+def test_inductor():
+    x, y = pair(4, 100)
+    value = compiled("inductor")(L.binary_cross_entropy_with_logits, x, y)
+    assert_close(torch.autograd.grad(value, x, retain_graph=True)[0], (x.sigmoid() - y) / 400)
+    x.data.sub_(1)
+    with pytest.raises(**CHANGED):
+        value.backward()
+
+
+@pytest.mark.parametrize("path", ["plain", "eager", "AOTAutograd"])
+def test_hooks_may_compress_what_is_saved(path):
+    x, y = pair(4, 100)
+
+    def pack(a):
+        return a.dtype, a.half() if a.is_floating_point() else a
+
+    run = PATHS[path]
+    run(poisson, x, y)  # It compiles without the hooks.
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda packed: packed[1].to(packed[0])):
+        value = run(poisson, x, y)
+    assert_close(torch.autograd.grad(value, x)[0], (x.exp() - y) / 400, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("recomputes", [False, True])
+def test_a_compiled_input_that_may_be_computed_again_has_no_checksum(recomputes):
+    def step(x, y):
+        return poisson(checkpoint(torch.sin, x, use_reentrant=False) if recomputes else x.sin(), y)
+
+    found = []
+
+    def compiler(graph, _):
+        found.extend(node.kwargs.get("checked") for node in graph.graph.nodes)
+        return graph
+
+    backend = torch._dynamo.backends.common.aot_autograd(fw_compiler=compiler)
+    torch.compile(step, backend=backend, fullgraph=True)(*pair(4, 100))
+    assert any(found) != recomputes
+
+
+@pytest.mark.parametrize("kind", LOSSES)
+def test_a_formula_under_autodiff_has_its_own_copy(kind):
+    loss, make = LOSSES[kind]
+    x, y = make(4, 100)
+    (first,) = torch.autograd.grad(loss(x, y), x, create_graph=True)
+    second = partial(torch.autograd.grad, first.square().sum(), x, retain_graph=True)
+    true, pullback = second(), torch.func.vjp(lambda x: loss(x, y), x)[1]
+    x.data.mul_(2)
+    assert true[0].any()
+    assert_close((second(), pullback(torch.ones(()))), (true, (first,)), rtol=1e-4, atol=1e-8)
+
+
+def test_on_a_device_the_gradient_is_nan(monkeypatch):
+    x, label = scores(4, 100, dtype=torch.float32)
+    with dloss.backend("formula"):
+        monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+        value = L.cross_entropy(x, label)
+    assert torch.autograd.grad(value, x, retain_graph=True)[0].isfinite().all()
+    x.data[2, 1] += 1
+    assert torch.autograd.grad(value, x)[0][2].isnan().all()
 
 
 NUMPY = {

@@ -16,7 +16,7 @@ from tests.processes import run
 pytestmark = pytest.mark.exhaustive
 
 EVERYDAY = "plain", "wide rows", "narrow rows", "frozen target", "default tree"
-SCALAR = "_sort_by_digit", "_finish"
+SCALAR = "_sort_by_digit", "_finish", "_of_elements"
 # A triple, a processor, and its arithmetic on whole vectors of floats.
 PROCESSORS = [
     ("x86_64-unknown-linux-gnu", "haswell", r"v(mul|add|fmadd\d+)ps\s.*%ymm"),

@@ -11,6 +11,8 @@ import dloss.paddle as P
 import dloss.torch as L
 from dloss.compiler.pointwise import formula
 from dloss.core import operator
+from dloss.paddle import bridge, graph
+from dloss.paddle.array import Array
 from tests import table
 from tests.paddle.front import to_paddle
 
@@ -208,3 +210,31 @@ def test_the_formula_in_blocks_agrees_with_the_kernels(name, dtype, monkeypatch)
     for got, wanted in zip(results("formula"), results("cpu"), strict=True):
         tolerance = max(1e-5, 2 * np.finfo(dtype).eps)
         np.testing.assert_allclose(got, wanted, tolerance, tolerance * 1e-2, strict=True)
+
+
+@dloss.pointwise
+def poisson(xp, x, y):
+    return xp.exp(x) - y * x
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+@pytest.mark.parametrize("backend", ["cpu", "formula"])
+@pytest.mark.parametrize("loss", [poisson, FUNCTIONS["cross entropy"][0]])
+def test_a_write_that_autograd_cannot_see(loss, backend, create_graph):
+    memory = X.copy()
+    x = graph.sharing(memory)
+    x.stop_gradient = False
+    with dloss.backend(backend):
+        value = loss(x, to_paddle(T))
+    assert paddle.grad(value, x, retain_graph=True, create_graph=create_graph)[0].numpy().any()
+    memory -= 1
+    with pytest.raises(Exception, match="changed between the forward and the backward"):
+        paddle.grad(value, x, create_graph=create_graph)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64", "int64", "bool"])
+def test_a_devices_checksum(dtype, monkeypatch):
+    monkeypatch.setattr(bridge._Paddle, "can_read", lambda self, array: False)
+    arrays = [Array(to_paddle(a).astype(dtype).T) for a in (X, X.copy(), X + 1)]
+    first, same, other = (int(bridge._PADDLE.checksum(a)) for a in arrays)
+    assert first == same != other

@@ -28,6 +28,7 @@ class Options(NamedTuple):
     normalize: bool
     counted: bool
     expression: str
+    rereads: bool = False  # whether the library's loss that it replaces reads its inputs again
 
     def text(self, arrays: Arrays) -> str:
         return self.expression
@@ -52,6 +53,7 @@ class Loss(NamedTuple):
     keywords: Mapping[str, Any]
     reduction: str
     normalize: bool = False
+    rereads: bool = False
 
     def may_be_label(self, name: str) -> bool:
         return False
@@ -190,5 +192,7 @@ def _bind(
     text, counted = trace(given.tape, loss.function, *given.positional, **given.keywords)
     if given.must_not_fold():
         return _bind(loss, front, is_fixed, folds=False)
-    options = Options(given.dtype, loss.reduction, bool(loss.normalize), counted, text)
+    options = Options(
+        given.dtype, loss.reduction, bool(loss.normalize), counted, text, loss.rereads
+    )
     return Bound(Call(OP, given.operands(text), options), given.places)

@@ -128,6 +128,14 @@ class Operator:
     def unchecked_results(self, arrays: Arrays, options: Any) -> list[Result]:
         return self.results(arrays, options)[: -1 if self.checksum else None]
 
+    def has_checksum(self, arrays: Arrays, saved: Arrays, options: Any) -> bool:
+        """Whether one is among what its kernels `saved`."""
+        return self.checksum and len(saved) >= len(self.unchecked_results(arrays, options))
+
+    def read_by_backward(self, arrays: Arrays) -> Arrays:
+        """With None for a linear operator's input, which need not be kept."""
+        return (None, *arrays[1:]) if self.linear else arrays
+
     def is_sparse(self, index: int, options: Any) -> bool:
         return bool(self.sparse) and self.arrays[index] in self.sparse and options.sparse
 
@@ -225,6 +233,12 @@ class Framework(Host):
     def can_read(self, array: Array) -> bool:
         """Whether Python can look at its elements without waiting for a device."""
         return True
+
+    def checksum(self, array: Array) -> Any:
+        """Numbers, or on a device an array. It depends on the layout too."""
+        from dloss.cpu.checksums import of_array  # It loads LLVM.
+
+        return of_array(self, array)
 
     def for_formula(self) -> AbstractContextManager:
         """Under which `xp` does just what it is told, and warns of no infinity."""

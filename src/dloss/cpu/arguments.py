@@ -19,7 +19,7 @@ import numpy as np
 
 ENTRY = "dloss_entry"  # the function that takes a frame
 NEXT_SHARE, SHARES, GEOMETRY, HEADER = range(4)
-TOTALS = 3
+TOTALS = 4
 
 # The dtypes from which a pass may read a single number.
 C_TYPES: dict[str, Any] = {

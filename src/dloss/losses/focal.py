@@ -52,4 +52,6 @@ def of(
         gamma = checks.check_number("gamma", gamma, 0, 1e30)
     checks.check_choice("reduction", reduction, checks.REDUCTIONS)
     numbers = {"alpha": alpha, "gamma": gamma, "squared": is_number(gamma) and gamma == 2}
-    return Loss(loss, names, (x, y, divisor), {**numbers, "padded": padded}, reduction)
+    return Loss(
+        loss, names, (x, y, divisor), {**numbers, "padded": padded}, reduction, rereads=True
+    )

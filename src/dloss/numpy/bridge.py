@@ -9,9 +9,9 @@ from typing import Any, NamedTuple, ParamSpec
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from dloss.core import checks, engines
+from dloss.core import changes, checks, engines
 from dloss.core.backends import choice
-from dloss.core.errors import BadType, BadValue, InputChanged
+from dloss.core.errors import BadType, BadValue
 from dloss.core.operator import Call, Framework
 
 P = ParamSpec("P")
@@ -124,7 +124,7 @@ def vjp(
     Returns:
         The value, and a function from the upstream gradient to the gradient, or to a tuple of them
         if `argnums` is a sequence. That may run many times. It reads the inputs again, and
-        raises a `RuntimeError` if they have changed.
+        raises a `RuntimeError` if one that it needs has changed.
 
     Raises:
         TypeError: The function is not dloss's, or `argnums` names no floating array.
@@ -137,15 +137,6 @@ def vjp(
     return _vjp(function, _binder(function)(*args, **kwargs), argnums, at_once=False)
 
 
-def _checksums(call: Call, engine: str) -> list[Any]:
-    """Of the arrays that backward reads, unless its kernel checks them itself."""
-    if call.op.linear or (call.op.checksum and engine == "cpu"):
-        return []
-    from dloss.cpu.checksums import of_array  # It loads LLVM.
-
-    return [of_array(NUMPY, a) for a in call.arrays if a is not None]
-
-
 def _vjp(function: Callable[..., Any], bound: Bound, argnums: Any, at_once: bool) -> Any:
     """If the pullback runs `at_once`, nothing can change before it."""
     several = np.ndim(argnums) > 0
@@ -155,7 +146,9 @@ def _vjp(function: Callable[..., Any], bound: Bound, argnums: Any, at_once: bool
     if bound.call.op.driver and engine == "cpu":
         bound = bound._replace(call=bound.call.op.driver.plan(bound.call, wanted))
     value, saved = _forward(bound, engine, checked=not at_once)
-    seen = None if at_once else _checksums(bound.call, engine)
+    op = bound.call.op
+    unchecked = not (at_once or op.linear or (op.checksum and engine == "cpu"))
+    seen = changes.checksums(NUMPY, bound.call.arrays) if unchecked else None
     results, stack = bound.split(np.asarray(value)) if bound.split else (value, bound.stack)
 
     def pullback(upstream: Any) -> Any:
@@ -165,8 +158,8 @@ def _vjp(function: Callable[..., Any], bound: Bound, argnums: Any, at_once: bool
         checks.check_shape("the upstream gradient", g, value.shape, "the shape of the value")
         if checks.dtype_of(g) not in checks.FLOATS:
             g = g.astype(value.dtype)
-        if seen and seen != _checksums(bound.call, engine):
-            raise InputChanged(bound.call.op.name)
+        if seen:
+            changes.if_unchanged(NUMPY, bound.call, seen, g)
         gradients = _backward(bound.call, engine, saved, g, wanted)
         return tuple(gradients[i] for i in positions) if several else gradients[positions[0]]
 

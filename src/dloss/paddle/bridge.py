@@ -21,7 +21,7 @@ from paddle import Tensor
 from paddle.jit.marker import force_dynamic
 from paddle.jit.sot import psdb
 
-from dloss.core import engines, operator
+from dloss.core import changes, engines, operator
 from dloss.core.backends import choice
 from dloss.core.checks import FLOATS
 from dloss.core.operator import Arrays, Call, Result
@@ -137,6 +137,13 @@ class _Paddle(operator.Framework):
     def can_read(self, array: Array) -> bool:
         return array.device.is_cpu_place()
 
+    def checksum(self, array: Array) -> Any:
+        if self.can_read(array):
+            return super().checksum(array)
+        flat = array.tensor.detach().flatten()
+        bits = flat if array.dtype not in FLOATS else flat.view(f"int{8 * flat.element_size()}")
+        return Array(bits.sum(dtype="int64"))
+
     def for_formula(self) -> AbstractContextManager:
         return paddle.amp.auto_cast(False)
 
@@ -169,14 +176,16 @@ def _stamps(arrays: Arrays) -> list[Any]:
 
 def _run(call: Call, engine: str) -> Array:
     op, arrays, options = call
-    with paddle.no_grad() if engine == "formula" else nullcontext():
-        value, *saved = engines.forward(PADDLE, call, engine)
     wanted = [a is not None and not a.tensor.stop_gradient and a.dtype in FLOATS for a in arrays]
-    if not paddle.is_grad_enabled() or not any(wanted):
+    differentiable = paddle.is_grad_enabled() and any(wanted)
+    checked = differentiable and changes.is_checked(call)
+    with paddle.no_grad() if engine == "formula" else nullcontext():
+        value, *saved = engines.forward(PADDLE, call, engine, checked=checked)
+    if not differentiable:
         return value
+    seen = changes.checksums(PADDLE, arrays) if checked and engine == "formula" else None
     inputs = [a.tensor for a, want in zip(arrays, wanted, strict=True) if want]
-    if op.linear:  # Its backward pass does not read the input.
-        arrays = None, *arrays[1:]
+    arrays = tuple(op.read_by_backward(arrays))
     stamps = _stamps(arrays)
 
     def pullback(upstream: Tensor) -> list[Tensor]:
@@ -186,9 +195,11 @@ def _run(call: Call, engine: str) -> Array:
         g = Array(upstream)
         if op.linear:
             return [_run(Call(op, (g, *arrays[1:]), options), engine).tensor]
+        again = Call(op, arrays, options)
+        g = changes.if_unchanged(PADDLE, again, seen, g) if seen else g
         # Neither a kernel nor a block has a derivative.
-        chosen, kept = ("formula", None) if paddle.is_grad_enabled() else (engine, saved)
-        gradients = engines.backward(PADDLE, Call(op, arrays, options), chosen, kept, g, wanted)
+        backward = changes.differentiable_backward if paddle.is_grad_enabled() else engines.backward
+        gradients = backward(PADDLE, again, engine, saved, g, wanted)
         return [gradient.tensor for gradient in gradients if gradient is not None]
 
     return Array(attach(value.tensor, inputs, pullback))

@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 
+from dloss.core import changes
 from dloss.core.backends import choice, relay
 from dloss.core.operator import Arrays, Call, Operator, replaced
-from dloss.torch import call_cache, changes, host, library, onnx, private, routes, schedules
+from dloss.torch import call_cache, host, library, onnx, private, routes, schedules
 
 # Carry `dloss.backend` to autograd's threads, where a checkpoint runs its forward pass again.
 
@@ -34,23 +35,45 @@ _is_inference = torch.Tensor.is_inference
 HANDLERS: list[Callable[[Call], torch.Tensor | None]] = []
 
 
+def _checksums(call: Call, has_hooks: bool) -> Any:
+    """Those of whole tensors, with what must be the same for two to be compared."""
+    if not _has_memory(call.arrays):
+        return None
+    keys = [_layout(a, has_hooks) for a in call.arrays]
+    return has_hooks, keys, changes.checksums(host.HOST, call.arrays)
+
+
+def _if_unchanged(call: Call, checksums: Any, g: torch.Tensor) -> torch.Tensor:
+    if not (checksums and _has_memory(call.arrays)):
+        return g
+    has_hooks, keys, sums = checksums
+    each = zip(call.arrays, keys, sums, strict=True)
+    before = [checksum if _layout(a, has_hooks) == key else None for a, key, checksum in each]
+    return changes.if_unchanged(host.HOST, call, before, g)
+
+
+def _layout(a: torch.Tensor | None, has_hooks: bool) -> Any:
+    return None if a is None else (a.stride(), has_hooks and host.storage_id(a))
+
+
 def _has_memory(arrays: Arrays) -> bool:
-    return not routes.watched() and routes.plain(arrays)
+    elsewhere = not (arrays[0].is_cpu or arrays[0].is_cuda)
+    return not routes.watched() and (elsewhere or routes.plain(arrays))
 
 
-def _remember(ctx: Any, call: Call, backend: str, saved: Arrays) -> None:
+def _save(ctx: Any, call: Call, backend: str, saved: Arrays) -> None:
     op, arrays, options = call
-    notes, tensors = (saved, ()) if saved and type(saved[0]) is dict else ((), saved)
-    arrays = changes.kept(op, arrays)
-    ctx.how = op, options, backend, notes, changes.facts(arrays)
+    state, tensors = (saved, ()) if saved and type(saved[0]) is dict else ((), saved)
+    arrays = op.read_by_backward(arrays)
+    ctx.how = op, options, backend, state, routes.metadata(arrays)
     ctx.save_for_backward(*arrays, *tensors)
 
 
-def _remembered(ctx: Any) -> tuple[Call, str, Arrays]:
-    (op, options, backend, notes, facts), tensors = ctx.how, ctx.saved_tensors
-    arrays = tensors[: len(facts)]
-    changes.check_unchanged(op.arrays, facts, arrays)
-    return Call(op, arrays, options), backend, notes or tensors[len(facts) :]
+def _saved(ctx: Any) -> tuple[Call, str, Arrays]:
+    (op, options, backend, state, metadata), tensors = ctx.how, ctx.saved_tensors
+    arrays = tensors[: len(metadata)]
+    routes.check_metadata(op.arrays, metadata, arrays)
+    return Call(op, arrays, options), backend, state or tensors[len(metadata) :]
 
 
 def _gradients(
@@ -71,11 +94,16 @@ def _gradients(
         route = routes.DIRECT
     if route == routes.TRACED and saved and not isinstance(saved[0], torch.Tensor):
         call, saved = _without_ahead(call), ()  # A graph holds only tensors.
-    if torch.is_grad_enabled() or route == routes.AUTODIFF or saved is None:
-        engine, saved = "formula", None  # This pass is being differentiated, transformed or traced.
-    elif route == routes.TRACED:
+    if route == routes.AUTODIFF or saved is None:  # This pass is being transformed or traced.
+        return host.backward(call, "formula", None, g, wanted)
+    if torch.is_grad_enabled() and not (op.checksum and route == routes.DIRECT):
+        return host.backward(call, "formula", None, g, wanted)
+    if route == routes.TRACED:
         return library.backward(call, backend, saved, g, wanted)
-    call = call if engine == "formula" else schedules.settled(call)
+    if engine != "formula":
+        call, saved = schedules.settled(call), host.without_storages(call, saved)
+    if torch.is_grad_enabled():
+        return changes.differentiable_backward(host.HOST, call, engine, saved, g, wanted)
     return host.backward(call, engine, saved, g, wanted)
 
 
@@ -88,19 +116,20 @@ class Dloss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, how: tuple[Call, str, str], *arrays: Any) -> torch.Tensor:
         call, backend, engine = how
-        # A hook on saved tensors may compress one, or compute it again with other roundings.
-        checked, driver = not private.saving_hooks(False), call.op.driver
+        checked, has_hooks = changes.is_checked(call), bool(private.saving_hooks(False))
         value, *saved = host.forward(call, engine, checked=checked)
-        reads_again = checked and driver and driver.reads_again(call, saved)
-        ctx.checksums = changes.checksums(arrays) if reads_again and _has_memory(arrays) else None
-        _remember(ctx, call, backend, saved)
+        if checked and engine != "formula":
+            saved, unchecked = host.with_storages(call, saved) if has_hooks else saved, False
+        else:
+            unchecked = call.op.driver.reads_again(call, saved) if call.op.driver else checked
+        ctx.checksums = _checksums(call, has_hooks) if unchecked else None
+        _save(ctx, call, backend, saved)
         return value
 
     @staticmethod
     def backward(ctx: Any, *upstream: torch.Tensor) -> Any:
-        (call, backend, saved), g = _remembered(ctx), upstream[0]
-        if ctx.checksums and _has_memory(call.arrays):
-            g = changes.if_unchanged(call.op.name, ctx.checksums, call.arrays, g)
+        call, backend, saved = _saved(ctx)
+        g = _if_unchanged(call, ctx.checksums, upstream[0])
         return None, *_gradients(call, backend, saved, g, ctx.needs_input_grad[1:])
 
 
@@ -114,7 +143,7 @@ class DlossRepeated(torch.autograd.Function):
         if type(saved) is torch.Tensor:
             tensors, saved = (*tensors, saved), None
         ctx.how = shortcut, saved, backend
-        ctx.save_for_backward(*changes.kept(shortcut.op, tensors))
+        ctx.save_for_backward(*shortcut.op.read_by_backward(tensors))
         return value
 
     @staticmethod
@@ -129,7 +158,7 @@ class DlossRepeated(torch.autograd.Function):
                 return None, *gradients
         del made
         call = Call(shortcut.op, shortcut.arrays(tensors), shortcut.options)
-        changes.check_unchanged(call.op.arrays, shortcut.facts, call.arrays)
+        routes.check_metadata(call.op.arrays, shortcut.metadata, call.arrays)
         saved = None if routes.watched() else shortcut.unpacked(saved)
         found = _gradients(call, backend, saved, g, shortcut.arrays(shortcut.wanted))
         return None, *itertools.compress(found, shortcut.present)
@@ -147,36 +176,36 @@ class DlossInPlace(torch.autograd.Function):
     def forward(ctx: Any, x: torch.Tensor, call: Call, backend: str, engine: str) -> torch.Tensor:
         host.forward(call, engine, inplace=True)
         ctx.mark_dirty(x)
-        _remember(ctx, call, backend, ())
+        _save(ctx, call, backend, ())
         return x
 
     @staticmethod
     def backward(ctx: Any, *upstream: torch.Tensor) -> Any:
-        return _gradients(*_remembered(ctx), upstream[0], (True,))[0], None, None, None
+        return _gradients(*_saved(ctx), upstream[0], (True,))[0], None, None, None
 
 
 class DlossOp(torch.autograd.Function):
     """The derivative of an operator in `torch.ops.dloss`, which returns what it saves too."""
 
     @staticmethod
-    def forward(ctx: Any, how: tuple[Call, str], *arrays: Any) -> Any:
+    def forward(ctx: Any, how: tuple[Call, str, bool], *arrays: Any) -> Any:
         with private.below_autograd():
             value, *saved = library.forward(*how)
-        call, backend = how
+        call, backend, _ = how
         ctx.ahead = None
         if getattr(call.options, "ahead", 0) and not routes.is_fake(value):
             # Autograd gets what it gets on the direct route, since a checkpoint may take both.
             ctx.ahead = call.options, saved
-            _remember(ctx, _without_ahead(call), backend, ())
+            _save(ctx, _without_ahead(call), backend, ())
         else:
-            _remember(ctx, call, backend, saved)
+            _save(ctx, call, backend, saved)
         ctx.mark_non_differentiable(*saved)
         ctx.set_materialize_grads(False)
         return value, *saved
 
     @staticmethod
     def backward(ctx: Any, *upstream: torch.Tensor) -> Any:
-        call, backend, saved = _remembered(ctx)
+        call, backend, saved = _saved(ctx)
         if upstream[0] is None:
             return (None,) * len(ctx.needs_input_grad)
         if ctx.ahead:
@@ -185,11 +214,35 @@ class DlossOp(torch.autograd.Function):
         return None, *_gradients(call, backend, saved, upstream[0], ctx.needs_input_grad[1:])
 
 
-def _op_with_autograd(call: Call, backend: str) -> list[torch.Tensor]:
+def _evaluate(call: Call) -> torch.Tensor:
+    """A graph gains nothing by copies: its compiler chooses what to save."""
+    is_traced = torch.compiler.is_compiling() or routes.recording()
+    saves = torch.is_grad_enabled() and not is_traced
+    return host.evaluate(changes.on_copies(call) if saves else call)
+
+
+def _wants_checksum(call: Call) -> bool:
+    op, arrays, _ = call
+    if not (op.checksum and torch.is_grad_enabled() and private.any_requires_grad(*arrays)):
+        return False
+    if not any(map(routes.is_fake, arrays)):
+        return changes.is_checked(call)
+    # The storages' ids would break a CUDA graph. They prove nothing if an input may be computed
+    # again, since the compiler reuses its buffers.
+    if not arrays[0].is_cpu or private.may_recompute() or private.has_traced_checkpoint():
+        return False
+    # For PyTorch's BCE the compiler saves sigmoid(x) − y, which is smaller than x and y.
+    is_bce = op.name == "binary_cross_entropy_with_logits"
+    return (is_bce or changes.is_checked(call)) and not routes.exporting()
+
+
+def _op_with_autograd(call: Call, backend: str, checked: bool = False) -> list[torch.Tensor]:
     if routes.transformed():
-        return [host.evaluate(call), *host.empty_results(call)[1:]]
+        return [_evaluate(call), *host.empty_results(call, checked)[1:]]
     call = routes.admit(call)
-    return list(DlossOp.apply((call, backend), *call.arrays))
+    adds_checksum = not checked and _wants_checksum(call)
+    results = DlossOp.apply((call, backend, checked or adds_checksum), *call.arrays)
+    return list(results[:-2] if adds_checksum else results)
 
 
 def register(*operators: Operator) -> None:
@@ -246,7 +299,7 @@ def _run(call: Call, backend: str, inplace: bool = False, strict: bool = True) -
     if route != routes.DIRECT:
         if route == routes.TRACED and torch.jit.is_tracing():
             onnx.register_with_torchscript(call.op)
-        value = library.forward(call, backend)[0] if route == routes.TRACED else host.evaluate(call)
+        value = library.forward(call, backend)[0] if route == routes.TRACED else _evaluate(call)
         return arrays[0].copy_(value) if inplace else value
     if engine != "formula":  # The call may have been bound in a graph that has since broken.
         call = schedules.settled(call)

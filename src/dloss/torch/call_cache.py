@@ -13,12 +13,13 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
+from dloss.core import changes
 from dloss.core.errors import InputChanged
 from dloss.core.operator import Arrays, Call, Result
 from dloss.cpu import pool, programs
 from dloss.cpu.memory import HUGE, packed_size, unpacked
-from dloss.torch import changes, private, routes, speculation
 from dloss.torch import namespace as xp
+from dloss.torch import private, routes, speculation
 from dloss.torch.host import HOST, allocate, on_huge_pages, pooled
 
 # Saved arrays up to this many bytes are not worth freeing early, or offering to autograd's hooks.
@@ -100,7 +101,7 @@ class CachedCall:
         self.present = [a is not None for a in arrays]
         self.wanted = [a.requires_grad for a in tensors]
         self.differentiable = any(self.wanted)
-        self.saved, self.facts = saved, changes.facts(changes.kept(self.op, arrays))
+        self.saved, self.metadata = saved, routes.metadata(self.op.read_by_backward(arrays))
         self.backwards: dict[Signature, Any] = {}
 
     def forward_for_backward(
@@ -118,7 +119,7 @@ class CachedCall:
         return tuple([next(given) if present else None for present in self.present])
 
     def can_repeat_backward(self, tensors: Arrays, given: list[Tensor]) -> bool:
-        changes.check_unchanged(self.op.arrays, self.facts, self.arrays(tensors))
+        routes.check_metadata(self.op.arrays, self.metadata, self.arrays(tensors))
         return not (self.op.sparse and self.options.sparse) and all(map(routes.is_backed, given))
 
 
@@ -290,7 +291,9 @@ def _alignments(addresses: list[int]) -> Signature:
 
 def _shortcut(call: Call, tensors: Sequence[Tensor], backend: str) -> CachedCall | None:
     arrays = [a for a in call.arrays if a is not None]
-    value, *saved = call.op.results(call.arrays, call.options)
+    checked = changes.is_checked(call) and any(a.requires_grad for a in arrays)
+    results = call.op.results if checked else call.op.unchecked_results
+    value, *saved = results(call.arrays, call.options)
     as_given = list(map(id, arrays)) == list(map(id, tensors))
     if not as_given or not routes.plain(arrays):
         return None

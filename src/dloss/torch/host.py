@@ -3,7 +3,9 @@
 Kernels get a tensor's address, because `Tensor.numpy()` would freeze the size of its storage.
 """
 
+import itertools
 import math
+import weakref
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -53,6 +55,15 @@ class TorchHost(operator.Framework):
     def can_read(self, array: torch.Tensor) -> bool:
         return routes.has_values(array)
 
+    def checksum(self, array: torch.Tensor) -> Any:
+        a = array.detach()
+        if a.is_cpu:
+            return super().checksum(a)
+        if not a.is_floating_point():
+            return a.clone()
+        bits = a.view(_DTYPES[f"int{8 * a.itemsize}"])
+        return torch.atleast_1d(bits).sum(-1, dtype=bits.dtype)
+
     def for_formula(self) -> AbstractContextManager:
         return nullcontext()
 
@@ -83,19 +94,50 @@ def evaluate(call: Call) -> torch.Tensor:
     return engines.evaluate(HOST, call)
 
 
-def empty_results(call: Call) -> list[torch.Tensor]:
-    """Those of an operator in a graph."""
-    device, results = call.arrays[0].device, call.op.unchecked_results(call.arrays, call.options)
-    return [allocate(*result, device) for result in results]
+def empty_results(call: Call, checked: bool = False) -> list[torch.Tensor]:
+    """Those of `forward_in_graph`."""
+    op, arrays, options = call
+    results = (op.results if checked else op.unchecked_results)(arrays, options)
+    found = [allocate(*result, arrays[0].device) for result in results]
+    return [*found, allocate((), "int64", None, _CPU)] if checked else found
 
 
 def forward(call: Call, engine: str, inplace: bool = False, checked: bool = False) -> list[Any]:
     return engines.forward(HOST, call, engine, call.arrays[0] if inplace else None, checked=checked)
 
 
-def forward_in_graph(call: Call, engine: str) -> list[torch.Tensor]:
-    """It saves no checksum, as a compiler may compute an input again with other roundings."""
-    return engines.forward(HOST, call, engine, tensors=True, checked=False)
+def forward_in_graph(call: Call, engine: str, checked: bool) -> list[torch.Tensor]:
+    results = engines.forward(HOST, call, engine, tensors=True, checked=checked)
+    return with_storages(call, results) if checked else results
+
+
+# A hook or a compiler may give backward another tensor than forward read: one that was compressed,
+# or computed again with other roundings. There a checksum holds only for the storage that it saw.
+
+_storage_ids: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+_unused_ids = itertools.count()
+
+
+def storage_id(a: torch.Tensor) -> int:
+    """Unlike an address, it is never used again."""
+    return _storage_ids.setdefault(a.untyped_storage(), next(_unused_ids))
+
+
+def _storages(call: Call) -> int:
+    floats = [a for a in call.arrays if a is not None and a.ndim and a.is_floating_point()]
+    return hash(tuple(map(storage_id, floats)))
+
+
+def with_storages(call: Call, saved: Arrays) -> list[torch.Tensor]:
+    """What the kernels saved, which ends in a checksum, and then the storages that they read."""
+    return [*saved, torch.tensor(_storages(call), device=_CPU)]
+
+
+def without_storages(call: Call, saved: Arrays) -> Arrays:
+    """Undo `with_storages`, if it was done. If they have changed, the checksum goes too."""
+    if not (call.op.checksum and saved and saved[-1].dtype == torch.int64 and not saved[-1].ndim):
+        return saved
+    return saved[: -1 if saved[-1].item() == _storages(call) else -2]
 
 
 def backward(

@@ -10,7 +10,7 @@ import torch
 
 from dloss.core.checks import dtype_of
 from dloss.core.operator import Arrays, Call, Operator, replaced
-from dloss.torch import changes, host, private, routes, schedules
+from dloss.torch import host, private, routes, schedules
 from dloss.torch.host import allocate
 from dloss.torch.private import once_imported
 
@@ -23,6 +23,7 @@ _RELEASED = {
     "linear_cross_entropy": (5, 10),
     "linear_distillation_loss": (7, 8),
     "linear_log_probs": (4, 8),
+    "pointwise": (16, 5),
 }
 _TYPES: dict[Any, str] = {t: t.__name__ for t in (str, bool, int, float)}
 _TYPES |= {int | None: "int?", float | None: "float?"}
@@ -69,13 +70,14 @@ _LIBRARY = torch.library.Library("dloss", "DEF")
 _PLAIN, _SCHEDULED = "str backend", "str backend, str names, Tensor[] numbers"
 
 
-def forward(call: Call, backend: str) -> list[torch.Tensor]:
-    run = getattr(torch.ops.dloss, call.op.name)
+def forward(call: Call, backend: str, checked: bool = False) -> list[torch.Tensor]:
+    """If `checked`, two more results follow: see `host.with_storages`."""
+    run, extra = getattr(torch.ops.dloss, call.op.name), {"checked": True} if checked else {}
     options, numbers = schedules.split(call.options)
     if numbers:
         own = backend, ",".join(numbers), list(numbers.values())
-        return run.scheduled(*pack(call.op, call.arrays, options, *own))
-    return run.default(*pack(call.op, call.arrays, options, backend))
+        return run.scheduled(*pack(call.op, call.arrays, options, *own), **extra)
+    return run.default(*pack(call.op, call.arrays, options, backend), **extra)
 
 
 def backward(
@@ -87,7 +89,7 @@ def backward(
     options, numbers = schedules.split(options)
     passes = getattr(torch.ops.dloss, f"{op.name}_backward")
     # A graph passes on whatever its inputs have become. These empty tensors recall what they were.
-    likes = [torch.empty((0, *f[0]), dtype=f[1], device=f[2]) for f in changes.facts(arrays) if f]
+    likes = [torch.empty((0, *f[0]), dtype=f[1], device=f[2]) for f in routes.metadata(arrays) if f]
     own = backend, ",".join(numbers), list(numbers.values()), likes
     run = passes.scheduled if numbers else passes.checked
     gradients = list(run(g, list(saved), list(wanted), *pack(op, arrays, options, *own)))
@@ -113,13 +115,13 @@ def _parse(op: Operator, count: int, args: Sequence[Any]) -> tuple[Call, str, li
     return call, backend, more[2:]
 
 
-def _run_forward(parse: Callable[..., Any], *args: Any) -> list[torch.Tensor]:
+def _run_forward(parse: Callable[..., Any], *args: Any, checked: bool = False) -> Arrays:
     call, backend, _ = parse(args)
-    return host.forward_in_graph(schedules.settled(call), _engine(call, backend))
+    return host.forward_in_graph(schedules.settled(call), _engine(call, backend), checked)
 
 
-def _fake_forward(parse: Callable[..., Any], *args: Any) -> list[torch.Tensor]:
-    return host.empty_results(parse(args)[0])
+def _fake_forward(parse: Callable[..., Any], *args: Any, checked: bool = False) -> Arrays:
+    return host.empty_results(parse(args)[0], checked)
 
 
 def _run_backward(
@@ -128,11 +130,12 @@ def _run_backward(
     call, backend, given = parse(args)
     for likes in map(iter, given):
         found = [None if a is None else next(likes) for a in call.arrays]
-        before = [f and (f[0][1:], *f[1:]) for f in changes.facts(found)]
-        changes.check_unchanged(call.op.arrays, before, call.arrays)
+        before = [f and (f[0][1:], *f[1:]) for f in routes.metadata(found)]
+        routes.check_metadata(call.op.arrays, before, call.arrays)
     routes.check_memory("the upstream gradient", g)
     engine = _engine(call, backend)
     wanted = [*wanted, *[False] * (len(call.arrays) - len(wanted))]  # A stored graph's is shorter.
+    saved = host.without_storages(call, saved)
     gradients = host.backward(schedules.settled(call), engine, saved, g, wanted)
     return [gradient for gradient in gradients if gradient is not None]
 
@@ -144,7 +147,7 @@ def _fake_backward(
     return [allocate(a.shape, dtype_of(a), a, a.device) for a in arrays]
 
 
-def define(op: Operator, autograd: Callable[[Call, str], list[torch.Tensor]]) -> None:
+def define(op: Operator, autograd: Callable[..., list[torch.Tensor]]) -> None:
     """Register `op`, with `autograd` as its forward pass wherever derivatives may be wanted."""
 
     def add(name: str, first: str, own: str, run: Any, fake: Any) -> Callable[..., Any]:
@@ -152,16 +155,17 @@ def define(op: Operator, autograd: Callable[[Call, str], list[torch.Tensor]]) ->
         tags = [torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides]
         if name.endswith(".scheduled"):  # A CUDA graph would replay the numbers that it first saw.
             tags.append(torch.Tag.cudagraph_unsafe)
-        _LIBRARY.define(f"{name}({first}{_schema(op, own)}) -> Tensor[]", tags=tags)
-        outside = private.outside_graph(lambda *args: run(parse, *args))
+        last = ", *, bool checked=False" if op.checksum and run is _run_forward else ""
+        _LIBRARY.define(f"{name}({first}{_schema(op, own)}{last}) -> Tensor[]", tags=tags)
+        outside = private.outside_graph(lambda *args, **kwargs: run(parse, *args, **kwargs))
         _LIBRARY.impl(name, outside, "CompositeExplicitAutograd")
-        torch.library.register_fake(f"dloss::{name}", lambda *a: fake(parse, *a), lib=_LIBRARY)
+        torch.library.register_fake(f"dloss::{name}", functools.partial(fake, parse), lib=_LIBRARY)
         return parse
 
     for name, own in (op.name, _PLAIN), (f"{op.name}.scheduled", _SCHEDULED):
         parse = add(name, "", own, _run_forward, _fake_forward)
         for key in "Autograd", *private.BEFORE_TRANSFORMS:
-            _LIBRARY.impl(name, lambda *args, parse=parse: autograd(*parse(args)[:2]), key)
+            _LIBRARY.impl(name, lambda *a, parse=parse, **k: autograd(*parse(a)[:2], **k), key)
     if not op.linear:
         first = "Tensor g, Tensor[] saved, bool[] wanted, "
         checked = f"{_SCHEDULED}, Tensor[] likes"

@@ -50,7 +50,7 @@ def _record(call: Call, g: Any = None, wanted: Sequence[bool] = ()) -> list[Any]
     return list(node.outputs)
 
 
-def _forward(op: Operator, *args: Any) -> list[Any]:
+def _forward(op: Operator, *args: Any, checked: bool = False) -> list[Any]:
     """The backward function starts from the inputs, so what is saved stays out of the graph."""
     import onnx_ir as ir
 

@@ -123,6 +123,14 @@ def may_recompute() -> bool:
     return budget != 1 or aggressive or regional
 
 
+def has_traced_checkpoint() -> bool:
+    """Whether the graph so far has a step that its backward pass may run again."""
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+    mode = get_proxy_mode()
+    return mode is not None and any("recompute" in step.meta for step in mode.tracer.graph.nodes)
+
+
 @while_tracing
 def in_one_graph() -> bool:
     """Whether the compiler may forbid a graph break."""

@@ -4,6 +4,7 @@ import functools
 import importlib.util
 import sys
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -118,6 +119,25 @@ def check_tensors(op: Operator, arrays: Arrays) -> None:
 def check_memory(name: str, a: torch.Tensor) -> None:
     if not is_compiling() and (a.is_cuda or a.is_cpu) and not (is_fake(a) or _is_wrapper(a)):
         check_backed(name, a)
+
+
+def metadata(arrays: Arrays) -> list[Any]:
+    """What a backward pass must find as the forward pass left it. Strides may change."""
+    return [None if a is None else (a.shape, a.dtype, a.device) for a in arrays]
+
+
+def check_metadata(names: Sequence[str], before: list[Any], arrays: Arrays) -> None:
+    """Kernels trust a tensor's shape, which `.data` can replace."""
+    after = metadata(arrays)
+    if after != before:
+        name, *both = next(
+            each for each in zip(names, before, after, strict=True) if each[1] != each[2]
+        )
+        then, now = (f and f"shape {tuple(f[0])} and dtype {f[1]} on {f[2]}" for f in both)
+        raise BadValue(
+            f"{name} had {then} in the forward pass, and has {now} in the backward pass: "
+            "its .data was replaced, or a hook brought back another tensor"
+        )
 
 
 def has_values(a: torch.Tensor) -> bool:

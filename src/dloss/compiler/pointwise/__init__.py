@@ -31,14 +31,14 @@ def divisor(arrays: Arrays, options: Any) -> int | None:
 
 
 def _results(arrays: Arrays, options: Any) -> list[Result]:
-    """The loss and, if elements can be left out, a note of their count."""
+    """The loss; if elements can be left out, their count; and the checksums."""
     loss = Result((), options.dtype)
     if options.reduction == "none":
         shape = options.shape(arrays)
         alike = tuple(arrays[0].shape) == shape
         loss = Result(shape, options.dtype, arrays[0] if alike else None)
-    return [loss, Result((), "float64")] if options.counts() else [loss]
+    return [loss, *[Result((), "float64")] * options.counts(), Result((3,), "int32")]
 
 
 def define(name: str, arrays: tuple[str, ...], options: type) -> Operator:
-    return Operator(name, __name__, arrays, options, _results, formula)
+    return Operator(name, __name__, arrays, options, _results, formula, checksum=True)

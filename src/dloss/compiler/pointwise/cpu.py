@@ -2,19 +2,20 @@
 
 import functools
 import math
-import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from dloss.compiler import derivatives, lowering
-from dloss.compiler.expressions import DIGITS, Table, run
+from dloss.compiler.expressions import DIGITS, Table, run, steps
 from dloss.compiler.pointwise import divisor
 from dloss.compiler.pointwise.formula import normalizes
 from dloss.compiler.vectors import OPERATIONS, digit, or_carefully
 from dloss.core.operator import Arrays
 from dloss.core.primitives import Array, share
-from dloss.cpu.arguments import Compiled, Raw
+from dloss.cpu import checksums
+from dloss.cpu.arguments import Compiled, Raw, raw
+from dloss.cpu.checksums import folded, no_elements, with_tile
 from dloss.cpu.cursors import Cursor, Tiles, inside
 from dloss.cpu.host import Host
 from dloss.cpu.kernel import Elements, kernel
@@ -29,6 +30,8 @@ class _Pass(Compiled):
 
     totalled: str | None  # whose results are summed
     written: str | None  # whose results go to the outputs
+    checked: tuple[tuple[int, ...], ...] = (), ()  # the arrays in each of two checksums
+    guide: int = 0  # the array whose offsets tell the elements apart there
 
 
 def _results(texts: list[str], leaves: Table, work: Any, lanes: int) -> tuple[Value, ...]:
@@ -52,14 +55,14 @@ def _visit(
     tiles: Tiles, at: Cursor, what: _Pass, inputs: Any, g: Any, scale: Any, outputs: Any,
     totals: tuple[Total, ...],
 ) -> tuple[Total, ...]:  # fmt: skip
-    arrays: list[Any] = [functools.partial(operator.getitem, view, at) for view in inputs]
-    arrays.append(lambda: scale if g is None else g[at] * scale)
+    def array(i: int) -> Value:
+        if i == len(inputs):
+            return scale if g is None else g[at] * scale
+        return inputs[i][at]
+
     texts = [text for text in dict.fromkeys((what.written, what.totalled)) if text]
-    leaves: Table = {
-        "array": lambda i: arrays[i](),
-        **{op: lambda i, k=k: digit(inputs[i], at, k) for k, op in enumerate(DIGITS)},
-    }
-    results = _results(texts, leaves, tiles.work, at.lanes)
+    digits = {op: lambda i, k=k: digit(inputs[i], at, k) for k, op in enumerate(DIGITS)}
+    results = _results(texts, {"array": array, **digits}, tiles.work, at.lanes)
     for view, value in zip(outputs, results, strict=False):
         view[at] = value
     if not what.totalled:
@@ -69,14 +72,26 @@ def _visit(
     return *sums, *totals[len(sums) :]
 
 
+def _check(tile: Cursor, what: _Pass, inputs: Any, seen: tuple[Value, ...]) -> tuple[Value, ...]:
+    return tuple(
+        with_tile(checksum, tile, inputs[what.guide], [inputs[i] for i in group])
+        for checksum, group in zip(seen, what.checked, strict=True)
+    )
+
+
 @kernel(Elements(), sums=("outputs",), groups=("inputs", "outputs"))
 @traced
 def _sweep(tiles: Tiles, what: _Pass, inputs: Any, g: Any, scale: Any, outputs: Any) -> None:
     def visit(at: Cursor, totals: Any) -> Any:
         return _visit(tiles, at, what, inputs, g, scale, outputs, totals)
 
-    start = new_total(tiles), new_total(tiles)
-    report(tiles, *fold(tiles, start, lambda tile, totals: fold(tile, totals, visit)))
+    def visit_tile(tile: Cursor, state: Any) -> Any:
+        totals, seen = state
+        return fold(tile, totals, visit), _check(tile, what, inputs, seen)
+
+    start = (new_total(tiles), new_total(tiles)), (no_elements(), no_elements())
+    totals, seen = fold(tiles, start, visit_tile)
+    report(tiles, *totals, *map(folded, seen))
 
 
 @functools.lru_cache(1024, typed=True)
@@ -98,36 +113,57 @@ def _of_nothing(options: Any) -> float:
     return 0.0 if normalizes(options) else math.nan
 
 
+def _checks(arrays: Arrays, saved: Arrays, options: Any, text: str | None = None) -> Any:
+    """A `_Pass`'s last two fields. The first array has a checksum of its own, so a backward pass
+    whose `text` does not read that array, or reads only that one, loads no more than it needs."""
+    if len(saved) == options.counts():
+        return ((), ()), 0
+    sizes = {i: math.prod(a.shape) for i, a in enumerate(arrays) if a is not None}
+    first, *others = sizes
+    groups = (first,), tuple(others)
+    if text is not None:
+        read = {step[1][0] for step in steps(text) if step and step[0] in ("array", *DIGITS)}
+        groups = groups[0] * (first in read), groups[1] * (not read.isdisjoint(others))
+    return groups, max(sizes, key=sizes.__getitem__)
+
+
 def forward(host: Host, arrays: Arrays, results: Arrays, options: Any) -> None:
     (loss, *saved), text, inputs = results, _text_of(arrays, options), tuple(arrays)
     unreduced, normalized = options.reduction == "none", normalizes(options)
-    totalled, outputs = bool(saved) or not unreduced, (loss,) * (unreduced and not normalized)
-    if totalled or outputs:
-        counted = derivatives.counted(text)
-        what = _Pass(counted if totalled else None, counted if outputs else None)
-        totals = _sweep(host, what, inputs, None, None, outputs)
+    totalled, counted = options.counts() or not unreduced, derivatives.counted(text)
+    checked, guide = _checks(arrays, saved, options)
+    if totalled or not normalized:
+        written = counted if unreduced and not normalized else None
+        what = _Pass(counted if totalled else None, written, checked, guide)
+        totals = _sweep(host, what, inputs, None, None, (loss,) if written else ())
     if totalled:
-        note, count = saved[0] if saved else None, divisor(arrays, options)
-        finish(host, totals, None if unreduced else loss, note, count, _of_nothing(options))
+        share, count = saved[0] if options.counts() else None, divisor(arrays, options)
+        finish(host, totals, None if unreduced else loss, share, count, _of_nothing(options))
     if unreduced and normalized:  # Only now is the divisor known.
-        what = _Pass(None, derivatives.scaled(text, len(arrays), (None,)))
-        _sweep(host, what, inputs, None, _share(host, arrays, saved, options), (loss,))
+        what = _Pass(None, derivatives.scaled(text, len(arrays), (None,)), checked, guide)
+        totals = _sweep(host, what, inputs, None, _share(host, arrays, saved, options), (loss,))
+    if any(checked):
+        checksums.store(host, totals, saved[-1], raw(arrays[guide]).strides)
 
 
-def _slopes(
+def _gradients(
     host: Host, g: Array, arrays: Arrays, saved: Arrays, gradients: Arrays, options: Any,
     totalled: str | None = None,
-) -> Raw:  # fmt: skip
+) -> tuple[Raw, _Pass]:  # fmt: skip
     wanted = tuple([i for i, gradient in enumerate(gradients) if gradient is not None])
-    what = _Pass(totalled, derivatives.scaled(_text_of(arrays, options), len(arrays), wanted))
+    text = derivatives.scaled(_text_of(arrays, options), len(arrays), wanted)
+    what = _Pass(totalled, text, *_checks(arrays, saved, options, None if totalled else text))
     scale = _share(host, arrays, saved, options)
-    return _sweep(host, what, tuple(arrays), g, scale, tuple([gradients[i] for i in wanted]))
+    return _sweep(host, what, tuple(arrays), g, scale, tuple([gradients[i] for i in wanted])), what
 
 
 def backward(
     host: Host, g: Array, arrays: Arrays, saved: Arrays, gradients: Arrays, options: Any
-) -> None:
-    _slopes(host, g, arrays, saved, gradients, options)
+) -> Any:
+    totals, what = _gradients(host, g, arrays, saved, gradients, options)
+    if not any(what.checked):
+        return None
+    return checksums.compare(host, totals, saved[-1], raw(arrays[what.guide]).strides, what.checked)
 
 
 def has_both(arrays: Arrays, wanted: Sequence[bool], options: Any) -> bool:
@@ -138,6 +174,8 @@ def has_both(arrays: Arrays, wanted: Sequence[bool], options: Any) -> bool:
 def both(
     host: Host, g: Array, arrays: Arrays, results: Arrays, gradients: Arrays, options: Any
 ) -> None:
-    totalled = derivatives.counted(_text_of(arrays, options))
-    totals = _slopes(host, g, arrays, (), gradients, options, totalled)
-    finish(host, totals, results[0], None, divisor(arrays, options), _of_nothing(options))
+    (loss, *saved), totalled = results, derivatives.counted(_text_of(arrays, options))
+    totals, what = _gradients(host, g, arrays, saved, gradients, options, totalled)
+    finish(host, totals, loss, None, divisor(arrays, options), _of_nothing(options))
+    if any(what.checked):
+        checksums.store(host, totals, saved[-1], raw(arrays[what.guide]).strides)

@@ -1,4 +1,7 @@
-"""Both passes of an elementwise loss on a GPU, each as one Triton kernel of its expression."""
+"""Both passes of an elementwise loss on a GPU, each as one Triton kernel of its expression.
+
+Neither makes a checksum: comparing one for a whole array would take two more launches.
+"""
 
 import functools
 from typing import Any
@@ -51,9 +54,8 @@ def _share(arrays: Arrays, saved: Arrays, options: Any) -> dict[str, Any]:
 def forward(arrays: Arrays, results: Arrays, options: Any) -> None:
     (loss, *saved), text = results, options.text(arrays)
     unreduced, normalized = options.reduction == "none", normalizes(options)
-    outcome = outcome_of(
-        options.reduction, loss, saved[0] if saved else None, divisor(arrays, options)
-    )
+    count = saved[0] if options.counts() else None
+    outcome = outcome_of(options.reduction, loss, count, divisor(arrays, options))
     if normalized and outcome and not unreduced:
         outcome = outcome._replace(if_none=0.0)
     outputs = [loss] * (unreduced and not normalized)
