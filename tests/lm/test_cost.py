@@ -1,13 +1,12 @@
 """What a linear loss spends: matmuls and memory."""
 
 import math
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-import threadpoolctl
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+import dloss
 import dloss.torch as L
 from dloss.heads import chunks, sweep
 from dloss.heads import matmul as blocks
@@ -100,8 +99,15 @@ def test_the_gradient_made_in_forward_is_handed_over(monkeypatch):
     assert w.grad.data_ptr() in addresses
 
 
-@pytest.mark.parametrize("library", ["torch", "numpy"])
-@pytest.mark.parametrize("dtype", [F64, F32, BF16, F16], ids=str)
+@pytest.mark.parametrize(
+    ("library", "dtype"),
+    [
+        *[("torch", dtype) for dtype in (F64, F32, BF16, F16)],
+        *[("dloss", dtype) for dtype in (F32, BF16)],
+        pytest.param("dloss", F16, marks=pytest.mark.exhaustive),
+    ],
+    ids=str,
+)
 @pytest.mark.parametrize(
     ("tokens", "width", "classes"), [(40, 6, 700), (700, 6, 40), (40, 700, 30)]
 )
@@ -117,55 +123,68 @@ def test_each_matmul_in_blocks(monkeypatch, library, dtype, tokens, width, class
         options = calls.chunks(tokens // 2)
         return m.linear_cross_entropy(x, w, target, linear_bias=b, options=options)
 
-    got = calls.results(call, L, arrays)
-    calls.assert_close(got, calls.expected(call, arrays), dtype)
-    got[2].resize_(got[2].numel() + 1)  # NumPy's view of it has not frozen its size.
+    calls.assert_close(calls.results(call, L, arrays), calls.expected(call, arrays), dtype)
 
 
 @pytest.mark.parametrize(
-    ("processor", "features", "dtype", "chosen"),
+    ("processor", "features", "dtype", "library", "own"),
     [
-        ("znver4", "+avx512f,+avx512bf16", "float32", matmul.Blas("float32")),
-        ("znver4", "+avx512bf16", "bfloat16", matmul.Stock("bfloat16")),
-        ("znver3", "+avx2", "bfloat16", matmul.Stock("float32")),
-        ("skylake-avx512", "+avx512f", "float64", matmul.Stock("float64")),
-        ("skylake-avx512", "+avx512f", "bfloat16", matmul.Stock("float32")),
-        ("sapphirerapids", "+avx512bf16", "float16", matmul.Stock("float32")),
+        ("znver4", "+fma,+avx512bf16", "float32", "float32", True),
+        ("znver4", "+fma,+avx512bf16", "bfloat16", "bfloat16", True),
+        ("znver4", "+fma,+avx512bf16", "float64", "float64", False),
+        ("znver3", "+fma", "bfloat16", "float32", True),
+        ("sapphirerapids", "+fma,+avx512bf16", "bfloat16", "bfloat16", False),
+        ("sapphirerapids", "+fma,+avx512bf16", "float16", "float32", True),
+        ("generic", "", "bfloat16", "float32", False),
     ],
 )
-def test_the_processor_chooses_the_matmul(monkeypatch, processor, features, dtype, chosen):
+def test_the_processor_chooses_the_matmul(monkeypatch, processor, features, dtype, library, own):
     monkeypatch.delenv("DLOSS_MATMUL", raising=False)
     monkeypatch.setattr(matmul.target, "processor", lambda: ("x86_64", processor, features))
-    monkeypatch.setattr(torch.backends.mkl, "is_available", lambda: True)
-    monkeypatch.setattr(matmul, "_blas", lambda: ["OpenBLAS"])
-    assert matmul.best(dtype, CPU, 2**40) == chosen
-    assert type(matmul.best(dtype, CPU, 1000)) is matmul.Stock
-    assert type(matmul.best(dtype, CPU, 2**40, tiled=True)) is matmul.Stock
-    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
-    assert type(matmul.best(dtype, CPU, 2**40)) is matmul.Stock
+    monkeypatch.setattr(blocks.sys, "platform", "linux")
+    assert matmul.best(dtype, CPU, 2**40) == matmul.Stock(library, matmul.HOST if own else None)
+    assert matmul.best(dtype, CPU, 1000).host is None
 
 
 def test_a_matmul_can_be_pinned(monkeypatch):
-    monkeypatch.setenv("DLOSS_MATMUL", "numpy")
-    assert type(matmul.best("float32", CPU, 1000)) is matmul.Blas
+    for name, size, host in (
+        ("dloss", 1, matmul.HOST),
+        ("torch", 2**40, None),
+        ("numpy", 2**40, None),
+    ):
+        monkeypatch.setenv("DLOSS_MATMUL", name)
+        assert matmul.best("float32", CPU, size).host is host
     monkeypatch.setenv("DLOSS_MATMUL", "mkl")
     with pytest.raises(ValueError, match="DLOSS_MATMUL must be one of"):
         matmul.best("float32", CPU, 1000)
 
 
-def test_two_threads_leave_the_blas_its_threads(monkeypatch):
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
-    a = torch.ones(300, 300)
+@pytest.mark.parametrize("front", ["torch", "numpy"])
+def test_both_passes_multiply_as_forwards_back_end_does(monkeypatch, front):
+    """Backward compares the logits that it makes again with the maxima that forward saved."""
+    monkeypatch.setenv("DLOSS_MATMUL", "dloss")
+    runs, kernel = [], blocks.matmul
+    monkeypatch.setattr(blocks, "matmul", lambda *args: runs.append(1) or kernel(*args))
+    x, w, _ = calls.head(F32)
 
-    def multiply(_):
-        for _ in range(30):
-            matmul.Blas("float32")(a, a, torch.empty_like(a))
+    def begin():
+        if front == "numpy":
+            arrays = x.numpy(), w.numpy(), TARGET.numpy()
+            losses, pull = dloss.vjp(
+                dloss.linear_cross_entropy, *arrays, argnums=1, reduction="none"
+            )
+            return lambda: torch.from_numpy(pull(losses * 0 + 1))
+        loss = L.linear_cross_entropy(x, w.requires_grad_(), TARGET, reduction="none").sum()
+        return lambda: torch.autograd.grad(loss, w)[0]
 
-    with threadpoolctl.threadpool_limits(2, "blas"), ThreadPoolExecutor(2) as pool:
-        before = threadpoolctl.threadpool_info()
-        for _ in range(5):
-            list(pool.map(multiply, range(2)))
-            assert threadpoolctl.threadpool_info() == before
+    with dloss.backend("formula"):
+        by_formula = begin()
+    wanted = by_formula()
+    assert not runs
+    by_kernels = begin()
+    with dloss.backend("formula"):
+        torch.testing.assert_close(by_kernels(), wanted)
+    assert len(runs) == 3
 
 
 @pytest.mark.skipif(not hasattr(torch.nn, "LinearCrossEntropyOptions"), reason="PyTorch 2.13's")

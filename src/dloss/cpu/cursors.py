@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from dloss.cpu.math import at_most, where
-from dloss.cpu.values import I32, Int, Value, branch, constant, iota, traced
+from dloss.cpu.values import BOOL, I32, Int, Value, branch, constant, iota, traced
 
 
 @dataclass(frozen=True)
@@ -61,6 +61,13 @@ class Cursor:
     if TYPE_CHECKING:
 
         def __iter__(self) -> Iterator[Cursor]: ...
+
+
+class Whole(Cursor):
+    """One whose lanes are known to lie inside the array, so that no masked access is compiled."""
+
+    def full(self) -> Value:
+        return constant(1, BOOL)
 
 
 @dataclass(frozen=True)

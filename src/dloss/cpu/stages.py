@@ -83,7 +83,7 @@ def _store(pointer: Any, stored: Value) -> None:
     emit().store(stored.llvm, pointer, align=stored.bits // 8)
 
 
-def _joined(parts: list[Value]) -> Value:
+def joined(parts: list[Value]) -> Value:
     while len(parts) > 1:
         pairs = zip(parts[::2], parts[1::2], strict=True)
         parts = [a.shuffle(range(2 * a.lanes), b) for a, b in pairs]
@@ -130,7 +130,7 @@ def _move(view: Stage, tile: Cursor, inward: bool) -> None:
 def _bring(view: Stage, column: Value, pointers: list[Any]) -> None:
     rows = [_load(pointer, view.home.dtype, STAGE_BLOCK) for pointer in pointers]
     for k, vector in enumerate(
-        _transposed([_joined(rows[i::STAGE_BLOCK]) for i in range(STAGE_BLOCK)])
+        _transposed([joined(rows[i::STAGE_BLOCK]) for i in range(STAGE_BLOCK)])
     ):
         view.store(column + k, vector)
 

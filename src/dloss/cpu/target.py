@@ -41,6 +41,11 @@ def has_bfloat16() -> bool:
     return "+avx512bf16" in processor()[2].split(",")
 
 
+def multiplies_bfloat16() -> bool:
+    """Whether its vectors do so faster than float32. Intel's are slower, and have AMX instead."""
+    return has_bfloat16() and processor()[1].startswith("znver")
+
+
 def has_avx512() -> bool:
     return "+avx512f" in processor()[2].split(",")
 

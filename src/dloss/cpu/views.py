@@ -46,6 +46,9 @@ class _BFloat(ir.Type):
         return "bfloat"
 
 
+BF16 = _BFloat()
+
+
 def decode(stored: Value, dtype: str) -> Value:
     """Widen half precision to float32, and integers to int64."""
     if dtype == "bool":  # Any byte but 0 is true: Pillow writes 255.
@@ -62,7 +65,7 @@ def encode(value: Value, dtype: str) -> Value:
     if dtype == "bfloat16":
         value = value.to(F32)
         if value.lanes and has_bfloat16():
-            narrow = emit().fptrunc(value.llvm, shaped(_BFloat(), value.lanes))
+            narrow = emit().fptrunc(value.llvm, shaped(BF16, value.lanes))
             return Value(emit().bitcast(narrow, shaped(I16, value.lanes)))
         bits = value.view(I32)
         rounded = bits + 0x7FFF + ((bits >> 16) & 1)

@@ -54,7 +54,7 @@ class Head:
     bias: Array | None
     dtype: str  # of its matmuls
     width: int  # a token's logits; those of the widest shard, if it is one
-    tiled: bool = False  # whether its matmuls are cut small, to keep the logits in cache
+    kernels: bool = False  # whether its engine runs any, so that a CPU's matmul may be dloss's
 
     @property
     def tokens(self) -> int:

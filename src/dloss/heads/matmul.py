@@ -1,5 +1,10 @@
-"""A head's matmuls, whose results may be wider than their operands. This one is NumPy's."""
+"""A head's matmuls, whose results may be wider than their operands: dloss's kernel, or NumPy's.
 
+They round differently, so the choice is made by rule and never by timing.
+"""
+
+import os
+import sys
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -7,24 +12,36 @@ import numpy as np
 
 from dloss.core import checks
 from dloss.core.primitives import Array, Namespace, cast, device
+from dloss.cpu import target
+from dloss.cpu.host import Host
+from dloss.cpu.matmul import matmul
 from dloss.heads.chunks import Head, cuts, on_cpu
 
 # Elements of a temporary block: large enough for full speed, and on a CPU held in cache.
 _BLOCK, _GPU_BLOCK = 2**21, 2**23
+LARGE = 2**26  # multiplications in a product of about a millisecond. Less is not worth a kernel.
+_HOST = Host()
 
 
 @dataclass(frozen=True)
 class Matmul:
-    dtype: str  # what it multiplies blocks in
+    dtype: str  # what the library multiplies blocks in
+    host: Host | None = None  # on whose threads dloss's kernel runs in the library's place
     xp: ClassVar[Namespace] = np
 
     def __call__(self, a: Array, b: Array, out: Array, start: Array = None) -> None:
         """out = start + a·b. `start` may be `out` itself."""
-        if self.is_one_call(a, out, start):
+        whole = None if start is None else self.xp.broadcast_to(start, out.shape)
+        fits = a.dtype == b.dtype and 0 not in (*a.shape, *b.shape)
+        if self.host and fits and self.in_memory(a, b, out, start):
+            matmul(self.host, a, b, out, whole)
+        elif self.is_one_call(a, out, start):
             self.multiply(a, b, out, start)
         else:
-            start = None if start is None else self.xp.broadcast_to(start, out.shape)
-            self._in_blocks(a, b, out, start)
+            self._in_blocks(a, b, out, whole)
+
+    def in_memory(self, *arrays: Array) -> bool:
+        return True
 
     def is_one_call(self, a: Array, out: Array, start: Array) -> bool:
         return start is None and checks.dtype_of(a) == checks.dtype_of(out) == self.dtype
@@ -61,6 +78,15 @@ class Matmul:
             start = out if axis == 2 else start
 
 
+def kernel_is_faster(dtype: str, multiplications: int) -> bool:
+    """Than the framework's library, on a CPU. Apple's has a matrix unit to itself."""
+    choices = "auto", "dloss", "torch", "numpy"
+    pinned = checks.check_choice("DLOSS_MATMUL", os.environ.get("DLOSS_MATMUL") or "auto", choices)
+    usual = multiplications >= LARGE and target.has_fma() and sys.platform != "darwin"
+    return dtype != "float64" and (usual if pinned == "auto" else pinned == "dloss")
+
+
 def choose(head: Head) -> Matmul:
     """NumPy has no BLAS for half precision."""
-    return Matmul(head.work)
+    own = head.kernels and kernel_is_faster(head.dtype, head.tokens * head.weight.size)
+    return Matmul(head.work, _HOST if own else None)

@@ -170,7 +170,7 @@ class Sweep:
         return [
             _Products(
                 self.framework,
-                self.matmul(dataclasses.replace(head, tiled=bool(self.notes.span))),
+                self.matmul(dataclasses.replace(head, kernels=not self.by_formula)),
                 head,
                 own,
                 final and head.needs_no_sum(in_pieces=self.by_formula),

@@ -103,7 +103,7 @@ class _Sweep:
         self.narrow = dtype_in(xp, options.matmul)
         self.encoder, self.predictor = (self.widened(a) for a in (encoder, predictor))
         joint = xp.broadcast_to(encoder[:, :, None], (*shape, encoder.shape[2]))
-        head = chunks.Head(joint, weight, bias, options.matmul, len(weight), tiled=True)
+        head = chunks.Head(joint, weight, bias, options.matmul, len(weight), engine == "cpu")
         self.matmul = choose(head)
         self.weight = self.matmul.operand(cast(xp, weight, self.narrow))
         self.bias = None if bias is None else cast(xp, bias, self.narrow)[None]
