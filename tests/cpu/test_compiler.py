@@ -66,7 +66,7 @@ def _store(a):
 def test_none_stays_an_error_in_the_users_code(function):
     import numba
 
-    import dloss.cpu.compiler  # noqa: F401
+    import dloss.cpu.numba_bodies  # noqa: F401
 
     with pytest.raises(numba.TypingError, match="No implementation of function"):
         numba.njit(function)(None)
@@ -75,7 +75,7 @@ def test_none_stays_an_error_in_the_users_code(function):
 def test_none_still_compares_in_the_users_code():
     import numba
 
-    import dloss.cpu.compiler  # noqa: F401
+    import dloss.cpu.numba_bodies  # noqa: F401
 
     assert numba.njit(lambda a, b: (a == b, a != b))(None, None) == (True, False)
 

@@ -78,7 +78,7 @@ CALLS = STREAMING | HEAVY | {
     ),
 }  # fmt: skip
 KERNELS = {
-    "compiler.pointwise.triton_source.elementwise",
+    "compiler.pointwise.gpu.elementwise",
     "gpu.sums._add", "ops.dropout.gpu._drop",
     "ops.hsigmoid.gpu._sum_chunks", "ops.hsigmoid.gpu._sum_carries",
     "ops.hsigmoid.gpu._forward", "ops.hsigmoid.gpu._backward",

@@ -11,8 +11,8 @@ import dloss.paddle as P
 import dloss.torch as L
 from dloss.compiler.pointwise import formula
 from dloss.core import operator
-from dloss.paddle import bridge, graph
-from dloss.paddle.array import Array
+from dloss.paddle import bridge
+from dloss.paddle.namespace import Array
 from tests import table
 from tests.paddle.front import to_paddle
 
@@ -222,7 +222,7 @@ def poisson(xp, x, y):
 @pytest.mark.parametrize("loss", [poisson, FUNCTIONS["cross entropy"][0]])
 def test_a_write_that_autograd_cannot_see(loss, backend, create_graph):
     memory = X.copy()
-    x = graph.sharing(memory)
+    x = bridge._sharing(memory)
     x.stop_gradient = False
     with dloss.backend(backend):
         value = loss(x, to_paddle(T))
@@ -236,5 +236,5 @@ def test_a_write_that_autograd_cannot_see(loss, backend, create_graph):
 def test_a_devices_checksum(dtype, monkeypatch):
     monkeypatch.setattr(bridge._Paddle, "can_read", lambda self, array: False)
     arrays = [Array(to_paddle(a).astype(dtype).T) for a in (X, X.copy(), X + 1)]
-    first, same, other = (int(bridge._PADDLE.checksum(a)) for a in arrays)
+    first, same, other = (int(bridge.PADDLE.checksum(a)) for a in arrays)
     assert first == same != other

@@ -13,7 +13,15 @@ from tests.test_imports import IMPORTS, MODULES
 
 OTHERS = {name: path for name, path in MODULES.items() if name != private.__name__}
 PRIVATE = re.compile(r"(?<![^.:])_(?:C\b|[A-Za-z]\w+)")
-NOT_PYTORCHS = {"_fields", "_asdict", "_make", "_replace", "_loss_function", "_dloss_patch"}
+NOT_PYTORCHS = {
+    "_fields",
+    "_field_defaults",
+    "_asdict",
+    "_make",
+    "_replace",
+    "_loss_function",
+    "_dloss_patch",
+}
 
 
 def named(tree):

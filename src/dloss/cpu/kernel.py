@@ -32,7 +32,7 @@ from dloss.cpu.cursors import Cursor, Tiles
 from dloss.cpu.host import Host
 from dloss.cpu.stages import STAGE_BLOCK
 from dloss.cpu.target import has_avx512
-from dloss.cpu.values import fold, traced
+from dloss.cpu.values import TRACED, fold, traced
 from dloss.cpu.views import View
 
 # Elements in an elementwise tile: enough to hide the cost of finding it.
@@ -216,6 +216,8 @@ class Kernel:
         groups: tuple[str, ...],
     ) -> None:
         self.body, self.grid, self.integers, self.sums = body, grid, integers, sums
+        if body in TRACED:  # No other kernel calls it, so Numba need not hear of it.
+            TRACED.remove(body)
         self.names = list(inspect.signature(body).parameters)[1:]
         self.groups, self.singles = groups, (None,) * len(self.names)
         self.sources = cache.digest(body.__module__)

@@ -236,7 +236,6 @@ def _tile(a: Block, rows: list[View], panel: View, ahead: list[_Prefetcher]) -> 
     return list(fold(_at(0, a.depth, _BETWEEN_FETCHES), zeros, add_several))
 
 
-@traced
 def _multiply(
     step: tuple[Block, ...], following: tuple[Block, ...], spare: Spare, is_first: Any,
     is_last: Any, adds: Any,
@@ -266,7 +265,6 @@ def _plus(condition: Value, view: View, key: Any, total: Value) -> Value:
     return branch(condition, lambda: view[key] + total, lambda: total)
 
 
-@traced
 def _blocks(step: Int, views: Any, turned: Any, sizes: Any, block: Any) -> tuple[Any, ...]:
     """Those of a, b, out and start in this step. Steps go along k, then down, then across."""
     sides, spans = (*block, _DEPTH), []
@@ -290,27 +288,30 @@ def _blocks(step: Int, views: Any, turned: Any, sizes: Any, block: Any) -> tuple
     Items(lambda shape: math.prod(shape["a"]) * shape["out"][1] // COLUMNS, lanes=1),
     groups=("turned", "sizes", "block"),
 )
+@traced
 def _matmul(
     task: Task, runs: View, a: View, b: View, out: View, start: View, spare: Spare, adds: Int,
     turned: Any, sizes: Any, block: Any, blocks: Int, count: Int,
 ) -> None:  # fmt: skip
     """Each of its `count` items is a run of blocks."""
-    views, steps = (a, b, out, start), -(-sizes[2] // _DEPTH)
-    for run in task:
-        begin, end = blocks * run // count * steps, blocks * (run + 1) // count * steps
-        for step in range(begin, end):
+    views, steps = (a, b, out, start), _count(sizes[2], _DEPTH)
+    with for_range(task.last, task.first) as run:
+        begin, end = (blocks * (run + i) // count * steps for i in (0, 1))
+        with for_range(end, begin) as step:
             now = _blocks(step, views, turned, sizes, block)
-            following = _blocks(min(step + 1, end - 1), views, turned, sizes, block)
+            following = _blocks(at_most(step + 1, end - 1), views, turned, sizes, block)
             _multiply(now, following, spare, step % steps == 0, (step + 1) % steps == 0, adds != 0)
 
 
 @functools.lru_cache(1024)
-def _block(m: int, n: int, k: int, dtype: str, turned: bool, threads: int) -> tuple[int, int]:
+def _block(
+    m: int, n: int, k: int, dtype: str, turned: tuple[int, int], threads: int
+) -> tuple[int, int]:
     """Rows and columns that keep a step in the second cache, and give threads equal shares."""
     depth = _count(min(k, _DEPTH), 32) * (16 if _paired(dtype) else 32)
     # The more it costs to pack the right operand, the more rows should use it.
-    rows = 516 if not turned else 132 if dtype == "float32" else 258
-    columns = _RIGHT // depth if turned else 128
+    rows = 516 if not turned[1] else 96 if turned[0] and dtype == "float32" else 258
+    columns = _RIGHT // depth if turned[1] else 128
 
     def sides(size: int, most: int, unit: int) -> set[int]:
         fewest = _count(size, most - most % unit)
@@ -336,7 +337,7 @@ def matmul(host: Host, a: Any, b: Any, out: Any, start: Any = None) -> None:
     if b.shape[0] != k or out.shape != (m, n):
         raise ValueError(f"cannot multiply {(m, k)} by {tuple(b.shape)} into {tuple(out.shape)}")
     (a, a_turned), (b, b_turned) = _in_lines(raw(a)), _in_lines(raw(b).swapaxes(0, 1))
-    block = _block(m, n, k, name_of(a.dtype), b_turned, threads)
+    block = _block(m, n, k, name_of(a.dtype), (a_turned, b_turned), threads)
     blocks = _count(m, block[0]) * _count(n, block[1])
     runs, scratch = min(blocks, _RUNS * threads), Scratch(_RIGHT + _LEFT + _SUMS)
     arrays = positions_in((runs,)), a, b, out, out if start is None else start

@@ -80,7 +80,7 @@ class Several(LogProbs):
 
     def _transform(self, picked: Array, tile: Tile) -> Call:
         numbers = [name for name in ("scale", "cap") if name in self.operands]
-        parts = {name: self._part(self.operands[name], tile, 0) for name in numbers}
+        parts: Any = {name: self._part(self.operands[name], tile, 0) for name in numbers}
         return call_of(_transform, self.work, [picked], parts)
 
     def _likeliest(self, y: Array, tile: Tile) -> tuple[Array, Operand]:

@@ -12,9 +12,7 @@ import numpy as np
 
 from dloss.core import checks
 from dloss.core.primitives import Array, Namespace, cast, device
-from dloss.cpu import target
 from dloss.cpu.host import Host
-from dloss.cpu.matmul import matmul
 from dloss.heads.chunks import Head, cuts, on_cpu
 
 # Elements of a temporary block: large enough for full speed, and on a CPU held in cache.
@@ -34,6 +32,8 @@ class Matmul:
         whole = None if start is None else self.xp.broadcast_to(start, out.shape)
         fits = a.dtype == b.dtype and 0 not in (*a.shape, *b.shape)
         if self.host and fits and self.in_memory(a, b, out, start):
+            from dloss.cpu.matmul import matmul
+
             matmul(self.host, a, b, out, whole)
         elif self.is_one_call(a, out, start):
             self.multiply(a, b, out, start)
@@ -80,6 +80,8 @@ class Matmul:
 
 def kernel_is_faster(dtype: str, multiplications: int) -> bool:
     """Than the framework's library, on a CPU. Apple's has a matrix unit to itself."""
+    from dloss.cpu import target  # It loads LLVM, which importing dloss does not.
+
     choices = "auto", "dloss", "torch", "numpy"
     pinned = checks.check_choice("DLOSS_MATMUL", os.environ.get("DLOSS_MATMUL") or "auto", choices)
     usual = multiplications >= LARGE and target.has_fma() and sys.platform != "darwin"

@@ -140,7 +140,7 @@ class _Paddle(operator.Framework):
     def checksum(self, array: Array) -> Any:
         if self.can_read(array):
             return super().checksum(array)
-        flat = array.tensor.detach().flatten()
+        flat: Any = array.tensor.detach().flatten()
         bits = flat if array.dtype not in FLOATS else flat.view(f"int{8 * flat.element_size()}")
         return Array(bits.sum(dtype="int64"))
 

@@ -64,7 +64,7 @@ def _has_memory(arrays: Arrays) -> bool:
 def _save(ctx: Any, call: Call, backend: str, saved: Arrays) -> None:
     op, arrays, options = call
     state, tensors = (saved, ()) if saved and type(saved[0]) is dict else ((), saved)
-    arrays = op.read_by_backward(arrays)
+    arrays = tuple(op.read_by_backward(arrays))
     ctx.how = op, options, backend, state, routes.metadata(arrays)
     ctx.save_for_backward(*arrays, *tensors)
 

@@ -141,7 +141,7 @@ def without_storages(call: Call, saved: Arrays) -> Arrays:
 
 
 def backward(
-    call: Call, engine: str, saved: Arrays, g: torch.Tensor, wanted: Sequence[bool]
+    call: Call, engine: str, saved: Arrays | None, g: torch.Tensor, wanted: Sequence[bool]
 ) -> list[Any]:
     if not call.op.sparse:
         return engines.backward(HOST, call, engine, saved, g, wanted)

@@ -120,7 +120,7 @@ def _checks(arrays: Arrays, saved: Arrays, options: Any, text: str | None = None
         return ((), ()), 0
     sizes = {i: math.prod(a.shape) for i, a in enumerate(arrays) if a is not None}
     first, *others = sizes
-    groups = (first,), tuple(others)
+    groups: Any = (first,), tuple(others)
     if text is not None:
         read = {step[1][0] for step in steps(text) if step and step[0] in ("array", *DIGITS)}
         groups = groups[0] * (first in read), groups[1] * (not read.isdisjoint(others))

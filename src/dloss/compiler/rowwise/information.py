@@ -63,8 +63,8 @@ class _Pair:
     """
 
     def __init__(self, a: Symbol, b: Symbol, temperature: Symbol) -> None:
-        self.tape: Any = a.tape
-        self.xp = xp = self.tape.xp
+        tape: Any = a.tape
+        self.tape, self.xp, xp = tape, tape.xp, tape.xp
         self.q_logits = tempered(b, temperature)
         self.log_p = log_p = xp.log_softmax(tempered(a, temperature))
         self.log_q = log_q = xp.log_softmax(self.q_logits)

@@ -54,7 +54,7 @@ class Schedule(NamedTuple):
     loaded: int  # how many of those an earlier kernel has computed. This one stores the others.
     checked: tuple[int, ...]  # the arrays and picked elements that the loss has read
     bad: int | None  # whether a label is out of range
-    kept: int | None  # whether the row counts, if known before any pass. If not, its outputs are 0.
+    kept: int | None  # whether the row counts, where that takes no reduction
 
     def below(self, roots: Iterable[int], known: Iterable[int] = ()) -> list[int]:
         """In order, the steps for each class that these need, and that are not `known`."""
@@ -227,7 +227,8 @@ def schedule(
     )
     after = tuple(i for i in rows if waits[i] >= count)
     every = _steps(list(lowered.rules.tape.lines.values()), needed)
-    kept = None if kept is None or waits[kept] else kept
+    if kept is not None and any(u.op in REDUCTIONS for u in lowered.needed([kept])):
+        kept = None
     outputs = results, weight, slopes, saved, len(known), checked
     return _with_caches(Schedule(every, passes, after, *outputs, bad, kept))
 

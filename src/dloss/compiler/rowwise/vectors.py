@@ -208,11 +208,27 @@ class Tile:
             return running, checksum and checksum.add(at, [values[i] for i in checked])
 
         start = tuple(map(self._start, of.reductions)), Checksum.zero(tile) if checked else None
-        running, checksum = fold(tile, start, visit)
+        running, checksum = fold(self._if_kept(), start, visit)
+        if of.writes and plan.kept is not None and not tile.across:
+            fold(self._if_kept(False), None, lambda at, _: self._write_zeros(at))
         self.rows |= {i: self._end(i, each) for i, each in zip(of.reductions, running, strict=True)}
         self.filled += of.cached
         if checked:
             self.checksum = checksum.value(tile)
+        if checked and plan.kept is not None:  # A row that is left out may hold anything.
+            self.checksum = where(self.rows[plan.kept], self.checksum, 0)
+
+    def _if_kept(self, kept: bool = True) -> Cursor:
+        """The walk along a single row, which is empty unless the row is kept, or else left out."""
+        if self.plan.kept is None or self.tile.across:
+            return self.tile
+        condition = self.rows[self.plan.kept]
+        return replace(self.tile, stop=where(condition if kept else ~condition, self.tile.stop, 0))
+
+    def _write_zeros(self, at: Cursor) -> None:
+        for output, view in self.outputs:
+            if output.per_class and view is not None:
+                self._write(at, output._replace(at_labels=()), view, constant(0, self.tiles.work))
 
     def _start(self, reduction: int) -> Any:
         op, tiles = self.plan.steps[reduction].op, self.tiles

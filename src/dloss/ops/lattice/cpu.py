@@ -373,12 +373,12 @@ def _own(
 
 
 @traced
-def _with_own(at: Cursor, label: Value | None, own: Value, others: Value) -> Value:
+def _with_own(at: Cursor, label: Value | None, own: Any, others: Value) -> Value:
     return others if label is None else with_label(at, label, own, others)
 
 
 @traced
-def _put_own(dx: View, tile: Cursor, label: Value | None, own: Value) -> None:
+def _put_own(dx: View, tile: Cursor, label: Value | None, own: Any) -> None:
     if label is not None:
         put_label(dx, tile, label, label >= 0, own)
 

@@ -54,7 +54,8 @@ class _Kernels(sweep.Reduction):
         self.in_place, self.values, self.steps = engine != "formula", self.find, steps
 
     def call(self, z: Tensor, labels: Tensor, names: tuple[str, ...] = _IN_KERNEL) -> Call:
-        (scale, cap), operands = self.transform, {"label": (labels[:, 0], LABEL)}  # type: Any, Any
+        scale, cap = self.transform
+        operands: dict[str, Any] = {"label": (labels[:, 0], LABEL)}
         operands |= {} if scale == 1 else {"scale": (scale, ROW)}
         operands |= {} if cap is None else {"cap": (cap, ROW)}
         return call_of(_of_row, checks.work_dtype(z), [z], operands, (("names", names),))
@@ -62,11 +63,13 @@ class _Kernels(sweep.Reduction):
     def find(self, z: Tensor, labels: Tensor) -> Statistics:
         call, tracked = self.call(z, labels), torch.is_grad_enabled()
         value = host.evaluate(call) if tracked else Passes(HOST, self.engine).forward(call)[0]
-        log_prob, *others, argmax = value.view(len(_IN_KERNEL), len(z))
+        log_prob, log_sum_exp, entropy, surprise, argmax = value.view(len(_IN_KERNEL), len(z))
         size = chunks.block(chunks.Head(z, z, None, "", z.shape[1]), len(z))
         blocks = zip(z.split(size), labels.split(size), strict=True)
         picked = torch.cat([self.steps(a).gather(1, at)[:, 0] for a, at in blocks])
-        return Statistics(log_prob, picked.to(value.dtype), *others, argmax.long())
+        return Statistics(
+            log_prob, picked.to(value.dtype), log_sum_exp, entropy, surprise, argmax.long()
+        )
 
     def joins(self, other: sweep.Reduction, upstream: Sequence[Any]) -> bool:
         g = Statistics(*upstream)

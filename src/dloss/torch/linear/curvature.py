@@ -14,7 +14,7 @@ from dloss.heads import chunks
 from dloss.heads.linear import is_by_token
 from dloss.torch import routes
 
-_ARRAYS = 12  # of the logits' size, that differentiating a head's backward pass holds at once
+_ARRAYS = 14  # of the logits' size, that differentiating a head's backward pass holds at once
 # glibc gives arrays of this many bytes back to the system. Smaller ones stay in its heap, which the
 # graph's own small blocks keep from being reused.
 _MAPPED = 32 << 20
