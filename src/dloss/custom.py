@@ -48,6 +48,27 @@ def _run(public: Any, describe: Callable[..., Any], arrays: Any, keywords: Any) 
     return bridge.run(of_numpy.bind(loss))
 
 
+def _run_on_head(
+    public: Any, head: Sequence[Any], describe: Any, arrays: Any, keywords: Any
+) -> Any:
+    """`describe(scores)` gives the `Loss`. `arrays` and `keywords` are the whole call's."""
+    arguments = [*arrays, *keywords.values()]
+    if _holds(arguments, "torch", "Tensor") or _holds(arguments, "torch.fx", "Proxy"):
+        from dloss.torch import overrides
+        from dloss.torch.linear import custom as of_torch
+
+        if overrides.overridden(*arguments):
+            return overrides.hand_over(public, arrays, keywords)
+        return of_torch.run_on_head(describe, *head)
+    if _holds(arguments, "jax", "Array"):
+        from dloss.jax import custom as of_jax
+
+        return of_jax.run_on_head(describe, *head)
+    if _holds(arguments, "paddle", "Tensor"):
+        raise BadType("`linear` takes NumPy, PyTorch or JAX arrays; in Paddle, pass the logits")
+    return bridge.run(bridge.BINDERS[public](*arrays, **keywords))
+
+
 def pointwise(function: Callable[..., Any]) -> Callable[..., Any]:
     """Make fused kernels, with derived gradients, of a loss that is written for one element.
 
@@ -94,6 +115,9 @@ def rowwise(
         `reduction` is `"mean"`, `"sum"` or `"none"`, and `keep` names the scores' axes that a mean
         or a sum leaves.
 
+        Its `linear(input, weight, *others, bias=None, ...)` is the loss of the scores
+        `input @ weight.T + bias`, which exist only a chunk of rows at a time.
+
     Raises:
         TypeError: The function has no `xp`, has one of those keywords, or lacks an argument in
             `per_class`. A call raises it too if the function does what `xp` cannot.
@@ -119,7 +143,43 @@ def rowwise(
         return rows.Loss(function, positional, arrays, keywords, names, *how)
 
     added = {"reduction": "mean", "axis": -1, "keep": (), "ignore_index": -100}
-    return _public(function, added, described)
+    loss: Any = _public(function, added, described)
+    loss.linear = _on_head(loss)
+    return loss
+
+
+def _on_head(loss: Any) -> Callable[..., Any]:
+    """`loss.linear`. A name that the loss has taken gets a prefix."""
+    _, *others = [p for p in inspect.signature(loss).parameters.values() if p.name != "axis"]
+    taken = [p.name for p in others]
+    names = [f"linear_{name}" if name in taken else name for name in ("input", "weight", "bias")]
+
+    def parted(arrays: Sequence[Any], keywords: dict[str, Any]) -> tuple[list[Any], Any]:
+        if "axis" in keywords:
+            raise BadType("`linear` takes no axis: a head's classes come last")
+        if missing := [name for name in names[len(arrays) : 2] if name not in keywords]:
+            raise BadType(f"`linear` needs its argument {missing[0]}")
+        given = [*arrays[:2]]
+        head = given + [keywords.get(name) for name in names[len(given) :]]
+        own = {name: a for name, a in keywords.items() if name not in names[len(given) :]}
+        return head, lambda scores: loss.describe(scores, *arrays[2:], **own)
+
+    def linear(*arrays: Any, **keywords: Any) -> Any:
+        """The loss of `input @ weight.T + bias`, whose logits exist only a chunk at a time."""
+        return _run_on_head(linear, *parted(arrays, keywords), arrays, keywords)
+
+    def bind(*arrays: Any, **keywords: Any) -> Any:
+        head, describe = parted(arrays, keywords)
+        return of_numpy.bind_on_head(describe, dict(zip(names, head, strict=True)))
+
+    first = [inspect.Parameter(name, _POSITIONAL[1]) for name in names[:2]]
+    bias = inspect.Parameter(names[2], inspect.Parameter.KEYWORD_ONLY, default=None)
+    others = [p.replace(kind=_POSITIONAL[1]) if p.kind in _POSITIONAL else p for p in others]
+    parameters = sorted([*first, *others, bias], key=lambda p: p.kind)
+    vars(linear)["__signature__"] = inspect.Signature(parameters)
+    linear.__module__, linear.__qualname__ = loss.__module__, f"{loss.__qualname__}.linear"
+    bridge.BINDERS[linear] = bind
+    return linear
 
 
 def _public(
@@ -149,7 +209,7 @@ def _public(
     def loss(*arrays: Any, **keywords: Any) -> Any:
         return _run(loss, describe, arrays, keywords)
 
-    loss.__signature__ = _signature(own, added)  # type: ignore[attr-defined]
+    vars(loss).update(__signature__=_signature(own, added), describe=describe)
     bridge.BINDERS[loss] = lambda *args, **kwargs: of_numpy.bind(describe(*args, **kwargs))
     return loss
 

@@ -20,6 +20,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import dloss
 import dloss.torch as L
 from dloss.torch.sharded import dtensors
+from tests.compiler import test_linear as on_heads
 from tests.lm import calls
 from tests.losses import robust
 from tests.processes import ROOT
@@ -360,6 +361,26 @@ def row_losses(mesh):
     of_rows(mesh, some_classes, third, [alike])
 
 
+def row_losses_on_a_head(mesh, cases=("metrics", "every kind of array"), features=None):
+    for loss, options in map(on_heads.CASES.get, cases):
+        arrays = list(map(torch.tensor, on_heads._arrays(loss, "f4")))
+        floats = [i for i, a in enumerate(arrays) if a.is_floating_point()]
+
+        def call(m, *arrays, loss=loss, options=options):
+            return on_heads._flat(on_heads._on_head(loss))(*arrays, **options)
+
+        x = arrays[0].clone() if features is None else spread(mesh, arrays[0], *features)
+        sharded = [x, *by_class(mesh, arrays[1:], on_heads.C)]
+        compare(on_shards(call), arrays, sharded, wanted=floats)
+
+
+def more_row_losses_on_a_head(mesh):
+    cases = [name for name in on_heads.CASES if name != "kept classes"]
+    row_losses_on_a_head(mesh, cases)
+    grid = init_device_mesh("cpu", (2, mesh.size() // 2))
+    row_losses_on_a_head(grid, cases, (Shard(0), Replicate()))
+
+
 def more_row_losses(mesh):
     alike, first, third = [(p,) for p in (Replicate(), Shard(0), Shard(2))]
     of_rows(mesh, overlap, third, [first, first], keep=2, reduction="sum")
@@ -510,6 +531,7 @@ CHECKS = {
         refusals, second_derivatives, compiled, under_autocast, any_placement, dropout_masks,
         one_graph_of_sharded_tokens, probabilities, every_loss_with_an_empty_shard, a_masked_shard,
         a_close_student, negatives_from_other_processes, row_losses, more_row_losses,
+        row_losses_on_a_head,
     )
 }  # fmt: skip
 
@@ -560,6 +582,7 @@ def bytes_follow_the_formula(mesh):
 OF_FOUR = {
     "bytes follow the formula": bytes_follow_the_formula,
     "tokens and classes both sharded": every_loss_of_sharded_tokens,
+    "more row losses on a head": more_row_losses_on_a_head,
     "rows on a grid": rows_on_a_grid,
     "four shards of three classes": lambda mesh: compare(
         on_shards(partial(every_loss, classes=3)),

@@ -142,7 +142,7 @@ def test_the_processor_chooses_the_matmul(monkeypatch, processor, features, dtyp
     monkeypatch.delenv("DLOSS_MATMUL", raising=False)
     monkeypatch.setattr(matmul.target, "processor", lambda: ("x86_64", processor, features))
     monkeypatch.setattr(blocks.sys, "platform", "linux")
-    assert matmul.best(dtype, CPU, 2**40) == matmul.Stock(library, matmul.HOST if own else None)
+    assert matmul.best(dtype, CPU, 2**40) == matmul.Torch(library, matmul.HOST if own else None)
     assert matmul.best(dtype, CPU, 1000).host is None
 
 

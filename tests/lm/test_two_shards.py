@@ -6,7 +6,13 @@ from tests.lm import shards
 
 
 def test_two_shards_equal_one_process(tmp_path):
-    names = ["replicated features", "log_probs", "no logits travel", "row losses"]
+    names = [
+        "replicated features",
+        "log_probs",
+        "no logits travel",
+        "row losses",
+        "row losses on a head",
+    ]
     for found in shards.failures(tmp_path, 2, names):
         if failed := [found[name] for name in names if found[name]]:
             pytest.fail("\n".join(failed), pytrace=False)

@@ -46,6 +46,11 @@ def multiplies_bfloat16() -> bool:
     return has_bfloat16() and processor()[1].startswith("znver")
 
 
+def prefers_own_bfloat16() -> bool:
+    """Whether dloss's matmul is the faster in bfloat16. Libraries have Intel's AMX, and Arm's."""
+    return multiplies_bfloat16() or (is_x86() and not has_bfloat16())
+
+
 def has_avx512() -> bool:
     return "+avx512f" in processor()[2].split(",")
 

@@ -89,16 +89,16 @@ class Head:
         return (token * self.tokens + row * self.width) * self.x.shape[-1]
 
 
-def triples(each: Sequence[Any], heads: int) -> list[Sequence[Any]]:
+def triples(each: Sequence[Any], heads: int) -> list[Any]:
     """Of something for each of a call's arrays: each head's for its features, weight and bias."""
     return [each[3 * i : 3 * i + 3] for i in range(heads)]
 
 
-def heads_of(arrays: Arrays, options: Any) -> list[Head]:
+def heads_of(arrays: Arrays, options: Any, kernels: bool = False) -> list[Head]:
     width = getattr(options, "widest", math.prod(arrays[1].shape[:-1]))
     names = [name for name in ("matmul", "teacher_matmul") if hasattr(options, name)]
     pairs = zip(triples(arrays, len(names)), names, strict=True)
-    return [Head(x, w, bias, getattr(options, name), width) for (x, w, bias), name in pairs]
+    return [Head(x, w, b, getattr(options, name), width, kernels) for (x, w, b), name in pairs]
 
 
 def _round_up(count: int) -> int:

@@ -1,10 +1,10 @@
 """The two passes of a linear loss, as `core.engines` calls them.
 
 A reduced loss's gradients are its upstream gradient times something that the forward pass can make
-while it has the logits. Making them there, `ahead`, takes three matmuls instead of four. They wait
-in float32, so a loss scale reaches them before they are rounded. Where all the logits are smaller
-than that, they wait instead. The first backward pass takes over what waits; any other sweeps again,
-as it does when each token has an upstream gradient of its own.
+while it has the logits. Making them there, speculatively, takes three matmuls instead of four. They
+wait in float32, so a loss scale reaches them before they are rounded. Where all the logits are
+smaller than that, they wait instead. The first backward pass takes over what waits; any other
+sweeps again, as it does when each token has an upstream gradient of its own.
 """
 
 import dataclasses
@@ -12,7 +12,7 @@ import itertools
 import math
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from dloss.core import checks
@@ -23,15 +23,20 @@ from dloss.heads.linear import dtype_in
 from dloss.heads.objective import Objective
 from dloss.heads.sweep import KERNELS, ChooseMatmul, Saved, Sweep
 
-KEEP_LOGITS = 1 << 15  # as `ahead`, in place of the bits of any arrays
+# The option `ahead` has a bit for each array whose gradient is speculative, or else only this one.
+KEEP_LOGITS = 1 << 15
 BLOCKS = "blocks"  # the engine that sweeps without kernels
 _BLOCK = 2**20  # elements that a CPU scales and rounds at a time, which needs a copy
 _waiting: weakref.WeakSet[Saved] = weakref.WeakSet()
 _lock = threading.Lock()
 
 
-def _ahead(options: Any, arrays: Arrays) -> list[bool]:
-    return [bool(options.ahead >> i & 1) for i in range(len(arrays))]
+def _bit(i: int) -> int:
+    return 1 << i if 1 << i < KEEP_LOGITS else 2 << i
+
+
+def speculated(options: Any, arrays: Arrays) -> list[bool]:
+    return [bool(options.ahead & _bit(i)) for i in range(len(arrays))]
 
 
 def _sum_dtype(arrays: Arrays, i: int) -> str:
@@ -40,7 +45,6 @@ def _sum_dtype(arrays: Arrays, i: int) -> str:
 
 def _finished(framework: Framework, total: Array, g: Array, like: Array, owned: bool) -> Array:
     """total·g, in the shape, the dtype and the layout of `like`."""
-    total = total if total.shape == like.shape else total.reshape(like.shape)
     xp, g = framework.xp, None if g is None else cast(framework.xp, g, total.dtype)
     if owned and total.dtype == like.dtype and chunks.is_dense(like):
         return total if g is None else xp.multiply(total, g, out=total)
@@ -65,7 +69,7 @@ def _unit(objective: Objective, beside: Array) -> Array:
     return objective.masked(xp.broadcast_to(one, (objective.tokens, *objective.columns)))
 
 
-def _may_wait(call: Call, notes: Saved, due: Sequence[bool]) -> bool:
+def _may_wait(call: Call, state: Saved, due: Sequence[bool]) -> bool:
     """Claim the bytes that the forward pass would hold, unless these weights' waiting calls would
     then hold more than one sum of their gradients. A pipeline runs many forward passes before the
     first backward."""
@@ -84,12 +88,12 @@ def _may_wait(call: Call, notes: Saved, due: Sequence[bool]) -> bool:
     with _lock:
         if size + sum(other.claim[1] for other in _waiting if other.claim[0] == key) > most:
             return False
-        notes.claim = key, size
-        _waiting.add(notes)
+        state.claim = key, size
+        _waiting.add(state)
     return True
 
 
-def _notes(call: Call) -> Saved:
+def _new_state(call: Call) -> Saved:
     whole = call.options.ahead == KEEP_LOGITS
     return Saved(max(1, math.prod(call.arrays[0].shape[:-1])) if whole else 0)
 
@@ -102,7 +106,7 @@ def finished_value(objective: Objective, values: Array, call: Call) -> Array:
 
 @dataclasses.dataclass(frozen=True)
 class Driver:
-    objective: Callable[..., Objective]
+    formula: Any  # of the operator that has all the classes
     matmul: ChooseMatmul
 
     def plan(self, call: Call, due: Sequence[bool], fixed: bool = True) -> Call:
@@ -115,15 +119,16 @@ class Driver:
         if fixed and chunks.keeps_logits(call, due):
             return Call(op, arrays, replaced(options, ahead=KEEP_LOGITS))
         places = [i for i, is_due in enumerate(due) if is_due]
+        if self.formula.column and self.formula.column(options, due) is None:
+            return call
         if options.reduction == "none":
             one_each = len(op.results(arrays, options)[0].shape) < arrays[0].ndim
             features = range(0, 3 * len(chunks.heads_of(arrays, options)), 3)
-            only_features = all(i in features for i in places)
-            if not (only_features and (one_each or getattr(options, "only_log_prob", False))):
+            if not (all(i in features for i in places) and (one_each or self.formula.column)):
                 return call
-        return Call(op, arrays, replaced(options, ahead=sum([2**i for i in places])))
+        return Call(op, arrays, replaced(options, ahead=sum([_bit(i) for i in places])))
 
-    def _objective(self, framework: Framework, call: Call, engine: str) -> Objective:
+    def objective(self, framework: Framework, call: Call, engine: str) -> Objective:
         """A device with kernels has float64 too, for what there is one of for each token."""
         xp, (op, arrays, options) = framework.xp, call
         if op.check_indices and engine != "triton":
@@ -131,46 +136,46 @@ class Driver:
             if engine == "cpu" or all(map(framework.can_read, indices)):
                 op.check_indices(xp, *arrays, options)
         dtype = "float64" if engine in KERNELS else checks.work_dtype(*arrays)
-        return self.objective(xp, arrays, options, getattr(xp, dtype))
+        return self.formula.objective(xp, arrays, options, getattr(xp, dtype))
 
     def forward(self, framework: Framework, call: Call, engine: str, tensors: bool) -> list[Any]:
         """The value; then what waits for backward, in a dict unless `tensors` are needed."""
-        arrays, options, notes = call.arrays, call.options, _notes(call)
+        arrays, options, state = call.arrays, call.options, _new_state(call)
         if call.op.arrays[-1] == "known" and arrays[-1] is not None:  # Only backward has work.
             value = framework.owned(arrays[-1])
-            return [value] if tensors else [value, {"notes": notes}]
-        ahead = _ahead(options, arrays)
+            return [value] if tensors else [value, {"state": state}]
+        ahead = speculated(options, arrays)
         due = ahead if any(ahead) else [getattr(a, "requires_grad", False) for a in arrays]
         with framework.for_formula():
-            objective = self._objective(framework, call, engine)
-            sweep = Sweep(framework, engine, self.matmul, call, objective, notes, due)
-            waits = tensors or _may_wait(call, notes, due)
+            objective = self.objective(framework, call, engine)
+            sweep = Sweep(framework, engine, self.matmul, call, objective, state, due)
+            waits = tensors or _may_wait(call, state, due)
             if waits and any(ahead):
                 for i, total in sweep.run(_unit(objective, arrays[0]), ahead).items():
                     dtype = getattr(framework.xp, _sum_dtype(arrays, i))
-                    notes.sums[i] = cast(framework.xp, total, dtype).reshape(arrays[i].shape)
+                    state.sums[i] = cast(framework.xp, total, dtype)
             else:
-                notes.logits = sweep.measure(keep=waits and options.ahead == KEEP_LOGITS)
+                state.logits = sweep.measure(keep=waits and options.ahead == KEEP_LOGITS)
             value = finished_value(objective, sweep.values(), call)
         return (
-            [value, *notes.logits, *notes.sums.values()] if tensors else [value, {"notes": notes}]
+            [value, *state.logits, *state.sums.values()] if tensors else [value, {"state": state}]
         )
 
     def reads_again(self, call: Call, saved: Sequence[Any]) -> bool:
         """Whether the first backward pass will compute the logits from the caller's arrays."""
         if not (saved and isinstance(saved[0], dict)):
             return not saved
-        notes, is_deferred = saved[0]["notes"], call.op.arrays[-1] == "known"
-        return not (notes.sums or notes.logits or (is_deferred and call.arrays[-1] is not None))
+        state, is_deferred = saved[0]["state"], call.op.arrays[-1] == "known"
+        return not (state.sums or state.logits or (is_deferred and call.arrays[-1] is not None))
 
     def backward(
         self, framework: Framework, call: Call, engine: str, saved: Sequence[Any], g: Array,
         wanted: Sequence[bool],
     ) -> list[Any]:  # fmt: skip
-        arrays, options, ahead = call.arrays, call.options, _ahead(call.options, call.arrays)
+        arrays, options, ahead = call.arrays, call.options, speculated(call.options, call.arrays)
         owned = not saved or isinstance(saved[0], dict)
-        notes = saved[0]["notes"] if saved and owned else _notes(call)
-        logits, made = notes.take()
+        state = saved[0]["state"] if saved and owned else _new_state(call)
+        logits, made = state.take()
         if not owned and options.ahead == KEEP_LOGITS:
             logits = list(saved)
         elif not owned:
@@ -179,16 +184,20 @@ class Driver:
         scaled = all(early for early, want in zip(ahead, wanted, strict=True) if want)
         with framework.for_formula():
             if any(want and i not in made for i, want in enumerate(wanted)):
-                objective, made = self._objective(framework, call, engine), {}
+                objective, made = self.objective(framework, call, engine), {}
                 each = _unit(objective, g) if scaled else objective.spread(g)
-                sweep = Sweep(framework, engine, self.matmul, call, objective, notes, wanted)
+                sweep = Sweep(framework, engine, self.matmul, call, objective, state, wanted)
                 made = sweep.run(each, wanted, logits, owned or not logits, final=not scaled)
                 owned = True
             del logits
             factor = g if scaled else None
+            column = self.formula.column(options, ahead) if self.formula.column else None
             if scaled and options.reduction == "none":  # Each gradient is by token.
-                each = self._objective(framework, call, engine).spread(g)
-                factor = (each[:, 0] if each.ndim > 1 else each).reshape(*arrays[0].shape[:-1], 1)
+                each = self.objective(framework, call, engine).spread(g)
+                each = each[:, column] if each.ndim > 1 else each
+                factor = each.reshape(*arrays[0].shape[:-1], 1)
+            elif scaled and column is not None:
+                factor = g[column]
             return [
                 _finished(framework, made.pop(i), factor, a, owned) if want else None
                 for i, (a, want) in enumerate(zip(arrays, wanted, strict=True))
@@ -199,7 +208,7 @@ def driven(op: Operator, driver: Driver, kind: type[Operator] = Operator, **chan
     """`op` with these passes, as a `kind` of operator."""
 
     def results(arrays: Arrays, options: Any) -> list[Result]:
-        ahead = itertools.compress(enumerate(arrays), _ahead(options, arrays))
+        ahead = itertools.compress(enumerate(arrays), speculated(options, arrays))
         sums = (
             [Result(tuple(a.shape), _sum_dtype(arrays, i)) for i, a in ahead]
             if options.ahead

@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from dloss.compiler.calls import OPERANDS
+from dloss.compiler.rowwise.spec import ELEMENT, LABEL, ROW
 from dloss.core import checks
 from dloss.core.errors import BadValue
 from dloss.core.primitives import Array, Namespace
@@ -64,8 +66,23 @@ def check_transform(
     return None, scale, cap
 
 
-def is_by_token(name: str, a: Array | None, x: Array) -> bool:
+def role_of(name: str, options: Any) -> str | None:
+    """That of an array of a user's loss, after its scores."""
+    return (
+        options.roles[OPERANDS.index(name)]
+        if name in OPERANDS and hasattr(options, "roles")
+        else None
+    )
+
+
+def has_tokens(role: str | None, a: Array) -> bool:
+    return role in (ELEMENT, LABEL) or (role == ROW and a.ndim > 0)
+
+
+def is_by_token(name: str, a: Array | None, x: Array, options: Any) -> bool:
     """Whether a call's array begins with the axes of tokens, as the features `x` do."""
+    if role := role_of(name, options):
+        return has_tokens(role, a)
     if name.endswith("scales"):
         return a is not None and tuple(a.shape) == tuple(x.shape[:-1])
     return name.endswith("input") or name in ("target", "mask", "positives", "exclude", "known")

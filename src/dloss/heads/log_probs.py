@@ -163,7 +163,11 @@ def check_indices(xp: Namespace, *arguments: Any) -> None:
     ids.check_range(xp, "exclude", exclude, heads.classes_of(weight, options))
 
 
-OP = define("linear_log_probs", _NAMES, Options, objective, results, check_indices)
+def column(options: Any, due: Sequence[bool]) -> int | None:
+    return 0 if options.only_log_prob else None
+
+
+OP = define("linear_log_probs", _NAMES, Options, objective, results, check_indices, column)
 
 
 def bind(

@@ -126,7 +126,7 @@ class Objective:
             return ids.marked(xp, a[tile.tokens] - first, width), ELEMENT
         if role == ELEMENT:
             own = a[tile.tokens] if self.places else chunks.rows_of(xp, a, tile.tokens)
-            return self.widened(own), role
+            return self.widened(own) if checks.dtype_of(own) in checks.FLOATS else own, role
         if role == CLASS:
             return a[tile.classes], role
         return a[tile.tokens] if getattr(a, "ndim", 0) else a, role
@@ -235,6 +235,9 @@ class _Formula(NamedTuple):
 
     objective: Callable[..., Objective]
     results: Callable[[Arrays, Any], Any]
+    # For a value with columns, from the options and the arrays that are due: the one column whose
+    # upstream gradient reaches those, or None if several may.
+    column: Callable[[Any, Sequence[bool]], int | None] | None
 
     def _begin(self, xp: Namespace, arrays: Arrays, options: Any) -> tuple[Objective, Any, Tile]:
         objective, logits = self.objective(xp, arrays, options, arrays[0].dtype), []
@@ -284,7 +287,8 @@ class _Formula(NamedTuple):
 def define(
     name: str, names: tuple[str, ...], options: type, objective: Callable[..., Objective],
     results: Callable[[Arrays, Any], Any], check_indices: Callable[..., None] | None = None,
+    column: Callable[..., int | None] | None = None,
 ) -> Operator:  # fmt: skip
     """A linear loss's operator. A front end gives it its passes."""
-    formula: Any = _Formula(objective, results)
+    formula: Any = _Formula(objective, results, column)
     return Operator(name, "dloss.heads", names, options, results, formula, check_indices)

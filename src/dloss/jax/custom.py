@@ -1,6 +1,7 @@
 """Pointwise and rowwise losses on JAX arrays, and the derivatives of their formulas."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,11 +13,14 @@ from dloss.compiler import calls
 from dloss.compiler.arrays import DIFFERENTIABLE, compute
 from dloss.compiler.derivatives import gradient
 from dloss.compiler.expressions import DIGITS
+from dloss.compiler.rowwise import columns
+from dloss.core import checks
 from dloss.core.errors import BadValue
-from dloss.core.operator import Arrays
-
-# noqa: F401  It gives the formulas their derivatives.
+from dloss.core.operator import Arrays, Call
+from dloss.heads import rowwise as of_head
+from dloss.heads.linear import matrix
 from dloss.jax.bridge import as_array, check_indices, run
+from dloss.jax.linear import driver
 from dloss.jax.primitives import product
 
 
@@ -24,7 +28,13 @@ def _as_scalar(number: Any, dtype: str, _: Any) -> Any:
     return number.astype(dtype) if isinstance(number, jax.Array) else np.asarray(number, dtype)
 
 
+class _Scores(jax.ShapeDtypeStruct):
+    """A stand-in for a head's logits. Outside `jit`, a broadcast array would take their memory."""
+
+
 def _as_array(value: Any, like: Any, may_be_label: bool) -> Any:
+    if isinstance(value, _Scores):
+        return value
     if isinstance(value, jax.Array):
         return as_array(value, like if jnp.issubdtype(value.dtype, jnp.floating) else None)
     exact = calls.keeps_dtype(
@@ -44,18 +54,42 @@ def _uncut(a: Any, exact: bool) -> Any:
     return a.astype(np.float32)
 
 
-def run_loss_function(loss: Any, dtype: str | None = None) -> Any:
+def _bound(loss: Any) -> tuple[Call, Any]:
     """Of a `Loss` that is pointwise or rowwise. Lists and weakly typed floats take the dtype of the
     first array of floats, but for masks, labels and integers that it could round."""
-    arrays = [a for a in loss.arrays if isinstance(a, jax.Array) and not a.weak_type]
+    arrays = [a for a in loss.arrays if isinstance(a, (jax.Array, _Scores)) and not a.weak_type]
     like = next((a for a in arrays if jnp.issubdtype(a.dtype, jnp.floating)), None)
     front = calls.Front(
         jnp, lambda name, a: _as_array(a, like, loss.may_be_label(name)), _as_scalar
     )
     call, _, outputs = loss.bind(front)
+    return call, outputs
+
+
+def _checked(call: Call) -> Call:
     check_indices(call)
     exact = DIGITS[0] in call.options.expression
-    call = call._replace(arrays=tuple(_uncut(a, exact) for a in call.arrays))
+    return call._replace(arrays=tuple(_uncut(a, exact) for a in call.arrays))
+
+
+def run_on_head(describe: Callable[[Any], Any], input: Any, weight: Any, bias: Any) -> Any:
+    x = as_array(input)
+    weight, bias = as_array(weight, x), as_array(bias, x)
+    shape, dtype = of_head.check(x, weight, bias)
+    rows, outputs = _bound(describe(_Scores(shape, jnp.dtype(dtype))))
+    spec = rows.options.spec(rows.arrays)
+    if not columns.has_columns(spec):
+        z = driver.project(matrix(jnp, x), weight, bias, dtype, checks.promote("float32", dtype))
+        return run_loss_function(describe(z.reshape(shape).astype(dtype)))
+    value = driver.run(_checked(of_head.in_range(of_head.bind(jnp, rows, x, weight, bias))))
+    parts = columns.results(jnp, value, spec, rows.options.reduction)
+    parts = [a.astype(rows.options.dtype) for a in parts]
+    return parts[0] if outputs is None else outputs.results(jnp, parts)
+
+
+def run_loss_function(loss: Any, dtype: str | None = None) -> Any:
+    call, outputs = _bound(loss)
+    call = _checked(call)
     if call.op is calls.OP:
         return run(call, dtype)
     spec = call.options.spec(call.arrays)

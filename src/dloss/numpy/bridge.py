@@ -26,6 +26,8 @@ class Bound(NamedTuple):
     places: Mapping[str, int] | None = None  # of arguments among the arrays, if their names differ
     stack: Callable[[Any], Any] | None = None  # makes one upstream gradient of a value's several
     split: Callable[[Any], Any] | None = None  # from the value, what to return and its `stack`
+    # By an argument's name, what makes its gradient of that of the array in its place.
+    pullbacks: Mapping[str, Callable[[Any], Any]] = {}
 
 
 def as_array(name: str, value: Any, floats: Any = None) -> Any:
@@ -99,15 +101,15 @@ def _binder(function: Callable[..., Any]) -> Callable[..., Bound]:
     return BINDERS[function]
 
 
-def _position(bound: Bound, function: Callable[..., Any], argnum: int) -> int:
-    """Where among the call's arrays the operator's argument number `argnum` is."""
+def _argument(bound: Bound, function: Callable[..., Any], argnum: int) -> tuple[str, int]:
+    """The name of the operator's argument `argnum`, and its place among the call's arrays."""
     names = list(inspect.signature(function).parameters)
     name = names[checks.check_integer("argnums", argnum, 0, len(names) - 1)]
     places = bound.places or {name: i for i, name in enumerate(bound.call.op.arrays)}
     array = bound.call.arrays[places[name]] if name in places else None
     if array is None or checks.dtype_of(array) not in checks.FLOATS:
         raise BadType(f"argnums {argnum} is {name}, which has no gradient: it is no float array")
-    return places[name]
+    return name, places[name]
 
 
 def vjp(
@@ -140,8 +142,8 @@ def vjp(
 def _vjp(function: Callable[..., Any], bound: Bound, argnums: Any, at_once: bool) -> Any:
     """If the pullback runs `at_once`, nothing can change before it."""
     several = np.ndim(argnums) > 0
-    positions = [_position(bound, function, n) for n in np.atleast_1d(np.asarray(argnums, object))]
-    wanted = [i in positions for i in range(len(bound.call.arrays))]
+    chosen = [_argument(bound, function, n) for n in np.atleast_1d(np.asarray(argnums, object))]
+    wanted = [i in dict(chosen).values() for i in range(len(bound.call.arrays))]
     engine = _engine(bound.call)
     if bound.call.op.driver and engine == "cpu":
         bound = bound._replace(call=bound.call.op.driver.plan(bound.call, wanted))
@@ -161,7 +163,8 @@ def _vjp(function: Callable[..., Any], bound: Bound, argnums: Any, at_once: bool
         if seen:
             changes.if_unchanged(NUMPY, bound.call, seen, g)
         gradients = _backward(bound.call, engine, saved, g, wanted)
-        return tuple(gradients[i] for i in positions) if several else gradients[positions[0]]
+        found = tuple(bound.pullbacks.get(name, lambda a: a)(gradients[i]) for name, i in chosen)
+        return found if several else found[0]
 
     return results, pullback
 

@@ -85,19 +85,21 @@ class _NamingDriver(Driver):
         wanted: Sequence[bool],
     ) -> list[Any]:  # fmt: skip
         if call.options.only_log_prob and g[1:].any():
-            saved[0]["notes"].take()
-            saved[0]["notes"].known.clear()  # It lacks what the other results' gradients need.
+            saved[0]["state"].take()
+            saved[0]["state"].blocks.clear()  # It lacks what the other results' gradients need.
             call = call._replace(options=replaced(call.options, only_log_prob=False, ahead=0))
         return super().backward(framework, call, engine, saved, _unnamed(g), wanted)
 
 
-def _driven(op: Any, driver: type[Driver] = Driver, kind: type[Operator] = Operator) -> Operator:
-    return driven(op, driver(op.formula.objective, matmul.choose), kind)
+def with_passes(
+    op: Any, driver: type[Driver] = Driver, kind: type[Operator] = Operator
+) -> Operator:
+    return driven(op, driver(op.formula, matmul.choose), kind)
 
 
-_CROSS_ENTROPY, _BINARY = _driven(cross_entropy.OP), _driven(binary_cross_entropy.OP)
-_DISTILLATION = _driven(distillation.OP)
-_LOG_PROBS = _driven(log_probs.OP, _NamingDriver, _NamingOperator)
+_CROSS_ENTROPY, _BINARY = with_passes(cross_entropy.OP), with_passes(binary_cross_entropy.OP)
+_DISTILLATION = with_passes(distillation.OP)
+_LOG_PROBS = with_passes(log_probs.OP, _NamingDriver, _NamingOperator)
 
 
 def _naming(bind: Callable[P, Bound]) -> Callable[P, LogProbs]:

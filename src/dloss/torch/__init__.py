@@ -33,6 +33,7 @@ from dloss.torch.functional import (
     sigmoid_focal_loss,
 )
 from dloss.torch.hsigmoid import HSigmoid
+from dloss.torch.linear import custom as _custom  # noqa: F401  Stored programs call its operator.
 from dloss.torch.linear.functional import (
     LogProbs,
     linear_binary_cross_entropy,

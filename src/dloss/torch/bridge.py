@@ -93,7 +93,7 @@ def _gradients(
     if route == routes.TRACED and op.sparse and options.sparse and routes.is_concrete(g):
         route = routes.DIRECT
     if route == routes.TRACED and saved and not isinstance(saved[0], torch.Tensor):
-        call, saved = _without_ahead(call), ()  # A graph holds only tensors.
+        call, saved = _without_speculation(call), ()  # A graph holds only tensors.
     if route == routes.AUTODIFF or saved is None:  # This pass is being transformed or traced.
         return host.backward(call, "formula", None, g, wanted)
     if torch.is_grad_enabled() and not (op.checksum and route == routes.DIRECT):
@@ -107,8 +107,8 @@ def _gradients(
     return host.backward(call, engine, saved, g, wanted)
 
 
-def _without_ahead(call: Call) -> Call:
-    """For a backward pass that has none of the gradients that a linear loss made ahead."""
+def _without_speculation(call: Call) -> Call:
+    """For a backward pass that has none of the speculative gradients of a linear loss."""
     return Call(call.op, call.arrays, replaced(call.options, ahead=0))
 
 
@@ -192,11 +192,11 @@ class DlossOp(torch.autograd.Function):
         with private.below_autograd():
             value, *saved = library.forward(*how)
         call, backend, _ = how
-        ctx.ahead = None
+        ctx.speculative = None
         if getattr(call.options, "ahead", 0) and not routes.is_fake(value):
             # Autograd gets what it gets on the direct route, since a checkpoint may take both.
-            ctx.ahead = call.options, saved
-            _save(ctx, _without_ahead(call), backend, ())
+            ctx.speculative = call.options, saved
+            _save(ctx, _without_speculation(call), backend, ())
         else:
             _save(ctx, call, backend, saved)
         ctx.mark_non_differentiable(*saved)
@@ -208,8 +208,8 @@ class DlossOp(torch.autograd.Function):
         call, backend, saved = _saved(ctx)
         if upstream[0] is None:
             return (None,) * len(ctx.needs_input_grad)
-        if ctx.ahead:
-            (options, saved), ctx.ahead = ctx.ahead, None
+        if ctx.speculative:
+            (options, saved), ctx.speculative = ctx.speculative, None
             call = Call(call.op, call.arrays, options)
         return None, *_gradients(call, backend, saved, upstream[0], ctx.needs_input_grad[1:])
 

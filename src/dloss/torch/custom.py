@@ -15,7 +15,7 @@ from dloss.compiler.rowwise import calls as rowwise
 from dloss.compiler.rowwise.segments import segments
 from dloss.compiler.rowwise.tracing import traced
 from dloss.core.errors import BadType
-from dloss.core.operator import replaced
+from dloss.core.operator import Call, replaced
 from dloss.torch import distributed, private, routes, schedules
 from dloss.torch import namespace as xp
 from dloss.torch.bridge import register, run_loss
@@ -43,24 +43,36 @@ def _as_scalar(number: Any, dtype: str, beside: Tensor) -> Tensor:
 _FRONT = calls.Front(xp, _as_array, _as_scalar)
 
 
-def run_loss_function(loss: Any) -> Any:
+def bound(loss: Any) -> calls.Bound:
     """Of a `Loss` that is pointwise or rowwise."""
     if not torch.compiler.is_dynamo_compiling():
-        call, _, outputs = loss.bind(_FRONT)
-    else:
-        keywords = {  # The compiler traces NumPy's numbers.
-            name: torch.as_tensor(a) if isinstance(a, (np.ndarray, np.generic)) else a
-            for name, a in loss.keywords.items()
-        }
-        call, _, outputs = replaced(loss, keywords=keywords).bind(_FRONT, schedules.is_fixed)
+        return loss.bind(_FRONT)
+    keywords = {  # The compiler traces NumPy's numbers.
+        name: torch.as_tensor(a) if isinstance(a, (np.ndarray, np.generic)) else a
+        for name, a in loss.keywords.items()
+    }
+    return replaced(loss, keywords=keywords).bind(_FRONT, schedules.is_fixed)
+
+
+def results(call: Call, outputs: Any, parts: Sequence[Tensor]) -> Any:
+    """A rowwise loss's, from the parts of its operator's value."""
+    dtype = call.options.dtype if outputs is None else outputs.dtype
+    if dtype != "float64" and routes.autocasts(call.arrays[0].device.type):
+        dtype = "float32"
+    if outputs is None or not outputs.counts:
+        parts = [a.to(getattr(torch, dtype)) for a in parts]
+    return parts[0] if outputs is None else outputs.results(xp, parts, dtype)
+
+
+def run_loss_function(loss: Any) -> Any:
+    call, _, outputs = bound(loss)
     if outputs is None:
         return run_loss(call)
     if distributed.any_distributed(call.arrays):
         parts = distributed.row_results(call)
     else:
         parts = outputs.parts(xp, run_loss(call), torch.split)
-    wide = outputs.dtype != "float64" and routes.autocasts(call.arrays[0].device.type)
-    return outputs.results(xp, parts, "float32" if wide else None)
+    return results(call, outputs, parts)
 
 
 # An expression in PyTorch's operations, whose derivative is always the derived expression.

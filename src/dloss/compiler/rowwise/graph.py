@@ -24,14 +24,14 @@ from dloss.compiler.rowwise.spec import CLASS, ELEMENT, LABEL, ROW, Spec
 
 # These read a whole row, or a place in it. Every other operation is elementwise.
 ROW_OPERATIONS = "sum", "max", "row_max", "logsumexp", "log_softmax", "log_prob", "pick"
-_ONE_FOR_THE_ROW = {*ROW_OPERATIONS, "argmax", "entropy", "kl_div", "js_div", "root"}
+ONE_FOR_THE_ROW = {*ROW_OPERATIONS, "argmax", "entropy", "kl_div", "js_div", "root"}
 
 
 def is_per_class(op: str, role: str | None, of_arguments: Iterable[bool]) -> bool:
     """Whether a step has a value for each class, and not one for the row. A leaf has a `role`."""
     if op in ("hot", "index", "log_softmax") or role in (ELEMENT, CLASS):
         return True
-    return op not in _ONE_FOR_THE_ROW and any(of_arguments)
+    return op not in ONE_FOR_THE_ROW and any(of_arguments)
 
 
 def per_class_steps(tape: Tape, roles: Sequence[str]) -> list[bool]:

@@ -69,6 +69,13 @@ class _Options(NamedTuple):
 _OP = rowwise.define("rows", OPERANDS, _Options, checks=False)
 
 
+def call_of_spec(
+    spec: Spec, dtype: str, arrays: Arrays, names: tuple[str, ...] = (), numbers: Sequence[Any] = ()
+) -> Call:
+    """An unreduced call, in which a label out of range gives NaN. `names` are the last arrays'."""
+    return Call(_OP, tuple(arrays), _Options(dtype, spec, names, tuple(numbers)))
+
+
 def call_of(
     function: Callable[..., Any], dtype: str, logits: Arrays,
     operands: Mapping[str, tuple[Any, str]], constants: Sequence[tuple[str, Any]] = (),
@@ -81,5 +88,5 @@ def call_of(
     roles += NUMBER * len(numbers)
     text, results = traced(function, roles, (*arrays, *numbers), constants)
     spec, given = Spec(text, roles, results, 1, (), NO_LABEL), [operands[k][0] for k in numbers]
-    options = _Options(dtype, spec, tuple(arrays), tuple(given))
-    return Call(_OP, (*logits, *[operands[name][0] for name in arrays]), options)
+    others = [operands[name][0] for name in arrays]
+    return call_of_spec(spec, dtype, (*logits, *others), tuple(arrays), given)

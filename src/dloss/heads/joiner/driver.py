@@ -14,11 +14,12 @@ from dloss.compiler.rowwise.spec import LABEL
 from dloss.compiler.rowwise.tracing import call_of
 from dloss.core import checks
 from dloss.core.operator import Call, Framework
-from dloss.core.primitives import Array, cast, device, reduce, total, unreduce
+from dloss.core.primitives import Array, cast, device, reduce, unreduce
 from dloss.heads import chunks, engines
 from dloss.heads.driver import BLOCKS
 from dloss.heads.linear import dtype_in
-from dloss.heads.sweep import LIFT, ChooseMatmul
+from dloss.heads.projection import Projection, loss_scale
+from dloss.heads.sweep import ChooseMatmul
 from dloss.ops import lattice
 from dloss.ops.lattice.formula import never_negative, own_gradient
 from dloss.ops.lattice.samples import TRANSDUCER
@@ -100,25 +101,19 @@ class _Sweep:
             self.labels[n, :length] = targets[n, :length]
 
         xp, self.work = self.xp, checks.work_dtype(*call.arrays)
-        self.narrow = dtype_in(xp, options.matmul)
         self.encoder, self.predictor = (self.widened(a) for a in (encoder, predictor))
         joint = xp.broadcast_to(encoder[:, :, None], (*shape, encoder.shape[2]))
         head = chunks.Head(joint, weight, bias, options.matmul, len(weight), engine == "cpu")
-        self.matmul = choose(head)
-        self.weight = self.matmul.operand(cast(xp, weight, self.narrow))
-        self.bias = None if bias is None else cast(xp, bias, self.narrow)[None]
+        self.projection = Projection(framework, choose(head), head, already=True)
         on_cpu = chunks.on_cpu(encoder)
         most = chunks.most_tokens(chunks.row_bytes([head]), encoder.shape[2], on_cpu)
         most = options.chunk or (min(most, _CPU_ROWS) if on_cpu else most)
         self.size = max(min(most, int(frames @ (lengths + 1))), shape[2])
-        self.hidden = self.buffer(encoder.shape[2], self.work)
-        self.logits = self.buffer(head.columns, options.matmul)[:, : len(weight)]
+        self.hidden = self.projection.empty((self.size, encoder.shape[2]), self.work)
+        self.logits = self.projection.buffer(self.size)
 
     def widened(self, a: Array) -> Array:
         return cast(self.xp, a, getattr(self.xp, self.work))
-
-    def buffer(self, width: int, dtype: str) -> Array:
-        return self.framework.new(self.encoder, (self.size, width), dtype)
 
     def zeros(self, *shape: int) -> Array:
         return self.xp.zeros(shape, dtype=self.encoder.dtype, device=device(self.encoder))
@@ -133,15 +128,15 @@ class _Chunk:
     def __init__(self, sweep: _Sweep, parts: list[tuple[slice, Patch]]) -> None:
         xp, count, blank = sweep.xp, parts[-1][0].stop, sweep.options.blank
         self.sweep, self.parts = sweep, parts
-        self.hidden, self.logits = hidden, z = sweep.hidden[:count], sweep.logits[:count]
+        self.hidden = hidden = sweep.hidden[:count]
         for (n, t, u), sums in self.patches(hidden):
             xp.add(sweep.encoder[n, t, None], sweep.predictor[n, None, u], out=sums)
         if sweep.options.activation == "tanh":
             xp.tanh(hidden, out=hidden)
         else:
             xp.maximum(hidden, sweep.zeros(), out=hidden)
-        self.features = cast(xp, hidden, sweep.narrow)
-        sweep.matmul(self.features, sweep.weight.T, z, sweep.bias)
+        sweep.projection.begin(hidden)
+        self.logits = z = sweep.projection.forward(sweep.logits)
 
         places = _places(parts)
         indices = np.stack([*places, np.arange(count), sweep.labels[places[0], places[2]]])
@@ -223,22 +218,15 @@ class Driver:
         return [*gradients, None, None, None]
 
 
-def _lift(sweep: _Sweep, g: Array) -> Array:
-    """What moves float16 gradients to the top of their range, whatever `g` is."""
-    xp = sweep.xp
-    largest = xp.max(xp.where(xp.isfinite(g), xp.abs(g), 0.0))
-    return LIFT / xp.where(largest > 1e-30, largest, 1.0)
-
-
 def _gradients(
     sweep: _Sweep, posteriors: Array, g: Array, call: Call, wanted: Sequence[bool]
 ) -> list[tuple[Any, Array]]:
     """Each float array with its gradient's sum, or None."""
     xp, arrays = sweep.xp, call.arrays[:4]
-    lift = _lift(sweep, g) if sweep.options.matmul == "float16" and len(g) else None
+    scale = loss_scale(xp, g) if sweep.options.matmul == "float16" and len(g) else None
     # Every frame and position has a posterior of 1 or more, beside which these rows are no digit.
     faint = posteriors[..., 0] + posteriors[..., 1] < xp.finfo(g.dtype).eps ** 2
-    g = (g if lift is None else g * lift)[:, None, None, None]
+    g = (g if scale is None else g * scale)[:, None, None, None]
     posteriors = xp.where(faint[..., None], 0.0, posteriors * g)
     needed = unpadded(sweep.frames, sweep.lengths)
     if chunks.on_cpu(faint):  # Elsewhere, many small patches would cost more than they save.
@@ -246,21 +234,18 @@ def _gradients(
     sums = [
         sweep.zeros(*a.shape) if want else None for a, want in zip(arrays, wanted, strict=False)
     ]
-    d_encoder, d_predictor, d_weight, d_bias = sums
-    buffer = sweep.buffer(sweep.hidden.shape[1], sweep.work)
+    d_encoder, d_predictor, sweep.projection.dw, sweep.projection.db = sums
+    by_hidden = sweep.projection.empty(sweep.hidden.shape, sweep.work) if any(wanted[:2]) else None
     for chunk in sweep.chunks(needed):
         dz = chunk.logit_gradient(posteriors[*chunk.places])
-        if d_weight is not None:
-            sweep.matmul(dz.T, chunk.features, d_weight, d_weight)
-        if d_bias is not None:
-            d_bias += total(xp, sweep.widened(dz), 0)
-        if d_encoder is not None or d_predictor is not None:
-            sweep.matmul(dz, sweep.weight, grad := buffer[: len(dz)])
+        grad = None if by_hidden is None else by_hidden[: len(dz)]
+        sweep.projection.backward(dz, grad)
+        if grad is not None:
             chunk.through_activation(grad)
             for (n, t, u), part in chunk.patches(grad):
                 if d_encoder is not None:
                     d_encoder[n, t] += part.sum(1)
                 if d_predictor is not None:
                     d_predictor[n, u] += part.sum(0)
-    sums = [a if a is None or lift is None else a / lift for a in sums]
+    sums = [a if a is None or scale is None else a / scale for a in sums]
     return list(zip(sums, arrays, strict=True))

@@ -16,6 +16,7 @@ from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from dloss.jax.linear import layout as layouts
+from dloss.jax.linear import native
 from dloss.jax.linear.layout import Layout
 from dloss.jax.linear.shards import Classes, NeedsAllClasses
 from dloss.jax.linear.sweep import CLASSES, Names, Sweep, loop, retyped, zeros
@@ -177,6 +178,8 @@ def lower(ctx: Any, *values: Any, sweep: Sweep) -> Any:
         ctx = ctx.replace(module_context=module.replace(axis_context=named))
     elif layouts.shares(mesh, mesh.auto_axes + mesh.explicit_axes) > 1:
         function = functools.partial(_by_types, site)
+    elif known.empty and count == 1 and native.can_run(sweep, module):
+        function = functools.partial(native.run, sweep)
 
     def typed(*arrays: jax.Array) -> list[jax.Array]:
         return list(map(_resharded, function(*arrays), (r.sharding.spec for r in sweep.results)))

@@ -15,7 +15,7 @@ from dloss.core.primitives import divide
 from dloss.heads.linear import is_by_token, matrix
 from dloss.heads.objective import Tile
 from dloss.jax import bridge
-from dloss.jax.linear import primitive
+from dloss.jax.linear import native, primitive
 from dloss.jax.linear.sweep import CLASSES, Body, Names, Sweep, retyped, varying, zeros
 from dloss.jax.passes import split_numbers, with_numbers
 from dloss.jax.primitives import product
@@ -141,17 +141,23 @@ def _run(loss: _Loss, *arrays: Any) -> jax.Array:
     options, alone = loss.options, arrays[0].ndim == 1
     objective = loss.objective(jax.tree.map(lambda a: zeros(jax.typeof(a)), arrays))
     named = enumerate(zip(loss.op.arrays, arrays, strict=False))
-    by_token = [i for i, (name, a) in named if is_by_token(name, a, arrays[0])]
+    by_token = [i for i, (name, a) in named if is_by_token(name, a, arrays[0], options)]
     arrays = tuple(
         a[None] if alone and a is not None and i in by_token else a
         for i, a in enumerate(alike(arrays))
     )
     copies = MOST_COPIES if objective.by_blocks else _COPIES
     sweep = sweep_of(loss.terms, arrays, objective.heads, by_token, copies, options.chunk)
-    if options.reduction == "none":
+    sweep.native = native.of(loss.op, options, loss.numbers, loss.backend, arrays)
+    floats = [a is not None and jnp.issubdtype(a.dtype, jnp.floating) for a in arrays]
+    formula: Any = loss.op.formula
+    column = formula.column(options, floats) if formula.column else None
+    if options.reduction == "none" or (formula.column and column is None):
         (terms,) = primitive.run(sweep, *jax.tree.leaves(arrays))
+        if options.reduction == "sum":
+            return terms.sum(range(terms.ndim - 1)).astype(options.dtype)
         return (terms[0] if alone else terms).astype(options.dtype)
-    (total,) = primitive.run(primitive.summed(sweep), *jax.tree.leaves(arrays))
+    total = primitive.run_summed(sweep, column, *jax.tree.leaves(arrays))
     if options.reduction == "mean":
         count = with_shardings_inferred(functools.partial(loss.divisor, by_token), arrays, ())
         total = divide(jnp, total, count, math.nan)

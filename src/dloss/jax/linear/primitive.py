@@ -15,6 +15,7 @@ from jax.interpreters import ad, batching, mlir
 
 from dloss.core.operator import Arrays
 from dloss.jax.linear import devices
+from dloss.jax.linear.native import after
 from dloss.jax.linear.sweep import Sweep, retyped, widened, zeros
 from dloss.jax.primitives import product
 from dloss.jax.settings import run_eagerly
@@ -24,15 +25,26 @@ def run(sweep: Sweep, *arrays: jax.Array) -> list[jax.Array]:
     return _PRIMITIVE.bind(*arrays, sweep=sweep)
 
 
-def summed(sweep: Sweep) -> Sweep:
-    """The sum of a sweep's one result. In `shard_map` its arrays must all vary alike."""
-    return replace(
+def run_summed(sweep: Sweep, column: int | None, *arrays: jax.Array) -> jax.Array:
+    """The sum of a sweep's one result; or of each column along its last axis, if only this `column`
+    has a derivative. In `shard_map` its arrays must all vary alike."""
+    kept = 0 if column is None else 1
+    (result,), (names,) = sweep.results, sweep.outputs
+
+    def body(*chunk: jax.Array) -> list[jax.Array]:
+        (terms,) = sweep.body(*chunk)
+        return [terms.sum(range(terms.ndim - kept))]
+
+    summed = replace(
         sweep,
-        body=lambda *chunk: [sweep.body(*chunk)[0].sum()],
-        outputs=((),),
-        results=(retyped(sweep.results[0], ()),),
+        body=body,
+        outputs=(names[len(names) - kept :],),
+        results=(retyped(result, result.shape[result.ndim - kept :]),),
         terms=sweep,
+        column=column,
+        native=after(sweep.native, "terms", "sum"),
     )
+    return run(summed, *arrays)[0]
 
 
 def _pick(items: Sequence[Any], places: Iterable[int]) -> tuple[Any, ...]:
@@ -43,31 +55,44 @@ def _with(items: Sequence[Any], changes: Mapping[int, Any]) -> list[Any]:
     return [changes.get(i, item) for i, item in enumerate(items)]
 
 
-def _jvp_ahead(sweep: Sweep, arrays: Arrays, tangents: dict[int, jax.Array]) -> Any:
+def _speculative_jvp(sweep: Sweep, arrays: Arrays, tangents: dict[int, jax.Array]) -> Any:
     """A scalar's gradient can be made while the logits exist, which saves one matmul of four.
 
     It waits in float32 or wider, so that the upstream gradient meets it before it is rounded.
     """
-    moving = list(tangents)
+    moving, at = list(tangents), ... if sweep.column is None else sweep.column
 
     def body(*chunk: jax.Array) -> list[jax.Array]:
+        def loss(new: dict[int, jax.Array]) -> tuple[jax.Array, jax.Array]:
+            (value,) = sweep.body(*_with(chunk, new))
+            return value[at], value
+
         given = {i: chunk[i].astype(widened(chunk[i].dtype)) for i in moving}
-        value, slopes = jax.value_and_grad(lambda new: sweep.body(*_with(chunk, new))[0])(given)
-        return [value, *_pick(slopes, moving)]
+        gradients, value = jax.grad(loss, has_aux=True)(given)
+        return [value, *_pick(gradients, moving)]
 
     types = [jax.typeof(a).update(dtype=widened(a.dtype)) for a in _pick(arrays, moving)]
-    outputs, results = ((), *_pick(sweep.inputs, moving)), (*sweep.results, *types)
-    ahead = replace(sweep, body=body, outputs=outputs, results=results, terms=None)
-    value, *slopes = run(ahead, *arrays)
-    pairs = zip(tangents.values(), slopes, strict=True)
+    both = replace(
+        sweep,
+        body=body,
+        outputs=(*sweep.outputs, *_pick(sweep.inputs, moving)),
+        results=(*sweep.results, *types),
+        terms=None,
+        native=after(sweep.native, "sum", "both", moving),
+    )
+    value, *gradients = run(both, *arrays)
+    pairs = zip(tangents.values(), gradients, strict=True)
     terms = (product(t.astype(value.dtype), d.astype(value.dtype)).sum() for t, d in pairs)
-    return [value], [functools.reduce(jnp.add, terms)]
+    tangent = functools.reduce(jnp.add, terms)
+    if sweep.column is not None:
+        tangent = jnp.where(jnp.arange(len(value)) == sweep.column, tangent, 0)
+    return [value], [tangent]
 
 
 def _jvp(arrays: Arrays, tangents: Sequence[Any], sweep: Sweep) -> Any:
     given = {i: t for i, t in enumerate(tangents) if type(t) is not ad.Zero}
     if sweep.terms is not None:
-        return _jvp_ahead(sweep, arrays, given)
+        return _speculative_jvp(sweep, arrays, given)
     moving, count = list(given), len(arrays)
     floats = [i for i, r in enumerate(sweep.results) if jnp.issubdtype(r.dtype, jnp.inexact)]
 
@@ -84,6 +109,7 @@ def _jvp(arrays: Arrays, tangents: Sequence[Any], sweep: Sweep) -> Any:
         inputs=sweep.inputs + _pick(sweep.inputs, moving),
         outputs=_pick(sweep.outputs, floats),
         results=_pick(sweep.results, floats),
+        native=after(sweep.native, "terms", "tangent", moving),
     )
     found = dict(zip(floats, run(tangent, *arrays, *given.values()), strict=True))
     return run(sweep, *arrays), _with([ad.Zero(r.to_tangent_aval()) for r in sweep.results], found)
@@ -118,7 +144,11 @@ def _transpose(cotangents: Sequence[Any], *arrays: Any, sweep: Sweep) -> list[An
     if not used:
         return nothing
     outputs, results = _pick(sweep.inputs, linear), tuple(linear.values())
-    transposed = replace(sweep, body=body, inputs=inputs, outputs=outputs, results=results)
+    is_whole = sweep.native and len(linear) == len(sweep.native.moving)
+    native = after(sweep.native, "tangent", "pullback") if is_whole else None
+    transposed = replace(
+        sweep, body=body, inputs=inputs, outputs=outputs, results=results, native=native
+    )
     found = run(transposed, *_pick(arrays, known), *_pick(cotangents, used))
     return _with(nothing, dict(zip(linear, found, strict=True)))
 
@@ -130,9 +160,10 @@ def _inserted(items: tuple[Any, ...], place: int | None, item: Any) -> tuple[Any
 def _batch(axis: Any, arrays: Arrays, axes: Sequence[int | None], sweep: Sweep) -> Any:
     if all(k is None for k in axes):
         return run(sweep, *arrays), [None] * len(sweep.outputs)
-    if sweep.terms is not None:  # Made ahead, each slice would have a gradient of the weight.
+    if sweep.terms is not None:  # Each slice would have a speculative gradient of the weight.
         (terms,), (kept,) = _batch(axis, arrays, axes, sweep.terms)
-        return [terms.sum([k for k in range(terms.ndim) if k != kept])], [0]
+        summed = range(terms.ndim - (sweep.column is not None))
+        return [terms.sum([k for k in summed if k != kept])], [0]
     name, lead = f"batch{len(sweep.tokens) + len(sweep.batches)}", len(sweep.tokens)
     batched = {i: k for i, k in enumerate(axes) if k is not None}
     size, spec = axis.size, axis.explicit_mesh_axis
@@ -149,6 +180,7 @@ def _batch(axis: Any, arrays: Arrays, axes: Sequence[int | None], sweep: Sweep) 
         in_axes, out_axes = (tuple(k and 1 for k in places) for places in (ins, outs))
         body = jax.vmap(lambda *chunk: tuple(sweep.body(*chunk)), in_axes, out_axes)
         changed = replace(sweep, body=body, batches=(*sweep.batches, name))
+    changed.native = None
     changed.inputs = tuple(map(_inserted, sweep.inputs, ins, [name] * len(ins)))
     changed.outputs = tuple(map(_inserted, sweep.outputs, outs, [name] * len(outs)))
     changed.results = tuple(

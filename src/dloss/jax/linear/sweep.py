@@ -64,6 +64,8 @@ class Sweep:
     chunk: int | None  # the most tokens at a time, if not as many as the memory budget allows
     batches: Names = ()  # the axes that vmap has added. A result that lacks one is summed over it.
     terms: "Sweep | None" = None  # that of each token's loss, if the one result is their sum
+    column: int | None = None  # of that sum, if it has columns: the one that has a derivative
+    native: Any = None  # the same work by dloss's own sweep, as `native.py` describes it
     calls_python: bool = False  # as `jax.debug.print` does
     x64: bool = field(default_factory=lambda: jax.enable_x64.value)
     precision: Any = field(default_factory=lambda: jax.default_matmul_precision.value)

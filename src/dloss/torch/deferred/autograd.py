@@ -94,6 +94,7 @@ def reduce_rows(
     If they are `known`, only their gradients take a sweep.
     """
     program, sources = lower(node, rows, *each)
+    program = reduction.prepare(program)
     job = Job(reduction, program, {key: source.tensors for key, source in sources.items()})
     values = known or sweep.forward(job)
     live = dict.fromkeys(program.reads[i].key for i in sorted(program.live))

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dloss.core import checks
-from dloss.core.operator import Result
 from dloss.heads import chunks
+from dloss.heads.projection import Projection
 from dloss.torch.deferred.programs import Read
 from dloss.torch.host import HOST
 from dloss.torch.linear import matmul
@@ -65,7 +65,7 @@ class Logits(Feed):
     def __init__(self, read: Any, tensors: tuple[Any, ...], sums: list[Any] | None = None) -> None:
         super().__init__(read, tensors, sums)
         x, weight, bias = tensors
-        self.room: Any = None
+        self.buffer: Any = None
         self.head = chunks.Head(x, weight, bias, checks.dtype_of(x), len(weight))
 
     def plain(self, cut: slice) -> Tensor:
@@ -74,15 +74,14 @@ class Logits(Feed):
     def begin(self, chunk: slice) -> None:
         self.chunk, count = chunk, chunk.stop - chunk.start
         x = F.pad(super().plain(chunk), (0, 0, 0, -count % TILE))
-        if self.room is None:  # No later chunk is larger.
-            _, weight, self.bias = self.tensors
-            self.matmul = matmul.best(self.head.dtype, x.device, len(self.a) * weight.numel())
-            self.weight = self.matmul.operand(weight)
-            room = Result((len(x), self.head.columns), self.head.dtype)
-            (self.room,) = HOST.new_results([room], x)
-        logits = self.room[: len(x), : self.head.width]
-        self.matmul(x, self.weight.T, logits, self.bias)
-        self.x, self.logits = x[:count], logits[:count]
+        if self.buffer is None:  # No later chunk is larger.
+            best = matmul.best(self.head.dtype, x.device, len(self.a) * self.tensors[1].numel())
+            _, dw, db = self.sums or (None, None, None)
+            self.projection = Projection(HOST, best, self.head, dw, db, already=True)
+            self.buffer = self.projection.buffer(len(x))
+        self.projection.begin(x)
+        self.logits = self.projection.forward(self.buffer)[:count]
+        self.projection.begin(x[:count])
 
     def block(self, cut: slice) -> Tensor:
         return self.logits[cut.start - self.chunk.start : cut.stop - self.chunk.start]
@@ -96,15 +95,12 @@ class Logits(Feed):
             self.block(cut).copy_(gradient)  # That moves nothing if it was written there.
 
     def end(self) -> None:
-        dx, dw, db = self.sums or (None, None, None)
-        if dx is not None:
-            part = dx.new_empty(self.x.shape)
-            self.matmul(self.logits, self.weight, part)
-            dx.index_add_(0, self.rows[self.chunk], part)
-        if dw is not None:
-            self.matmul(self.logits.T, self.x, dw, dw)
-        if db is not None:
-            self.matmul(self.x.new_ones(1, len(self.x)), self.logits, db[None], db[None])
+        if self.sums:
+            dx = self.sums[0]
+            part = None if dx is None else dx.new_empty(self.projection.features.shape)
+            self.projection.backward(self.logits, part)
+            if dx is not None:
+                dx.index_add_(0, self.rows[self.chunk], part)
 
 
 def feed(read: Read, tensors: tuple[Any, ...], sums: list[Any] | None = None) -> Feed:

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,11 +11,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dloss.compiler.pointwise import formula as elementwise
+from dloss.compiler.rowwise import columns
+from dloss.compiler.rowwise import formula as rowwise
+from dloss.compiler.rowwise.spec import CLASS, ELEMENT
+from dloss.compiler.rowwise.tracing import call_of_spec
 from dloss.core import checks
 from dloss.core.operator import Call, replaced
 from dloss.core.primitives import divide, reduce, times
-from dloss.losses import cross_entropy, distillation, nll
-from dloss.torch import bridge, functional
+from dloss.losses import cross_entropy, nll
+from dloss.torch import bridge, functional, schedules
 from dloss.torch import namespace as xp
 from dloss.torch.deferred import history, patterns, reductions, statistics, steps, tensor
 from dloss.torch.deferred.nodes import Node, Product
@@ -40,18 +45,40 @@ def _nodes(arrays: Sequence[Any]) -> list[Any]:
     return [tensor.node_of(a) if isinstance(a, Deferred) else a for a in arrays if a is not None]
 
 
-def _rowwise(call: Call, axis: int, wide: Sequence[Tensor], rest: Sequence[Any]) -> Any:
-    """The losses, with 1 for the classes. The `wide` arrays come first, and have that axis. Each of
-    the `rest` has one number for each class or for each row, and broadcasts to them."""
-    run, given = _unreduced(call, checks.work_dtype(*call.arrays)), [*wide, *rest]
+def _of_rows(call: Call) -> Tensor | None:
+    """Any row loss with results for the row, on a block of rows at a time."""
+    op, arrays, options = schedules.settled(call)
+    spec, x = options.spec(arrays), arrays[0]
+    given = [(i, a, spec.roles[i]) for i, a in enumerate(arrays) if a is not None]
+    if any(isinstance(a, Deferred) and role != ELEMENT for _, a, role in given):
+        return None
+    if not columns.has_columns(spec):
+        return None
+    own, work = columns.spec_of_columns(spec, options.reduction), checks.work_dtype(*arrays)
 
-    def losses(*blocks: Tensor) -> Tensor:
-        return run(*(a[cut] for a, cut in zip(blocks, cuts, strict=True)))
+    def aligned(a: Tensor, role: str) -> Tensor:
+        if role == CLASS:
+            return a.view([-1 if i == spec.axis else 1 for i in range(x.ndim)])
+        return a if role == ELEMENT or not a.ndim else a.unsqueeze(spec.axis)
 
-    cuts: Any = [()] * len(wide) + [(0,) if a.shape[axis] > 1 else (..., 0) for a in rest]
+    def of_block(*blocks: Tensor) -> Tensor:
+        parts: list[Any] = [None] * len(arrays)
+        for (i, _, role), a in zip(given, blocks, strict=True):
+            parts[i] = a if role == ELEMENT or not a.ndim else a[0] if role == CLASS else a[:, 0]
+        numbers = options.numbers(operator.sub)
+        return bridge.run(call_of_spec(own, work, parts, (), numbers)).view(len(own.results), -1).T
+
     # This step is only ever the last of a reduction, so its rows need not be as long as it says.
-    node = steps.applied(losses, _nodes(given), steps.meta(wide[0]), axis=axis)
-    return node and reductions.in_shape(node, reductions.each_row(lambda y: y, node))
+    nodes = _nodes([aligned(a, role) for _, a, role in given])
+    node = steps.applied(of_block, nodes, steps.meta(x), axis=spec.axis)
+    if node is None:
+        return None
+    if op.check_indices and x.is_cpu:
+        op.check_indices(xp, *arrays, options)
+    each = reductions.in_shape(node, reductions.each_row(lambda y: y, node))
+    found = columns.results(xp, each, spec, options.reduction)
+    value = found[0] if len(found) == 1 else torch.cat([a.flatten() for a in found])
+    return value.to(getattr(torch, options.dtype), copy=True)
 
 
 def _finished(call: Call, losses: Tensor, count: Any) -> Tensor:
@@ -118,29 +145,7 @@ def _of_classes(call: Call) -> Tensor | None:
             return loss
         if not spread and statistics.applies(node):
             return _of_labels(call, node)
-        if call.op is nll.OP:
-            return None
-    wide, rest = ([input, target], []) if soft else ([input], [target.unsqueeze(axis)])
-    if weight is not None:
-        rest.append(weight.view([-1 if i == axis else 1 for i in range(input.ndim)]))
-    losses = _rowwise(call, axis, wide, rest)
-    if losses is None:
-        return None
-    count: Any = losses.numel()
-    if not soft:
-        label, kept, _ = checks.classify(xp, target, input.shape[axis], call.options.ignore_index)
-        each = kept if weight is None else weight[label].where(kept, 0).to(losses.dtype)
-        count = each.sum()
-    return _finished(call, losses.squeeze(axis), count)
-
-
-def _distillation(call: Call) -> Tensor | None:
-    student, teacher, mask = call.arrays
-    rest = [] if mask is None else [mask[..., None]]
-    losses = _rowwise(call, student.ndim - 1, [student, teacher], rest)
-    if losses is None:
-        return None
-    return _finished(call, losses[..., 0], losses.numel() if mask is None else mask.count_nonzero())
+    return _of_rows(call)
 
 
 class _Elementwise(torch.autograd.Function):
@@ -220,7 +225,8 @@ def _take(call: Call) -> Tensor | None:
     by_element = call.op.formula is elementwise
     if by_element and (loss := _unflattened(call, logits[0])) is not None:
         return loss
-    fuse = _elementwise if by_element else _BY_ROWS.get(call.op.name)
+    fuse = _elementwise if by_element else _of_rows if call.op.formula is rowwise else None
+    fuse = _of_classes if call.op in (cross_entropy.OP, nll.OP) else fuse
     if fuse and all(map(tensor.has_rows, logits)) and (loss := fuse(call)) is not None:
         return loss if isinstance(loss, Deferred) else history.fused(loss, logits)
     arrays = [tensor.real(a, call.op.name, copy=True) for a in call.arrays]
@@ -241,8 +247,6 @@ def _kl_div(input: Tensor, target: Tensor, **options: Any) -> Tensor:
     return loss * (torch.broadcast_shapes(input.shape, target.shape)[0] / len(input))
 
 
-_BY_ROWS = dict.fromkeys((cross_entropy.OP.name, nll.OP.name), _of_classes)
-_BY_ROWS[distillation.OP.name] = _distillation
 bridge.HANDLERS.append(_take)
 _OWN: Any = functional.cross_entropy, functional.nll_loss, functional.kl_div
 _OWN += functional.binary_cross_entropy_with_logits, functional.sigmoid_focal_loss

@@ -10,6 +10,8 @@ from torch import Tensor
 from dloss.torch.deferred.nodes import Applied, Moved, Node, Operand, Product
 from dloss.torch.deferred.sources import Source, own
 
+DETACH = "detach"
+
 
 class Read(NamedTuple):
     """Rows of a head's logits, or of another tensor."""
@@ -18,6 +20,7 @@ class Read(NamedTuple):
     rows: Tensor | None  # for each of the program's; None if all share the whole tensor
     is_head: bool = False
     frame: tuple[int, int] | None = None  # the rank of an operand's node, and its axis of classes
+    width: int = 0  # an operand's: 1 if it is the same for every class
 
     def equals(self, other: "Read") -> bool:
         alike = self._replace(rows=None) == other._replace(rows=None)
@@ -43,6 +46,7 @@ class Step(NamedTuple):
     function: Callable[..., Tensor]
     args: Sequence[Any]
     requires_grad: bool
+    name: Any = None  # what it does, unless it also rounds to another dtype or gives no floats
 
 
 class Program(NamedTuple):
@@ -60,11 +64,41 @@ class Program(NamedTuple):
         def found(a: Any) -> Any:
             return (blocks if a.is_read else made)[a.place] if isinstance(a, Slot) else a
 
-        for i, (function, args, requires_grad) in enumerate(self.steps):
+        for i, (function, args, requires_grad, _) in enumerate(self.steps):
             with torch.set_grad_enabled(requires_grad and torch.is_grad_enabled()):
                 made[i] = function(*map(found, args))
             made = {place: a for place, a in made.items() if last[Slot(False, place)] > i}
         return [found(slot) for slot in self.results]
+
+    def split(self, is_last: Callable[[Step], bool]) -> tuple["Program", "Program"]:
+        """The second has the steps that lead to the first result and are all `is_last`. It reads
+        what the first gives in that result's place."""
+        last, inputs = self._part(
+            self.results[:1], lambda slot: not is_last(self.steps[slot.place])
+        )
+        first, reads = self._part([*inputs, *self.results[1:]], lambda slot: False)
+        live = {i for i, slot in enumerate(reads) if slot.place in self.live}
+        return first._replace(reads=[self.reads[slot.place] for slot in reads], live=live), last
+
+    def _part(
+        self, results: Sequence[Slot], ends: Callable[[Slot], bool]
+    ) -> tuple["Program", list[Slot]]:
+        """The steps that make these, back to any that `ends`; and the slots that those read."""
+        inputs, steps, moved = list[Slot](), list[Step](), dict[Slot, Slot]()
+
+        def move(a: Any) -> Any:
+            if not isinstance(a, Slot) or a in moved:
+                return moved[a] if isinstance(a, Slot) else a
+            if a.is_read or ends(a):
+                inputs.append(a)
+                moved[a] = Slot(True, len(inputs) - 1)
+            else:
+                step = self.steps[a.place]
+                steps.append(step._replace(args=list(map(move, step.args))))
+                moved[a] = Slot(False, len(steps) - 1)
+            return moved[a]
+
+        return Program([], set(), steps, list(map(move, results)), self.rows), inputs
 
 
 class _Lowering:
@@ -84,8 +118,10 @@ class _Lowering:
             self.live.add(place)
         return Slot(True, place)
 
-    def step(self, function: Callable[..., Tensor], args: Sequence[Any], live: bool) -> Slot:
-        self.steps.append(Step(function, args, live))
+    def step(
+        self, function: Callable[..., Tensor], args: Sequence[Any], live: bool, name: Any = None
+    ) -> Slot:
+        self.steps.append(Step(function, args, live, name))
         return Slot(False, len(self.steps) - 1)
 
     def operand(self, a: Operand, node: Any, rows: Tensor, live: bool) -> Slot:
@@ -93,13 +129,14 @@ class _Lowering:
         lead = [1 if i == node.axis else size for i, size in enumerate(shape)]
         each = torch.arange(math.prod(lead), device="cpu").view(lead).expand(node.tokens)
         taken = None if math.prod(lead) == 1 else each.flatten()[rows]
-        return self.read(a.source, Read(a.source.key, taken, False, (len(shape), node.axis)), live)
+        read = Read(a.source.key, taken, False, (len(shape), node.axis), shape[node.axis])
+        return self.read(a.source, read, live)
 
     def node(self, node: Node, rows: Tensor, live: bool) -> Slot:
         if (key := (node, id(rows), live)) not in self.done:
             slot = self._new(node, rows, live and node.requires_grad)
             if live and not node.requires_grad:  # Another path may lead a gradient to its reads.
-                slot = self.step(Tensor.detach, [slot], False)
+                slot = self.step(Tensor.detach, [slot], False, DETACH)
             self.done[key] = slot, rows  # The rows must outlive their id.
         return self.done[key][0]
 
@@ -119,7 +156,12 @@ class _Lowering:
                 return self.operand(a, node, rows, live)
             return self.node(a, rows, live) if isinstance(a, Node) else a
 
-        return self.step(node.op, [lowered(a) for a in node.args], live)
+        dtypes = [a.meta.dtype for a in node.parents]
+        is_plain = all(own == node.meta.dtype or own == torch.bool for own in dtypes) or (
+            node.meta.dtype == torch.float32 and torch.float64 not in dtypes
+        )
+        name = node.name if is_plain and node.meta.is_floating_point() else None
+        return self.step(node.op, [lowered(a) for a in node.args], live, name)
 
 
 def lower(node: Node, rows: Tensor, *each: Tensor) -> tuple[Program, dict[object, Source]]:

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dloss.torch.deferred import patterns, statistics, steps
+from dloss.torch.deferred import fusion, patterns, statistics, steps
 from dloss.torch.deferred.autograd import reduce_rows
 from dloss.torch.deferred.feeds import feed
-from dloss.torch.deferred.nodes import Node, Picked
+from dloss.torch.deferred.nodes import Applied, Node, Picked, Product
 from dloss.torch.deferred.programs import lower
 from dloss.torch.deferred.sweep import Reduction
 
@@ -131,6 +131,10 @@ def _if_finite(value: Tensor, log_sum_exp: Tensor) -> Tensor | None:
     return value if log_sum_exp.isfinite().all() else None
 
 
+def _sum(xp: Any, y: Any, label: None) -> list[Any]:
+    return [xp.sum(y)]
+
+
 def _sums(node: Node, dtype: torch.dtype) -> Tensor:
     value, floats = None, statistics.applies(node) and dtype.is_floating_point
     if form := floats and patterns.summed(node, node.rows().flatten()):
@@ -139,7 +143,12 @@ def _sums(node: Node, dtype: torch.dtype) -> Tensor:
         value = -(found.entropy if form.kind else found.surprise)
         value = value + found.log_sum_exp if form.kind == patterns.LOGITS else value
         value = _if_finite(form.sign * value, found.log_sum_exp)
-    return each_row(lambda y: y.sum(1, dtype=_work(dtype)), node) if value is None else value
+    if value is not None:
+        return value
+    is_worth = node.meta.numel() >= fusion.FEWEST and isinstance(node, Applied)
+    if floats and is_worth and _work(dtype) == _work(node.meta.dtype):
+        return reduce_rows(fusion.Fused(node, _sum), node, node.rows().flatten())[0]
+    return each_row(lambda y: y.sum(1, dtype=_work(dtype)), node)
 
 
 def _log_sum_exps(node: Node) -> Tensor:
@@ -199,8 +208,8 @@ def _ranked(node: Node, rank: Callable[[Tensor], Sequence[Tensor]]) -> Any:
 
 def _known_argmax(node: Node) -> Tensor | None:
     node, rows = patterns.stripped(node, node.rows().flatten())
-    # The kernels rank before a scale or a cap, which may round two logits to a tie.
-    found = patterns.untransformed(node, rows)[0] is node and statistics.cached(node, rows)
+    # After any step, the kernels may round two logits to a tie where PyTorch does not.
+    found = isinstance(node, Product) and statistics.cached(node, rows)
     return _if_finite(found.argmax, found.log_sum_exp) if found else None
 
 

@@ -7,22 +7,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from dloss.compiler.rowwise.spec import LABEL, ROW
-from dloss.compiler.rowwise.tracing import call_of
 from dloss.core import checks
-from dloss.core.backends import choice
-from dloss.core.operator import Call
 from dloss.heads import chunks
-from dloss.heads.engines import Passes
 from dloss.heads.log_probs import MOST_CLASSES
-from dloss.heads.objective import transformed
-from dloss.losses import cross_entropy
-from dloss.torch import host, routes
 from dloss.torch.deferred import sweep
 from dloss.torch.deferred.autograd import reduce_rows
-from dloss.torch.deferred.nodes import Node
-from dloss.torch.deferred.patterns import Transform, steps_between, stripped, untransformed
-from dloss.torch.host import HOST
+from dloss.torch.deferred.fusion import Fused
+from dloss.torch.deferred.nodes import Node, Product
+from dloss.torch.deferred.patterns import steps_between, stripped, untransformed
 
 
 class Statistics(NamedTuple):
@@ -36,69 +28,64 @@ class Statistics(NamedTuple):
     argmax: Any
 
 
-def _of_row(xp: Any, z: Any, *, label: Any, names: Sequence[str], **transform: Any) -> Any:
-    y = transformed(xp, z, **transform)
+def _of_row(xp: Any, y: Any, label: Any, names: Sequence[str]) -> list[Any]:
     log_p = xp.log_softmax(y)
     found = Statistics(
-        xp.pick(log_p, label), None, xp.logsumexp(y), xp.entropy(y), -xp.sum(log_p), xp.argmax(y)
-    )
-    return [getattr(found, name) for name in names], 1
+        xp.pick(log_p, label), xp.pick(y, label), xp.logsumexp(y), xp.entropy(y), -xp.sum(log_p),
+        xp.argmax(y),
+    )  # fmt: skip
+    return [getattr(found, name) for name in names]
 
 
-_IN_KERNEL = "log_prob", "log_sum_exp", "entropy", "surprise", "argmax"
+class _Kernels(Fused):
+    """`then` are the steps from the node to the one whose element is picked, if any is."""
 
+    def __init__(self, node: Node, rows: Tensor, then: Any) -> None:
+        super().__init__(node, _of_row, Statistics._fields)
+        self.subject, self.then = node.cache, then  # The first tells nodes apart.
+        origin, _, (scale, cap) = untransformed(node, rows)
+        self.steepest = max(1, scale) * max(1, cap or 1) if isinstance(origin, Product) else None
 
-class _Kernels(sweep.Reduction):
-    def __init__(self, engine: str, transform: Transform, subject: object, steps: Any) -> None:
-        self.engine, self.transform, self.subject = engine, transform, subject  # tells nodes apart
-        self.in_place, self.values, self.steps = engine != "formula", self.find, steps
+    def values(self, *blocks: Tensor) -> Statistics:
+        found = Statistics(*super().values(*blocks))
+        picked = found.picked if self.then is None else self._picked(blocks).to(found.picked.dtype)
+        return found._replace(picked=picked, argmax=found.argmax.long())
 
-    def call(self, z: Tensor, labels: Tensor, names: tuple[str, ...] = _IN_KERNEL) -> Call:
-        scale, cap = self.transform
-        operands: dict[str, Any] = {"label": (labels[:, 0], LABEL)}
-        operands |= {} if scale == 1 else {"scale": (scale, ROW)}
-        operands |= {} if cap is None else {"cap": (cap, ROW)}
-        return call_of(_of_row, checks.work_dtype(z), [z], operands, (("names", names),))
-
-    def find(self, z: Tensor, labels: Tensor) -> Statistics:
-        call, tracked = self.call(z, labels), torch.is_grad_enabled()
-        value = host.evaluate(call) if tracked else Passes(HOST, self.engine).forward(call)[0]
-        log_prob, log_sum_exp, entropy, surprise, argmax = value.view(len(_IN_KERNEL), len(z))
-        size = chunks.block(chunks.Head(z, z, None, "", z.shape[1]), len(z))
-        blocks = zip(z.split(size), labels.split(size), strict=True)
-        picked = torch.cat([self.steps(a).gather(1, at)[:, 0] for a, at in blocks])
-        return Statistics(
-            log_prob, picked.to(value.dtype), log_sum_exp, entropy, surprise, argmax.long()
-        )
+    def _picked(self, blocks: Sequence[Tensor]) -> Tensor:
+        """By PyTorch's own steps, on a few rows at a time."""
+        shared = [i for i, read in self.operands.items() if read.rows is None]
+        labels, found = blocks[-1], []
+        head = chunks.Head(labels, labels, None, "", self.classes)
+        for cut in chunks.cuts(len(labels), chunks.block(head, len(labels))):
+            (y,) = self.steps.run([a if i in shared else a[cut] for i, a in enumerate(blocks)])
+            found.append(self.then(y).gather(1, labels[cut])[:, 0])
+        return torch.cat(found)
 
     def joins(self, other: sweep.Reduction, upstream: Sequence[Any]) -> bool:
         g = Statistics(*upstream)
         same = isinstance(other, _Kernels) and other.subject is self.subject
         return same and g.log_prob is None and g.picked is None
 
-    def _slopes(self, z: Tensor, labels: Tensor, g: Statistics, spare: bool) -> Tensor:
-        """Another chunk's matmul may round otherwise, so nothing of the forward pass is used."""
-        if all(getattr(g, name) is None for name in _IN_KERNEL):
-            return z.zero_() if spare else torch.zeros_like(z)
-        # The first two cost nothing, so they make no kernels of their own.
-        names = *_IN_KERNEL[:2], *[k for k in _IN_KERNEL[2:4] if getattr(g, k) is not None]
-        call, zeros = self.call(z, labels, names), z.new_zeros(len(z))
-        flat = torch.cat([zeros if getattr(g, k) is None else getattr(g, k) for k in names])
-        return Passes(HOST, self.engine).both(call, flat, [z if spare else True, None])[1][0]
+    def reach(self, upstream: Sequence[Any]) -> Tensor | None:
+        factors = Statistics(1, 1, 1, math.log(self.classes) + 1, self.classes, 0)
+        terms = [
+            g.abs().nan_to_num(0, 0).max() * k
+            for g, k in zip(upstream, factors, strict=True)
+            if g is not None
+        ]
+        return None if self.steepest is None else self.steepest * sum(terms[1:], terms[0])
 
     def pullback(
-        self, blocks: Sequence[Tensor], upstream: Sequence[Any], spare: bool
+        self, blocks: Sequence[Tensor], upstream: Sequence[Any], spare: bool, ending: Any = None
     ) -> list[tuple[Tensor, Tensor]]:
-        (z, labels), g = blocks, Statistics(*upstream)
-        if g.picked is not None:  # The steps are then elementwise.
-            picked = z.detach().gather(1, labels).requires_grad_()
-            value = self.steps(picked)[:, 0].to(g.picked.dtype)
-            (slope,) = torch.autograd.grad(value, picked, g.picked)
-        with torch.no_grad():
-            dz = self._slopes(z.detach(), labels, g, spare)
-            if g.picked is not None:
-                dz.scatter_add_(1, labels, slope)
-        return [(z, dz)]
+        """The first three cost nothing, so they make no kernels of their own."""
+        g, zeros = (
+            Statistics(*upstream),
+            blocks[-1].new_zeros(len(blocks[-1]), dtype=getattr(torch, self.work)),
+        )
+        names = *g._fields[:3], *[k for k in g._fields[3:5] if getattr(g, k) is not None]
+        given = [zeros if getattr(g, name) is None else getattr(g, name) for name in names]
+        return super().pullback(blocks, given, spare, (_of_row, names))
 
 
 def applies(node: Node) -> bool:
@@ -128,11 +115,7 @@ def statistics(node: Node, rows: Tensor, labels: Any = None, of: Node | None = N
     is picked `of` a node that is made from this one."""
     tracks = torch.is_grad_enabled() and node.requires_grad
     node, rows = stripped(node, rows)
-    origin, own, transform = untransformed(node, rows)
-    like = torch.empty(0, dtype=node.meta.dtype, device=node.device)
-    probe = Call(cross_entropy.OP, (like,), None)
-    steps = steps_between(origin, of or origin)
-    reduction = _Kernels(routes.engine_for(choice.name, probe), transform, node.cache, steps)
+    reduction = _Kernels(node, rows, of and steps_between(node, of))
     known = None
     if labels is None:
         labels = torch.zeros_like(rows, device=node.device)
@@ -141,6 +124,6 @@ def statistics(node: Node, rows: Tensor, labels: Any = None, of: Node | None = N
                 statistics(node, new, labels[: len(new)])
         known = cached(node, rows)
     with torch.set_grad_enabled(tracks):
-        found = Statistics(*reduce_rows(reduction, origin, own, labels, known=known))
+        found = Statistics(*reduce_rows(reduction, node, rows, labels, known=known))
     _cache(node, rows, found)
     return found

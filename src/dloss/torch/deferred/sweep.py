@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from dloss.heads import chunks
+from dloss.heads.projection import loss_scale
+from dloss.torch import namespace as xp
 from dloss.torch import routes
 from dloss.torch.deferred.feeds import TILE, Feed, Logits, feed
 from dloss.torch.deferred.programs import Program, Read
@@ -22,8 +24,20 @@ Sums = dict[object, list[Any]]  # the gradients of each source's tensors
 class Reduction:
     in_place = False  # whether it makes nothing as large as its blocks
 
-    def __init__(self, values: Callable[..., Sequence[Tensor]]) -> None:
-        self.values = values  # for each row, from a block of each of the program's results
+    def __init__(self, function: Callable[..., Sequence[Tensor]]) -> None:
+        self.function = function
+
+    def prepare(self, program: Program) -> Program:
+        """The program that it wants run."""
+        return program
+
+    def values(self, *blocks: Tensor) -> Sequence[Tensor]:
+        """For each row, from a block of each of the program's results."""
+        return self.function(*blocks)
+
+    def reach(self, upstream: Sequence[Any]) -> Tensor | None:
+        """A bound on the gradients of the logits and of every step, if it knows one."""
+        return None
 
     def joins(self, other: "Reduction", upstream: Sequence[Any]) -> bool:
         """Whether the other's `pullback` can take this upstream gradient too, on the same rows."""
@@ -201,6 +215,13 @@ def _zeros(a: Tensor | None) -> Tensor | None:
     ).zero_()
 
 
+def _loss_scale(jobs: Sequence[Job]) -> Tensor | None:
+    if not any(job.tensors[_first_head(job).key][0].dtype == torch.float16 for job in jobs):
+        return None
+    bounds: list[Any] = [job.reduction.reach(job.upstream) for job in jobs if job.program.rows]
+    return loss_scale(xp, sum(bounds)) if bounds and all(b is not None for b in bounds) else None
+
+
 @outside_inference()
 def backward(jobs: Sequence[Job]) -> Sums:
     """The sums of their gradients, in float32 or wider."""
@@ -217,7 +238,13 @@ def backward(jobs: Sequence[Job]) -> Sums:
             )
             for job in jobs:
                 _add_whole(job, sums, torch.is_grad_enabled())
-        else:
-            for part in _parts(jobs):
-                _sweep(part, sums)
+            return sums
+        if (scale := _loss_scale(jobs)) is not None:
+            for job in jobs:
+                job.upstream = [g if g is None else g * scale for g in job.upstream]
+        for part in _parts(jobs):
+            _sweep(part, sums)
+        for total in () if scale is None else itertools.chain(*sums.values()):
+            if total is not None:
+                total /= scale
     return sums

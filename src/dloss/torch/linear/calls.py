@@ -14,12 +14,12 @@ from dloss.heads import driver
 from dloss.heads import linear as heads
 from dloss.torch import bridge, routes, schedules
 from dloss.torch.linear import matmul
-from dloss.torch.linear.curvature import Chunked
+from dloss.torch.linear.double_backward import Chunked
 
 
 def defined(op: Any) -> Operator:
     """`op` with its passes, and in `torch.ops.dloss`."""
-    op = driver.driven(op, driver.Driver(op.formula.objective, matmul.choose), Chunked)
+    op = driver.driven(op, driver.Driver(op.formula, matmul.choose), Chunked)
     bridge.register(op)
     return op
 
@@ -73,7 +73,7 @@ def _is_fixed(size: int) -> bool:
     return has_static_value(size)
 
 
-def with_ahead(call: Call) -> Call:
+def with_speculation(call: Call) -> Call:
     fixed = _is_fixed(math.prod(call.arrays[0].shape[:-1]))
     return call.op.driver.plan(call, [trained(a) for a in call.arrays], fixed)
 
@@ -95,5 +95,5 @@ def _in_blocks(call: Call) -> bool:
 
 
 def run(call: Call) -> Tensor:
-    call = with_ahead(call)
+    call = with_speculation(call)
     return bridge._run(call, driver.BLOCKS, strict=False) if _in_blocks(call) else bridge.run(call)

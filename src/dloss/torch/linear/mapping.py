@@ -14,8 +14,9 @@ from dloss.core.errors import BadType, BadValue
 from dloss.cpu.memory import return_free_memory
 from dloss.heads import chunks
 from dloss.heads.linear import check_head, check_matrix
+from dloss.heads.projection import Projection
 from dloss.torch import private, routes
-from dloss.torch.host import on_huge_pages
+from dloss.torch.host import HOST, on_huge_pages
 from dloss.torch.linear import matmul
 
 _ARRAYS = 6  # of a chunk's size, in float32, that a function and its gradient may hold at once
@@ -32,12 +33,7 @@ class _Project(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(x, weight)
         logits = on_huge_pages(x.new_empty((len(x), len(weight))))
-        multiply(
-            multiply.operand(x),
-            multiply.operand(weight).T,
-            logits,
-            bias if bias is None else bias.to(x.dtype),
-        )
+        _projection(multiply, x, weight, bias).forward(logits)
         return logits, carry.view_as(carry)
 
     @staticmethod
@@ -45,20 +41,26 @@ class _Project(torch.autograd.Function):
         (g, total), (_, want_x, _, want_bias, want_weight) = upstream, ctx.needs_input_grad
         if g is None:
             return None, None, None, None, total
-        (x, weight), multiply, dx = ctx.saved_tensors, ctx.multiply, None
-        work = torch.promote_types(g.dtype, torch.float32)
+        (x, weight), work = ctx.saved_tensors, torch.promote_types(g.dtype, torch.float32)
         if torch.is_grad_enabled() or not routes.is_concrete(g):
             dx, own = g @ weight, (g.T @ x).to(work)
             total = own if total is None else total + own
         else:
-            g = multiply.operand(g)
-            if want_x:
-                multiply(g, multiply.operand(weight), dx := x.new_empty(x.shape, dtype=work))
-            if want_weight:
-                start = total
-                total = weight.new_empty(weight.shape, dtype=work) if start is None else start
-                multiply(g.T, multiply.operand(x), total, start)
+            head = _projection(ctx.multiply, x, weight, None)
+            head.already = total is not None
+            if want_weight and total is None:
+                total = head.empty(weight.shape, head.head.work)
+            head.dw, dx = total, x.new_empty(x.shape, dtype=work) if want_x else None
+            head.backward(ctx.multiply.operand(g), dx)
         return None, dx, None, g.sum(0, dtype=work) if want_bias else None, total
+
+
+def _projection(multiply: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Projection:
+    found = Projection(
+        HOST, multiply, chunks.Head(x, weight, bias, checks.dtype_of(x), len(weight))
+    )
+    found.begin(x)
+    return found
 
 
 class _Carry(torch.autograd.Function):

@@ -14,7 +14,7 @@ from dloss.torch import namespace, routes
 from dloss.torch.host import HOST, on_huge_pages
 
 
-class Stock(Matmul):
+class Torch(Matmul):
     """PyTorch's."""
 
     xp: ClassVar = namespace
@@ -39,16 +39,16 @@ class Stock(Matmul):
         return a if 1 in a.stride() and 0 not in a.stride() else a.contiguous()
 
 
-class Widening(Stock):
+class Widening(Torch):
     """CUDA's, where it can write float32 from half precision."""
 
     def is_one_call(self, a: Tensor, out: Tensor, start: Tensor | None) -> bool:
         return True
 
 
-def _stock(dtype: str, widen: bool = False) -> Matmul:
+def _torch(dtype: str, widen: bool = False) -> Matmul:
     """float16 is always widened: a product of gradients would be float16 too, and overflow."""
-    return Stock("float32" if widen or dtype == "float16" else dtype)
+    return Torch("float32" if widen or dtype == "float16" else dtype)
 
 
 def _on_cuda(dtype: str, device: torch.device) -> Matmul:
@@ -57,17 +57,16 @@ def _on_cuda(dtype: str, device: torch.device) -> Matmul:
         refused = torch.backends.cuda.matmul.allow_fp16_accumulation
     else:
         refused = dtype == "bfloat16" and torch.cuda.get_device_capability(device) < (8, 0)
-    return _stock(dtype, widen=True) if refused else Widening(dtype)
+    return _torch(dtype, widen=True) if refused else Widening(dtype)
 
 
 def _on_cpu(dtype: str, multiplications: int, kernels: bool) -> Matmul:
     """In bfloat16, PyTorch is slow on an x86 without instructions for it, and is best with Intel's
     AMX and on Arm."""
-    library = _stock(dtype)
+    library = _torch(dtype)
     if dtype == "bfloat16" and target.is_x86() and not target.has_bfloat16():
-        library = _stock(dtype, widen=multiplications >= LARGE)
-    elif dtype == "bfloat16" and not target.multiplies_bfloat16():
-        kernels = False
+        library = _torch(dtype, widen=multiplications >= LARGE)
+    kernels = kernels and (dtype != "bfloat16" or target.prefers_own_bfloat16())
     own = kernel_is_faster(dtype, multiplications) and kernels
     return replace(library, host=HOST) if own else library
 
@@ -77,7 +76,7 @@ def best(
 ) -> Matmul:
     """By default `kernels` may run unless a tracer would miss them, or the back end has none."""
     if device.type != "cpu":
-        return _on_cuda(dtype, device) if device.type == "cuda" else _stock(dtype)
+        return _on_cuda(dtype, device) if device.type == "cuda" else _torch(dtype)
     if kernels is None:
         kernels = not routes.watched() and backends.choice.name != "formula"
     return _on_cpu(dtype, multiplications, kernels)

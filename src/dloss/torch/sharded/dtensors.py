@@ -10,13 +10,14 @@ from torch.distributed.tensor import Replicate
 
 from dloss.compiler.pointwise import formula as elementwise
 from dloss.compiler.rowwise import calls as rowwise
+from dloss.compiler.rowwise.spec import CLASS, ELEMENT, LABEL
 from dloss.core import checks
 from dloss.core.backends import choice
 from dloss.core.errors import BadValue
 from dloss.core.operator import Call, replaced
 from dloss.core.primitives import reduce
 from dloss.heads import cross_entropy as _linear
-from dloss.heads.linear import is_by_token
+from dloss.heads.linear import is_by_token, role_of
 from dloss.torch import namespace as xp
 from dloss.torch import private, routes
 from dloss.torch.bridge import run
@@ -32,13 +33,15 @@ _HEADS = "linear_weight", "student_weight", "teacher_weight"
 _BY_CLASS = (*_HEADS, "linear_bias", "student_bias", "teacher_bias", "pos_weight")
 
 
-def _shift(name: str, a: Any, x: Tensor) -> int | None:
+def _shift(call: Call, name: str, a: Any) -> int | None:
     """0 for an array that begins with the axes of tokens, as `Layout.local` takes it."""
-    return 0 if name in _BY_TOKEN or is_by_token(name, a, x) else None
+    return 0 if name in _BY_TOKEN or is_by_token(name, a, call.arrays[0], call.options) else None
 
 
 def _class_axis(call: Call, name: str, a: Any) -> int | None:
     """In an array of a linear loss, if it is cut with the head. Class weights stay whole."""
+    if role_of(name, call.options) in (ELEMENT, CLASS):
+        return a.ndim - 1 if a.shape[-1] == len(call.arrays[1]) else None
     if a is not None and name in _BY_CLASS and a.shape[:1] == call.arrays[1].shape[:1]:
         return 0
     return a.ndim - 1 if name == "target" and a.is_floating_point() else None
@@ -70,8 +73,9 @@ def _divisor(call: Call, own: Call) -> Tensor | int:
 def _joined(layout: Layout, call: Call, own: Call, loss_of: Whole) -> Tensor:
     """Run this process's `own` part of a call, and reduce over those that hold other tokens."""
     options = own.options
+    shape = call.op.value_of(call.arrays, call.options).shape
     if options.reduction == "none" or not layout.batch:
-        return layout.joined(loss_of(own), call.op.value_of(call.arrays, call.options).shape)
+        return layout.joined(loss_of(own), shape)
     wide = replaced(options, reduction="sum", dtype=checks.promote("float32", options.dtype))
     loss, count = loss_of(Call(own.op, own.arrays, wide)), _divisor(call, own)
     if isinstance(count, Tensor):
@@ -79,8 +83,8 @@ def _joined(layout: Layout, call: Call, own: Call, loss_of: Whole) -> Tensor:
         loss, count = layout.combined(both, list(layout.batch)).unbind()
     else:
         loss = layout.combined(loss, list(layout.batch))
-    loss = reduce(xp, loss, options.reduction, count)
-    return layout.joined(loss.to(getattr(torch, options.dtype)), ())
+    loss = loss if options.reduction == "sum" else reduce(xp, loss, options.reduction, count)
+    return layout.joined(loss.to(getattr(torch, options.dtype)), shape, [None] * len(shape))
 
 
 def _free_axes(call: Call) -> Sequence[int]:
@@ -89,7 +93,7 @@ def _free_axes(call: Call) -> Sequence[int]:
     if op.name in _OF_SCORES:
         return range(min(1, x.ndim - 1))
     if op.formula is not elementwise:  # One that is not cut by token, as a lattice, is gathered.
-        return range(x.ndim - 1) if _shift(op.arrays[0], x, x) == 0 else ()
+        return range(x.ndim - 1) if _shift(call, op.arrays[0], x) == 0 else ()
     grows = options.shape(call.arrays) != tuple(x.shape)
     return () if grows or elementwise.normalizes(options) else range(x.ndim)
 
@@ -122,7 +126,7 @@ def loss(call: Call, whole: Whole) -> Tensor:
         return _of_head(call, vocabulary) if op.driver else _of_logits(call, whole, vocabulary)
     layout, own = Layout(arrays, _free_axes(call)), []
     for name, a in zip(op.arrays, arrays, strict=True):
-        shift = _shift(name, a, arrays[0])
+        shift = _shift(call, name, a)
         if op.formula is elementwise and a is not None:
             shift = a.ndim - arrays[0].ndim
         own.append(layout.local(a, None, shift))
@@ -134,17 +138,18 @@ def loss(call: Call, whole: Whole) -> Tensor:
 def _of_head(call: Call, vocabulary: int) -> Tensor:
     (op, arrays, options), layout = call, Layout(call.arrays, _free_axes(call), vocabulary)
     own = {
-        name: layout.local(a, _class_axis(call, name, a), _shift(name, a, arrays[0]))
+        name: layout.local(a, _class_axis(call, name, a), _shift(call, name, a))
         for name, a in zip(op.arrays, arrays, strict=True)
     }
     (x, head, *_), shard = own.values(), _shard(layout, arrays[1].shape[0])
-    ids = own.get("target", own.get("positives"))
+    labels = [a for name, a in own.items() if role_of(name, options) == LABEL]
+    ids = labels[0] if labels else own.get("target", own.get("positives"))
     _check_alike(shard, len(head), x if ids is None or ids.is_floating_point() else ids)
     sharded = operators.LINEAR[op.name]
 
     def loss_of(part: Call) -> Tensor:
         own_classes = Call(sharded, part.arrays, sharded.options(*part.options, *shard))
-        return run(calls.with_ahead(own_classes))
+        return run(calls.with_speculation(own_classes))
 
     return _joined(layout, call, Call(op, tuple(own.values()), options), loss_of)
 

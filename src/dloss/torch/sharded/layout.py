@@ -48,7 +48,7 @@ class Layout:
             for i in range(self.mesh.ndim)
         ]
 
-    def _cuts(self, shape: Sequence[int], axes: Sequence[int]) -> dict[int, int]:
+    def _cuts(self, shape: Sequence[int], axes: Sequence[Any]) -> dict[int, int]:
         """`self.batch` for an array that has these axes of the input, or broadcasts along them."""
         own = {i: axes.index(axis) for i, axis in self.batch.items() if axis in axes}
         return {i: k for i, k in own.items() if shape[k] == self.shape[axes[k]]}
@@ -73,7 +73,7 @@ class Layout:
         return own
 
     def joined(
-        self, own: Tensor, shape: Sequence[int], axes: Sequence[int] | None = None
+        self, own: Tensor, shape: Sequence[int], axes: Sequence[Any] | None = None
     ) -> DTensor:
         """The whole of a result that has these `axes` of the input. By default it has the free
         ones, or none if all hold it alike."""

@@ -12,7 +12,14 @@ from torch import Tensor
 from dloss.core import checks
 from dloss.core.operator import Arrays, Call, Framework, Operator, Result
 from dloss.core.primitives import Namespace
-from dloss.heads import binary_cross_entropy, cross_entropy, distillation, driver, log_probs
+from dloss.heads import (
+    binary_cross_entropy,
+    cross_entropy,
+    distillation,
+    driver,
+    log_probs,
+    rowwise,
+)
 from dloss.heads.cross_entropy import CrossEntropy
 from dloss.heads.engines import Passes
 from dloss.heads.objective import Tile
@@ -104,11 +111,11 @@ CROSS_ENTROPY = Operator(
 LINEAR = {
     op.name: driver.driven(
         op,
-        driver.Driver(op.formula.objective, matmul.choose),
+        driver.Driver(op.formula, matmul.choose),
         name=f"sharded_{op.name}",
         options=_with_shard(op.options),
         formula=_NO_FORMULA,
     )
-    for op in (cross_entropy.OP, log_probs.OP, binary_cross_entropy.OP, distillation.OP)
+    for op in (cross_entropy.OP, log_probs.OP, binary_cross_entropy.OP, distillation.OP, rowwise.OP)
 }
 register(CROSS_ENTROPY, *LINEAR.values())

@@ -38,8 +38,12 @@ class Chunked(Operator):
             return whole(xp, g, arrays, options, wanted)
         tokens, size = math.prod(arrays[0].shape[:-1]), _size(arrays, options)
         work = getattr(torch, checks.work_dtype(*arrays))
-        objective = self.driver.objective(xp, arrays, options, work)
-        shared = [i for i, a in enumerate(arrays) if not is_by_token(self.arrays[i], a, arrays[0])]
+        objective = self.driver.formula.objective(xp, arrays, options, work)
+        shared = [
+            i
+            for i, a in enumerate(arrays)
+            if not is_by_token(self.arrays[i], a, arrays[0], options)
+        ]
         # Class weights also have a gradient through a mean's divisor, which no chunk knows.
         if tokens <= size or any(wanted[i] for i in shared if self.arrays[i] == "weight"):
             return whole(xp, g, arrays, options, wanted)
@@ -59,8 +63,9 @@ class Chunked(Operator):
         parts: dict[int, list[Tensor]] = {i: [] for i, want in enumerate(wanted) if want}
         for cut in chunks.cuts(tokens, size):
             own = [a if a is None or i in shared else a[cut] for i, a in enumerate(flat)]
+            own_g = g[cut] if options.reduction == "none" else g
             found = checkpoint(
-                lambda g, *own: whole(xp, g, own, each, wanted), g[cut] if g.ndim else g, *own,
+                lambda g, *own: whole(xp, g, own, each, wanted), own_g, *own,
                 use_reentrant=False, preserve_rng_state=False,
             )  # fmt: skip
             for i, before in parts.items():
