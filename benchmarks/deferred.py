@@ -40,6 +40,7 @@ LOSSES: dict[str, Loss] = {
     "label smoothing": _smoothed,
     "policy with entropy": _policy,
     "softcap": lambda z, y: F.cross_entropy(30 * (z / 30).tanh(), y),
+    "squared probabilities": lambda z, y: ((z / 2).softmax(-1) ** 2).sum(-1).mean(),
 }
 
 
@@ -66,7 +67,9 @@ def speed(dtype: torch.dtype, head: tuple[int, ...], names: list[str], rounds: i
     for name, time in ms.items():
         print(f"    {name:36}{time:9.0f} ms{time / ms['linear_cross_entropy']:7.2f}×")
     worst = max(ms[name] for name in names) / ms["linear_cross_entropy"]
-    target(f"at most {worst:.2f}× linear_cross_entropy (target 1.5)", worst <= 1.5)
+    target(f"at most {worst:.2f}× linear_cross_entropy (target 1.4)", worst <= 1.4)
+    slower = [name for name in names if ms[name] > ms[f"{name}, real logits"]]
+    target(f"slower than real logits: {', '.join(slower) or 'none'}", not slower)
 
 
 def _clip(a: Tensor, b: Tensor, scale: Tensor) -> Tensor:

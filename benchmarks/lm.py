@@ -1,7 +1,7 @@
 """Time the language-model losses beside their peers: python -m benchmarks.lm [words]"""
 
 import argparse
-import itertools
+import math
 import os
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -13,29 +13,21 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import dloss.torch as L
-from benchmarks import timing
+from benchmarks import limit, rows, timing
 from benchmarks.timing import Step
 from dloss.cpu.target import has_bfloat16, is_x86
 from dloss.doctor import peak_mib
 
 THREADS = 2
-TOKENS, WIDTH, CLASSES = 2048, 768, 50257  # GPT-2's head
+GPT2 = TOKENS, WIDTH, CLASSES = 2048, 768, 50257  # GPT-2's head
 CHUNKS = 256, 512, 1024, 2048  # tried for PyTorch's chunked loss
 TURN = 0.5  # seconds: a quick step repeats, as in training, on the pages that it has just freed
-OURS, PINNED = "dloss", "dloss, DLOSS_MATMUL=torch"
+OURS = "dloss"
 
 
 def step(function: Callable[..., Tensor], *args: Tensor) -> Step:
     leaves = [a for a in args if a.requires_grad]
     return lambda: (loss := function(*args), *torch.autograd.grad(loss, leaves))
-
-
-def _pinned(run: Step) -> object:
-    os.environ["DLOSS_MATMUL"] = "torch"
-    try:
-        return run()
-    finally:
-        del os.environ["DLOSS_MATMUL"]
 
 
 def random_head(
@@ -77,57 +69,57 @@ def _linear_steps(*args: Tensor) -> dict[str, Step]:
         "torch eager": _unfused,
         "torch.compile": torch.compile(_unfused, fullgraph=True, dynamic=False),
     }
-    for size in CHUNKS if hasattr(F, "linear_cross_entropy") else ():  # It came with 2.13.
+    sizes = dict.fromkeys(min(size, len(args[0])) for size in CHUNKS)
+    for size in sizes if hasattr(F, "linear_cross_entropy") else ():  # It came with 2.13.
         options = torch.nn.LinearCrossEntropyOptions(batch_chunk_size=size, chunking_method=None)
         functions[f"torch chunked, {size}"] = partial(F.linear_cross_entropy, options=options)
     return {name: step(function, *args) for name, function in functions.items()}
 
 
-def bare_matmuls(x: Tensor, w: Tensor) -> dict[str, Step]:
-    """The three products whole, into memory that is already mapped."""
-    tensors = x.detach(), w.detach(), x.new_zeros(len(x), len(w)), x.detach() * 0, w.detach() * 0
-
-    def three(matmul: Callable[..., object], *arrays: Tensor | np.ndarray) -> None:
-        x, w, z, dx, dw = arrays
-        matmul(x, w.T, out=z)
-        matmul(z, w, out=dx)
-        matmul(z.T, x, out=dw)
-
-    steps: dict[str, Step] = {"three matmuls, torch": partial(three, torch.mm, *tensors)}
-    if x.dtype == torch.float32:
-        steps["three matmuls, NumPy"] = partial(three, np.matmul, *map(np.from_dlpack, tensors))
-    return steps
+def over_limit(ms: Mapping[str, float], most: float) -> None:
+    over = ms[OURS] / max(time for name, time in ms.items() if name.startswith("limit"))
+    target(f"{over:.2f}× the limit (target {most})", over <= most)
 
 
-def linear(dtype: torch.dtype, rounds: int) -> None:
+def linear(
+    shape: tuple[int, int, int], most: float, rounds: int, dtype: torch.dtype = torch.float32,
+    trained: bool = True, offset: int = 0,
+) -> None:  # fmt: skip
+    """A weight from a safetensors file may lie at any `offset` in bytes."""
     if dtype == torch.bfloat16 and is_x86() and not has_bfloat16():
         return print("\nbfloat16 is skipped: without instructions for it, a peer takes minutes")
-    x, w, labels = random_head(TOKENS, WIDTH, CLASSES, dtype=dtype)
-    steps, bare = _linear_steps(x, w, labels), bare_matmuls(x, w)
-    check(steps[OURS], steps["torch.compile"], 1e-5 if dtype == torch.float32 else 2e-2)
-    extra = {PINNED: partial(_pinned, steps[OURS])} if dtype == torch.float32 else {}
-    title = f"linear_cross_entropy, {TOKENS}×{WIDTH}×{CLASSES}, {dtype}"
-    ms = times(title, steps | extra | bare, rounds)
-    over = ms[OURS] / min(ms[name] for name in bare)
-    speedup = min(ms[name] for name in steps if name != OURS) / ms[OURS]
-    target(f"{over:.2f}× its three matmuls at their fastest (target 1.25)", over <= 1.25)
-    target(f"{speedup:.2f}× as fast as the best peer (target 1)", speedup >= 1)
-    if extra:
-        speedup = ms["torch.compile"] / ms[PINNED]
-        target(f"{speedup:.2f}× torch.compile on the same matmuls (target 1)", speedup >= 1)
-
-
-def narrow(width: int, classes: int, rounds: int) -> None:
-    """A recommender's head, beside its matmuls' operations at the rate of a square product."""
-    args, square = random_head(TOKENS, width, classes), torch.randn(TOKENS, TOKENS)
-    steps = dict(itertools.islice(_linear_steps(*args).items(), 3))
-    check(steps[OURS], steps["torch.compile"], 1e-5)
-    bare = {
-        name.replace("matmuls", "squares"): s for name, s in bare_matmuls(square, square).items()
+    x, w, labels = random_head(*shape, dtype=dtype)
+    if offset:
+        memory = bytearray(offset + w.nbytes)
+        w = torch.frombuffer(memory, dtype=dtype, offset=offset).view_as(w).copy_(w.detach())
+    steps = _linear_steps(x, w.requires_grad_(trained), labels)
+    check(steps[OURS], steps["torch eager"], 1e-5 if dtype == torch.float32 else 2e-2)
+    limits = {
+        "limit: matmuls": limit.matmuls((2 + trained) * math.prod(shape)),
+        "limit: the weight's bytes": limit.one_pass(w, trained),
     }
-    ms = times(f"linear_cross_entropy, {TOKENS}×{width}×{classes}", steps | bare, rounds)
-    over = ms[OURS] / (min(ms[name] for name in bare) * width * classes / TOKENS**2)
-    target(f"{over:.2f}× its three matmuls at the best rate (target 1.15)", over <= 1.15)
+    notes = [dtype, *["frozen"] * (not trained), *["at an odd address"] * bool(offset)]
+    title = ", ".join(map(str, ["linear_cross_entropy", "×".join(map(str, shape)), *notes]))
+    ms = times(title, steps | limits, rounds)
+    over_limit(ms, most)
+    speedup = min(ms[name] for name in steps if name != OURS) / ms[OURS]
+    target(f"{speedup:.2f}× as fast as the best peer (target 1)", speedup >= 1)
+
+
+def policy(width: int, rounds: int) -> None:
+    """A user's loss, through its `linear`."""
+    x, w, action = random_head(TOKENS, width, CLASSES)
+    others = action, -torch.rand(TOKENS) - math.log(CLASSES), torch.randn(TOKENS)
+
+    def unfused(x: Tensor, w: Tensor, *others: Tensor) -> Tensor:
+        return rows.torch_policy(F.linear(x, w), *others)
+
+    functions = {OURS: rows.policy.linear, "torch eager": unfused}
+    functions["torch.compile"] = torch.compile(unfused, fullgraph=True, dynamic=False)
+    steps = {name: step(function, x, w, *others) for name, function in functions.items()}
+    check(steps[OURS], steps["torch eager"], 1e-4)
+    steps["limit: matmuls"] = limit.matmuls(3 * TOKENS * w.numel())
+    over_limit(times(f"a policy loss, {TOKENS}×{width}×{CLASSES}", steps, rounds), 1.3)
 
 
 def memory() -> None:
@@ -202,10 +194,19 @@ if __name__ == "__main__":
     main(
         __doc__,
         {
-            "linear float32": partial(linear, torch.float32),
-            "linear bfloat16": partial(linear, torch.bfloat16),
-            "narrow 64": partial(narrow, 64, 50_000),
-            "narrow 128": partial(narrow, 128, 100_000),
+            "linear float32": partial(linear, GPT2, 1.1),
+            "linear bfloat16": partial(linear, GPT2, 0.65, dtype=torch.bfloat16),
+            "linear odd address": partial(linear, GPT2, 1.1, offset=2),
+            "narrow 64": partial(linear, (TOKENS, 64, 50_000), 1.25),
+            "narrow 128": partial(linear, (TOKENS, 128, 100_000), 1.25),
+            **{
+                f"few {tokens} {kind}": partial(
+                    linear, (tokens, *GPT2[1:]), 1.3, trained=kind == "trained"
+                )
+                for tokens in (64, 256)
+                for kind in ("trained", "frozen")
+            },
+            "policy": partial(policy, WIDTH),
             "memory": lambda _: memory(),
             "distillation": distillation,
         },

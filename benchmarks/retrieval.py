@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import dloss.torch as L
-from benchmarks import lm
+from benchmarks import limit, lm
 from dloss.doctor import peak_mib
 
 TOKENS, WIDTH, CLASSES, LISTED, SCALE = 8192, 128, 100_000, 8, 20.0
@@ -49,8 +49,9 @@ def _speedup(name: str, peer: Callable[..., Tensor], tokens: int, rounds: int) -
         "torch.compile": lm.step(compiled, x, w, target),
     }
     lm.check(steps[lm.OURS], steps["torch eager"], 1e-4)
-    bare = lm.bare_matmuls(x, w)["three matmuls, torch"]
-    ms = lm.times(f"{name}, {tokens}×{WIDTH}×{CLASSES}", steps | {"three matmuls": bare}, rounds)
+    steps["limit: matmuls"] = limit.matmuls(3 * tokens * w.numel())
+    ms = lm.times(f"{name}, {tokens}×{WIDTH}×{CLASSES}", steps, rounds)
+    lm.over_limit(ms, 1.3)
     return min(ms["torch eager"], ms["torch.compile"]) / ms[lm.OURS]
 
 

@@ -157,6 +157,7 @@ def joiner(_: list[str]) -> None:
     import torch
 
     import dloss.torch
+    from benchmarks import limit
     from dloss.doctor import peak_mib
 
     frames, batch, classes, labels = JOINER
@@ -175,7 +176,11 @@ def joiner(_: list[str]) -> None:
 
     steps = _checked({"dloss": fused, "unfused, on dloss's rnnt_loss": unfused})
     title = "Joiner: {} frames, batch {}, {} classes, {} labels, width {}".format(*JOINER, WIDTH)
-    _judge(_measured(title, steps, rounds=1), "dloss", 1)
+    pairs = int(given[1].long() @ (given[2].long() + 1))  # of a frame and a position, unpadded
+    ms = _measured(title, steps | {"limit": limit.matmuls(3 * pairs * w.numel())}, rounds=1)
+    over = ms["dloss"] / ms.pop("limit")
+    print(f"dloss: {over:.2f}× the limit (target 1.3, {'met' if over <= 1.3 else 'MISSED'})")
+    _judge(ms, "dloss", 1)
     ours, theirs = map(peak_mib, steps.values())
     if ours is not None:
         verdict = "met" if ours <= JOINER_MIB else "MISSED"

@@ -8,21 +8,15 @@ import peft
 import torch
 from transformers import AutoModelForCausalLM
 
-from benchmarks import timing
+from benchmarks import limit, timing
 from benchmarks.lm import target
 from dloss.doctor import peak_mib
 from dloss.torch.deferred.sources import own
 from dloss.transformers import patch
 
 THREADS, SHAPE, TARGET = 2, (8, 256), 1.6
-TOKENS = (
-    8,
-    64,
-    256,
-    768,
-    1024,
-    2048,
-)  # Up to the width, 768, the logits are held, not their factors.
+# Up to the width, 768, the logits are held, and not their factors.
+TOKENS = 8, 64, 256, 768, 1024, 2048
 
 
 def _step(model: torch.nn.Module, ids: torch.Tensor) -> torch.Tensor:
@@ -65,6 +59,24 @@ def sweep(model: torch.nn.Module, counts: list[int], rounds: int) -> None:
     print(f"A copy of the head: {ms:.0f} ms, {weight.nbytes / 2**20:.0f} MiB")
 
 
+def head(model: torch.nn.Module, rounds: int) -> None:
+    """A patched step less its body's, on the weights as they were loaded."""
+    ids = torch.randint(model.config.vocab_size, SHAPE, generator=torch.manual_seed(0))
+
+    def body() -> None:
+        model.base_model(ids, use_cache=False).last_hidden_state.sum().backward()
+        model.zero_grad()
+
+    least = limit.matmuls(3 * ids.numel() * model.get_output_embeddings().weight.numel())
+    steps = {"step": partial(_step, patch(model), ids), "body": body, "limit": least}
+    ms = timing.medians(steps, rounds)
+    over, times = (
+        (ms["step"] - ms["body"]) / ms["limit"],
+        [f"{k} {t:.0f} ms" for k, t in ms.items()],
+    )
+    target(f"{', '.join(times)}: the head takes {over:.2f}× the limit (target 1.25)", over <= 1.25)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a hub name or a folder")
@@ -74,7 +86,9 @@ def main() -> None:
     parser.add_argument("--only-sweep", action="store_true")
     args = parser.parse_args()
     torch.set_num_threads(THREADS)
-    stock = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).train()
+    load = partial(AutoModelForCausalLM.from_pretrained, args.model, dtype=torch.float32)
+    head(load().train(), args.rounds)
+    stock = load().train()
     sweep(stock, args.tokens, args.rounds)
     if args.only_sweep:
         return

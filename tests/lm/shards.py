@@ -558,13 +558,14 @@ def bytes_follow_the_formula(mesh):
         ids = calls.ids(K, classes=C, tokens=(B * N,)).abs()
         target, teacher = ids[:, 0], (x.detach().sin(), w.detach())
         for k, loss, *arguments, options in [
-            (3, L.linear_cross_entropy, target, dict(exclude=ids)),
-            (5, L.linear_cross_entropy, target, dict(label_smoothing=0.1)),
+            (3, L.linear_cross_entropy, target, {}),
+            (4, L.linear_cross_entropy, target, dict(exclude=ids)),
+            (4, L.linear_cross_entropy, target, dict(label_smoothing=0.1)),
             (1, L.linear_binary_cross_entropy, ids, {}),
-            (6, L.linear_distillation_loss, *teacher, {}),
-            (7, L.linear_distillation_loss, *teacher, dict(divergence="jensen_shannon")),
-            (5, L.linear_log_probs, target, {}),
-            (5 + K, L.linear_log_probs, ids, {}),
+            (8, L.linear_distillation_loss, *teacher, {}),
+            (10, L.linear_distillation_loss, *teacher, dict(divergence="jensen_shannon")),
+            (6, L.linear_log_probs, target, {}),
+            (6 + K, L.linear_log_probs, ids, {}),
         ]:
 
             def step(loss=loss, arguments=arguments, options=options, x=x, w=w):

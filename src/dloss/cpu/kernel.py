@@ -302,11 +302,11 @@ def kernel(
 
 @kernel(Elements())
 @traced
-def _copy(tiles: Tiles, source: View, out: View) -> None:
-    def copy(at: Cursor, _: None) -> None:
-        out[at] = source[at]
+def copy(tiles: Tiles, source: View, factor: View | None, out: View) -> None:
+    def visit(at: Cursor, _: None) -> None:
+        out[at] = source[at] if factor is None else source[at] * factor[at]
 
-    fold(tiles, None, lambda tile, _: fold(tile, None, copy))
+    fold(tiles, None, lambda tile, _: fold(tile, None, visit))
 
 
 def _launch_summing(host: Host, plan: Plan, args: Sequence[Any], words: list[Any]) -> Raw:
@@ -318,5 +318,5 @@ def _launch_summing(host: Host, plan: Plan, args: Sequence[Any], words: list[Any
     for i, plane in planes.items():
         with np.errstate(invalid="ignore", over="ignore"):
             high, low = plane.sum(0)
-            _copy(host, np.where(np.isfinite(high), high + low, high), args[i])
+            copy(host, np.where(np.isfinite(high), high + low, high), None, args[i])
     return totals

@@ -43,11 +43,21 @@ def _sum_dtype(arrays: Arrays, i: int) -> str:
     return checks.work_dtype(*arrays[i - i % 3 :][:3])
 
 
-def _finished(framework: Framework, total: Array, g: Array, like: Array, owned: bool) -> Array:
-    """total·g, in the shape, the dtype and the layout of `like`."""
+def _finished(
+    framework: Framework, engine: str, total: Array, g: Array, like: Array, owned: bool
+) -> Array:
+    """total·g, in the dtype and the layout of `like`."""
     xp, g = framework.xp, None if g is None else cast(framework.xp, g, total.dtype)
+    g = None if engine == "cpu" and g is not None and not g.ndim and g == 1 else g
     if owned and total.dtype == like.dtype and chunks.is_dense(like):
         return total if g is None else xp.multiply(total, g, out=total)
+    if engine == "cpu" and math.prod(like.shape) > _BLOCK:
+        from dloss.cpu.kernel import copy
+
+        copy(
+            framework, total, g if g is None else xp.asarray(g), out := framework.new_gradient(like)
+        )
+        return out
     gradient = framework.empty_like(like)
     if g is None or not total.ndim:
         gradient[...] = total if g is None else total * g
@@ -199,7 +209,7 @@ class Driver:
             elif scaled and column is not None:
                 factor = g[column]
             return [
-                _finished(framework, made.pop(i), factor, a, owned) if want else None
+                _finished(framework, engine, made.pop(i), factor, a, owned) if want else None
                 for i, (a, want) in enumerate(zip(arrays, wanted, strict=True))
             ]
 

@@ -216,5 +216,7 @@ class Sweep:
             if scale is not None and a.dtype.itemsize >= 4:
                 a /= scale
             shape = objective.given[objective.names[i]].shape
-            totals[i] = (total(self.xp, a) if math.prod(shape) == 1 else a).reshape(shape)
+            totals[i] = self.xp.reshape(
+                a if math.prod(shape) != 1 else total(self.xp, a[None], keepdims=True), shape
+            )
         return dict(sorted(totals.items()))
