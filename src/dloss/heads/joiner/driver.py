@@ -5,13 +5,16 @@ Backward needs the logits again, but only of the rows that a likely path passes.
 """
 
 import dataclasses
+import functools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from dloss.compiler.rowwise.spec import LABEL
+from dloss.compiler import calls as pointwise
+from dloss.compiler.rowwise.spec import LABEL, ROW
 from dloss.compiler.rowwise.tracing import call_of
+from dloss.compiler.tracing import Recording, trace
 from dloss.core import checks
 from dloss.core.operator import Call, Framework
 from dloss.core.primitives import Array, cast, device, reduce, unreduce
@@ -83,6 +86,13 @@ def _softmax(xp: Any, z: Any, *, label: Any) -> Any:
     return [xp.stop_gradient(xp.pick(xp.log_softmax(z), label)), xp.logsumexp(z)], 1
 
 
+@functools.cache
+def _of_tanh(dtype: str) -> pointwise.Options:
+    tape = Recording()
+    text, _ = trace(tape, lambda xp, a, b: xp.tanh(a + b), tape.array(ROW), tape.array(ROW))
+    return pointwise.Options(dtype, "none", False, False, text)
+
+
 class _Sweep:
     """It reads the lengths and labels on the host, so that padding costs no matmul."""
 
@@ -118,6 +128,17 @@ class _Sweep:
     def zeros(self, *shape: int) -> Array:
         return self.xp.zeros(shape, dtype=self.encoder.dtype, device=device(self.encoder))
 
+    def activate(self, encoder: Array, predictor: Array, out: Array) -> None:
+        """A framework's own tanh takes a tenth of a CPU's time, and a kernel a third of that."""
+        xp, is_tanh = self.xp, self.options.activation == "tanh"
+        if is_tanh and self.engine.name == "cpu":
+            pointwise.OP.cpu.forward(
+                self.framework, (encoder, predictor), [out], _of_tanh(self.work)
+            )
+            return
+        xp.add(encoder, predictor, out=out)
+        xp.tanh(out, out=out) if is_tanh else xp.maximum(out, self.zeros(), out=out)
+
     def chunks(self, wanted: Iterable[Patch]) -> Iterator["_Chunk"]:
         return (_Chunk(self, chunk) for chunk in packed(wanted, self.size))
 
@@ -129,12 +150,8 @@ class _Chunk:
         xp, count, blank = sweep.xp, parts[-1][0].stop, sweep.options.blank
         self.sweep, self.parts = sweep, parts
         self.hidden = hidden = sweep.hidden[:count]
-        for (n, t, u), sums in self.patches(hidden):
-            xp.add(sweep.encoder[n, t, None], sweep.predictor[n, None, u], out=sums)
-        if sweep.options.activation == "tanh":
-            xp.tanh(hidden, out=hidden)
-        else:
-            xp.maximum(hidden, sweep.zeros(), out=hidden)
+        for (n, t, u), out in self.patches(hidden):
+            sweep.activate(sweep.encoder[n, t, None], sweep.predictor[n, None, u], out)
         sweep.projection.begin(hidden)
         self.logits = z = sweep.projection.forward(sweep.logits)
 

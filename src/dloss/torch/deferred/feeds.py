@@ -16,6 +16,7 @@ from dloss.torch.linear import matmul
 # A matmul rounds the rows that do not fill its register tile otherwise. A chunk is padded to a
 # multiple of this, so that a logit which is computed again still equals, say, its row's maximum.
 TILE = 16
+_SQUARE = 128  # rows whose product with their own classes is made, for its diagonal
 
 
 class Feed:
@@ -105,3 +106,21 @@ class Logits(Feed):
 
 def feed(read: Read, tensors: tuple[Any, ...], sums: list[Any] | None = None) -> Feed:
     return (Feed if len(tensors) == 1 else Logits)(read, tensors, sums)
+
+
+@torch.no_grad()
+def elements(tensors: tuple[Any, ...], rows: Tensor, classes: Tensor) -> Tensor | None:
+    """One logit of each of these rows of a head, without the others. Only dloss's matmul gives it
+    the bits that it has among them."""
+    if len(tensors) == 1:
+        return None
+    (x, weight, bias), dtype = tensors, checks.dtype_of(tensors[0])
+    best = matmul.best(dtype, x.device, len(x) * weight.numel())
+    if not best.host or not ((classes >= 0) & (classes < len(weight))).all():
+        return None
+    found = []
+    for own, at in zip(rows.split(_SQUARE), classes.split(_SQUARE), strict=True):
+        square = x.new_empty(len(at), len(at))
+        best(x[own], weight[at].T, square, bias if bias is None else bias[at])
+        found.append(square.diagonal())
+    return torch.cat(found)

@@ -10,7 +10,7 @@ from torch import Tensor
 from dloss.core import checks
 from dloss.heads import chunks
 from dloss.heads.log_probs import MOST_CLASSES
-from dloss.torch.deferred import sweep
+from dloss.torch.deferred import feeds, sweep
 from dloss.torch.deferred.autograd import reduce_rows
 from dloss.torch.deferred.fusion import Fused
 from dloss.torch.deferred.nodes import Node, Product
@@ -112,7 +112,8 @@ def _cache(node: Node, rows: Tensor, new: Statistics) -> None:
 
 def statistics(node: Node, rows: Tensor, labels: Any = None, of: Node | None = None) -> Statistics:
     """Without `labels`, the first two mean nothing, and no row is swept a second time. The element
-    is picked `of` a node that is made from this one."""
+    is picked `of` a node that is made from this one. If that holds the same numbers, the
+    log-probability means nothing."""
     tracks = torch.is_grad_enabled() and node.requires_grad
     node, rows = stripped(node, rows)
     reduction = _Kernels(node, rows, of and steps_between(node, of))
@@ -123,6 +124,15 @@ def statistics(node: Node, rows: Tensor, labels: Any = None, of: Node | None = N
             with torch.no_grad():
                 statistics(node, new, labels[: len(new)])
         known = cached(node, rows)
+    elif of is not None and stripped(of, rows[:0])[0] is node and (before := cached(node, rows)):
+        elements = (
+            feeds.elements(node.args[0].tensors, rows, labels)
+            if isinstance(node, Product)
+            else None
+        )
+        known = (
+            None if elements is None else before._replace(picked=elements.to(before.picked.dtype))
+        )
     with torch.set_grad_enabled(tracks):
         found = Statistics(*reduce_rows(reduction, node, rows, labels, known=known))
     _cache(node, rows, found)
