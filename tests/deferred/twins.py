@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 import dloss.torch as L
 from dloss.heads import chunks
-from dloss.torch.deferred import feeds, reductions, sources
+from dloss.torch.deferred import inputs, reductions, sources
 
 B, T, D, C = 3, 5, 4, 11
 
@@ -53,7 +53,7 @@ def in_small_chunks(large=True):
     with (
         mock.patch.object(sources, "outweighs", (lambda *_: False) if large else sources.outweighs),
         mock.patch.object(chunks, "most_tokens", lambda *_: 4),
-        mock.patch.object(feeds, "TILE", 2),
+        mock.patch.object(inputs, "TILE", 2),
         mock.patch.object(chunks, "block", lambda *_: 3),
     ):
         yield
@@ -70,13 +70,13 @@ def never_whole():
 @contextlib.contextmanager
 def projected_rows():
     """A list that gets the rows of each chunk of logits that is made."""
-    rows, begin = [], feeds.Logits.begin
+    rows, begin = [], inputs.Logits.begin
 
     def counted(self, chunk):
         rows.append(chunk.stop - chunk.start)
         begin(self, chunk)
 
-    with mock.patch.object(feeds.Logits, "begin", counted):
+    with mock.patch.object(inputs.Logits, "begin", counted):
         yield rows
 
 

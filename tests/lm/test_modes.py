@@ -43,8 +43,8 @@ def test_the_other_forms_in_onnx(form):
 
     given = tuple(a.float() for a in arrays)
     model = torch.onnx.export(Loss().eval(), given, dynamo=True, verbose=False).model_proto
-    feeds = {i.name: a.numpy() for i, a in zip(model.graph.input, given, strict=True)}
-    (got,) = runtime.InferenceSession(model.SerializeToString()).run(None, feeds)
+    inputs = {i.name: a.numpy() for i, a in zip(model.graph.input, given, strict=True)}
+    (got,) = runtime.InferenceSession(model.SerializeToString()).run(None, inputs)
     calls.assert_close([torch.tensor(got)], [call(calls.REFERENCE, *arrays)], F32)
 
 

@@ -1,8 +1,8 @@
-"""Derive an expression's slopes, forward from one array. Every rule is in this file.
+"""Derive an expression's derivatives, forward from one array. Every rule is in this file.
 
-Going forward, a branch that `where` does not take is dropped with its slope. At a kink the result
-is the mean of the slopes from the left and from the right, so it is exact where kinks cancel, as
-those of max(x, 0) + log1p(exp(−|x|)) do. Every product has 0 × inf = 0.
+Going forward, a branch that `where` does not take is dropped with its derivative. At a kink the
+result is the mean of the derivatives from the left and from the right, so it is exact where kinks
+cancel, as those of max(x, 0) + log1p(exp(−|x|)) do. Every product has 0 × inf = 0.
 """
 
 import functools
@@ -39,7 +39,7 @@ _KINKS = ("abs", "maximum", "minimum")
 
 
 def _sum(terms: Sequence[Any]) -> Any:
-    """None stands for a slope that is 0 everywhere."""
+    """None stands for a derivative that is 0 everywhere."""
     present = [term for term in terms if term is not None]
     return sum(present[1:], present[0]) if present else None
 
@@ -55,21 +55,21 @@ class _OneSided:
         self.tape, self.xp, self.side, self.again = tape, Namespace(tape), side, again
         self.values: dict[int, Symbol] = {}
 
-    def slope(self, root: Symbol, known: dict[int, Any]) -> Any:
+    def tangent(self, root: Symbol, known: dict[int, Any]) -> Any:
         """That of `root`, given those that are `known` of some steps."""
-        needed, slopes, steps = {root.index}, dict(known), list(self.tape.lines.values())
+        needed, tangents, steps = {root.index}, dict(known), list(self.tape.lines.values())
         for u in reversed(steps[: root.index + 1]):
             if u.index in needed and u.index not in known and u.op not in FLAT:
                 needed.update(a.index for a in (u.args[1:2] if u.op == "slope" else u.args))
         for u in [steps[i] for i in sorted(needed - known.keys())]:
-            given = [slopes.get(a.index) for a in u.args]
+            given = [tangents.get(a.index) for a in u.args]
             if u.op == "slope":  # What does not pass through its second argument is still derived.
                 value, by, slope = u.args
-                rest = self.slope(value, known | {by.index: None})
-                slopes[u.index] = _sum([None if given[1] is None else slope * given[1], rest])
+                rest = self.tangent(value, known | {by.index: None})
+                tangents[u.index] = _sum([None if given[1] is None else slope * given[1], rest])
             elif u.op not in FLAT and any(d is not None for d in given):
-                slopes[u.index] = self._through(u, given)
-        return slopes.get(root.index)
+                tangents[u.index] = self._through(u, given)
+        return tangents.get(root.index)
 
     def _through(self, u: Symbol, given: list[Any]) -> Symbol:
         args = [self.values.get(a.index, a) for a in u.args]
@@ -77,12 +77,12 @@ class _OneSided:
         if u.op in _PARTIALS:
             pairs = zip(_PARTIALS[u.op](self.xp, value, *args), given, strict=True)
             return _sum([p * d for p, d in pairs if d is not None])
-        slopes = [self.tape.lift(0 if d is None else d) for d in given]
+        tangents = [self.tape.lift(0 if d is None else d) for d in given]
         if u.op == "where":
-            return self.xp.where(args[0], *slopes[1:])
+            return self.xp.where(args[0], *tangents[1:])
         if u.op == "abs":
-            return self._kink(u, args[0], -args[0], slopes[0], -slopes[0])
-        return self._kink(u, *args, *slopes)
+            return self._kink(u, args[0], -args[0], tangents[0], -tangents[0])
+        return self._kink(u, *args, *tangents)
 
     def _kink(self, u: Symbol, a: Symbol, b: Symbol, da: Symbol, db: Symbol) -> Symbol:
         where, sign = self.xp.where, -1 if u.op == "minimum" else 1
@@ -115,9 +115,11 @@ def _has_nested_kinks(tape: Folding, root: Symbol) -> bool:
 def partial_derivative(tape: Folding, root: Symbol, seed: dict[int, Any], again: bool) -> Any:
     """By the step whose index has 1 in `seed`, with those that have None held. None means 0."""
     xp = Namespace(tape)
-    if not (again or _has_nested_kinks(tape, root)):  # All that follows a kink's slope is linear.
-        return _OneSided(tape, 0, again).slope(root, seed)
-    right, left = (_OneSided(tape, side, again).slope(root, seed) for side in (1, -1))
+    if not (
+        again or _has_nested_kinks(tape, root)
+    ):  # All that follows a kink's derivative is linear.
+        return _OneSided(tape, 0, again).tangent(root, seed)
+    right, left = (_OneSided(tape, side, again).tangent(root, seed) for side in (1, -1))
     if right is left:
         return right
     return xp.where(xp.isinf(right) & (right == -left), 0, 0.5 * right + 0.5 * left)
@@ -125,7 +127,7 @@ def partial_derivative(tape: Folding, root: Symbol, seed: dict[int, Any], again:
 
 @functools.lru_cache(1024)
 def scaled(text: str, factor: int, by: tuple[int | None, ...], again: bool = False) -> str:
-    """The loss's slope by each of these arrays, or for None the loss itself, times the array
+    """The loss's derivative by each of these arrays, or for None the loss itself, times the array
     `factor`. Each is 0 where the loss is not kept."""
     tape = Folding()
     xp, (loss, *kept), results = Namespace(tape), tape.read(text), []

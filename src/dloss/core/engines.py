@@ -7,10 +7,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from dloss.core.blocks import Blocks
 from dloss.core.checks import FLOATS, dtype_of
 from dloss.core.errors import InputChanged
-from dloss.core.operator import Arrays, Call, Framework, Operator, SparseRows, replaced
+from dloss.core.operator import Arrays, Call, Framework, Operator, SparseRows
 from dloss.core.primitives import Array
 from dloss.cpu.programs import repeat
 
@@ -47,16 +46,10 @@ def _pieces(framework: Framework, call: Call) -> str | None:
         return None
     if framework.runs_eager and op.eager and not any(hasattr(each, "dtype") for each in options):
         return "eager"
-    size = math.prod(arrays[0].shape)
-    if hasattr(op.formula, "split"):
-        size = max(size, math.prod(op.value_of(arrays, replaced(options, reduction="none")).shape))
-    elif not hasattr(op.formula, "Blocks"):
+    if not hasattr(op.formula, "Blocks"):
         return None
+    size = math.prod(options.shape(arrays) if hasattr(options, "shape") else arrays[0].shape)
     return "blocks" if size > framework.block_sizes(arrays[0])[0] else None
-
-
-def _blocks(framework: Framework, call: Call) -> Any:
-    return getattr(call.op.formula, "Blocks", Blocks)(framework, call)
 
 
 def _formula_forward(framework: Framework, call: Call, into: Array) -> list[Any]:
@@ -65,7 +58,7 @@ def _formula_forward(framework: Framework, call: Call, into: Array) -> list[Any]
         with framework.for_formula():
             if pieces == "eager":
                 return call.op.eager.forward(framework, call, into)
-            return _blocks(framework, call).forward()
+            return call.op.formula.Blocks(framework, call).forward()
     value = evaluate(framework, call)
     if into is None:
         return [framework.owned(value)]
@@ -81,7 +74,7 @@ def _formula_backward(
         if pieces == "eager":
             return call.op.eager.backward(framework, call, saved, g, wanted)
         if pieces == "blocks":
-            return _blocks(framework, call).backward(saved, g, wanted)
+            return call.op.formula.Blocks(framework, call).backward(saved, g, wanted)
         return call.op.differentiate(framework.xp, g, call.arrays, call.options, wanted)
 
 

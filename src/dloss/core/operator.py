@@ -2,7 +2,7 @@
 
 import functools
 import importlib.util
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from types import ModuleType
@@ -24,17 +24,6 @@ class Result(NamedTuple):
     shape: tuple[int, ...]
     dtype: str
     like: Array | None = None  # an input of the same shape, whose layout it follows
-
-
-class Split(NamedTuple):
-    """How a loss falls into independent rows, for a formula to run on some at a time.
-
-    The arrays' other axes broadcast to the shape of the unreduced loss.
-    """
-
-    whole: Mapping[int, Collection[int]] = {}  # by an array's position, the axes within one row
-    # A mean's divisor, if not the number of rows: a number, or (xp, *arrays, options) for a block.
-    divisor: int | Callable[..., Array] | None = None
 
 
 @dataclass
@@ -71,10 +60,9 @@ class Operator:
 
     formula.forward(xp, *arrays, options) gives the value, and must be right under autodiff.
     formula.backward(xp, g, *arrays, options) gives a function for each array's gradient.
-    formula.split(arrays, options), if there is one, gives a `Split` for `core.blocks.Blocks`. A
-    formula may have its own `Blocks` instead.
+    formula.Blocks(framework, call), if there is one, runs those on a part of the arrays at a time.
     eager.forward(framework, call, into) and eager.backward(framework, call, saved, g, wanted), if
-    there is a `eager.py`, are the formula's passes with less work for PyTorch's eager operations.
+    there is an `eager.py`, are the formula's passes with less work for PyTorch's eager operations.
     cpu.forward(host, arrays, results, options) fills `results`. An operator with indices returns
     the `host.number` that is nonzero if one may be bad.
     cpu.backward(host, g, arrays, saved, gradients, options) fills the gradients that are not None.

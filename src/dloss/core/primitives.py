@@ -102,10 +102,10 @@ def log_softmax(xp: Namespace, x: Array) -> Array:
     """Along the last axis. The largest term stays out of the sum, so tiny results survive."""
     if not x.shape[-1]:
         return x
-    top = xp.argmax(x, axis=-1, keepdims=True)
-    is_top = (arange(xp, x.shape[-1], x) == top) & ~xp.isnan(x)
-    z = xp.where(is_top, 0.0, x - xp.take_along_axis(x, top, axis=-1))
-    return z - xp.log1p(total(xp, xp.where(is_top, 0.0, xp.exp(z)), -1, keepdims=True))
+    maximum = xp.argmax(x, axis=-1, keepdims=True)
+    is_max = (arange(xp, x.shape[-1], x) == maximum) & ~xp.isnan(x)
+    z = xp.where(is_max, 0.0, x - xp.take_along_axis(x, maximum, axis=-1))
+    return z - xp.log1p(total(xp, xp.where(is_max, 0.0, xp.exp(z)), -1, keepdims=True))
 
 
 def divide(xp: Namespace, x: Array, count: Array | int, if_none: float = 0.0) -> Array:

@@ -151,14 +151,14 @@ def _transposed(rows: list[Value]) -> list[Value]:
     return rows
 
 
-def _left(a: Block, room: Value) -> View:
+def _left(a: Block, buffer: Value) -> View:
     """Its words as [row, k]."""
     (pitch, step), one, paired = a.view.strides, constant(1), _paired(a.view.dtype)
 
     def copied(turned: bool) -> tuple[Value, ...]:
         pitch = _count(a.size if turned else a.depth, COLUMNS) * COLUMNS + _SKEW
-        a.copy(turned, _words(room, COLUMNS, pitch, 1))
-        return room, pitch, one
+        a.copy(turned, _words(buffer, COLUMNS, pitch, 1))
+        return buffer, pitch, one
 
     def packed() -> tuple[Value, ...]:
         return branch(a.turned, lambda: copied(True), lambda: copied(False))
@@ -173,13 +173,13 @@ def _left(a: Block, room: Value) -> View:
     return _words(address, where(a.turned, step, pitch), where(a.turned, pitch, step))
 
 
-def _right(b: Block, room: Value) -> View:
+def _right(b: Block, buffer: Value) -> View:
     """Its words as [panel, k, column]."""
-    panels = _words(room, _count(b.depth, _LANES) * _LANES * COLUMNS, COLUMNS, 1)
+    panels = _words(buffer, _count(b.depth, _LANES) * _LANES * COLUMNS, COLUMNS, 1)
 
     def packed() -> tuple[Value, ...]:
         branch(b.turned, lambda: b.copy(True, panels), lambda: b.transpose(panels))
-        return room, panels.strides[0], constant(COLUMNS)
+        return buffer, panels.strides[0], constant(COLUMNS)
 
     if b.view.dtype != "float32" or not b.view.contiguous:
         return _words(*packed(), 1)
@@ -242,9 +242,9 @@ def _multiply(
 ) -> None:  # fmt: skip
     """One step of one block."""
     (a, b, out, start), memory = step, _words(spare.address, 1)
-    rooms = [_moved(memory, offset).address for offset in (0, _RIGHT, _RIGHT + _LEFT)]
-    right, left, panels = _right(b, rooms[0]), _left(a, rooms[1]), _count(out.length, COLUMNS)
-    earlier = _words(rooms[2], panels * ROWS * COLUMNS, ROWS * COLUMNS, COLUMNS, 1)
+    buffers = [_moved(memory, offset).address for offset in (0, _RIGHT, _RIGHT + _LEFT)]
+    right, left, panels = _right(b, buffers[0]), _left(a, buffers[1]), _count(out.length, COLUMNS)
+    earlier = _words(buffers[2], panels * ROWS * COLUMNS, ROWS * COLUMNS, COLUMNS, 1)
     written = replace(out, lines=where(is_last, out.lines, 0))
     ahead = [_Prefetcher(block) for block in (*following[:2], written)]
     with for_range(_count(out.lines, ROWS)) as strip, for_range(panels) as panel:

@@ -4,7 +4,6 @@ Kernels do it, so that a recorded pass needs no Python.
 """
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 from dloss.cpu.arguments import C_TYPES, Pending, Raw, name_of
@@ -29,8 +28,8 @@ def _load(task: Task, wide: View, number: View) -> None:
 
 @kernel(_ONCE)
 @traced
-def _combine(task: Task, wide: View, a: Value, b: Value) -> None:
-    report(task, a - b, a / b)
+def _subtract(task: Task, wide: View, a: Value, b: Value) -> None:
+    report(task, a - b)
 
 
 def read(host: Host, number: Any) -> Any:
@@ -41,13 +40,7 @@ def read(host: Host, number: Any) -> Any:
 
 
 def difference(host: Host, a: float, b: Any) -> Any:
-    return host.number(_combine(host, _NOWHERE, a, b)) if type(b) is Pending else a - b
-
-
-def quotient(host: Host, a: Any, b: Any) -> Any:
-    if type(a) is Pending or type(b) is Pending:
-        return host.number(_combine(host, _NOWHERE, a, b).swapaxes(0, 1), 1)
-    return a / b
+    return host.number(_subtract(host, _NOWHERE, a, b)) if type(b) is Pending else a - b
 
 
 @kernel(_ONCE)
@@ -86,17 +79,3 @@ def finish(
     saved = _NOWHERE if saved is None else saved
     by = _COUNTED if divisor is None else float(divisor)
     return host.number(_finish(host, totals, loss, saved, math.prod(saved.shape), by, empty))
-
-
-def finish_rows(host: Host, totals: Raw, results: Sequence[Any], reduction: str) -> Any:
-    """`finish` for an operator whose last result, in a mean, is there for `share_and_mean`."""
-    if reduction == "mean":
-        return finish(host, totals, results[0], results[-1])
-    return finish(host, totals, results[0] if reduction == "sum" else None, divisor=1)
-
-
-def share_and_mean(host: Host, saved: Sequence[Any], reduction: str) -> tuple[Any, Any]:
-    """The reduction's derivative by each row's loss; and its value if it is a mean, else 0."""
-    if reduction == "mean":
-        return host.number(saved[-1], 0), host.number(saved[-1], 1)
-    return 1.0, 0.0

@@ -1,7 +1,7 @@
-"""A row's softmax, as its maximum `top` and the root of `rest`: Σ exp(x − top) without one maximum.
+"""A row's softmax, as its `maximum` and the root of `rest`: Σ exp(x − maximum) without one maximum.
 
-So softmax(x) = exp(x − top) / (1 + rest), and −log softmax(x) = (top − x) + log1p(rest). The root
-stays in range where `rest` would underflow.
+So softmax(x) = exp(x − maximum) / (1 + rest), and −log softmax(x) = (maximum − x) + log1p(rest).
+The root stays in range where `rest` would underflow.
 """
 
 import math
@@ -27,9 +27,9 @@ _LIFT = 64  # `rest` is summed times 2^64, which leaves room for 2^63 terms
 
 
 @traced
-def below(x: Value, top: Value) -> Value:
-    """top − x, which is 0 at the maximum even if that is infinite."""
-    return where(x == top, 0.0, top - x)
+def below(x: Value, maximum: Value) -> Value:
+    """maximum − x, which is 0 at the maximum even if that is infinite."""
+    return where(x == maximum, 0.0, maximum - x)
 
 
 @traced
@@ -38,25 +38,25 @@ def no_ties(tiles: Tiles) -> Value:
 
 
 @traced
-def add_root(rest: Sum, ties: Value, x: Value, top: Value) -> tuple[Sum, Value, Value]:
-    """Add exp(x − top) to `rest`, but count the maxima instead. Return the term's root too."""
-    is_top, h = x == top, exp(x - top, 0.5, _LIFT // 2)
+def add_root(rest: Sum, ties: Value, x: Value, maximum: Value) -> tuple[Sum, Value, Value]:
+    """Add exp(x − maximum) to `rest`, but count the maxima instead. Return the term's root too."""
+    is_max, h = x == maximum, exp(x - maximum, 0.5, _LIFT // 2)
 
     def apart(count: Value) -> tuple[Value, ...]:
-        return where(is_top, 0.0, h), ties + count, where(is_top, 2.0 ** (_LIFT // 2), h)
+        return where(is_max, 0.0, h), ties + count, where(is_max, 2.0 ** (_LIFT // 2), h)
 
     if ties.lanes:
-        term, ties, h = apart(is_top.to(I32))
+        term, ties, h = apart(is_max.to(I32))
     else:
         term, ties, h = branch(
-            ~any_lane(is_top), lambda: (h, ties, h), lambda: apart(count_lanes(is_top))
+            ~any_lane(is_max), lambda: (h, ties, h), lambda: apart(count_lanes(is_max))
         )
     return add_product(rest, term, term), ties, h
 
 
 @traced
-def add_exp(rest: Sum, ties: Value, x: Value, top: Value) -> tuple[Sum, Value]:
-    return add_root(rest, ties, x, top)[:2]
+def add_exp(rest: Sum, ties: Value, x: Value, maximum: Value) -> tuple[Sum, Value]:
+    return add_root(rest, ties, x, maximum)[:2]
 
 
 def finite_root(tile: Cursor, rest: Sum, ties: Value) -> Value:
@@ -65,13 +65,13 @@ def finite_root(tile: Cursor, rest: Sum, ties: Value) -> Value:
 
 
 @traced
-def root_of(tile: Cursor, rest: Sum, ties: Value, top: Value) -> Value:
+def root_of(tile: Cursor, rest: Sum, ties: Value, maximum: Value) -> Value:
     root = finite_root(tile, rest, ties)
-    return where((abs(top) == math.inf) & (root > 0.0), math.nan, root)  # There is no limit.
+    return where((abs(maximum) == math.inf) & (root > 0.0), math.nan, root)  # There is no limit.
 
 
 def unlifted(root: Value) -> Value:
-    """e^((x − top)/2), from what `add_root` returned."""
+    """e^((x − maximum)/2), from what `add_root` returned."""
     return root * 2.0 ** (-_LIFT // 2)
 
 
@@ -88,24 +88,16 @@ def log_whole_of(root: Value) -> Value:
 
 
 @traced
-def softmax_times(factor: Value, x: Value, top: Value) -> Value:
-    """factor·exp(x − top). A NaN in x has reached `factor` already; one from inf − inf means 0."""
-    gap = x - top
+def softmax_times(factor: Value, x: Value, maximum: Value) -> Value:
+    """factor·exp(x − maximum). A NaN in x is in `factor` already; one from inf − inf means 0."""
+    gap = x - maximum
     h = root_exp(where(gap < 0.0, gap, 0.0))
     return factor * h * h
 
 
 @loop
-def row_top(tiles: Tiles, tile: Cursor, x: View) -> Value:
-    top = filled(tiles, -math.inf)
+def maximum_of(tiles: Tiles, tile: Cursor, x: View) -> Value:
+    maximum = filled(tiles, -math.inf)
     for at in tile:
-        top = at_least(top, in_row(at, x[at], -math.inf))
-    return row_max(tile, top)
-
-
-def excess(x: Value) -> Value:
-    """e^x − 1 − x on |x| <= 1, by Taylor's series cut at a relative 7e-8, or 3e-17."""
-    series = x.like(0)
-    for n in range(18 if x.bits >= 64 else 10, 1, -1):
-        series = fma(series, x, 1 / math.factorial(n))
-    return x * x * series
+        maximum = at_least(maximum, in_row(at, x[at], -math.inf))
+    return row_max(tile, maximum)

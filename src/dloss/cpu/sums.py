@@ -130,13 +130,6 @@ def of_rows(tile: Cursor, value: Value) -> Value:
     return inside(tile, value) if tile.across else value
 
 
-@traced
-def add_row(
-    total: Total, count: Total, tile: Cursor, loss: Value, weight: Value
-) -> tuple[Total, Total]:
-    return total + of_rows(tile, loss), count + of_rows(tile, weight)
-
-
 def in_any_row(tile: Cursor, holds: Value) -> Value:
     if not (tile.across and holds.lanes):
         return holds

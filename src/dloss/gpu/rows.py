@@ -120,23 +120,23 @@ def _fall(d: Value) -> Value:
 
 @triton.jit
 def gather_softmax(
-    top: Value, rest: Value, x: Value, QUICK: tl.constexpr, RUN: tl.constexpr
+    maximum: Value, rest: Value, x: Value, QUICK: tl.constexpr, RUN: tl.constexpr
 ) -> tuple[Value, Value]:
-    """Take one more piece into a running `top` and lifted `rest`, which start at −inf and 0."""
-    x = _by_thread(x, top.shape[1], RUN)
-    new = tl.maximum(top, _of_thread(x, "row_max"))
+    """Take one more piece into a running `maximum` and lifted `rest`, which start at −inf and 0."""
+    x = _by_thread(x, maximum.shape[1], RUN)
+    new = tl.maximum(maximum, _of_thread(x, "row_max"))
     terms = _of_thread(lifted_terms(x, new[:, None, :, None], QUICK), "sum")
     ties = _of_thread(tl.where(x == new[:, None, :, None], 1.0, 0.0), "sum")
-    rises = new > top  # Then the old maximum joins the rest, and one of the new ones does not.
-    rest = tl.where(rises, (rest + LIFT) * _fall(top - new), rest)
+    rises = new > maximum  # Then the old maximum joins the rest, and one of the new ones does not.
+    rest = tl.where(rises, (rest + LIFT) * _fall(maximum - new), rest)
     return new, rest + tl.fma(tl.where(rises, ties - 1.0, ties), LIFT, terms).to(tl.float64)
 
 
 @triton.jit
-def top_and_root(x: Value, rests: Value, QUICK: tl.constexpr) -> tuple[Value, Value]:
-    """Of a whole row, or of the threads' running tops and `rests`."""
-    top, rest = summarise(x, rests, QUICK)
-    return top, tl.sqrt(rest) * (1 / ROOT_LIFT)
+def max_and_root(x: Value, rests: Value, QUICK: tl.constexpr) -> tuple[Value, Value]:
+    """Of a whole row, or of the threads' running maxima and `rests`."""
+    maximum, rest = summarise(x, rests, QUICK)
+    return maximum, tl.sqrt(rest) * (1 / ROOT_LIFT)
 
 
 @triton.jit

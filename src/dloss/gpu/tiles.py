@@ -144,23 +144,11 @@ class Classes(NamedTuple):
     axis: int
     rank: int
 
-    def per_row(self, tensor: Buffer | None) -> Strided | None:
-        """An array that lacks this axis."""
-        if tensor is None:
-            return None
-        strides = _strides(tensor, self.rank - 1)
-        return Strided(tensor, (*strides[: self.axis], 0, *strides[self.axis :]))
-
     def per_class(self, tensor: Buffer | None) -> Strided | None:
         """An array that has only this axis."""
         if tensor is None:
             return None
         return Strided(tensor, _strides(tensor, self.axis + 1) + (0,) * (self.rank - self.axis - 1))
-
-    def of_pieces(self, array: Buffer) -> Strided:
-        """An array that has this axis first, as `Tiles.per_piece` writes it."""
-        own, *others = _strides(array, self.rank)
-        return Strided(array, (*others[: self.axis], own, *others[self.axis :]))
 
     def resized(self, shape: Sequence[int], size: int) -> tuple[int, ...]:
         return (*shape[: self.axis], size, *shape[self.axis + 1 :])
@@ -222,10 +210,6 @@ class Tiles:
     def pieces(self) -> int:
         """How many tiles a row spans."""
         return self.plan.counts[0]
-
-    def per_piece(self, like: str, array: Buffer) -> View:
-        """A view of `array`, [pieces, ...], whose slices are laid out as the array `like` is."""
-        return self.views[like]._replace(data=array, axis0=array.strides[0])
 
     def launch(self, kernel: Any, **arguments: Any) -> None:
         if self.sums and self.is_empty:

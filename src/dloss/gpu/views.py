@@ -245,20 +245,6 @@ def names_a_class(label: Value, classes: Value) -> Value:
     return (label >= 0) & (label < classes)
 
 
-class Labels(NamedTuple):
-    label: Value
-    valid: Value  # whether its row exists, and it names a class
-
-
-@triton.jit
-def read_labels(labels: View, tile: Tile, classes: Value) -> Labels:
-    """Without `labels`, no row has a valid one."""
-    label = tl.full(tile.rows.shape, -1, tl.int64)
-    if labels is not None:
-        label = load_integers(labels, tile)
-    return Labels(label, tile.rows & names_a_class(label, classes))
-
-
 @triton.jit
 def _column(label: Value, tile: Tile) -> Value:
     """The label's column in the tile, or −1."""

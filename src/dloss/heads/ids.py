@@ -31,13 +31,6 @@ def by_row(xp: Namespace, ids: Array) -> Array:
     return xp.reshape(as_index(xp, ids), (math.prod(ids.shape[:-1]), ids.shape[-1]))
 
 
-def distinct(xp: Namespace, ids: Array) -> Array:
-    """How many classes each row lists."""
-    ordered = xp.sort(ids, axis=1)
-    before = xp.concat([xp.full_like(ids[:, :1], -1), ordered[:, :-1]], axis=1)
-    return xp.sum((ordered >= 0) & (ordered != before), axis=1)
-
-
 def are_inside(ids: Array, width: int) -> Array:
     return (ids >= 0) & (ids < width)
 

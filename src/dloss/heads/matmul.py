@@ -63,13 +63,13 @@ class Matmul:
         most = _BLOCK if on_cpu(out) else _GPU_BLOCK
         step = max(256, most // max(1, *sizes[:axis], *sizes[axis + 1 :]))
         rows, columns = (min(sizes[i], step) if i == axis else sizes[i] for i in (0, 1))
-        room = xp.empty((rows * columns,), dtype=dtype, device=device(out))
+        buffer = xp.empty((rows * columns,), dtype=dtype, device=device(out))
         # The operand that is not cut is widened once.
         a, b = (x if axis != i else cast(xp, x, dtype) for x, i in ((a, 1), (b, 0)))
         for cut in cuts(sizes[axis], step):
             m, n, k = (cut if i == axis else slice(None) for i in range(3))
             part: Any = out[m, n]
-            block = xp.reshape(room[: part.shape[0] * part.shape[1]], part.shape)
+            block = xp.reshape(buffer[: part.shape[0] * part.shape[1]], part.shape)
             self.multiply(cast(xp, a[m, k], dtype), cast(xp, b[k, n], dtype), block)
             if start is None:
                 part[...] = block

@@ -89,7 +89,7 @@ class Plan(NamedTuple):
         with numpy_promotion():
             return self.op.differentiate(jnp, g, *self.operands(arrays), wanted)
 
-    def opaque(self, name: str, formula: Any, results: Any, **others: Any) -> KernelFunction:
+    def primitive(self, name: str, formula: Any, results: Any, **others: Any) -> KernelFunction:
         if not self.by_row:
             others["merged"] = None
         # For a batch of keys, dropout's formula takes 50 µs an element on JAX 0.10's CPU compiler.
@@ -115,7 +115,7 @@ def _forward(plan: Plan, arrays: Arrays) -> list[Any]:
 
     shape, dtype, _ = plan.results(arrays)[0]
     value = jax.eval_shape(plan.finish, jax.ShapeDtypeStruct(shape, jnp.dtype(dtype)))
-    return plan.opaque(
+    return plan.primitive(
         "forward",
         formula,
         [value, plan.unsaved(arrays)],
@@ -132,7 +132,7 @@ def _backward(plan: Plan, arrays: Arrays, saved: Any, g: jax.Array, wanted: list
         spread = jnp.expand_dims(g, plan.summed)
         return kernels.backward(*plan.on(arrays), saved, spread, wanted, formula)
 
-    return plan.opaque(
+    return plan.primitive(
         "backward",
         lambda arrays, _, g: plan.differentiate(arrays, g, wanted),
         [a if want else None for a, want in zip(arrays, wanted, strict=False)],
@@ -189,7 +189,7 @@ def _tangent(plan: Plan, arrays: Arrays, saved: Any, tangents: Arrays, value: An
 
     kernel = None if saved is None else formula  # So that vmap keeps a kernel's slices apart.
     others = {"transpose": transpose, "merged": merged, "required": plan.backend == "cpu"}
-    tangent = plan.opaque("tangent", formula, value, kernel=kernel, **others)
+    tangent = plan.primitive("tangent", formula, value, kernel=kernel, **others)
     return tangent(tuple(arrays), saved, tuple(tangents))
 
 

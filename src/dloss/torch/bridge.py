@@ -134,34 +134,34 @@ class Dloss(torch.autograd.Function):
 
 
 class DlossRepeated(torch.autograd.Function):
-    """`Dloss` for a signature that has a Shortcut. It is given no None for an absent array."""
+    """`Dloss` for a signature that is in the call cache. It gets no None for an absent array."""
 
     @staticmethod
     def forward(ctx: Any, how: tuple[Any, ...], *tensors: Any) -> torch.Tensor:
-        shortcut, addresses, backend = how
-        value, saved, ctx.made = shortcut.forward_for_backward(tensors, addresses)
+        cached, addresses, backend = how
+        value, saved, ctx.made = cached.forward_for_backward(tensors, addresses)
         if type(saved) is torch.Tensor:
             tensors, saved = (*tensors, saved), None
-        ctx.how = shortcut, saved, backend
-        ctx.save_for_backward(*shortcut.op.read_by_backward(tensors))
+        ctx.how = cached, saved, backend
+        ctx.save_for_backward(*cached.op.read_by_backward(tensors))
         return value
 
     @staticmethod
     def backward(ctx: Any, *upstream: torch.Tensor) -> Any:
-        (shortcut, saved, backend), tensors, g = ctx.how, ctx.saved_tensors, upstream[0]
+        (cached, saved, backend), tensors, g = ctx.how, ctx.saved_tensors, upstream[0]
         if saved is None:
             tensors, saved = tensors[:-1], tensors[-1]
         made, ctx.made = [ctx.made], None  # In a list, so that a wrong guess can be freed early.
         if not (torch.is_grad_enabled() or routes.watched()):
-            gradients = shortcut.backward(tensors, saved, g, made)
+            gradients = cached.backward(tensors, saved, g, made)
             if gradients is not None:
                 return None, *gradients
         del made
-        call = Call(shortcut.op, shortcut.arrays(tensors), shortcut.options)
-        routes.check_metadata(call.op.arrays, shortcut.metadata, call.arrays)
-        saved = None if routes.watched() else shortcut.unpacked(saved)
-        found = _gradients(call, backend, saved, g, shortcut.arrays(shortcut.wanted))
-        return None, *itertools.compress(found, shortcut.present)
+        call = Call(cached.op, cached.arrays(tensors), cached.options)
+        routes.check_metadata(call.op.arrays, cached.metadata, call.arrays)
+        saved = None if routes.watched() else cached.unpacked(saved)
+        found = _gradients(call, backend, saved, g, cached.arrays(cached.wanted))
+        return None, *itertools.compress(found, cached.present)
 
 
 # `Function.apply` only adds work for `torch.func`, whose calls take another route.
@@ -255,24 +255,24 @@ def register(*operators: Operator) -> None:
 
 
 def _repeat(kind: Any, args: Sequence[Any], call: Callable[[], Call], backend: str) -> Any:
-    """The value by a shortcut, or None. `kind` and `args` must determine the call."""
+    """The value from the call cache, or None. `kind` and `args` must determine the call."""
     if backend == "formula" or routes.watched():
         return None
     signature, tensors, addresses = call_cache.read(args)
     if signature is None:
         return None
     key = kind, backend, signature
-    shortcut: Any = call_cache.KNOWN.get(key, False)
-    if shortcut is False:
-        shortcut = call_cache.learn(key, call(), tensors, backend)
-    if shortcut is None:
+    cached: Any = call_cache.KNOWN.get(key, False)
+    if cached is False:
+        cached = call_cache.learn(key, call(), tensors, backend)
+    if cached is None:
         return None
-    if not (shortcut.differentiable and torch.is_grad_enabled()):
-        return shortcut.forward(tensors, addresses)[0]
-    # A checkpoint may run again on another route, which gives its hooks what a shortcut hides.
-    if (shortcut.saved and private.saving_hooks(False)) or any(map(_is_inference, tensors)):
+    if not (cached.differentiable and torch.is_grad_enabled()):
+        return cached.forward(tensors, addresses)[0]
+    # A checkpoint may run again on another route, which gives its hooks what a cached call hides.
+    if (cached.saved and private.saving_hooks(False)) or any(map(_is_inference, tensors)):
         return None
-    return _apply_repeated((shortcut, addresses, backend), *tensors)
+    return _apply_repeated((cached, addresses, backend), *tensors)
 
 
 def _run(call: Call, backend: str, inplace: bool = False, strict: bool = True) -> torch.Tensor:

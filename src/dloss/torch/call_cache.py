@@ -299,8 +299,8 @@ def _shortcut(call: Call, tensors: Sequence[Tensor], backend: str) -> CachedCall
         return None
     engine = routes.engine_for(backend, call)
     if engine == "cpu":
-        shortcut = OnCpu(call, value, saved)
-        return shortcut if shortcut.program else None
+        cached = OnCpu(call, value, saved)
+        return cached if cached.program else None
     is_small = packed_size(saved) <= _SMALL
     return OnGpu(call, value, saved) if engine == "triton" and is_small else None
 

@@ -122,7 +122,7 @@ class DlossExpression(torch.autograd.Function):
 
 
 def _times(text: str, arrays: Sequence[Any], index: int, factor: Tensor) -> Tensor:
-    """The slope by one array, times a factor."""
+    """The derivative by one array, times a factor."""
     return _apply(gradient(text, index, len(arrays)), [*arrays, factor])
 
 

@@ -16,7 +16,8 @@ from torch import Tensor
 from dloss.compiler import derivatives, lowering
 from dloss.compiler.arrays import digit
 from dloss.compiler.expressions import DIGITS, FLAGS, LEAVES, Symbol, is_finite, run
-from dloss.core.blocks import Blocks, nan_of, without_nan_
+from dloss.compiler.pointwise.formula import Blocks
+from dloss.core.blocks import nan_of, without_nan_
 from dloss.core.operator import Arrays, Call, Framework
 
 _NATIVE = "sigmoid", "expm1", "log1p", "tanh"
@@ -115,31 +116,28 @@ def _compute(xp: Any, text: str, arrays: Arrays, shape: Sequence[int], dtype: st
     return run(_lowered(text, dtype), _TABLE | leaves)[0].expand(shape)
 
 
-def _losses(xp: Any, *arguments: Any) -> tuple[Tensor, None]:
-    *arrays, options = arguments
-    text = derivatives.part(options.text(arrays), 0)
-    return _compute(xp, text, arrays, options.shape(arrays), options.dtype), None
+class _Blocks(Blocks):
+    load = 2
 
+    def _run(self, text: str, parts: Arrays, *more: Tensor) -> Tensor:
+        return _compute(self.xp, text, [*parts, *more], self.options.shape(parts), self.work)
 
-def _slopes(xp: Any, g: Tensor, *arguments: Any) -> list[Tensor | None]:
-    *arrays, _, rooms, options = arguments
-    text, shape = options.text(arrays), options.shape(arrays)
-    return [
-        None
-        if room is None
-        else _compute(
-            xp, derivatives.gradient(text, i, len(arrays)), [*arrays, g], shape, options.dtype
-        )
-        for i, room in enumerate(rooms)
-    ]
+    def losses(self, parts: Arrays) -> Tensor:
+        return self._run(derivatives.part(self.options.text(parts), 0), parts)
+
+    def gradients(self, g: Tensor, parts: Arrays, wanted: Sequence[bool]) -> list[Any]:
+        text = self.options.text(parts)
+        return [
+            self._run(derivatives.gradient(text, i, len(parts)), parts, g) if want else None
+            for i, want in enumerate(wanted)
+        ]
 
 
 def forward(framework: Framework, call: Call, into: None) -> list[Tensor]:
-    return Blocks(framework, call, load=2).forward(functools.partial(_losses, framework.xp))
+    return _Blocks(framework, call).forward()
 
 
 def backward(
     framework: Framework, call: Call, saved: Arrays, g: Tensor, wanted: Sequence[bool]
 ) -> list[Any]:
-    slopes = functools.partial(_slopes, framework.xp)
-    return Blocks(framework, call, load=2).backward(saved, g, wanted, slopes, range(len(wanted)))
+    return _Blocks(framework, call).backward(saved, g, wanted)

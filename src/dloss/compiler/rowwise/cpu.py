@@ -122,7 +122,7 @@ class _Call:
     """It gives each array all the first one's axes, with the classes where the grid wants them."""
 
     def __init__(self, host: Host, arrays: Arrays, saved: Arrays, options: Any) -> None:
-        self.reductions, self.note, self.checksums = split_saved(arrays, saved, options)
+        self.reductions, self.of_mean, self.checksums = split_saved(arrays, saved, options)
         self.host, self.arrays, self.options = host, arrays, options
         self.spec: Spec = options.spec(arrays)
         self.shape, self.work = tuple(arrays[0].shape), work_dtype(*arrays)
@@ -160,12 +160,15 @@ class _Call:
         given = [a if a is None else self.operand(a, i) for i, a in enumerate(self.arrays)]
         given += self.options.numbers(functools.partial(difference, self.host))
         if g is not None:
-            given += *self.results(g), None if self.note is None else self.host.number(self.note, 1)
+            given += (
+                *self.results(g),
+                None if self.of_mean is None else self.host.number(self.of_mean, 1),
+            )
         return _parted(given, [self.spec.roles[i : i + 1] == LABEL for i in range(len(given))])
 
     def run(self, value: Array = None, g: Array = None, gradients: Arrays = ()) -> Raw:
         """Given the `value`, it is the forward pass; given `g`, the backward pass."""
-        spec, mean = self.spec, self.note is not None
+        spec, mean = self.spec, self.of_mean is not None
         wanted = tuple([i for i, gradient in enumerate(gradients) if gradient is not None])
         job = _Job(spec.mathematics(), self.work, mean, value is not None, wanted)
         plan, written = job.plan(), [self.operand(gradients[i], i) for i in wanted]
@@ -186,12 +189,12 @@ class _Call:
             self.host, job, *self._inputs(g if wanted else None), *_parted(written, summed),
             tuple(saved), self.on_grid(self.checksums, self.rows) if checks else None,
             Scratch(scratch) if scratch else None, spec.ignore_index,
-            self.host.number(self.note, 0) if mean and wanted else None,
+            self.host.number(self.of_mean, 0) if mean and wanted else None,
         )  # fmt: skip
 
     def finish(self, totals: Raw, value: Array) -> Any:
-        divisor = 1 if self.note is None else None
-        return finish(self.host, totals, value if self.is_total() else None, self.note, divisor)
+        divisor = 1 if self.of_mean is None else None
+        return finish(self.host, totals, value if self.is_total() else None, self.of_mean, divisor)
 
 
 def _parted(arrays: Arrays, second: Sequence[bool]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
@@ -229,6 +232,6 @@ def both(
     host: Host, g: Array, arrays: Arrays, results: Arrays, gradients: Arrays, options: Any
 ) -> Any:
     call = _Call(host, arrays, results[1:], options)
-    if call.note is not None:
-        finish(host, call.run(), None, call.note)
+    if call.of_mean is not None:
+        finish(host, call.run(), None, call.of_mean)
     return call.finish(call.run(results[0], g, gradients), results[0])

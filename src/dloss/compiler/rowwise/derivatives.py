@@ -109,10 +109,10 @@ def gradients(graph: Graph, wanted: Sequence[int], mean: bool, again: bool = Fal
         for seed, read in zip(seeds, reads, strict=True):
             if u.index not in read:
                 continue
-            slope = partial_derivative(graph, seed.root, held | {u.index: graph.lift(1)}, again)
-            if slope is None:
+            partial = partial_derivative(graph, seed.root, held | {u.index: graph.lift(1)}, again)
+            if partial is None:
                 continue
-            term, chosen = seed.gradient * slope, read[u.index]
+            term, chosen = seed.gradient * partial, read[u.index]
             if chosen is not None and chosen.per_class:
                 term, chosen = xp.where(chosen, term, 0), seed.taken
             term = xp.sum(term) if seed.per_class and not u.per_class else term

@@ -30,10 +30,10 @@ def _between(a: Tensor, key: Tensor, low: float, high: float, out: Any = None) -
     return choose.grad_input(a, key, low, high, grad_input=out)
 
 
-def _root(whole: Tensor, below_one: Tensor, top: Tensor) -> Tensor:
+def _root(whole: Tensor, below_one: Tensor, maximum: Tensor) -> Tensor:
     """Unless maxima tie, the rest is the sum of the terms below 1, which keeps a tiny one."""
     rest = torch.threshold_(whole - LIFT**2, LIFT**2 / 2, 0).clamp_(min=below_one)
-    return torch.add(nan_of(top), rest.sqrt_(), alpha=1 / LIFT)
+    return torch.add(nan_of(maximum), rest.sqrt_(), alpha=1 / LIFT)
 
 
 def _log1p_ratio(x: Tensor) -> Tensor:
@@ -52,7 +52,7 @@ _ELEMENTWISE: dict[str, Any] = {
     **{"product": torch.mul, "power": torch.pow, "spoil": torch.add, "root_exp": torch.exp},
     **{"and": torch.mul, "or": torch.maximum, "root": _root, "log1p_ratio": _log1p_ratio},
     "not": lambda a, out=None: ~a if out is None else torch.eq(a, 0, out=out),
-    "gap": lambda z, top, out=None: without_nan_(torch.sub(z, top, out=out)),
+    "gap": lambda z, maximum, out=None: without_nan_(torch.sub(z, maximum, out=out)),
     "half_gap": lambda z, less, out=None: without_nan_(torch.add(less, z, alpha=0.5, out=out)),
     "without_nan": lambda a, out=None: torch.nan_to_num(a, 0.0, math.inf, -math.inf, out=out),
     "nan_of": lambda *a, out=None: torch.clamp(functools.reduce(torch.maximum, a), 0, 0, out=out),
@@ -60,7 +60,7 @@ _ELEMENTWISE: dict[str, Any] = {
     "reject": lambda a, c, out=None: _between(a, c, -1, 0.5, out),
     "below_one": lambda a, out=None: _between(a, a, -1, LIFT**2, out),
     # Several logits at an infinite maximum have no limit.
-    "limit": lambda root, top: root + _between(top - top, root, 0, math.inf),
+    "limit": lambda root, maximum: root + _between(maximum - maximum, root, 0, math.inf),
 }
 
 

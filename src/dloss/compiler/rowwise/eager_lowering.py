@@ -111,14 +111,16 @@ class _Tape(RowTape):
                 row, a = (b, a) if a.per_class else (a, b)
                 if a.op == "spoil" and not a.args[1].per_class:
                     return step("add", a.args[0], step("spoil", row, a.args[1]))
-            case "root_exp", [Symbol(op="gap", args=[z, top])] if z.per_class:
-                return step("root_exp", step("half_gap", z, step("product", top, -0.5)))
+            case "root_exp", [Symbol(op="gap", args=[z, maximum])] if z.per_class:
+                return step("root_exp", step("half_gap", z, step("product", maximum, -0.5)))
             case "root_exp", [a]:
                 return step("root_exp", step("product", a, 0.5))
-            case "root", [half, top]:
+            case "root", [half, maximum]:
                 lifted = step("product", half, LIFT)
                 terms = step("product", lifted, lifted)
-                return step("root", step("sum", terms), step("sum", step("below_one", terms)), top)
+                return step(
+                    "root", step("sum", terms), step("sum", step("below_one", terms)), maximum
+                )
             case "and", [Symbol(op="eq", args=[a, b]), c] if a.per_class > (
                 b.per_class or c.per_class
             ):
@@ -163,7 +165,7 @@ class _Rules(WithSoftmax):
         def log_prob(z: Any, label: Symbol, _: Any) -> Any:
             """Computed again, the label's logit might miss the maximum by a rounding."""
             z = self.whole(z)
-            self._top_and_root(z)  # This brings the block into the cache.
+            self._max_and_root(z)  # This brings the block into the cache.
             return self._log_prob(z, self.tape.apply("gather", z, label))
 
         return super().table() | {"log_prob": log_prob}
@@ -171,15 +173,15 @@ class _Rules(WithSoftmax):
     def _ratio(self, root: Symbol) -> Symbol:
         return self.tape.apply("log1p_ratio", self.product(root, root))
 
-    def _top_and_root(self, z: Symbol) -> tuple[Symbol, Symbol]:
-        apply, top = self.tape.apply, self._row_max(z)
-        return top, apply("root", apply("root_exp", apply("gap", z, top)), top)
+    def _max_and_root(self, z: Symbol) -> tuple[Symbol, Symbol]:
+        apply, maximum = self.tape.apply, self._row_max(z)
+        return maximum, apply("root", apply("root_exp", apply("gap", z, maximum)), maximum)
 
     def _softmax(self, z: Symbol) -> Softmax:
-        top, root = self._top_and_root(z)
-        root = self.tape.apply("limit", root, top)
+        maximum, root = self._max_and_root(z)
+        root = self.tape.apply("limit", root, maximum)
         inverse = self.tape.apply("reciprocal", 1 + self.product(root, root))
-        return Softmax(top, root, inverse, self._ratio(root))
+        return Softmax(maximum, root, inverse, self._ratio(root))
 
     def _prob_less_one(self, of: LogProb) -> Tail:
         """It is (expm1(gap) − root²)·inverse. No term is positive, so nothing cancels."""

@@ -28,7 +28,7 @@ from dloss.core.primitives import (
     total,
 )
 
-# x − top with the slope 1, even at an infinite maximum; and 0 with the slope of its second array.
+# x − maximum with the derivative 1, even if that is infinite; and 0 with a given derivative.
 _GAP = (
     "array 0;array 1;eq 0 1;constant 0.0;sub 0 1;where 2 3 4;stop 5;constant 1.0;slope 6 0 7;"
     "return 8"
@@ -40,7 +40,7 @@ def _has_no_classes(x: Array) -> bool:
     return isinstance(x.shape[-1], int) and not x.shape[-1]
 
 
-def _top(xp: Namespace, x: Array) -> Array:
+def _maximum(xp: Namespace, x: Array) -> Array:
     if _has_no_classes(x):
         return total(xp, x, -1, keepdims=True) - math.inf
     return xp.max(constant(xp, x), axis=-1, keepdims=True)
@@ -48,28 +48,30 @@ def _top(xp: Namespace, x: Array) -> Array:
 
 def _max(xp: Namespace, x: Array) -> Array:
     """Ties share the gradient."""
-    top = _top(xp, x)
+    maximum = _maximum(xp, x)
     if _has_no_classes(x):
-        return top
-    ties = xp.where(xp.isnan(x), math.nan, cast(xp, constant(xp, x) == top, x.dtype))
+        return maximum
+    ties = xp.where(xp.isnan(x), math.nan, cast(xp, constant(xp, x) == maximum, x.dtype))
     count = total(xp, ties, -1, keepdims=True)
-    return top + total(xp, apply(xp, _ZERO, [x, ties]), -1, keepdims=True) / count
+    return maximum + total(xp, apply(xp, _ZERO, [x, ties]), -1, keepdims=True) / count
 
 
 def _logsumexp(xp: Namespace, x: Array) -> Array:
     """The plain sum gives the derivatives, and the largest log-probability the exact value."""
-    top = _top(xp, x)
+    maximum = _maximum(xp, x)
     if _has_no_classes(x):
-        return top
-    plain = xp.log(total(xp, xp.exp(apply(xp, _GAP, [x, top])), -1, keepdims=True))
-    exact = xp.where(xp.isinf(top), top, top - _top(xp, log_softmax(xp, constant(xp, x))))
+        return maximum
+    plain = xp.log(total(xp, xp.exp(apply(xp, _GAP, [x, maximum])), -1, keepdims=True))
+    exact = xp.where(
+        xp.isinf(maximum), maximum, maximum - _maximum(xp, log_softmax(xp, constant(xp, x)))
+    )
     return exact + (plain - constant(xp, plain))
 
 
 _OF_ROWS: dict[str, Callable[[Namespace, Array], Array]] = {
     "sum": lambda xp, x: total(xp, x, -1, keepdims=True),
     "max": _max,
-    "row_max": _top,
+    "row_max": _maximum,
     "logsumexp": _logsumexp,
     "log_softmax": log_softmax,
 }

@@ -57,7 +57,7 @@ class _Call:
     def __init__(self, arrays: Arrays, saved: Arrays, options: Any) -> None:
         self.spec: Spec = options.spec(arrays)
         self.arrays, self.options, self.shape = arrays, options, arrays[0].shape
-        self.reductions, self.note, self.checksums = split_saved(arrays, saved, options)
+        self.reductions, self.of_mean, self.checksums = split_saved(arrays, saved, options)
 
     def on_grid(
         self, a: Buffer, axes: Sequence[int], strides: Sequence[int], shape: Sequence[int],
@@ -127,7 +127,7 @@ class _Call:
         numbers = enumerate(self.options.numbers(operator.sub), len(self.arrays))
         with summing(outcome, tiles.programs, tiles.queue) as outcome:
             tiles.launch(
-                kernel, num_warps=warps, fuses=False, outcome=outcome, note=self.note,
+                kernel, num_warps=warps, fuses=False, outcome=outcome, of_mean=self.of_mean,
                 classes=self.shape[spec.axis], pieces=tiles.pieces, ignore_index=spec.ignore_index,
                 QUICK=is_half(x), LONG=long, LANES=lanes, RUN=run,
                 **{f"in{i}": float(a) for i, a in numbers},
@@ -142,7 +142,7 @@ def forward(arrays: Arrays, results: Arrays, options: Any) -> None:
     if options.reduction == "none" or len(call.spec.results) > 1 or call.spec.keep:
         call.launch(call.results(value))
     else:
-        call.launch((), outcome=outcome_of(options.reduction, value, call.note))
+        call.launch((), outcome=outcome_of(options.reduction, value, call.of_mean))
 
 
 @recorded

@@ -1,9 +1,9 @@
 """Spell the softmax for kernels, from two numbers a row.
 
-`top z` is the maximum. `root z top` is the square root of the rest: Σ exp(z − top) without one
-maximum. So log softmax(z) = (z − top) − log1p(root²), which keeps a confident row's small loss, and
-the root stays in range where the rest would underflow. `gap z top` is z − top, or 0 at an infinite
-maximum.
+`row_max z` is the maximum. `root z maximum` is the square root of the rest: Σ exp(z − maximum)
+without one maximum. So log softmax(z) = (z − maximum) − log1p(root²), which keeps a confident row's
+small loss, and the root stays in range where the rest would underflow. `gap z maximum` is z −
+maximum, or 0 at an infinite maximum.
 """
 
 import functools
@@ -18,7 +18,7 @@ _UNCHANGED = "sum", "pick", "hot", "ignored", "outside", "index", "classes"
 
 
 class Softmax(NamedTuple):
-    top: Symbol
+    maximum: Symbol
     root: Symbol  # NaN if several logits share an infinite maximum, since that has no limit
     inverse: Symbol  # 1 / (1 + root²), the largest probability
     ratio: Symbol  # log1p(root²) / root²
@@ -26,7 +26,7 @@ class Softmax(NamedTuple):
 
 class LogProb(NamedTuple):
     gap: Symbol
-    is_top: Symbol
+    is_max: Symbol
     softmax: Softmax
 
 
@@ -109,24 +109,24 @@ class WithSoftmax(WithTails):
                 return self._shifted(self._row_max(x), shift, rate)
         return self.tape.step("row_max", [z])
 
-    def _top_and_root(self, z: Symbol) -> tuple[Symbol, Symbol]:
-        top = self._row_max(z)
-        return top, self.tape.step("root", [z, top])
+    def _max_and_root(self, z: Symbol) -> tuple[Symbol, Symbol]:
+        maximum = self._row_max(z)
+        return maximum, self.tape.step("root", [z, maximum])
 
     def _softmax(self, z: Symbol) -> Softmax:
-        top, root = self._top_and_root(z)
-        root = self.xp.where(self.xp.isinf(top) & (root > 0), math.nan, root)
-        return Softmax(top, root, 1 / (1 + self.product(root, root)), self._ratio(root))
+        maximum, root = self._max_and_root(z)
+        root = self.xp.where(self.xp.isinf(maximum) & (root > 0), math.nan, root)
+        return Softmax(maximum, root, 1 / (1 + self.product(root, root)), self._ratio(root))
 
     def _logsumexp(self, z: Any) -> Symbol:
-        top, root = self._top_and_root(self.whole(z))
-        return top + self.product(self.product(self._ratio(root), root), root)
+        maximum, root = self._max_and_root(self.whole(z))
+        return maximum + self.product(self.product(self._ratio(root), root), root)
 
     def _log_prob(self, z: Symbol, own: Symbol) -> Any:
         """That of the logit `own`, in the row `z`."""
         softmax = self._softmax(z)
-        gap = self.tape.step("gap", [own, softmax.top])
-        return self._noted(LogProb(gap, own == softmax.top, softmax))
+        gap = self.tape.step("gap", [own, softmax.maximum])
+        return self._noted(LogProb(gap, own == softmax.maximum, softmax))
 
     def _peak(self, of: LogProb) -> Any:
         return self._noted(LogProb(self.tape.lift(0), self.tape.truth_of(True), of.softmax))
@@ -152,8 +152,8 @@ class WithSoftmax(WithTails):
         where, one, (_, root, inverse, _) = self.xp.where, self.tape.lift(1), of.softmax
         others = self.whole(self._prob(of)) - 1
         if of.gap.per_class or self.alike:
-            return where(of.is_top, -self.product(self.product(inverse, root), root), others)
-        return Tail(where(of.is_top, 0, others), one, where(of.is_top, -1, 0), inverse, root)
+            return where(of.is_max, -self.product(self.product(inverse, root), root), others)
+        return Tail(where(of.is_max, 0, others), one, where(of.is_max, -1, 0), inverse, root)
 
     def _difference(self, a: Any, b: Any) -> Any:
         """People write 1 − p."""

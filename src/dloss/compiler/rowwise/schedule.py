@@ -78,7 +78,7 @@ class Schedule(NamedTuple):
         return {step.number for step in leaves if step.op == "array"}
 
     def exponential(self, reduction: int) -> int | None:
-        """The step e^((z − top)/2), which the reduction `root z top` computes on its way."""
+        """The step e^((z − maximum)/2), which `root z maximum` computes on its way."""
         if self.steps[reduction].op != "root":
             return None
         places = {(step.op, step.args): i for i, step in enumerate(self.steps)}
@@ -188,7 +188,7 @@ def schedule(
     """Of the `forward` pass, of the backward pass for the arrays that are `wanted`, or of both
     joined. With neither, it finds only the rows' weights."""
     lowered, saved, checked = _between_passes(spec, dtype)
-    slopes, backward = lowered.gradients(wanted, mean), bool(wanted) and not forward
+    grads, backward = lowered.gradients(wanted, mean), bool(wanted) and not forward
     results, weight = lowered.results * forward, None if backward else lowered.weight.index
     saved, checked = (saved, checked) if forward or wanted else ((), ())
     bad, kept = lowered.bad if forward else None, lowered.kept
@@ -198,10 +198,10 @@ def schedule(
         known, saved = (sum(rounds[: spec.exchanged + more], ()) for more in (0, 1))
         weight, checked = None, ()
         if saved != known:  # This kernel only finds the shard's part of the next exchange.
-            results = slopes = ()
+            results = grads = ()
 
     roots = [
-        *lowered.roots([*results, *slopes]),
+        *lowered.roots([*results, *grads]),
         *saved[len(known) :],
         *checked,
         *(i for i in (weight, bad, kept) if i is not None),
@@ -213,7 +213,7 @@ def schedule(
         waits[u.index] = max(before, default=0) + (u.op in REDUCTIONS and u.index not in known)
     reductions = [u.index for u in needed if u.op in REDUCTIONS and u.index not in known]
     rows = [u.index for u in needed if not (u.per_class or u.op in REDUCTIONS or u.index in known)]
-    written = lowered.roots([a for a in (*results, *slopes) if a.per_class])
+    written = lowered.roots([a for a in (*results, *grads) if a.per_class])
     dense = [u.index for u in needed if u.per_class and u.index in checked]
     count = max([waits[i] for i in reductions] + [waits[i] + 1 for i in written + dense], default=0)
     passes = tuple(
@@ -229,7 +229,7 @@ def schedule(
     every = _steps(list(lowered.rules.tape.lines.values()), needed)
     if kept is not None and any(u.op in REDUCTIONS for u in lowered.needed([kept])):
         kept = None
-    outputs = results, weight, slopes, saved, len(known), checked
+    outputs = results, weight, grads, saved, len(known), checked
     return _with_caches(Schedule(every, passes, after, *outputs, bad, kept))
 
 

@@ -113,11 +113,11 @@ class _Writer:
         if role == NUMBER:
             return f"tl.full((1, 1), in{place}, tl.float32)"
         if place == len(spec.roles + spec.results):
-            return "tl.load(note + 1).to(tl.float32) + tl.full((1, 1), 0, tl.float32)"
+            return "tl.load(of_mean + 1).to(tl.float32) + tl.full((1, 1), 0, tl.float32)"
         skips = role == ELEMENT and self.job.skips and self.plan.kept is not None
         wanted = f", r{self.plan.kept}" * skips
         found = f"load(in{place}, {'piece' if per_class else 'tile'}{wanted})"
-        return found if role else f"shared({found}, note)"
+        return found if role else f"shared({found}, of_mean)"
 
     def compute(self, steps: Sequence[int], form: str = "q") -> None:
         self.say(*[f"{self.name(i, form)} = {self.spelling(i, form)}" for i in steps])
@@ -135,7 +135,7 @@ class _Writer:
                 self.say(*[f"q{i} = c{i}" for i in doubtful])
 
     def reductions(self, of: Pass) -> list[int]:
-        """A softmax's `root` is found in the pass of its `top`, and stands for both."""
+        """A softmax's `root` is found in the pass of its `maximum`, and stands for both."""
         every = [i for each in self.plan.passes for i in each.reductions]
         roots = {self.steps[i].args[1]: i for i in every if self.steps[i].op == "root"}
         found = [roots.get(i, i) for i in of.reductions if i not in self.reduced]
@@ -148,7 +148,7 @@ class _Writer:
         terms = f"padded(piece, {self.name(args[0])}, {_NEUTRAL[op]})"
         found = f"r{args[1]}, r{i}" if op == "root" else f"r{i}"
         if not self.job.long:
-            whole = f"top_and_root({terms}, None, QUICK)" if op == "root" else ""
+            whole = f"max_and_root({terms}, None, QUICK)" if op == "root" else ""
             return [], f"{found} = {whole or f'of_row({terms}, {op!r})'}", ""
         dtype = "tl.float64" if op == "sum" else "tl.float32"
         start = f"a{i} = tl.full((ROWS, LANES), {_NEUTRAL[op]}, {dtype})"
@@ -156,7 +156,7 @@ class _Writer:
             return (
                 [start, f"b{i} = tl.full((ROWS, LANES), 0, tl.float64)"],
                 f"a{i}, b{i} = gather_softmax(a{i}, b{i}, {terms}, QUICK, RUN)",
-                f"{found} = top_and_root(a{i}, b{i}.to(tl.float32), False)",
+                f"{found} = max_and_root(a{i}, b{i}.to(tl.float32), False)",
             )
         step = f"a{i} = gather(a{i}, {terms}, {op!r}, RUN)"
         return [start], step, f"{found} = of_row(a{i}, {op!r}).to(tl.float32)"
@@ -229,7 +229,7 @@ class _Writer:
 @functools.lru_cache(1024)
 def kernel_for(job: Job) -> Any:
     numbers = [f"in{i}" for i, role in enumerate(job.spec.roles) if role == NUMBER]
-    names = "span", *job.views, *numbers, "outcome", "note", "classes", "pieces", "ignore_index"
+    names = "span", *job.views, *numbers, "outcome", "of_mean", "classes", "pieces", "ignore_index"
     head = ", ".join([*names, *(f"{name}: tl.constexpr" for name in _CONSTANTS)])
     name = "backward" if job.wanted else "forward"
     source = "\n".join([f"def {name}({head}):", *_Writer(job).body(), ""])

@@ -25,8 +25,8 @@ from dloss.cpu.views import Accumulator, View, is_label, pick, prefetch
 _TABLE: Table = {
     **OPERATIONS,
     "add": add_alike,
-    "gap": lambda z, top: where(z == top, 0.0, z - top),
-    "quick_gap": lambda z, top: z - top,
+    "gap": lambda z, maximum: where(z == maximum, 0.0, z - maximum),
+    "quick_gap": lambda z, maximum: z - maximum,
 }
 _EXP = 12  # about the instructions in an exponential, where most other steps take one
 _IGNORED = -2

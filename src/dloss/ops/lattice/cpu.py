@@ -18,7 +18,15 @@ from dloss.cpu.host import Host
 from dloss.cpu.kernel import Items, Rows, kernel
 from dloss.cpu.math import any_lane, at_least, at_most, exp, expm1, log1p_ratio, times, where
 from dloss.cpu.scalars import finish
-from dloss.cpu.softmax import add_exp, below, log_whole_of, no_ties, root_of, row_top, softmax_times
+from dloss.cpu.softmax import (
+    add_exp,
+    below,
+    log_whole_of,
+    maximum_of,
+    no_ties,
+    root_of,
+    softmax_times,
+)
 from dloss.cpu.stages import Stage, stage, unstage
 from dloss.cpu.sums import fold_lanes, in_row, new_row_total, new_sum, report
 from dloss.cpu.values import F64, I64, Int, Value, emit, loop, traced
@@ -126,7 +134,7 @@ def _read_rows(
             continue
         if maxima is not None:
             stage(tile, x)
-            row_max, rest, ties = row_top(tiles, tile, x), new_sum(tiles), no_ties(tiles)
+            row_max, rest, ties = maximum_of(tiles, tile, x), new_sum(tiles), no_ties(tiles)
             for at in tile:
                 prefetch(x, next_tile(at))
                 rest, ties = add_exp(rest, ties, in_row(at, x[at], -math.inf), row_max)

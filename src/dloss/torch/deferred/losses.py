@@ -103,7 +103,7 @@ def _of_labels(call: Call, node: Node) -> Tensor:
     else:
         found, smoothing = statistics.statistics(node, rows, label[own]), options.label_smoothing
         each = times(xp, (1 - smoothing) * factors[own], -found.log_prob.to(work))
-        each = each + smoothing / node.classes * found.surprise if smoothing else each
+        each = each + smoothing / node.classes * found.sum_of_nll if smoothing else each
     losses = torch.zeros_like(factors).index_copy(0, own, each).where(kept, 0.0)
     losses = losses * torch.where(bad, math.nan, 1.0)
     return _finished(call, losses.reshape(target.shape), factors.sum())

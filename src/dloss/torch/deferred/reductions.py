@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dloss.torch.deferred import fusion, patterns, statistics, steps
 from dloss.torch.deferred.autograd import reduce_rows
-from dloss.torch.deferred.feeds import feed
+from dloss.torch.deferred.inputs import input_of
 from dloss.torch.deferred.nodes import Applied, Node, Picked, Product
 from dloss.torch.deferred.programs import lower
 from dloss.torch.deferred.sweep import Reduction
@@ -72,9 +72,9 @@ def _picked(node: Node, rows: Tensor, classes: Tensor, axis: int) -> Tensor:
 
 def _at_once(node: Node) -> Tensor:
     program, sources = lower(node, node.rows().flatten())
-    feeds = [feed(read, sources[read.key].tensors) for read in program.reads]
+    inputs = [input_of(read, sources[read.key].tensors) for read in program.reads]
     with torch.autocast(node.device.type, enabled=False):
-        return program.run([each.plain(slice(None)) for each in feeds])[0]
+        return program.run([each.plain(slice(None)) for each in inputs])[0]
 
 
 def elements(node: Node, at_once: bool = False) -> Tensor:
@@ -140,7 +140,7 @@ def _sums(node: Node, dtype: torch.dtype) -> Tensor:
     if form := floats and patterns.summed(node, node.rows().flatten()):
         with torch.set_grad_enabled(torch.is_grad_enabled() and node.requires_grad):
             found = statistics.statistics(form.node, form.rows)
-        value = -(found.entropy if form.kind else found.surprise)
+        value = -(found.entropy if form.kind else found.sum_of_nll)
         value = value + found.log_sum_exp if form.kind == patterns.LOGITS else value
         value = _if_finite(form.sign * value, found.log_sum_exp)
     if value is not None:
@@ -187,7 +187,7 @@ def _best(node: Node, extreme: Any, dims: list[int]) -> Tensor:
     """Every element that equals the best has the same share of its gradient, in whichever row."""
     if len(dims) == 1:
         return in_shape(node, each_row(lambda y: extreme(y, 1), node))
-    counted = Reduction(lambda y: [top := extreme(y, 1, True), (y == top).sum(1)])
+    counted = Reduction(lambda y: [maximum := extreme(y, 1, True), (y == maximum).sum(1)])
     each, ties = (in_shape(node, a) for a in reduce_rows(counted, node, node.rows().flatten()))
     best = extreme(each.detach(), dims, True)
     if not each.requires_grad:

@@ -10,7 +10,7 @@ from torch import Tensor
 from dloss.core import checks
 from dloss.heads import chunks
 from dloss.heads.log_probs import MOST_CLASSES
-from dloss.torch.deferred import feeds, sweep
+from dloss.torch.deferred import inputs, sweep
 from dloss.torch.deferred.autograd import reduce_rows
 from dloss.torch.deferred.fusion import Fused
 from dloss.torch.deferred.nodes import Node, Product
@@ -24,7 +24,7 @@ class Statistics(NamedTuple):
     picked: Any  # the element there, by the very steps that were asked for
     log_sum_exp: Any
     entropy: Any
-    surprise: Any  # −Σ log p
+    sum_of_nll: Any  # −Σ log p
     argmax: Any
 
 
@@ -126,7 +126,7 @@ def statistics(node: Node, rows: Tensor, labels: Any = None, of: Node | None = N
         known = cached(node, rows)
     elif of is not None and stripped(of, rows[:0])[0] is node and (before := cached(node, rows)):
         elements = (
-            feeds.elements(node.args[0].tensors, rows, labels)
+            inputs.elements(node.args[0].tensors, rows, labels)
             if isinstance(node, Product)
             else None
         )

@@ -12,7 +12,7 @@ from dloss.heads import chunks
 from dloss.heads.projection import loss_scale
 from dloss.torch import namespace as xp
 from dloss.torch import routes
-from dloss.torch.deferred.feeds import TILE, Feed, Logits, feed
+from dloss.torch.deferred.inputs import TILE, Input, Logits, input_of
 from dloss.torch.deferred.programs import Program, Read
 from dloss.torch.deferred.sources import outside_inference, warn
 from dloss.torch.host import on_huge_pages
@@ -68,9 +68,9 @@ def plus(a: Any, b: Any) -> Any:
     return b if a is None else a if b is None else a + b
 
 
-def _walk(feeds: Sequence[Feed], count: int, in_place: bool) -> Iterator[slice]:
-    """The rows of each block, while the feeds hold its chunk."""
-    projected = [each for each in feeds if each.read.is_head]
+def _walk(inputs: Sequence[Input], count: int, in_place: bool) -> Iterator[slice]:
+    """The rows of each block, while the inputs hold its chunk."""
+    projected = [each for each in inputs if each.read.is_head]
     heads, cpu = [each.head for each in projected], projected[0].a.is_cpu
     wanted = [[a is not None for a in (*(each.sums or ()), None, None)] for each in projected]
     overhead = sum(map(chunks.Head.overhead, heads, wanted))
@@ -80,11 +80,11 @@ def _walk(feeds: Sequence[Feed], count: int, in_place: bool) -> Iterator[slice]:
     size = max(1, -(-count // max(1, -(-count // most))))
     step = size if in_place and isinstance(projected[0], Logits) else chunks.block(heads[0], size)
     for chunk in chunks.cuts(count, size):
-        for each in feeds:
+        for each in inputs:
             each.begin(chunk)
         for cut in chunks.cuts(chunk.stop - chunk.start, step):
             yield slice(chunk.start + cut.start, chunk.start + cut.stop)
-        for each in feeds:
+        for each in inputs:
             each.end()
 
 
@@ -95,11 +95,11 @@ def _without_autocast(job: Job) -> torch.autocast:
 
 @torch.no_grad()
 def forward(job: Job) -> list[Tensor]:
-    feeds = [feed(read, job.tensors[read.key]) for read in job.program.reads]
+    inputs = [input_of(read, job.tensors[read.key]) for read in job.program.reads]
     count, results = job.program.rows, list[Tensor]()
     with _without_autocast(job):
-        for cut in _walk(feeds, count, job.in_place):
-            values = job.reduction.values(*job.program.run([each.block(cut) for each in feeds]))
+        for cut in _walk(inputs, count, job.in_place):
+            values = job.reduction.values(*job.program.run([each.block(cut) for each in inputs]))
             results = results or [a.new_empty((count, *a.shape[1:])) for a in values]
             for result, value in zip(results, values, strict=True):
                 result[cut] = value
@@ -142,14 +142,14 @@ def _parts(jobs: Sequence[Job]) -> Iterator[dict[Job, Tensor]]:
 
 
 def _sweep(part: dict[Job, Tensor], sums: Sums) -> None:
-    feeds: list[Feed] = []
+    inputs: list[Input] = []
 
     def place(job: Job, read: Read, live: bool) -> int:
         read = read._replace(rows=read.rows if read.rows is None else read.rows[part[job]])
-        found = next((i for i, each in enumerate(feeds) if each.read.equals(read)), len(feeds))
-        if found == len(feeds):
-            feeds.append(feed(read, job.tensors[read.key]))
-        feeds[found].sums = sums[read.key] if live else feeds[found].sums
+        found = next((i for i, each in enumerate(inputs) if each.read.equals(read)), len(inputs))
+        if found == len(inputs):
+            inputs.append(input_of(read, job.tensors[read.key]))
+        inputs[found].sums = sums[read.key] if live else inputs[found].sums
         return found
 
     places, upstreams = {}, {}
@@ -162,10 +162,10 @@ def _sweep(part: dict[Job, Tensor], sums: Sums) -> None:
         both = job in upstreams and other in upstreams and places[job][:-1] == places[other][:-1]
         if both and job.reduction.joins(other.reduction, upstreams[job]):
             upstreams[other] = list(map(plus, upstreams.pop(job), upstreams[other]))
-    live = [each for each in feeds if each.sums]
+    live = [each for each in inputs if each.sums]
     in_place = len(upstreams) == 1 and all(job.in_place for job in upstreams)
-    for cut in _walk(feeds, len(rows), in_place):
-        blocks = [each.block(cut).detach().requires_grad_(bool(each.sums)) for each in feeds]
+    for cut in _walk(inputs, len(rows), in_place):
+        blocks = [each.block(cut).detach().requires_grad_(bool(each.sums)) for each in inputs]
         pairs = []
         with torch.enable_grad():
             for job in upstreams:
@@ -175,17 +175,17 @@ def _sweep(part: dict[Job, Tensor], sums: Sums) -> None:
                 )
                 upstream = [g if g is None else g[cut] for g in upstreams[job]]
                 pairs += job.reduction.pullback(results, upstream, in_place)
-        inputs = [a for a in blocks if a.requires_grad]
-        for each, gradient in zip(live, _gradients(pairs, inputs), strict=True):
+        leaves = [a for a in blocks if a.requires_grad]
+        for each, gradient in zip(live, _gradients(pairs, leaves), strict=True):
             each.take(cut, gradient)
 
 
-def _gradients(pairs: Sequence[Any], inputs: Sequence[Tensor], **how: bool) -> Sequence[Any]:
+def _gradients(pairs: Sequence[Any], leaves: Sequence[Tensor], **how: bool) -> Sequence[Any]:
     pairs = [pair for pair in pairs if pair[0].requires_grad]
     if not pairs:
-        return [None] * len(inputs)
+        return [None] * len(leaves)
     outputs, upstream = zip(*pairs, strict=True)
-    return torch.autograd.grad(outputs, inputs, upstream, allow_unused=True, **how)
+    return torch.autograd.grad(outputs, leaves, upstream, allow_unused=True, **how)
 
 
 @torch.enable_grad()
@@ -195,7 +195,7 @@ def _add_whole(job: Job, sums: Sums, create_graph: bool) -> None:
         key: [a if a is None else a.view_as(a) for a in own] for key, own in job.tensors.items()
     }
     reads, live = job.program.reads, job.program.live
-    blocks = [feed(read, tuple(tensors[read.key])).plain(slice(None)) for read in reads]
+    blocks = [input_of(read, tuple(tensors[read.key])).plain(slice(None)) for read in reads]
     results = job.program.run([a if i in live else a.detach() for i, a in enumerate(blocks)])
     keys = dict.fromkeys(reads[i].key for i in live)
     places: list[Any] = [

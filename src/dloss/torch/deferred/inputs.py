@@ -19,7 +19,7 @@ TILE = 16
 _SQUARE = 128  # rows whose product with their own classes is made, for its diagonal
 
 
-class Feed:
+class Input:
     """Rows of a real tensor. `sums` are the gradients of `tensors` so far, where one is wanted."""
 
     def __init__(self, read: Read, tensors: tuple[Any, ...], sums: list[Any] | None = None) -> None:
@@ -60,7 +60,7 @@ class Feed:
         """After them."""
 
 
-class Logits(Feed):
+class Logits(Input):
     """A chunk's gradient overwrites it, and goes straight into the two other matmuls."""
 
     def __init__(self, read: Any, tensors: tuple[Any, ...], sums: list[Any] | None = None) -> None:
@@ -104,8 +104,8 @@ class Logits(Feed):
                 dx.index_add_(0, self.rows[self.chunk], part)
 
 
-def feed(read: Read, tensors: tuple[Any, ...], sums: list[Any] | None = None) -> Feed:
-    return (Feed if len(tensors) == 1 else Logits)(read, tensors, sums)
+def input_of(read: Read, tensors: tuple[Any, ...], sums: list[Any] | None = None) -> Input:
+    return (Input if len(tensors) == 1 else Logits)(read, tensors, sums)
 
 
 @torch.no_grad()
