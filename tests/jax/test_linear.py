@@ -167,7 +167,8 @@ def _program(call, tokens, classes=2**15, width=16):
     ("name", "matmuls"),
     [("cross entropy", 3), ("binary", 3), ("distillation", 6), ("K ids", 4), ("map", 4)],
 )
-def test_cost(name, matmuls):
+def test_cost(name, matmuls, monkeypatch):
+    monkeypatch.setenv("DLOSS_MATMUL", "torch")  # XLA's, as on any other device
     tokens, classes = 2**16, 2**15  # The logits would take 8 GiB.
     program = _program(CALLS[name], tokens, classes)
     assert compiled.working_memory(program) < 256 << 20

@@ -8,8 +8,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import dloss
 import dloss.torch as L
-from dloss.heads import chunks, sweep
+from dloss.cpu import matmul as kernels
+from dloss.heads import chunks
 from dloss.heads import matmul as blocks
+from dloss.heads.projection import Projection
 from dloss.torch.linear import matmul
 from tests.lm import calls
 from tests.lm.calls import CLASSES, TARGET, WIDTH
@@ -89,8 +91,8 @@ def test_logits_stay_within_the_budget(products, monkeypatch, tokens):
 
 
 def test_the_gradient_made_in_forward_is_handed_over(monkeypatch):
-    made, empty = [], sweep._empty
-    monkeypatch.setattr(sweep, "_empty", lambda *a: made.append(t := empty(*a)) or t)
+    made, empty = [], Projection.empty
+    monkeypatch.setattr(Projection, "empty", lambda *a: made.append(t := empty(*a)) or t)
     x, w, _ = (a.requires_grad_() for a in calls.head(F32))
     loss = L.linear_cross_entropy(x, w, TARGET)
     addresses = [t.data_ptr() for t in made]
@@ -163,8 +165,8 @@ def test_a_matmul_can_be_pinned(monkeypatch):
 def test_both_passes_multiply_as_forwards_back_end_does(monkeypatch, front):
     """Backward compares the logits that it makes again with the maxima that forward saved."""
     monkeypatch.setenv("DLOSS_MATMUL", "dloss")
-    runs, kernel = [], blocks.matmul
-    monkeypatch.setattr(blocks, "matmul", lambda *args: runs.append(1) or kernel(*args))
+    runs, kernel = [], kernels.matmul
+    monkeypatch.setattr(kernels, "matmul", lambda *args: runs.append(1) or kernel(*args))
     x, w, _ = calls.head(F32)
 
     def begin():

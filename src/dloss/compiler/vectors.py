@@ -10,11 +10,12 @@ from typing import Any
 from dloss.compiler.expressions import DIGIT_BITS, Table
 from dloss.cpu import math as vector
 from dloss.cpu.cursors import Cursor
-from dloss.cpu.math import any_lane, fma, where
+from dloss.cpu.math import any_lane, either_is_nan, fma, where
 from dloss.cpu.sums import fold_lanes
+from dloss.cpu.target import has_avx512
 from dloss.cpu.values import F64, I16, I32, I64, Value, branch, emit, intrinsic
 
-_REGISTER = 8  # lanes
+_REGISTER = 16 if has_avx512() else 8  # lanes
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,5 +87,7 @@ def or_carefully(quick: tuple[Value, ...], careful: Callable[[], Any]) -> tuple[
         return tuple(where(a != a, b, a) for a, b in zip(quick, careful(), strict=True))
 
     # A sum is NaN if any term is, and costs less than packing the lanes' comparisons.
-    total = fold_lanes(functools.reduce(operator.add, quick), operator.add, _REGISTER)
-    return branch(~any_lane(total != total), lambda: quick, again)
+    total = fold_lanes(functools.reduce(operator.add, quick), operator.add, 2 * _REGISTER)
+    half = total.lanes // 2
+    halves = [total.shuffle(range(k, k + half)) for k in (0, half)]
+    return branch(~any_lane(either_is_nan(*halves)), lambda: quick, again)

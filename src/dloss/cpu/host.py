@@ -114,7 +114,8 @@ class Host:
             memory = memory, np.empty(count * size + line, np.uint8)
             words[first + HEADER + slot] = -(-memory[1].ctypes.data // line) * line
         if count > 1:
-            words[first + SHARES] = min(max(count, plan.cost // _SHARE), plan.tasks)
+            turns = max(1, plan.cost // (_SHARE * count))  # An odd share would leave threads idle.
+            words[first + SHARES] = min(turns * count, plan.tasks)
             _run_on_threads(plan.entry, address, count, self.team, (plan, words, memory))
         else:
             plan.entry(address)

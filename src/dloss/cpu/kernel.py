@@ -43,6 +43,9 @@ _SHORT = 8
 _NARROW, _WIDE, _WIDEST = 16, 32, 64
 # Up to this many classes, gathering rows into lanes beats folding each row's lanes.
 _FEW_CLASSES = 28
+# Classes that lie a multiple of this many elements apart, as an image's do, share the sets of the
+# caches. More of them than a set has ways would evict each other between a tile's passes.
+_ALIASED, _WAYS = 256, 8
 
 
 class Layout(NamedTuple):
@@ -175,11 +178,17 @@ class Rows:
         return _tiled([*rows, classes], _lanes(classes, 8), classes.size)
 
     def _staged(self, arrays: Sequence[Layout], classes: Axis, rows: Axis) -> tuple[int, ...]:
-        """The places of the arrays to transpose: none unless the first is among them."""
+        """The places of the arrays to copy to the stack: none unless the first is among them."""
         if not STAGE_BLOCK <= classes.size <= self.staged_classes or rows.size < _NARROW:
             return ()
+
+        def is_apart(step: int, row: int) -> bool:
+            if row == 1:
+                return classes.size > _WAYS and step != 0 and step % _ALIASED == 0
+            return step == 1 and row != 0
+
         steps = enumerate(zip(classes.strides, rows.strides, strict=True))
-        found = [i for i, (step, row) in steps if step == 1 and row not in (0, 1)]
+        found = [i for i, (step, row) in steps if is_apart(step, row)]
         return tuple(i for i in found if arrays[i].name in self.staged) if 0 in found else ()
 
 

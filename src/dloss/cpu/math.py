@@ -71,6 +71,10 @@ def times(a: Value | None, b: Value) -> Value:
     return where(numbers & (product != product), 0.0, product)
 
 
+def either_is_nan(a: Value, b: Value) -> Value:
+    return Value(emit().fcmp_unordered("uno", a.llvm, b.llvm))
+
+
 @traced
 def any_lane(condition: Value) -> Value:
     if not condition.lanes:

@@ -1,6 +1,7 @@
 """Give each lane a short row without gathering it element by element.
 
-A tile's rows are transposed onto the stack, four classes at a time, and back again.
+A tile's rows are transposed onto the stack, four classes at a time, and back again. Rows that
+adjoin already are copied as they are, if their classes would evict each other from the cache.
 """
 
 from __future__ import annotations
@@ -12,7 +13,17 @@ from llvmlite import ir
 
 from dloss.cpu.cursors import Cursor
 from dloss.cpu.math import at_most
-from dloss.cpu.values import Value, bits_of, branch, constant, emit, for_range, stack_slot, traced
+from dloss.cpu.values import (
+    Value,
+    bits_of,
+    branch,
+    constant,
+    emit,
+    fold,
+    for_range,
+    stack_slot,
+    traced,
+)
 from dloss.cpu.views import STORAGE, View, encode
 
 STAGE_BLOCK = 4  # classes that a stage transposes at a time
@@ -20,7 +31,7 @@ STAGE_BLOCK = 4  # classes that a stage transposes at a time
 
 @dataclass(frozen=True)
 class Stage:
-    """Stands for `home`, whose classes adjoin, between `stage` and `unstage`."""
+    """Stands for `home` between `stage` and `unstage`."""
 
     home: View
     address: Value
@@ -124,7 +135,14 @@ def _move(view: Stage, tile: Cursor, inward: bool) -> None:
                 source, target = (there, here) if inward else (here, there)
                 emit().store(emit().load(source, typ=STORAGE[home.dtype]), target)
 
-    branch(tile.full(), by_blocks, by_elements)
+    def by_vectors(at: Cursor, _: None) -> None:
+        source, target = (home, view) if inward else (view, home)
+        target[at] = source[at]
+
+    if home.contiguous:
+        fold(tile, None, by_vectors)
+    else:
+        branch(tile.full(), by_blocks, by_elements)
 
 
 def _bring(view: Stage, column: Value, pointers: list[Any]) -> None:

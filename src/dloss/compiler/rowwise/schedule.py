@@ -17,6 +17,7 @@ from dloss.compiler.rowwise.spec import CLASS, ELEMENT, ROW, Spec
 
 REDUCTIONS = "sum", "max", "row_max", "root"
 _COSTLY = "root_exp", "log", "log1p_ratio", "power", "div", "reciprocal", "sqrt"
+_LONG = 24  # cheap steps that cost as much
 _QUICK = lowering.QUICK | {"gap": "quick_gap"}
 
 
@@ -268,7 +269,8 @@ def _with_caches(plan: Schedule) -> Schedule:
         for i in reversed(plan.below(plan.roots(each), known)):
             is_due = i in first_pass and i in plan.below(plan.roots(each), known)
             is_due = is_due and plan.steps[i].op not in ("mul", "product", *FLAGS)
-            if is_due and any(plan.steps[j].op in _COSTLY for j in plan.below([i], known)):
+            ops = [plan.steps[j].op for j in plan.below([i], known)] if is_due else []
+            if len(ops) >= _LONG or any(op in _COSTLY for op in ops):
                 cached[first_pass[i]].append(i)
                 known.append(i)
         made = [*plan.below(plan.roots(each), known), *map(plan.exponential, each.reductions)]

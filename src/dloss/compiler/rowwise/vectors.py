@@ -283,7 +283,7 @@ class Tile:
         outputs = [view for output, view in self.outputs if output.per_class]
         if at.across:
             for view in (*inputs, *outputs):
-                prefetch(view, next_tile(next_tile(at)))
+                prefetch(getattr(view, "home", view), next_tile(next_tile(at)))
         elif len(self.plan.passes) > 1:
             for view in inputs:
                 prefetch(view, next_tile(at))
