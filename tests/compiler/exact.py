@@ -63,6 +63,16 @@ def _for_rows(classes):
     xp.log_softmax, xp.pick = of_row(_log_softmax), of_row(lambda a, label: a[label])
     xp.softmax = lambda z: xp.exp(xp.log_softmax(z))
     xp.kl_div = lambda p, q: sum(xp.softmax(p) * (xp.log_softmax(p) - xp.log_softmax(q)))
+    xp.entropy = lambda z, temperature=1: (
+        -sum(xp.softmax(z / temperature) * xp.log_softmax(z / temperature))
+    )
+
+    def js_div(p, q, beta, temperature):
+        p, q = (np.broadcast_to(np.asarray(a, object), classes) / temperature for a in (p, q))
+        middle = xp.log(beta * xp.softmax(p) + (1 - beta) * xp.softmax(q))
+        return beta * xp.kl_div(p, middle) + (1 - beta) * xp.kl_div(q, middle)
+
+    xp.js_div = js_div
     return xp
 
 

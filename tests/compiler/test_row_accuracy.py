@@ -90,6 +90,20 @@ def test_the_divergence_of_close_logits(front):
         assert (abs(got - wanted) <= 1e-5 * abs(wanted).max(1, keepdims=True)).all()
 
 
+def tempered(xp, p, q, temperature, beta):
+    return xp.js_div(p, q, beta, temperature=temperature) + xp.entropy(q, temperature=temperature)
+
+
+@every_front("numpy", "numpy formula", "torch formula", "torch.func")
+def test_a_temperature_and_a_share_for_each_row(front):
+    rng = np.random.default_rng(2)
+    arrays = [3 * rng.normal(size=(3, 9)), rng.normal(size=(3, 9)), *rng.uniform(0.2, 0.9, (2, 3))]
+    arrays, g = [a.astype("f") for a in arrays], contract.upstream((3,), "float32")
+    found = front(dloss.rowwise(tempered), arrays, g, reduction="none")
+    for got, wanted in zip(found, row_truth(tempered, arrays, g), strict=True):
+        np.testing.assert_allclose(got, wanted, atol=1e-5 * abs(wanted).max())
+
+
 def powered(xp, z, label):
     return -xp.pick(xp.log_softmax(30 * z**0.3), label)
 
