@@ -9,7 +9,8 @@ import pytest
 import torch
 
 import dloss.torch as L
-from dloss.heads import matmul, sweep
+from dloss.heads import matmul
+from dloss.heads.projection import Projection
 from tests.lm import calls
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
@@ -18,7 +19,7 @@ BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 @pytest.fixture
 def held(monkeypatch):
     """Gives the bytes of the sweeps' buffers that are still in use."""
-    made, empty = [], sweep._empty
+    made, empty = [], Projection.empty
 
     def noted(*args):
         made.append(weakref.ref((tensor := empty(*args)).untyped_storage()))
@@ -28,7 +29,7 @@ def held(monkeypatch):
         gc.collect()
         return sum(storage().nbytes() for storage in made if storage() is not None)
 
-    monkeypatch.setattr(sweep, "_empty", noted)
+    monkeypatch.setattr(Projection, "empty", noted)
     return count
 
 
