@@ -83,11 +83,6 @@ def focal(*shape: int, gamma: float = 2) -> dict[str, Step]:
     return steps | {LIMIT: limit(x, y)}
 
 
-def huber(xp: Any, x: Any, y: Any, *, delta: float = 1.0) -> Any:
-    gap = xp.abs(x - y)
-    return xp.where(gap < delta, 0.5 * gap**2, delta * (gap - 0.5 * delta))
-
-
 def poisson(xp: Any, x: Any, y: Any, *, scale: float = 1.0) -> Any:
     return scale * (xp.exp(x) - y * x)
 
@@ -121,6 +116,43 @@ def own_rows(name: str, *shape: int) -> dict[str, Step]:
     if name == "focal":
         steps[BUILT_IN] = torch_step(L.cross_entropy, *args)
     return steps | {LIMIT: limit(x)}
+
+
+def _images(*shape: int) -> tuple[Tensor, Tensor]:
+    return (3 * torch.randn(shape)).requires_grad_(), torch.randint(shape[1], shape[:1] + shape[2:])
+
+
+def dice(*shape: int) -> dict[str, Step]:
+    from monai.losses import DiceCELoss
+
+    x, labels = _images(*shape)
+    steps = torch_steps(
+        partial(dloss.losses.dice_loss, cross_entropy=1), rows.torch_dice, x, labels
+    )
+    steps["MONAI"] = torch_step(DiceCELoss(to_onehot_y=True, softmax=True), x, labels[:, None])
+    return steps | {LIMIT: limit(x)}
+
+
+def softmax_focal(*shape: int) -> dict[str, Step]:
+    x, labels = _images(*shape)
+    steps = torch_steps(dloss.losses.softmax_focal_loss, rows.torch_focal, x, labels)
+    return steps | {LIMIT: limit(x)}
+
+
+def asymmetric(*shape: int) -> dict[str, Step]:
+    def theirs(x: Tensor, y: Tensor) -> Tensor:  # by timm's definition
+        p = x.sigmoid()
+        q = (1 - p + 0.05).clamp(max=1)
+        entropy = y * p.clamp(min=1e-8).log() + (1 - y) * q.clamp(min=1e-8).log()
+        return -(entropy * (1 - p * y - q * (1 - y)) ** (y + 4 * (1 - y))).sum()
+
+    x, y = (2 * torch.randn(shape) - 2).requires_grad_(), (torch.rand(shape) < 0.01).float()
+    return torch_steps(dloss.losses.asymmetric_loss, theirs, x, y) | {LIMIT: limit(x, y)}
+
+
+def regression(name: str, *shape: int) -> dict[str, Step]:
+    x, y = torch.randn(shape, requires_grad=True), torch.randn(shape)
+    return torch_steps(getattr(L, name), getattr(F, name), x, y) | {LIMIT: limit(x, y)}
 
 
 def sequence_cross_entropy(batch: int, length: int, classes: int) -> dict[str, Step]:
@@ -221,7 +253,19 @@ CASES = [
         (5, 5),
         most=1.3,
     ),
-    Case("a user's Huber 4096×4096", partial(own, huber, F.huber_loss, *SQUARE), (2.5, 1.5)),
+    *(
+        Case(f"{name} {'×'.join(map(str, shape))}", partial(work, *shape), (target, target))
+        for name, work, target in [
+            ("Dice with cross entropy", dice, 8),
+            ("softmax focal", softmax_focal, 5),
+        ]
+        for shape in [(2, 14, 96, 96, 96), (8, 21, 256, 256)]
+    ),
+    Case("asymmetric loss 4096×10000", partial(asymmetric, 4096, 10000), (5, 5)),
+    *(
+        Case(f"{name} 4096×4096", partial(regression, name, *SQUARE), (1, 1), most=1.3)
+        for name in ("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss")
+    ),
     Case(
         "a user's Poisson 4096×4096", partial(own, poisson, F.poisson_nll_loss, *SQUARE), (2.5, 1.5)
     ),

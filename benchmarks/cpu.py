@@ -33,7 +33,7 @@ def _check(steps: dict[str, Any]) -> None:
         torch.testing.assert_close(ours, theirs, rtol=0, atol=bound)
 
 
-def _measure(setting: str, words: Sequence[str]) -> list[dict[str, Any]]:
+def _measure(setting: str, words: Sequence[str], rounds: int) -> list[dict[str, Any]]:
     if HAS_PADDLE:
         import paddle
 
@@ -54,7 +54,8 @@ def _measure(setting: str, words: Sequence[str]) -> list[dict[str, Any]]:
         if case.comparable:
             _check(steps)
         large = sum(result.nbytes for result in steps[cases.OURS]()) > 2**24
-        ms = timing.medians(steps, 5, timing.LONG_TURN) if large else timing.medians(steps)
+        turns = (rounds, timing.LONG_TURN) if large else (2 * rounds - 1,)
+        ms = timing.medians(steps, *turns)
         others = cases.OURS, cases.LIMIT, cases.BUILT_IN
         peers = {name: t for name, t in ms.items() if name not in others}
         peer = case.against or min(peers, key=peers.__getitem__)
@@ -101,6 +102,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("words", nargs="*", help="run only cases with one of these in their name")
     parser.add_argument("--setting", choices=SETTINGS, help="run only this one")
+    parser.add_argument("--rounds", type=int, default=5, help="turns for each large case")
     parser.add_argument("--json", type=Path, help="also write the results here")
     args = parser.parse_args()
     if hasattr(os, "sched_setaffinity"):  # JAX takes every core that it can see.
@@ -110,7 +112,7 @@ def main() -> None:
         print(f"\n== {setting}: forward plus backward on {THREADS} threads ==", flush=True)
         os.environ["GLIBC_TUNABLES"] = SETTINGS[setting]
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            rows += process.submit(_measure, setting, args.words).result()
+            rows += process.submit(_measure, setting, args.words, args.rounds).result()
     if not rows:
         sys.exit(f"no case has any of {args.words} in its name")
     if args.json:

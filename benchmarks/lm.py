@@ -17,6 +17,7 @@ from benchmarks import limit, rows, timing
 from benchmarks.timing import Step
 from dloss.cpu.target import has_bfloat16, is_x86
 from dloss.doctor import peak_mib
+from dloss.losses import margin_cross_entropy
 
 THREADS = 2
 GPT2 = TOKENS, WIDTH, CLASSES = 2048, 768, 50257  # GPT-2's head
@@ -122,6 +123,25 @@ def policy(width: int, rounds: int) -> None:
     over_limit(times(f"a policy loss, {TOKENS}×{width}×{CLASSES}", steps, rounds), 1.3)
 
 
+def arcface(rounds: int) -> None:
+    x, w, labels = random_head(256, 512, 100_000)
+    x, w = (F.normalize(a.detach()).requires_grad_() for a in (x, w))
+
+    def unfused(x: Tensor, w: Tensor, labels: Tensor) -> Tensor:
+        cosines, at = F.linear(x, w), labels[:, None]
+        own = torch.cos(cosines.gather(1, at).acos() + 0.5)
+        return F.cross_entropy(64 * cosines.scatter(1, at, own), labels)
+
+    functions = {OURS: margin_cross_entropy.linear, "torch eager": unfused}
+    functions["torch.compile"] = torch.compile(unfused, fullgraph=True, dynamic=False)
+    functions["linear_cross_entropy"] = partial(L.linear_cross_entropy, logit_scale=64.0)
+    steps = {name: step(function, x, w, labels) for name, function in functions.items()}
+    check(steps[OURS], steps["torch eager"], 1e-4)
+    ms = times("ArcFace, 256×512×100,000", steps, rounds)
+    over = ms[OURS] / ms["linear_cross_entropy"]
+    target(f"{over:.2f}× linear_cross_entropy (target 1.1)", over <= 1.1)
+
+
 def memory() -> None:
     print(f"\nlinear_cross_entropy's memory beyond inputs and gradients, N×{WIDTH}×{CLASSES}")
     for dtype in torch.float32, torch.bfloat16:
@@ -207,6 +227,7 @@ if __name__ == "__main__":
                 for kind in ("trained", "frozen")
             },
             "policy": partial(policy, WIDTH),
+            "ArcFace": arcface,
             "memory": lambda _: memory(),
             "distillation": distillation,
         },

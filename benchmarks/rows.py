@@ -71,8 +71,8 @@ def dice(z: Tensor, label: Tensor) -> Tensor:
 
 
 def torch_dice(z: Tensor, label: Tensor) -> Tensor:
-    p, t = z.softmax(1), label[:, None] == torch.arange(z.shape[1])[:, None, None]
-    return _dice((p * t).sum((2, 3)), (p + t).sum((2, 3))) + F.cross_entropy(z, label)
+    p, t = z.softmax(1).flatten(2), label.flatten(1)[:, None] == torch.arange(z.shape[1])[:, None]
+    return _dice((p * t).sum(2), (p + t).sum(2)) + F.cross_entropy(z, label)
 
 
 def jax_dice(z: jax.Array, label: jax.Array) -> jax.Array:

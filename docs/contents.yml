@@ -3,6 +3,7 @@ subtrees:
   - caption: Guides
     entries:
       - file: docs/training
+      - file: docs/losses
       - file: docs/language-models
         entries:
           - file: docs/transformers
@@ -11,6 +12,7 @@ subtrees:
           - file: docs/hsigmoid
       - file: docs/pointwise
       - file: docs/rowwise
+      - file: docs/recipes
       - file: docs/retrieval
       - file: docs/speech
       - file: docs/checker
@@ -25,6 +27,7 @@ subtrees:
   - caption: API reference
     entries:
       - file: docs/api/numpy
+      - file: docs/api/losses
       - file: docs/api/torch
       - file: docs/api/transformers
       - file: docs/api/jax

@@ -38,7 +38,9 @@ IMPORTS = {name: set(imported(ast.parse(path.read_bytes()))) for name, path in M
 
 
 def level(module):
-    """Every other package is a front end."""
+    """Every other package is a front end, and so is a loss that is written as a user's is."""
+    if module == "dloss.losses" or "dloss.custom" in IMPORTS[module]:
+        return len(LEVELS)
     package = [*module.split("."), None][1]
     return next((i for i, names in enumerate(LEVELS) if package in names), len(LEVELS))
 

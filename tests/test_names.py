@@ -15,7 +15,8 @@ import dloss
 from tests.processes import ROOT
 
 MODULES = ["dloss"] + [
-    f"dloss.{name}" for name in ("torch", "jax", "paddle", "transformers", "onnx", "testing")
+    f"dloss.{name}"
+    for name in ("losses", "torch", "jax", "paddle", "transformers", "onnx", "testing")
 ]
 STANDS_FOR = {"dloss.torch": "torch.nn.functional", "dloss.paddle": "paddle.nn.functional"}
 every_module = pytest.mark.parametrize(

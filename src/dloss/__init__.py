@@ -1,5 +1,6 @@
 """Loss operators with fast, correct backward passes. These names take NumPy arrays."""
 
+from dloss import losses as losses  # First, since the rest imports from it too.
 from dloss.core.backends import backend
 from dloss.core.operator import SparseRows
 from dloss.custom import pointwise, rowwise

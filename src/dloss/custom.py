@@ -7,9 +7,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from dloss.compiler.calls import Loss, is_number
+from dloss.compiler.expressions import Operand
 from dloss.compiler.rowwise import calls as rows
-from dloss.core.errors import BadType
-from dloss.numpy import bridge
+from dloss.compiler.tracing import derivative_of
+from dloss.core.errors import BadType, BadValue
+from dloss.numpy import bridge, composite
 from dloss.numpy import custom as of_numpy
 
 _POSITIONAL = inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD
@@ -38,6 +40,8 @@ def _run(public: Any, describe: Callable[..., Any], arrays: Any, keywords: Any) 
         if overrides.overridden(*arguments):
             return overrides.hand_over(public, arrays, keywords)
         return of_torch.run_loss_function(describe(*arrays, **keywords))
+    if composite.is_tracked(arguments):
+        return bridge.run_tracked(public, arrays, keywords)
     loss = describe(*arrays, **keywords)
     if _holds(arguments, "jax", "Array"):
         from dloss.jax import custom as of_jax
@@ -66,6 +70,8 @@ def _run_on_head(
         return of_jax.run_on_head(describe, *head)
     if _holds(arguments, "paddle", "Tensor"):
         raise BadType("`linear` takes NumPy, PyTorch or JAX arrays; in Paddle, pass the logits")
+    if composite.is_tracked(arguments):
+        return bridge.run_tracked(public, arrays, keywords)
     return bridge.run(bridge.BINDERS[public](*arrays, **keywords))
 
 
@@ -77,9 +83,11 @@ def pointwise(function: Callable[..., Any]) -> Callable[..., Any]:
             returns the loss, or the loss and a condition for the elements to keep.
 
     Returns:
-        A function of NumPy, PyTorch, JAX or Paddle arrays, with two more keywords. `reduction` is
+        A function of NumPy, PyTorch, JAX or Paddle arrays, with three more keywords. `reduction` is
         `"mean"`, `"sum"`, `"batchmean"` or `"none"`. `normalize=True` divides a sum, or each
-        element, by the number kept.
+        element, by the number kept. `dtype` is the result's.
+
+        Its `derivative(name)` is another such loss: the derivative by the argument of that name.
 
     Raises:
         TypeError: The function has no `xp`, or has a `reduction`. A call raises it too if the
@@ -93,12 +101,44 @@ def pointwise(function: Callable[..., Any]) -> Callable[..., Any]:
         array([ 1.,  0., -1.])
     """
     own = inspect.signature(function).parameters
-    added = {"reduction": "mean"} | ({} if "normalize" in own else {"normalize": False})
-    return _public(function, added, Loss)
+    others = {"normalize": False, "dtype": None}
+    loss: Any = _public(function, {"reduction": "mean"} | _not_in(own, others), Loss)
+    loss.derivative = functools.partial(_derivative, function)
+    return loss
+
+
+def _not_in(own: Any, keywords: dict[str, Any]) -> dict[str, Any]:
+    """A function that has one of these keeps its own."""
+    return {name: default for name, default in keywords.items() if name not in own}
+
+
+def _derivative(function: Callable[..., Any], name: str) -> Callable[..., Any]:
+    parameters = list(inspect.signature(function).parameters.values())[1:]
+    positional = [p.name for p in parameters if p.kind in _POSITIONAL]
+    if name not in [p.name for p in parameters]:
+        raise BadValue(f"the loss has no argument {name!r}, only {[p.name for p in parameters]}")
+
+    @functools.wraps(function)
+    def derivative(xp: Any, *arrays: Any, **keywords: Any) -> Any:
+        given, place = list(arrays), positional.index(name) if name in positional else len(arrays)
+        by = given[place] if place < len(given) else keywords.get(name)
+        if not isinstance(by, Operand):
+            raise BadType(f"a derivative by {name} needs an array or a number there, got {by!r}")
+        by = xp._tape.lift(by)  # Arithmetic among numbers would be done before the kernel.
+        if place < len(given):
+            given[place] = by
+        else:
+            keywords[name] = by
+        result = function(xp, *given, **keywords)
+        if isinstance(result, tuple):
+            return derivative_of(result[0], by), *result[1:]
+        return derivative_of(result, by)
+
+    return pointwise(derivative)
 
 
 def rowwise(
-    function: Callable[..., Any] | None = None, *, per_class: Sequence[str] = ()
+    function: Callable[..., Any] | None = None, *, per_class: Sequence[str] = (), axis: int = -1
 ) -> Callable[..., Any]:
     """Make fused kernels, with derived gradients, of a loss that is written for one row of scores.
 
@@ -108,12 +148,13 @@ def rowwise(
             axis fewer has a value for each row. It returns a value for the row or for each class,
             or a dict of such; and then perhaps a condition for what to keep.
         per_class: The names of the arguments that have one value for each class.
+        axis: The default of the loss's own `axis`.
 
     Returns:
-        A function of NumPy, PyTorch, JAX or Paddle arrays, with four more keywords. `axis` is that
-        of the classes, −1 by default. A row whose label is `ignore_index`, −100, is left out.
-        `reduction` is `"mean"`, `"sum"` or `"none"`, and `keep` names the scores' axes that a mean
-        or a sum leaves.
+        A function of NumPy, PyTorch, JAX or Paddle arrays, with five more keywords. `axis` is that
+        of the classes. `dtype` is the results'. A row whose label is `ignore_index`, −100, is left
+        out. `reduction` is `"mean"`, `"sum"` or `"none"`, and `keep` names the scores' axes that a
+        mean or a sum leaves.
 
         Its `linear(input, weight, *others, bias=None, ...)` is the loss of the scores
         `input @ weight.T + bias`, which exist only a chunk of rows at a time.
@@ -133,16 +174,16 @@ def rowwise(
     """
     names = (per_class,) if isinstance(per_class, str) else tuple(per_class)
     if function is None:
-        return functools.partial(rowwise, per_class=names)
+        return functools.partial(rowwise, per_class=names, axis=axis)
     if missing := set(names) - set(list(inspect.signature(function).parameters)[2:]):
         raise BadType(
             f"per_class names {sorted(missing)}, which the function lacks after its scores"
         )
 
-    def described(function: Any, positional: Any, arrays: Any, keywords: Any, *how: Any) -> Any:
-        return rows.Loss(function, positional, arrays, keywords, names, *how)
+    def described(function: Any, positional: Any, arrays: Any, keywords: Any, **how: Any) -> Any:
+        return rows.Loss(function, positional, arrays, keywords, names, **how)
 
-    added = {"reduction": "mean", "axis": -1, "keep": (), "ignore_index": -100}
+    added = {"reduction": "mean", "axis": axis, "keep": (), "ignore_index": -100, "dtype": None}
     loss: Any = _public(function, added, described)
     loss.linear = _on_head(loss)
     return loss
@@ -162,7 +203,7 @@ def _on_head(loss: Any) -> Callable[..., Any]:
         given = [*arrays[:2]]
         head = given + [keywords.get(name) for name in names[len(given) :]]
         own = {name: a for name, a in keywords.items() if name not in names[len(given) :]}
-        return head, lambda scores: loss.describe(scores, *arrays[2:], **own)
+        return head, lambda scores: loss.describe(scores, *arrays[2:], axis=-1, **own)
 
     def linear(*arrays: Any, **keywords: Any) -> Any:
         """The loss of `input @ weight.T + bias`, whose logits exist only a chunk at a time."""
@@ -195,7 +236,7 @@ def _public(
     defaults = {name: p.default for name, p in own.parameters.items() if is_number(p.default)}
 
     def describe(*arrays: Any, **keywords: Any) -> Any:
-        how = [keywords.pop(name, default) for name, default in added.items()]
+        how = {name: keywords.pop(name, default) for name, default in added.items()}
         given = list(arrays)
         for name in names[len(arrays) :]:
             if name not in keywords or not hasattr(keywords[name], "shape"):
@@ -203,7 +244,7 @@ def _public(
             given.append(keywords.pop(name))
         # A default too is a run-time number, so that giving another compiles nothing.
         unset = {k: v for k, v in defaults.items() if k not in names[: len(given)]}
-        return described(function, names, given, unset | keywords, *how)
+        return described(function, names, given, unset | keywords, **how)
 
     @functools.wraps(function)
     def loss(*arrays: Any, **keywords: Any) -> Any:

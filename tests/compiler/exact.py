@@ -9,6 +9,7 @@ mp = mpmath.mp.clone()
 mp.dps = 420  # enough to see a slope of 1e-308 beside a value of 1
 
 _OWN = "exp", "expm1", "log", "log1p", "log10", "sqrt", "tanh", "cosh", "sinh"
+_OWN += "sin", "cos", "acos", "atan", "erf"
 XP = SimpleNamespace(
     **{name: getattr(mp, name) for name in _OWN},
     abs=abs, maximum=max, minimum=min, pow=pow, floor=mp.floor, ceil=mp.ceil, sign=mp.sign,
@@ -21,6 +22,8 @@ XP = SimpleNamespace(
     sigmoid=lambda x: 1 / (1 + mp.exp(-x)),
     log_sigmoid=lambda x: -mp.log1p(mp.exp(-x)),
     xlogy=lambda x, y: x * mp.log(y),
+    lgamma=lambda x: mp.re(mp.loggamma(x)),
+    log_ndtr=lambda x: mp.log(mp.ncdf(x)) if x < 0 else mp.log1p(-mp.ncdf(-x)),
     logaddexp=lambda a, b: mp.log(mp.exp(a) + mp.exp(b)),
 )  # fmt: skip
 

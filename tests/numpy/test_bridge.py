@@ -68,8 +68,8 @@ def test_misuse():
         dloss.value_and_grad(dloss.kl_div)(X, T, "none")
     with pytest.raises(TypeError, match="target, which has no gradient"):
         dloss.value_and_grad(dloss.cross_entropy, 1)(X, [0])
-    with pytest.raises(TypeError, match="one of dloss's NumPy operators"):
-        dloss.value_and_grad(np.sum)
+    with pytest.raises(TypeError, match="differentiates only its own losses"):
+        dloss.value_and_grad(np.linalg.norm)(X)
     with pytest.raises(ValueError, match=r"upstream gradient has shape \(2,\)"):
         dloss.vjp(dloss.kl_div, X, T)[1]([1, 2])
     with pytest.raises(ValueError, match="backend must be one of"), dloss.backend("cuda"):

@@ -9,13 +9,20 @@ from torch.autograd import gradcheck, gradgradcheck
 from torch.testing._internal.common_methods_invocations import op_db
 
 import dloss.torch as L
+from dloss.torch import regression
 from tests.torch.calls import upstream
 
 LOSSES = "binary_cross_entropy_with_logits", "cross_entropy", "nll_loss", "kl_div"
+LOSSES += "mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss"
 pytestmark = [
     pytest.mark.exhaustive,
     pytest.mark.filterwarnings("ignore:.*(reduction|size_average)"),
 ]
+
+
+@pytest.fixture(autouse=True)
+def _at_any_size(monkeypatch):
+    monkeypatch.setattr(regression, "_FEWEST", 0)
 
 
 def samples(name):

@@ -59,6 +59,7 @@ def compute(xp: Namespace, text: str, arrays: Arrays) -> Array:
     table: dict[str, Any] = {
         **_OPERATORS,
         **{op: getattr(xp, op) for op in ("abs", "exp", "floor", "log", "log1p", "sqrt", "where")},
+        **{op: getattr(xp, op) for op in ("sin", "cos")},
         **{op: functools.partial(read_digit, k) for k, op in enumerate(DIGITS)},
         "array": lambda i: cast(xp, unread.pop(i), first.dtype),
         "constant": lambda number: xp.zeros((), dtype=first.dtype, device=device(first)) + number,

@@ -53,6 +53,7 @@ class Loss(NamedTuple):
     keywords: Mapping[str, Any]
     reduction: str
     normalize: bool = False
+    dtype: Any = None  # the value's, if not the arrays'
     rereads: bool = False
 
     def may_be_label(self, name: str) -> bool:
@@ -160,6 +161,10 @@ class Arguments:
                 f"a loss needs an array of floats, and has none in {', '.join(self.arrays)}"
             )
         self.dtype, self.work = checks.promote(*floats), checks.work_dtype(*tape.operands)
+        if loss.dtype is not None:
+            name = loss.dtype.__name__ if isinstance(loss.dtype, type) else loss.dtype
+            name = name if isinstance(name, str) else checks.dtype_name(name)
+            self.dtype = checks.check_choice("dtype", name, checks.FLOATS)
         tape.evaluate = functools.partial(_evaluate, front, self.work, tape.operands[0])
         tape.folds_float64 = folds and self.work != "float64"
         self.positional = [symbols[name] for name in names]

@@ -10,7 +10,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from dloss.compiler.expressions import FLAGS, Folding, Symbol, Table
+from dloss.compiler.expressions import FLAGS, Folding, Symbol, Table, steps
 from dloss.compiler.namespace import Namespace
 
 # From xp, the result u and the arguments, to the partial derivative by each argument.
@@ -33,6 +33,16 @@ _PARTIALS: Table = {
     "tanh": lambda xp, u, a: (4 * xp.sigmoid(2 * a) * xp.sigmoid(-(2 * a)),),
     "softplus": lambda xp, u, a: (xp.sigmoid(a),),
     "sigmoid": lambda xp, u, a: (u * xp.sigmoid(-a),),
+    "sin": lambda xp, u, a: (xp.cos(a),),
+    "cos": lambda xp, u, a: (-xp.sin(a),),
+    "acos": lambda xp, u, a: (-1 / xp.sqrt(xp.with_slope((1 - a) * (1 + a), a, -2 * a)),),
+    "atan": lambda xp, u, a: (1 / (1 + a * a),),
+    "erf": lambda xp, u, a: (2 / math.sqrt(math.pi) * xp.exp(-(a * a)),),
+    "log_ndtr": lambda xp, u, a: (a.tape.apply("hazard", a),),
+    "hazard": lambda xp, u, a: (-u * a.tape.apply("hazard_gap", a),),
+    "hazard_gap": lambda xp, u, a: (1 - u * a.tape.apply("hazard", a),),
+    "lgamma": lambda xp, u, a: (a.tape.apply("polygamma", 0, a),),
+    "polygamma": lambda xp, u, order, a: (0, a.tape.apply("polygamma", order.constant + 1, a)),
 }
 FLAT = ("floor", "stop", "row_max", *FLAGS)  # whose derivatives are 0
 _KINKS = ("abs", "maximum", "minimum")
@@ -115,9 +125,7 @@ def _has_nested_kinks(tape: Folding, root: Symbol) -> bool:
 def partial_derivative(tape: Folding, root: Symbol, seed: dict[int, Any], again: bool) -> Any:
     """By the step whose index has 1 in `seed`, with those that have None held. None means 0."""
     xp = Namespace(tape)
-    if not (
-        again or _has_nested_kinks(tape, root)
-    ):  # All that follows a kink's derivative is linear.
+    if not (again or _has_nested_kinks(tape, root)):  # All that follows a kink is linear.
         return _OneSided(tape, 0, again).tangent(root, seed)
     right, left = (_OneSided(tape, side, again).tangent(root, seed) for side in (1, -1))
     if right is left:
@@ -139,6 +147,13 @@ def scaled(text: str, factor: int, by: tuple[int | None, ...], again: bool = Fal
         result = tape.lift(0 if result is None else result)
         results.append(xp.where(kept[0], result, 0) if kept else result)
     return tape.text(results)
+
+
+def by_array(text: str, index: int) -> tuple[tuple[str, tuple[Any, ...]] | None, ...]:
+    """The `steps` of a derivative, in which the array −1 stands for 1. `torch.compile` takes them
+    for a constant."""
+    found = steps(scaled(text, -1, (index,), again=True))
+    return tuple([step and (step[0], tuple(step[1])) for step in found])
 
 
 @functools.lru_cache(1024)

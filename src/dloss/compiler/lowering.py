@@ -13,10 +13,11 @@ import numpy as np
 
 from dloss.compiler.expressions import FLAGS, LEAVES, Folding, Symbol, is_finite, run, steps
 from dloss.compiler.namespace import Namespace
+from dloss.compiler.special import OPERATIONS, Special
 
 BASIC = (
     *("add", "sub", "mul", "div", "neg", "abs", "maximum", "minimum"),
-    *("where", "floor", "sqrt", "log", *FLAGS),
+    *("where", "floor", "sqrt", "log", "sin", "cos", *FLAGS),
 )
 # These give NaN in the rare cases that their twins take care of, such as 0 × inf.
 QUICK = {"mul": "product", "log": "quick_log", "power": "quick_power"}
@@ -33,6 +34,7 @@ class Plain:
         others = "mul", "exp", "expm1", "excess", "log1p", "tanh", "softplus", "sigmoid", "pow"
         return self.tape.copies(BASIC) | {
             **{op: getattr(self, op) for op in others},
+            **{op: getattr(Special(self), op) for op in OPERATIONS},
             "xlogy": lambda a, b: self.mul(a, self.xp.log(b)),
             "slope": lambda value, by, slope: value,
             "product": self.product,

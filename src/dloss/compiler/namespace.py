@@ -38,6 +38,8 @@ class Namespace:
     abs, negative, floor, sqrt = map(primitive, ("abs", "neg", "floor", "sqrt"))
     exp, expm1, log, log1p = map(primitive, ("exp", "expm1", "log", "log1p"))
     tanh, softplus, sigmoid, logical_not = map(primitive, ("tanh", "softplus", "sigmoid", "not"))
+    sin, cos, acos, atan = map(primitive, ("sin", "cos", "acos", "atan"))
+    erf, log_ndtr, lgamma = map(primitive, ("erf", "log_ndtr", "lgamma"))
     add, subtract, multiply, divide = map(_binary, ("add", "sub", "mul", "div"))
     maximum, minimum, xlogy = map(_binary, ("maximum", "minimum", "xlogy"))
     less, less_equal, equal = map(_binary, ("lt", "le", "eq"))

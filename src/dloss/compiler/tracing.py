@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dloss.compiler import integers
+from dloss.compiler import derivatives, integers
 from dloss.compiler.expressions import (
     FLAGS,
     LEAVES,
@@ -181,6 +181,23 @@ def trace(tape: Recording, function: Callable[..., Any], *args: Any, **kwargs: A
     text = tape.text([tape.lift(loss), *[tape.lift(a, True) for a in kept]])
     tape.lines.clear()  # They point back at the tape, which would keep its arrays alive.
     return Trace(text, len(kept) > 0)
+
+
+def derivative_of(loss: Any, by: Symbol) -> Symbol:
+    """On the tape of `by`, which is one of its arrays."""
+    tape = by.tape
+    found: list[Symbol] = []
+    for step in derivatives.by_array(tape.text([tape.lift(loss)]), by.number):
+        op, words = step or ("constant", (1.0,))
+        if op == "return":
+            break
+        if op in LEAVES:
+            found.append(
+                tape.lift(1) if (op, words[0]) == ("array", -1) else tape.leaf(op, words[0])
+            )
+        else:
+            found.append(tape.step(op, [found[i] for i in words]))
+    return found[words[0]]
 
 
 def of_arrays(function: Callable[..., Any], arrays: Sequence[Any], **constants: Any) -> str:

@@ -21,6 +21,7 @@ SPELLINGS = {
     "and": "{} & {}", "or": "{} | {}", "not": "~{}", "where": "tl.where({}, {}, {})",
     "root_exp": "root_exp({}, QUICK)", "log1p_ratio": "log1p_ratio({})",
     "reciprocal": "reciprocal({})", "log": "_log({}, QUICK)", "quick_log": "_log({}, QUICK)",
+    "sin": "tl.sin({})", "cos": "tl.cos({})",
     "power": "_power({}, {})", "quick_power": "_quick_power({}, {})",
     **{op: f"_digit(in{{}}, tile, {k})" for k, op in enumerate(DIGITS)},
 }  # fmt: skip

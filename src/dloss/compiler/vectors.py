@@ -13,7 +13,7 @@ from dloss.cpu.cursors import Cursor
 from dloss.cpu.math import any_lane, either_is_nan, fma, where
 from dloss.cpu.sums import fold_lanes
 from dloss.cpu.target import has_avx512
-from dloss.cpu.values import F64, I16, I32, I64, Value, branch, emit, intrinsic
+from dloss.cpu.values import F64, I16, I32, I64, Value, branch, emit, intrinsic, unify
 
 _REGISTER = 16 if has_avx512() else 8  # lanes
 
@@ -57,8 +57,27 @@ def _power(a: Value, b: Value) -> Value:
 
 
 def _quick_power(a: Value, b: Value) -> Value:
-    exponent = b * _quick_log(a)
-    return where(abs(exponent) < 32.0, vector.exp(exponent), math.nan)
+    """An exponent among 0, ½, 1, … 7½ takes a product for each bit of its double."""
+    a, b = unify(a, b)
+    magic = 1.5 * 2.0 ** (
+        23 if b.bits == 32 else 52
+    )  # Adding it leaves an integer in the low bits.
+    shifted = fma(b, 2.0, magic)
+    is_simple = (shifted - magic == b + b) & (b >= 0.0) & (b < 8.0)
+
+    def by_products() -> Value:
+        bits, square = shifted.view(I32 if b.bits == 32 else I64), a * a
+        result = where(a == a, where(bits & 1 != 0, vector.sqrt(a), 1.0), a)
+        for bit, factor in (2, a), (4, square), (8, square * square):
+            result = where(bits & bit != 0, result * factor, result)
+        return result
+
+    def by_logarithm() -> Value:
+        exponent = b * _quick_log(a)
+        return where(abs(exponent) < 32.0, vector.exp(exponent), math.nan)
+
+    simple = branch(any_lane(is_simple), by_products, lambda: a)
+    return where(is_simple, simple, branch(any_lane(~is_simple), by_logarithm, lambda: a))
 
 
 OPERATIONS: Table = {
@@ -70,6 +89,7 @@ OPERATIONS: Table = {
     "lt": operator.lt, "le": operator.le, "eq": operator.eq,
     "and": operator.and_, "or": operator.or_, "not": operator.invert, "where": where,
     "root_exp": vector.root_exp, "log1p_ratio": vector.log1p_ratio, "reciprocal": lambda x: 1.0 / x,
+    "sin": vector.sin, "cos": functools.partial(vector.sin, is_cosine=True),
     "log": _log, "quick_log": _quick_log, "power": _power, "quick_power": _quick_power,
 }  # fmt: skip
 

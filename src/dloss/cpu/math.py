@@ -7,7 +7,7 @@ from typing import Any
 from llvmlite import ir
 
 from dloss.cpu.target import has_fma
-from dloss.cpu.values import I32, I64, Value, emit, intrinsic, traced, unify
+from dloss.cpu.values import F64, I32, I64, Value, branch, emit, intrinsic, traced, unify
 
 # expm1(r) / r on |r| <= log(2) / 2. Error 4.6e-7 in float32, 1.8e-17 in float64.
 EXPM1_RATIO = {
@@ -30,6 +30,21 @@ ATANH_RATIO = {
         0.20000000000092874, 0.33333333333333076, 1.0,
     ),
 }  # fmt: skip
+# sin(r) / r as a polynomial in r^2 <= (π/2)^2. Error 4.3e-9 in float32, 2.1e-19 in float64.
+SIN_RATIO = {
+    32: (
+        2.60510175218337e-06, -0.00019809014866864927, 0.008333050137047349, -0.16666657946461763,
+        0.9999999956979537,
+    ),
+    64: (
+        2.7215713949149307e-15, -7.64302622970216e-13, 1.6058940866200353e-10,
+        -2.5052106890331295e-08, 2.7557319211227065e-06, -0.0001984126984120866,
+        0.008333333333333186, -0.16666666666666666, 1.0,
+    ),
+}  # fmt: skip
+# π in parts of 31 bits, whose products with up to 2^21 half turns are exact.
+_PI = 3.1415926534682512, 1.21542009963449e-10, 1.6667485819354316e-19, 1.7687441132271401e-28
+_MOST_ANGLE = 2.0**21
 # log(2) in two parts. The first has 15 bits, so its product with any exponent is exact.
 _LN2_HIGH, _LN2_LOW = 0.693145751953125, 1.4286068203094173e-06
 # By width: the integer type, the mantissa's bits and the exponent's bias.
@@ -165,6 +180,22 @@ def log(x: Value) -> Value:
     lifted = where(subnormal, x * 2.0**mantissa, x)
     result = normal_log(lifted, where(subnormal, x.like(mantissa), 0.0))
     return where(x < 0.0, math.nan, where(x < math.inf, result, x))
+
+
+def sin(x: Value, is_cosine: bool = False) -> Value:
+    """Whole turns are taken off in float64. The C library takes a larger angle, lane by lane."""
+    wide, offset = x.to(F64), 0.5 * is_cosine
+    shifted = fma(wide, 1 / math.pi, offset) + 1.5 * 2**52  # Its last bit is the turns' parity.
+    rest, turns = wide, shifted - 1.5 * 2**52 - offset
+    for part in _PI[: x.bits // 16]:
+        rest = fma(turns, -part, rest)
+    r = (rest.view(I64) ^ (shifted.view(I64) << 63)).view(F64).to(x.dtype)
+    near, is_large = r * _polynomial(r * r, SIN_RATIO[x.bits]), abs(x) > _MOST_ANGLE
+
+    def by_library() -> Value:
+        return where(is_large, intrinsic("cos" if is_cosine else "sin", wide).to(x.dtype), near)
+
+    return branch(~any_lane(is_large), lambda: near, by_library)
 
 
 @traced

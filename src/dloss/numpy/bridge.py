@@ -13,6 +13,7 @@ from dloss.core import changes, checks, engines
 from dloss.core.backends import choice
 from dloss.core.errors import BadType, BadValue
 from dloss.core.operator import Call, Framework
+from dloss.numpy import composite
 
 P = ParamSpec("P")
 Floats = NDArray[np.floating]  # or, with no axes, a NumPy scalar, which has the same methods
@@ -58,6 +59,8 @@ def operator(bind: Callable[P, Bound]) -> Callable[P, Floats]:
 
     @functools.wraps(bind)
     def public(*args: P.args, **kwargs: P.kwargs) -> Floats:
+        if composite.is_tracked((*args, *kwargs.values())):
+            return run_tracked(public, args, kwargs)
         return run(bind(*args, **kwargs))
 
     public.__annotations__ = bind.__annotations__ | {"return": Floats}
@@ -91,14 +94,14 @@ def _backward(
     return engines.backward(NUMPY, call, engine, saved, g, wanted)
 
 
-def _binder(function: Callable[..., Any]) -> Callable[..., Bound]:
+def _binder(function: Callable[..., Any]) -> Callable[..., Bound] | None:
+    """None for a function that is not one operator."""
     if isinstance(function, functools.partial):
-        return functools.partial(_binder(function.func), *function.args, **function.keywords)
-    if function not in BINDERS:
-        raise BadType(
-            f"expected one of dloss's NumPy operators or a partial of one, got {function!r}"
-        )
-    return BINDERS[function]
+        bind = _binder(function.func)
+        return bind and functools.partial(bind, *function.args, **function.keywords)
+    if not callable(function):
+        raise BadType(f"expected one of dloss's NumPy operators or a function, got {function!r}")
+    return BINDERS[function] if inspect.isfunction(function) and function in BINDERS else None
 
 
 def _argument(bound: Bound, function: Callable[..., Any], argnum: int) -> tuple[str, int]:
@@ -118,7 +121,8 @@ def vjp(
     """Call a NumPy operator, and keep what its backward pass needs.
 
     Args:
-        function: One of dloss's operators, a loss of your own, or a `functools.partial` of one.
+        function: One of dloss's operators or a loss of your own; or a function that joins such
+            losses by arithmetic, indexing and `sum()`.
         *args: Its arguments.
         argnums: Which arguments get gradients, by their places in the operator's signature.
         **kwargs: Its keyword arguments.
@@ -129,18 +133,68 @@ def vjp(
         raises a `RuntimeError` if one that it needs has changed.
 
     Raises:
-        TypeError: The function is not dloss's, or `argnums` names no floating array.
+        TypeError: The function takes another step, or `argnums` names no floating array.
 
     Examples:
         >>> rows, pullback = dloss.vjp(dloss.cross_entropy, np.zeros((1, 2)), [1], reduction="none")
         >>> pullback([4.0])
         array([[ 2., -2.]])
     """
-    return _vjp(function, _binder(function)(*args, **kwargs), argnums, at_once=False)
+    return _vjp(function, args, kwargs, argnums, at_once=False)
 
 
-def _vjp(function: Callable[..., Any], bound: Bound, argnums: Any, at_once: bool) -> Any:
+def run_tracked(function: Callable[..., Any], args: Sequence[Any], kwargs: Any) -> Any:
+    """An operator's call inside `_composite_vjp`."""
+    signature = inspect.signature(function)
+    given, names = signature.bind(*args, **kwargs), list(signature.parameters)
+    inputs = {k: a for k, a in given.arguments.items() if isinstance(a, composite.Tracked)}
+    given.arguments.update({name: a.value for name, a in inputs.items()})
+    argnums = [names.index(name) for name in inputs]
+    value, pullback = _vjp(function, given.args, given.kwargs, argnums, at_once=False)
+    if isinstance(value, tuple):
+        raise BadType(f"{function.__name__} can only be differentiated alone")
+    return composite.tracked(value, list(inputs.values()), pullback)
+
+
+def _composite_vjp(function: Callable[..., Any], args: Any, kwargs: Any, argnums: Any) -> Any:
+    signature = inspect.signature(function)
+    given, names, leaves = signature.bind(*args, **kwargs), list(signature.parameters), []
+    given.apply_defaults()
+    for argnum in np.atleast_1d(np.asarray(argnums, object)):
+        name = names[checks.check_integer("argnums", argnum, 0, len(names) - 1)]
+        if not isinstance(a := given.arguments[name], composite.Tracked):
+            a = as_array(name, a, np.float64)
+            if a is None or checks.dtype_of(a) not in checks.FLOATS:
+                raise BadType(
+                    f"argnums {argnum} is {name}, which has no gradient: it is no float array"
+                )
+            given.arguments[name] = composite.Tracked(a)
+        leaves.append(given.arguments[name])
+    result = function(*given.args, **given.kwargs)
+    if not isinstance(result, composite.Tracked):
+        raise BadType(
+            f"{function!r} must return one array that dloss's NumPy operators made of its arguments"
+        )
+
+    def pullback(upstream: Any) -> Any:
+        found = composite.gradients(result, _upstream(upstream, result.value), leaves)
+        return tuple(found) if np.ndim(argnums) else found[0]
+
+    return result.value, pullback
+
+
+def _upstream(upstream: Any, value: Any) -> np.ndarray:
+    g = as_array("the upstream gradient", upstream, value.dtype)
+    checks.check_array("the upstream gradient", g, checks.NUMBERS)
+    checks.check_shape("the upstream gradient", g, value.shape, "the shape of the value")
+    return g if checks.dtype_of(g) in checks.FLOATS else g.astype(value.dtype)
+
+
+def _vjp(function: Callable[..., Any], args: Any, kwargs: Any, argnums: Any, at_once: bool) -> Any:
     """If the pullback runs `at_once`, nothing can change before it."""
+    if (bind := _binder(function)) is None:
+        return _composite_vjp(function, args, kwargs, argnums)
+    bound = bind(*args, **kwargs)
     several = np.ndim(argnums) > 0
     chosen = [_argument(bound, function, n) for n in np.atleast_1d(np.asarray(argnums, object))]
     wanted = [i in dict(chosen).values() for i in range(len(bound.call.arrays))]
@@ -154,12 +208,7 @@ def _vjp(function: Callable[..., Any], bound: Bound, argnums: Any, at_once: bool
     results, stack = bound.split(np.asarray(value)) if bound.split else (value, bound.stack)
 
     def pullback(upstream: Any) -> Any:
-        upstream = stack(upstream) if stack else upstream
-        g = as_array("the upstream gradient", upstream, value.dtype)
-        checks.check_array("the upstream gradient", g, checks.NUMBERS)
-        checks.check_shape("the upstream gradient", g, value.shape, "the shape of the value")
-        if checks.dtype_of(g) not in checks.FLOATS:
-            g = g.astype(value.dtype)
+        g = _upstream(stack(upstream) if stack else upstream, value)
         if seen:
             changes.if_unchanged(NUMPY, bound.call, seen, g)
         gradients = _backward(bound.call, engine, saved, g, wanted)
@@ -175,7 +224,8 @@ def value_and_grad(
     """Make a NumPy operator return its gradients too.
 
     Args:
-        function: One of dloss's operators, a loss of your own, or a `functools.partial` of one.
+        function: One of dloss's operators or a loss of your own; or a function that joins such
+            losses by arithmetic, indexing and `sum()`.
         argnums: Which arguments get gradients, by their places in the operator's signature.
 
     Returns:
@@ -183,7 +233,7 @@ def value_and_grad(
         of gradients if `argnums` is a sequence.
 
     Raises:
-        TypeError: The function is not dloss's.
+        TypeError: In a call, the function takes another step.
         ValueError: In a call, the value is no scalar. Use `vjp` for that.
 
     Examples:
@@ -191,10 +241,10 @@ def value_and_grad(
         >>> gradient
         array([[ 0.5, -0.5]])
     """
-    bind = _binder(function)
+    _binder(function)
 
     def both(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        value, pullback = _vjp(function, bind(*args, **kwargs), argnums, at_once=True)
+        value, pullback = _vjp(function, args, kwargs, argnums, at_once=True)
         if isinstance(value, dict):
             raise BadValue("the value is a dict; use vjp, whose pullback takes a dict of gradients")
         if value.ndim:

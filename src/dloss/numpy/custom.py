@@ -123,7 +123,9 @@ def _split_columns(rows: Call, outputs: Any, value: np.ndarray) -> tuple[Any, Ca
         checks.check_array("the upstream gradient", g, checks.NUMBERS)
         checks.check_shape("the upstream gradient", g, flat.shape, "the shape of the value")
         each = list(g.astype(value.dtype).reshape(len(parts), *parts[0].shape))
-        each = [divide(np, each[0], value[1]), value[1] * 0] if reduction == "mean" else each
+        if reduction == "mean":
+            share = divide(np, each[0], value[1])
+            each = [share, -share * divide(np, value[0], value[1])]
         summed = [k for k in range(value.ndim - 1) if reduction != "none" and k not in spec.keep]
         return np.broadcast_to(np.expand_dims(np.stack(each, -1), summed), value.shape)
 

@@ -25,7 +25,7 @@ def _unary(op: str, dtype: np.dtype | None = None) -> Unary:
 
 finfo, astype = np.finfo, asarray
 abs, erf, exp, log, sign, tanh = map(_unary, ("Abs", "Erf", "Exp", "Log", "Sign", "Tanh"))
-floor, sqrt = _unary("Floor"), _unary("Sqrt")
+floor, sqrt, sin, cos = map(_unary, ("Floor", "Sqrt", "Sin", "Cos"))
 isinf, isnan = _unary("IsInf", BOOL), _unary("IsNaN", BOOL)
 
 

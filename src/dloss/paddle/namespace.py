@@ -122,6 +122,7 @@ def _lifted(function: Any) -> Callable[..., Array]:
 
 abs, any, log, sign = map(_lifted, (paddle.abs, paddle.any, paddle.log, paddle.sign))
 isinf, isnan, moveaxis = map(_lifted, (paddle.isinf, paddle.isnan, paddle.moveaxis))
+sin, cos = map(_lifted, (paddle.sin, paddle.cos))
 broadcast_to, floor, sqrt = map(_lifted, (paddle.broadcast_to, paddle.floor, paddle.sqrt))
 zeros_like, ones_like = _lifted(paddle.zeros_like), _lifted(paddle.ones_like)
 reshape = Array.reshape

@@ -15,6 +15,7 @@ if _typing.TYPE_CHECKING:  # Of two imports of one name, mypy believes the first
         nll_loss,
     )
     from dloss.torch.linear.functional import linear_cross_entropy
+    from dloss.torch.regression import huber_loss, l1_loss, mse_loss, smooth_l1_loss
     from dloss.torch.speech import ctc_loss
 
 from torch.nn import functional as _stock
@@ -44,6 +45,16 @@ from dloss.torch.linear.functional import (
 from dloss.torch.linear.mapping import linear_map
 from dloss.torch.linear.module import LinearCrossEntropyLoss
 from dloss.torch.modules import BCEWithLogitsLoss, CrossEntropyLoss, Dropout, KLDivLoss, NLLLoss
+from dloss.torch.regression import (
+    HuberLoss,
+    L1Loss,
+    MSELoss,
+    SmoothL1Loss,
+    huber_loss,
+    l1_loss,
+    mse_loss,
+    smooth_l1_loss,
+)
 from dloss.torch.speech import CTCLoss, RNNTLoss, ctc_loss, linear_rnnt_loss, rnnt_loss
 
 # isort: split
@@ -87,5 +98,13 @@ __all__ = [
     "linear_rnnt_loss",
     "nll_loss",
     "rnnt_loss",
+    "HuberLoss",
+    "L1Loss",
+    "MSELoss",
+    "SmoothL1Loss",
+    "huber_loss",
+    "l1_loss",
+    "mse_loss",
+    "smooth_l1_loss",
     "sigmoid_focal_loss",
 ]

@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 
 from dloss.compiler import calls
 from dloss.compiler.arrays import DIFFERENTIABLE, compute, is_linear
-from dloss.compiler.derivatives import gradient
+from dloss.compiler.derivatives import by_array, gradient
 from dloss.compiler.rowwise import calls as rowwise
 from dloss.compiler.rowwise.segments import segments
 from dloss.compiler.rowwise.tracing import traced
@@ -23,6 +23,7 @@ from dloss.torch.bridge import register, run_loss
 register(calls.OP, rowwise.OP)
 private.while_tracing(segments)
 private.while_tracing(traced)
+private.while_tracing(by_array)
 
 
 def _as_array(name: str, value: Any) -> Tensor:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from dloss.compiler import derivatives, lowering
-from dloss.compiler.expressions import DIGITS, Table, run, steps
+from dloss.compiler.expressions import DIGITS, Folding, Table, run, steps
 from dloss.compiler.pointwise import divisor
 from dloss.compiler.pointwise.formula import normalizes
 from dloss.compiler.vectors import OPERATIONS, digit, or_carefully
@@ -37,14 +37,15 @@ class _Pass(Compiled):
 def _results(texts: list[str], leaves: Table, work: Any, lanes: int) -> tuple[Value, ...]:
     """`leaves` load the arrays. One that is not needed is never fetched.
 
-    Each text is lowered alone, so it has the same bits in any company. LLVM finds what they share.
+    Each text is lowered alone, so it has the same bits in any company.
     """
     forms = [lowering.for_kernels(text, "float64" if work == F64 else "float32") for text in texts]
 
     def found_by(form: int) -> tuple[Value, ...]:
-        loads = {op: functools.cache(load) for op, load in leaves.items()}
-        table: Table = {**OPERATIONS, **loads, "constant": lambda k: constant(k, work)}
-        return tuple(a.spread(lanes) for each in forms for a in run(each[form], table))
+        tape = Folding()  # It writes once what the texts share.
+        text = tape.text([a for each in forms for a in tape.read(each[form])])
+        table: Table = {**OPERATIONS, **leaves, "constant": lambda k: constant(k, work)}
+        return tuple(a.spread(lanes) for a in run(text, table))
 
     if all(quick == careful for quick, careful in forms):
         return found_by(0)

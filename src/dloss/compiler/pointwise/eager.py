@@ -89,7 +89,10 @@ def _spoil(value: Tensor, *sources: Tensor) -> Tensor:
 
 _SAME_NAME = "abs", "add", "div", "eq", "exp", "floor", "le", "log", "lt", "maximum", "minimum"
 _TABLE: dict[str, Any] = {
-    **{op: getattr(torch, op) for op in (*_SAME_NAME, "neg", "sqrt", "sub", "where", *_NATIVE)},
+    **{
+        op: getattr(torch, op)
+        for op in (*_SAME_NAME, "neg", "sin", "cos", "sqrt", "sub", "where", *_NATIVE)
+    },
     "and": operator.and_,
     "or": operator.or_,
     "not": operator.invert,

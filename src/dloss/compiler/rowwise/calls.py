@@ -8,7 +8,7 @@ from dloss.compiler import rowwise
 from dloss.compiler.calls import OPERANDS, Arguments, Bound, Front
 from dloss.compiler.expressions import Symbol, Unsupported
 from dloss.compiler.rowwise.graph import per_class_steps
-from dloss.compiler.rowwise.namespace import Namespace
+from dloss.compiler.rowwise.namespace import Namespace, Weighted
 from dloss.compiler.rowwise.spec import ABSENT, CLASS, ELEMENT, LABEL, NO_LABEL, ROW, Spec
 from dloss.compiler.tracing import Recording, is_value, results_of
 from dloss.core import checks
@@ -86,6 +86,7 @@ class Loss(NamedTuple):
     axis: int
     keep: Any
     ignore_index: int | None
+    dtype: Any
 
     def may_be_label(self, name: str) -> bool:
         return name not in (*self.names[:1], *self.per_class)
@@ -162,16 +163,19 @@ def _check_kinds(
             )
 
 
-def _returned(tape: Recording, result: Any) -> tuple[list[Any] | None, list[Symbol]]:
+def _returned(tape: Recording, result: Any) -> tuple[list[Any] | None, list[Symbol], list[Symbol]]:
+    """The names of a dict, the results, and what each counts for in a mean."""
     names, values = (
         (list(result), list(result.values())) if isinstance(result, dict) else (None, [result])
     )
+    weights = [a.weight if isinstance(a, Weighted) else 1 for a in values]
+    values = [a.product if isinstance(a, Weighted) else a for a in values]
     if not values or not all(is_value(a) for a in values):
         raise Unsupported(
             f"a rowwise function must return a value or a dict of them, and then perhaps a "
             f"condition; got {result!r}"
         )
-    return names, [tape.lift(a) for a in values]
+    return names, [tape.lift(a) for a in values], [tape.lift(a) for a in weights]
 
 
 def _check_classes(tape: Recording, roles: Sequence[str], classes: int) -> None:
@@ -198,7 +202,7 @@ def _where(xp: Namespace, condition: Symbol, terms: Sequence[_Term]) -> list[_Te
             "use xp.where inside its sum"
         )
     return [
-        _Term(xp.where(condition, a, 0), kind, xp.where(condition, 1, 0)) for a, kind, _ in terms
+        _Term(xp.where(condition, a, 0), kind, xp.where(condition, w, 0)) for a, kind, w in terms
     ]
 
 
@@ -241,7 +245,7 @@ def _bind(
     result, conditions = results_of(xp, loss.function, given.positional, given.keywords)
     if given.must_not_fold():
         return _bind(loss, front, is_fixed, folds=False)
-    names, results = _returned(tape, result)
+    names, results, weights = _returned(tape, result)
     condition = tape.lift(conditions[0], True) if conditions else None
     roles = _with_labels(tape, given.arrays, roles + [ROW] * (len(tape.operands) - len(roles)))
     per_class = per_class_steps(tape, roles)
@@ -250,7 +254,10 @@ def _bind(
     # Half precision could not hold a class's number.
     own_dtype = given.work if "argmax" in [a.op for a in results] else given.dtype
 
-    terms = [_Term(a, CLASS if per_class[a.index] else ROW, tape.lift(1)) for a in results]
+    terms = [
+        _Term(a, CLASS if per_class[a.index] else ROW, w)
+        for a, w in zip(results, weights, strict=True)
+    ]
     if condition is not None and per_class[condition.index]:
         terms, condition = _where(xp, condition, terms), None  # The operator drops only whole rows.
     if loss.reduction != "none" and axis not in keep:

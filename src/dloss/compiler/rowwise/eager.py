@@ -46,7 +46,7 @@ _SAME_NAME = "abs", "add", "div", "eq", "floor", "le", "log", "lt", "maximum", "
 _ELEMENTWISE: dict[str, Any] = {
     **{
         op: getattr(torch, op)
-        for op in (*_SAME_NAME, *NATIVE, "reciprocal", "sqrt", "sub", "where")
+        for op in (*_SAME_NAME, *NATIVE, "reciprocal", "sin", "cos", "sqrt", "sub", "where")
     },
     **{"quick_gap": torch.sub},
     **{"product": torch.mul, "power": torch.pow, "spoil": torch.add, "root_exp": torch.exp},

@@ -25,6 +25,13 @@ def _of_row(function: Callable[..., Any]) -> Callable[..., Symbol]:
     return method
 
 
+class Weighted:
+    """A result that no further step can take, which would lose its weight."""
+
+    def __init__(self, product: Symbol, weight: Any) -> None:
+        self.product, self.weight = product, weight
+
+
 class Namespace(namespace.Namespace):
     sum, max, argmax, logsumexp = (
         _of_row(namespace.primitive(op)) for op in ("sum", "max", "argmax", "logsumexp")
@@ -69,6 +76,10 @@ class Namespace(namespace.Namespace):
         be the pair of both shares, if 1 − beta would lose digits."""
         beta, rest = beta if isinstance(beta, tuple) else (beta, 1 - beta)
         return self._tape.apply("js_div", p, q, temperature, beta, rest)
+
+    def weighted(self, loss: Any, weight: Any, /) -> Weighted:
+        """weight·loss as a result, whose mean divides by the sum of the weights."""
+        return Weighted(self._tape.lift(loss) * weight, weight)
 
     def _tempered(self, x: Any, temperature: Any) -> Any:
         return x if temperature is None else self._tape.apply("tempered", x, temperature)

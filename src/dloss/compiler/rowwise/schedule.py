@@ -16,7 +16,7 @@ from dloss.compiler.rowwise.lowering import WithSoftmax
 from dloss.compiler.rowwise.spec import CLASS, ELEMENT, ROW, Spec
 
 REDUCTIONS = "sum", "max", "row_max", "root"
-_COSTLY = "root_exp", "log", "log1p_ratio", "power", "div", "reciprocal", "sqrt"
+_COSTLY = "root_exp", "log", "log1p_ratio", "power", "div", "reciprocal", "sqrt", "sin", "cos"
 _LONG = 24  # cheap steps that cost as much
 _QUICK = lowering.QUICK | {"gap": "quick_gap"}
 

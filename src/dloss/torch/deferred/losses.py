@@ -19,7 +19,8 @@ from dloss.core import checks
 from dloss.core.operator import Call, replaced
 from dloss.core.primitives import divide, reduce, times
 from dloss.losses import cross_entropy, nll
-from dloss.torch import bridge, functional, schedules
+from dloss.losses import regression as errors
+from dloss.torch import bridge, functional, regression, schedules
 from dloss.torch import namespace as xp
 from dloss.torch.deferred import history, patterns, reductions, statistics, steps, tensor
 from dloss.torch.deferred.nodes import Node, Product
@@ -247,6 +248,22 @@ def _kl_div(input: Tensor, target: Tensor, **options: Any) -> Tensor:
     return loss * (torch.broadcast_shapes(input.shape, target.shape)[0] / len(input))
 
 
+def _of_errors(original: Callable[..., Tensor], function: Any, number: str = "") -> Any:
+    """The twin of one of PyTorch's regression losses, which hands over every argument by name."""
+
+    def twin(input: Tensor, target: Tensor, *, reduction: str, **options: Any) -> Tensor:
+        numbers = {number: options[number]} if number else {}
+        unused = [a for name, a in options.items() if name != number]
+        are_valid = reduction in checks.REDUCTIONS and all(
+            map(regression.is_positive, numbers.values())
+        )
+        if are_valid and regression.takes(input, target, "sum", *unused):
+            return regression.run(function, input, target, reduction, **numbers)
+        return original(input, target, reduction=reduction, **options)
+
+    return twin
+
+
 bridge.HANDLERS.append(_take)
 _OWN: Any = functional.cross_entropy, functional.nll_loss, functional.kl_div
 _OWN += functional.binary_cross_entropy_with_logits, functional.sigmoid_focal_loss
@@ -256,5 +273,9 @@ tensor.TWINS |= {
     F.logsigmoid: lambda input: -torch.logaddexp(-input, input.new_zeros(())),
     F.nll_loss: functional.nll_loss,
     F.kl_div: _kl_div,
+    F.mse_loss: _of_errors(F.mse_loss, errors.squared),
+    F.l1_loss: _of_errors(F.l1_loss, errors.absolute),
+    F.smooth_l1_loss: _of_errors(F.smooth_l1_loss, errors.smooth_absolute, "beta"),
+    F.huber_loss: _of_errors(F.huber_loss, errors.huber, "delta"),
     F.binary_cross_entropy_with_logits: _binary_cross_entropy,
 }

@@ -197,7 +197,10 @@ def _function(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             wanted = (args[1:], kwargs.get("inputs")) if func in _BACKWARDS else args[0]
             history.watch(_among(wanted))
         return func(*args, **kwargs)
-    ours = (getattr(func, "__module__", None) or "").startswith("dloss.") and func not in TWINS
+    module = getattr(func, "__module__", None) or ""
+    ours = (
+        module.startswith("dloss.") and not module.startswith("dloss.losses.") and func not in TWINS
+    )
     if ours or (name in _SHARERS and not private.tracing_one_graph()):
         args, kwargs = with_each(Deferred, lambda z: real(z, name), (args, kwargs))
     elif name in _READERS:
