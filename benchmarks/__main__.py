@@ -16,6 +16,7 @@ NAMES = (
     "deferred",
     "transformers",
     "trl",
+    "unchanged",
     "jax",
     "paddle",
     "onnx",

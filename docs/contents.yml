@@ -2,6 +2,7 @@ root: README
 subtrees:
   - caption: Guides
     entries:
+      - file: docs/unchanged
       - file: docs/training
       - file: docs/losses
       - file: docs/language-models

@@ -3,6 +3,7 @@
 from dloss import losses as losses  # First, since the rest imports from it too.
 from dloss.core.backends import backend
 from dloss.core.operator import SparseRows
+from dloss.core.usage import report
 from dloss.custom import pointwise, rowwise
 from dloss.numpy.bridge import value_and_grad, vjp
 from dloss.numpy.functional import (
@@ -42,6 +43,7 @@ __all__ = [
     "linear_rnnt_loss",
     "nll_loss",
     "pointwise",
+    "report",
     "rnnt_loss",
     "rowwise",
     "sigmoid_focal_loss",

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dloss.extras import version
 
 _COMMANDS = {
+    "run": ("dloss.startup", "run an unchanged PyTorch program on dloss"),
     "check": ("dloss.testing.command", "find the wrong gradient in a function"),
     "doctor": ("dloss.doctor", "check and time every operator on this machine"),
     "onnx": ("dloss.onnx.command", "make a training graph run on stock ONNX Runtime"),

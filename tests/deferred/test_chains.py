@@ -22,6 +22,11 @@ def ids(z, count, axis=-1):
     return (noise(*shape).abs() * 997).long() % z.shape[axis]
 
 
+def assigned(z, index, value):
+    z[index] = value
+    return z
+
+
 # Each takes and gives tensors with at least one axis of tokens, and the classes last.
 STEPS = dict(
     flatten=lambda z, t: z.reshape(-1, z.shape[-1]),
@@ -44,6 +49,10 @@ STEPS = dict(
     across=lambda z, t: z.movedim(-1, 0).log_softmax(0).movedim(0, -1),
     half_detached=lambda z, t: z + z.detach(),
     normalized=lambda z, t: z - z.logsumexp(-1, keepdim=True),
+    more_classes=lambda z, t: torch.cat([z[..., 2:], z[..., :2] * t.scale], -1),
+    more_rows=lambda z, t: torch.cat([z, z.sin(), z[:1]]),
+    scatter=lambda z, t: z.scatter(-1, ids(z, 1), noise(*z.shape[:-1], 1) * t.scale),
+    banned=lambda z, t: assigned(z * 1, (..., 1), -3.0),
 )
 QUESTIONS = dict(
     cross_entropy=lambda z: F.cross_entropy(
@@ -61,6 +70,8 @@ QUESTIONS = dict(
     max=lambda z: z.max(-1).values,
     argmax=lambda z: z.argmax(-1),
     topk=lambda z: z.topk(2).values,
+    norm=lambda z: z.norm(dim=-1),
+    by_class=lambda z: z.softmax(-1).mean(list(range(z.ndim - 1))),
     bce=lambda z: F.binary_cross_entropy_with_logits(z, noise(*z.shape).abs()),
 )
 # These may need the real logits.

@@ -12,7 +12,7 @@ from dloss.compiler.arrays import apply
 from dloss.compiler.expressions import DIGITS, plain
 from dloss.compiler.integers import LARGE_DTYPES
 from dloss.compiler.tracing import Recording, trace
-from dloss.core import checks
+from dloss.core import checks, usage
 from dloss.core.errors import BadType, BadValue
 from dloss.core.operator import Arrays, Call
 from dloss.core.primitives import Array, Namespace
@@ -187,6 +187,10 @@ class Arguments:
         return *operands, *[None] * (MOST_OPERANDS - len(operands))
 
 
+def name_after(function: Any, text: str) -> None:
+    usage.name_expression(text, getattr(function, "__name__", "function").lstrip("_"))
+
+
 def _bind(
     loss: Loss, front: Front, is_fixed: Callable[[Any], bool] | None, folds: bool = True
 ) -> Bound:
@@ -197,6 +201,7 @@ def _bind(
     text, counted = trace(given.tape, loss.function, *given.positional, **given.keywords)
     if given.must_not_fold():
         return _bind(loss, front, is_fixed, folds=False)
+    name_after(loss.function, text)
     options = Options(
         given.dtype, loss.reduction, bool(loss.normalize), counted, text, loss.rereads
     )

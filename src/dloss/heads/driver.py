@@ -15,7 +15,7 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
-from dloss.core import checks
+from dloss.core import checks, usage
 from dloss.core.operator import Arrays, Call, Framework, Operator, Result, replaced
 from dloss.core.primitives import Array, cast, device
 from dloss.heads import chunks
@@ -114,6 +114,15 @@ def finished_value(objective: Objective, values: Array, call: Call) -> Array:
     return xp.astype(xp.reshape(objective.value(values), shape), dtype_in(xp, dtype), copy=True)
 
 
+def _count(call: Call, sweep: Sweep) -> None:
+    first = sweep.heads[0]
+    counter = usage.head(f"{usage.name_of(call)} {first.x.shape[-1]}→{first.width}")
+    counter.calls += 1
+    counter.fused += 1
+    if sweep.saved.span or sweep.saved.size < first.tokens:  # Else one chunk is all the logits.
+        counter.saved += first.tokens * chunks.row_bytes(sweep.heads)
+
+
 @dataclasses.dataclass(frozen=True)
 class Driver:
     formula: Any  # of the operator that has all the classes
@@ -167,6 +176,7 @@ class Driver:
             else:
                 state.logits = sweep.measure(keep=waits and options.ahead == KEEP_LOGITS)
             value = finished_value(objective, sweep.values(), call)
+        _count(call, sweep)
         return (
             [value, *state.logits, *state.sums.values()] if tensors else [value, {"state": state}]
         )

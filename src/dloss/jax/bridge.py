@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from dloss.core import checks
+from dloss.core import checks, usage
 from dloss.core.backends import choice
 from dloss.core.errors import BadType
 from dloss.core.operator import Call
@@ -45,6 +45,12 @@ def check_indices(call: Call) -> None:
     pairs = list(zip(arrays, indices, strict=True))
     if op.check_indices and all(_is_readable(a) for a, is_index in pairs if is_index):
         op.check_indices(np, *(np.asarray(a) if is_index else a for a, is_index in pairs), options)
+
+
+def count(call: Call, backend: str) -> None:
+    """Under `jit`, that is once for each trace."""
+    has_kernels = backend != "formula" and jax.default_backend() == "cpu"
+    usage.count(call, "cpu" if has_kernels else "formula")
 
 
 def as_array(value: Any, like: Any = None) -> Any:
@@ -88,4 +94,5 @@ def run(
     if plan.backend == "triton":
         raise RuntimeError("backend 'triton' cannot run JAX arrays; use 'cpu' or 'formula'")
     check_indices(call)
+    count(call, plan.backend)
     return _run(plan, class_axis, kept, *call.arrays, *numbers.values())

@@ -9,7 +9,7 @@ from dloss.custom import pointwise
 
 
 @pointwise
-def _loss(
+def _asymmetric_loss(
     xp: Any,
     logits: Any,
     target: Any,
@@ -66,4 +66,4 @@ def asymmetric_loss(
         raise BadValue(f"target has shape {shapes[1]}; expected {shapes[0]}, the shape of logits")
     numbers = {"gamma_neg": gamma_neg, "gamma_pos": gamma_pos, "clip": clip}
     is_clipped = isinstance(clip, (int, float)) and clip > 0
-    return _loss(logits, target, **numbers, is_clipped=is_clipped, reduction=reduction)
+    return _asymmetric_loss(logits, target, **numbers, is_clipped=is_clipped, reduction=reduction)

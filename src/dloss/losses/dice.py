@@ -10,7 +10,7 @@ from dloss.custom import pointwise, rowwise
 
 
 @rowwise
-def _sums(
+def _dice_sums(
     xp: Any, logits: Any, target: Any, *, alpha: Any, beta: Any, softmax: bool, ignored: Any,
     with_entropy: bool,
 ) -> Any:  # fmt: skip
@@ -35,13 +35,13 @@ def _sums(
 
 
 @pointwise
-def _tversky(xp: Any, overlap: Any, errors: Any, *, smooth: Any) -> Any:
+def _dice_ratio(xp: Any, overlap: Any, errors: Any, *, smooth: Any) -> Any:
     whole = overlap + errors + 0.5 * smooth
     return xp.where(whole == 0, 0, errors / whole)
 
 
 @pointwise
-def _with_entropy(xp: Any, dice: Any, entropy: Any, count: Any, *, weight: Any) -> Any:
+def _dice_with_entropy(xp: Any, dice: Any, entropy: Any, count: Any, *, weight: Any) -> Any:
     return dice + weight * xp.where(count == 0, 0, entropy / count)
 
 
@@ -110,7 +110,7 @@ def dice_loss(
         raise BadValue("logits has one class, which takes activation='sigmoid' and its background")
     target = _labels_or_mask(target, shape, axis)
     with_entropy = not (isinstance(cross_entropy, (int, float)) and cross_entropy == 0)
-    sums = _sums(
+    sums = _dice_sums(
         logits, target, alpha=alpha, beta=beta, softmax=softmax, with_entropy=with_entropy,
         ignored=ignore_index if len(target.shape) == len(shape) else None, axis=axis,
         keep=axis if batch else (0, axis), reduction="sum", ignore_index=ignore_index,
@@ -120,7 +120,7 @@ def dice_loss(
         sums[k] if include_background else sums[k][..., 1:] for k in ("overlap", "errors")
     )
     if not with_entropy:
-        return _tversky(overlap, errors, smooth=smooth, reduction=reduction, dtype=dtype)
-    dice = _tversky(overlap, errors, smooth=smooth, reduction=reduction)
+        return _dice_ratio(overlap, errors, smooth=smooth, reduction=reduction, dtype=dtype)
+    dice = _dice_ratio(overlap, errors, smooth=smooth, reduction=reduction)
     totals = sums["entropy"].sum(), sums["count"].sum()
-    return _with_entropy(dice, *totals, weight=cross_entropy, reduction="none", dtype=dtype)
+    return _dice_with_entropy(dice, *totals, weight=cross_entropy, reduction="none", dtype=dtype)

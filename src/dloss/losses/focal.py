@@ -8,7 +8,7 @@ from dloss.core import checks
 _PADDING = -100
 
 
-def loss(
+def sigmoid_focal_loss(
     xp: Any, x: Any, y: Any, divisor: Any, *, alpha: Any, gamma: Any, squared: bool, padded: bool
 ) -> Any:
     p, q = xp.sigmoid(x), xp.sigmoid(xp.negative(x))
@@ -53,5 +53,10 @@ def of(
     checks.check_choice("reduction", reduction, checks.REDUCTIONS)
     numbers = {"alpha": alpha, "gamma": gamma, "squared": is_number(gamma) and gamma == 2}
     return Loss(
-        loss, names, (x, y, divisor), {**numbers, "padded": padded}, reduction, rereads=True
+        sigmoid_focal_loss,
+        names,
+        (x, y, divisor),
+        {**numbers, "padded": padded},
+        reduction,
+        rereads=True,
     )

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, ParamSpec
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from dloss.core import changes, checks, engines
+from dloss.core import changes, checks, engines, usage
 from dloss.core.backends import choice
 from dloss.core.errors import BadType, BadValue
 from dloss.core.operator import Call, Framework
@@ -76,6 +76,7 @@ def _engine(call: Call) -> str:
 
 
 def _forward(bound: Bound, engine: str, checked: bool = False) -> tuple[Any, list[np.ndarray]]:
+    usage.count(bound.call, engine)
     value, *saved = engines.forward(NUMPY, bound.call, engine, bound.into, checked=checked)
     return np.asarray(value)[()] if bound.into is None and not value.ndim else value, saved
 
@@ -90,7 +91,8 @@ def _backward(
 ) -> list[Any]:
     op, arrays, options = call
     if op.linear:
-        return [_forward(Bound(Call(op, (g, *arrays[1:]), options)), engine)[0]]
+        with usage.uncounted():
+            return [_forward(Bound(Call(op, (g, *arrays[1:]), options)), engine)[0]]
     return engines.backward(NUMPY, call, engine, saved, g, wanted)
 
 

@@ -21,7 +21,7 @@ from paddle import Tensor
 from paddle.jit.marker import force_dynamic
 from paddle.jit.sot import psdb
 
-from dloss.core import changes, engines, operator
+from dloss.core import changes, engines, operator, usage
 from dloss.core.backends import choice
 from dloss.core.checks import FLOATS
 from dloss.core.operator import Arrays, Call, Result
@@ -209,7 +209,8 @@ def run(call: Call, dtype: str | None = None) -> Array:
     """Run a call on the chosen back end. `dtype` replaces the value's, to round it later."""
     if dtype is not None:
         call = call._replace(options=call.options._replace(dtype=dtype))
-    return _run(call, _engine(call, choice.name))
+    usage.count(call, engine := _engine(call, choice.name))
+    return _run(call, engine)
 
 
 def untraced(function: Callable[P, Tensor]) -> Callable[P, Tensor]:

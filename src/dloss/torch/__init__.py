@@ -21,6 +21,7 @@ if _typing.TYPE_CHECKING:  # Of two imports of one name, mypy believes the first
 from torch.nn import functional as _stock
 from torch.nn.functional import *  # type: ignore[assignment]  # noqa: F403
 
+from dloss.torch.deferred.modules import defer, undefer
 from dloss.torch.deferred.product import deferred_linear
 from dloss.torch.deferred.sources import NotFusedWarning
 from dloss.torch.functional import (
@@ -56,6 +57,7 @@ from dloss.torch.regression import (
     smooth_l1_loss,
 )
 from dloss.torch.speech import CTCLoss, RNNTLoss, ctc_loss, linear_rnnt_loss, rnnt_loss
+from dloss.torch.switch import disable, enable
 
 # isort: split
 # Importing the subpackage took this name. It stays in `sys.modules`, where pickle looks for it.
@@ -76,35 +78,39 @@ __all__ = [
     "CrossEntropyLoss",
     "Dropout",
     "HSigmoid",
+    "HuberLoss",
     "KLDivLoss",
+    "L1Loss",
     "LinearCrossEntropyLoss",
     "LogProbs",
+    "MSELoss",
     "NLLLoss",
     "NotFusedWarning",
     "RNNTLoss",
+    "SmoothL1Loss",
     "binary_cross_entropy_with_logits",
     "cross_entropy",
     "ctc_loss",
+    "defer",
     "deferred_linear",
+    "disable",
     "distillation_loss",
     "dropout",
+    "enable",
     "hsigmoid_loss",
+    "huber_loss",
     "kl_div",
+    "l1_loss",
     "linear_binary_cross_entropy",
     "linear_cross_entropy",
     "linear_distillation_loss",
     "linear_log_probs",
     "linear_map",
     "linear_rnnt_loss",
+    "mse_loss",
     "nll_loss",
     "rnnt_loss",
-    "HuberLoss",
-    "L1Loss",
-    "MSELoss",
-    "SmoothL1Loss",
-    "huber_loss",
-    "l1_loss",
-    "mse_loss",
-    "smooth_l1_loss",
     "sigmoid_focal_loss",
+    "smooth_l1_loss",
+    "undefer",
 ]

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from dloss.core import changes
+from dloss.core import changes, usage
 from dloss.core.backends import choice, relay
 from dloss.core.operator import Arrays, Call, Operator, replaced
 from dloss.torch import call_cache, host, library, onnx, private, routes, schedules
@@ -83,7 +83,8 @@ def _gradients(
     op, arrays, options = call
     if op.linear:
         rest = arrays[1:]
-        return _run(Call(op, (g, *rest), options), backend, strict=False), *[None] * len(rest)
+        with usage.uncounted():
+            return _run(Call(op, (g, *rest), options), backend, strict=False), *[None] * len(rest)
     route, engine = routes.DIRECT, routes.engine_for(backend, call)
     if routes.watched() or not routes.plain((g, *arrays)):
         g = g.to_dense() if g.layout != torch.strided else g
@@ -217,6 +218,8 @@ class DlossOp(torch.autograd.Function):
 def _evaluate(call: Call) -> torch.Tensor:
     """A graph gains nothing by copies: its compiler chooses what to save."""
     is_traced = torch.compiler.is_compiling() or routes.recording()
+    if not is_traced:
+        usage.count(call, "formula")
     saves = torch.is_grad_enabled() and not is_traced
     return host.evaluate(changes.on_copies(call) if saves else call)
 
@@ -268,10 +271,12 @@ def _repeat(kind: Any, args: Sequence[Any], call: Callable[[], Call], backend: s
     if cached is None:
         return None
     if not (cached.differentiable and torch.is_grad_enabled()):
+        usage.add(cached.counter, cached.shape)
         return cached.forward(tensors, addresses)[0]
     # A checkpoint may run again on another route, which gives its hooks what a cached call hides.
     if (cached.saved and private.saving_hooks(False)) or any(map(_is_inference, tensors)):
         return None
+    usage.add(cached.counter, cached.shape)
     return _apply_repeated((cached, addresses, backend), *tensors)
 
 

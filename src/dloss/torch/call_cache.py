@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from dloss.core import changes
+from dloss.core import changes, usage
 from dloss.core.errors import InputChanged
 from dloss.core.operator import Arrays, Call, Result
 from dloss.cpu import pool, programs
@@ -103,6 +103,10 @@ class CachedCall:
         self.differentiable = any(self.wanted)
         self.saved, self.metadata = saved, routes.metadata(self.op.read_by_backward(arrays))
         self.backwards: dict[Signature, Any] = {}
+        self.shape = tuple(arrays[0].shape)
+        self.counter = usage.counter(
+            usage.name_of(call), "cpu" if type(self) is OnCpu else "triton"
+        )
 
     def forward_for_backward(
         self, tensors: Arrays, addresses: list[int]

@@ -14,6 +14,7 @@ from dloss.compiler.derivatives import by_array, gradient
 from dloss.compiler.rowwise import calls as rowwise
 from dloss.compiler.rowwise.segments import segments
 from dloss.compiler.rowwise.tracing import traced
+from dloss.core import usage
 from dloss.core.errors import BadType
 from dloss.core.operator import Call, replaced
 from dloss.torch import distributed, private, routes, schedules
@@ -24,6 +25,7 @@ register(calls.OP, rowwise.OP)
 private.while_tracing(segments)
 private.while_tracing(traced)
 private.while_tracing(by_array)
+private.while_tracing(usage.name_expression)
 
 
 def _as_array(name: str, value: Any) -> Tensor:

@@ -7,8 +7,11 @@ from collections.abc import Callable
 from typing import Any, Optional, TypeVar
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
+
+# By name now, since a program may later put dloss's functions in their places.
+from torch.nn.functional import binary_cross_entropy_with_logits as stock_bce
+from torch.nn.functional import dropout as stock_dropout
 
 from dloss.torch.private import BroadcastingList1
 
@@ -50,13 +53,13 @@ def binary_cross_entropy_with_logits(
 ) -> Tensor:
     dtype, count = torch.promote_types(input.dtype, target.dtype), target.numel()
     if ignore_index is None:
-        loss = F.binary_cross_entropy_with_logits(
+        loss = stock_bce(
             input, target.to(dtype), weight, size_average, reduce, reduction, pos_weight
         )
         return loss / max(count, 1) if normalize else loss
     kept = (target if target.is_floating_point() else target.long()) != ignore_index
     x, y = input.where(kept, 0.0), target.to(dtype).where(kept, 0.0)
-    each = F.binary_cross_entropy_with_logits(x, y, weight, None, None, "none", pos_weight)
+    each = stock_bce(x, y, weight, None, None, "none", pos_weight)
     each = each.where(kept, 0.0).to(torch.promote_types(dtype, torch.float32))
     if size_average is not None or reduce is not None:
         reduction = legacy_reduction(size_average, reduce)
@@ -85,12 +88,12 @@ def dropout(
         scaled = input.dequantize() * (1 - p)
         return torch.quantize_per_tensor(scaled, input.q_scale(), input.q_zero_point(), input.dtype)
     if axis is None:
-        output = F.dropout(input, p, training, inplace)
+        output = stock_dropout(input, p, training, inplace)
     else:
         shape = [1] * input.dim()
         for each in axis:
             shape[each] = input.size(each)
-        mask = F.dropout(input.new_ones(shape), p, training)
+        mask = stock_dropout(input.new_ones(shape), p, training)
         output = input.mul_(mask) if inplace else input * mask
     if upscale:
         return output

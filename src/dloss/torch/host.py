@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from dloss.core import checks, engines, operator
+from dloss.core import checks, engines, operator, usage
 from dloss.core.operator import Arrays, Call, Result, SparseRows, replaced
 from dloss.cpu import pool
 from dloss.cpu.host import openmp_team
@@ -103,10 +103,12 @@ def empty_results(call: Call, checked: bool = False) -> list[torch.Tensor]:
 
 
 def forward(call: Call, engine: str, inplace: bool = False, checked: bool = False) -> list[Any]:
+    usage.count(call, engine)
     return engines.forward(HOST, call, engine, call.arrays[0] if inplace else None, checked=checked)
 
 
 def forward_in_graph(call: Call, engine: str, checked: bool) -> list[torch.Tensor]:
+    usage.count(call, engine)
     results = engines.forward(HOST, call, engine, tensors=True, checked=checked)
     return with_storages(call, results) if checked else results
 

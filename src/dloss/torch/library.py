@@ -10,9 +10,9 @@ import torch
 
 from dloss.core.checks import dtype_of
 from dloss.core.operator import Arrays, Call, Operator, replaced
+from dloss.startup.imports import once_imported
 from dloss.torch import host, private, routes, schedules
 from dloss.torch.host import allocate
-from dloss.torch.private import once_imported
 
 # An operator's arguments are its arrays, its options, then the overload's. Stored programs pass
 # those by position, so what it has gained since its release comes last, with a default.

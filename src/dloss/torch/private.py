@@ -9,47 +9,13 @@ import functools
 import importlib
 import sys
 from collections.abc import Callable, Iterator
-from types import ModuleType
 from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 
-# Register with a part of PyTorch that is slow to import, once somebody else imports it.
-
-_waiting: dict[str, list[Callable[[], Any]]] = {}
-
-
-class _Finder:
-    """It finds what the other finders do, and has the loader report back."""
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name not in _waiting:
-            return None
-        found = (f.find_spec(name, path, target) for f in sys.meta_path if f is not self)
-        spec: Any = next(filter(None, found), None)
-        if spec is not None:
-            load = spec.loader.exec_module
-
-            def load_and_report(module: ModuleType) -> None:
-                load(module)
-                for action in _waiting.pop(module.__name__, ()):
-                    action()
-
-            spec.loader.exec_module = load_and_report
-        return spec
-
-
-sys.meta_path.insert(0, _Finder())
-
-
-def once_imported(name: str, action: Callable[[], Any]) -> None:
-    if name in sys.modules:
-        action()
-    else:
-        _waiting.setdefault(name, []).append(action)
-
+from dloss.startup.imports import once_imported
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

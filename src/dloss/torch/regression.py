@@ -21,7 +21,7 @@ from dloss.torch.overrides import as_leaf, is_leaf
 
 # The elements from which the kernels repay a call's cost in Python, on a CPU and on a GPU.
 _FEWEST, _FEWEST_ON_GPU = 2**18, 2**23
-# `dloss.torch.enable` replaces those in `F`.
+# By name now, since a program may later put dloss's functions in their places.
 _MSE, _L1, _SMOOTH_L1, _HUBER = [vars(F)[f"{k}_loss"] for k in ("mse", "l1", "smooth_l1", "huber")]
 
 
@@ -39,14 +39,14 @@ def _is_faster(input: Tensor, target: Tensor) -> bool:
     if routes.watched() or not routes.are_ready((input, target)) or choice.name == "formula":
         return False
     fewest = _FEWEST if input.is_cpu else _FEWEST_ON_GPU
-    return choice.name != "auto" or ((input.is_cpu or input.is_cuda) and input.numel() >= fewest)
+    return choice.name != "auto" or (input.numel() >= fewest and routes.has_kernels(input))
 
 
 def run(
     function: Callable[..., Any], input: Tensor, target: Tensor, reduction: str, **numbers: Any
 ) -> Tensor:
     # PyTorch's L1 loss saves the difference, and its others read the inputs again.
-    rereads = function is not regression.absolute
+    rereads = function is not regression.l1_loss
     loss = Loss(function, ("input", "target"), (input, target), numbers, reduction, rereads=rereads)
     return run_loss_function(loss)
 
@@ -73,7 +73,7 @@ def mse_loss(
         tensor(5.)
     """
     if takes(input, target, reduction, size_average, reduce, weight) and _is_faster(input, target):
-        return run(regression.squared, input, target, reduction)
+        return run(regression.mse_loss, input, target, reduction)
     return _MSE(input, target, size_average, reduce, reduction, weight)
 
 
@@ -95,7 +95,7 @@ def l1_loss(
         tensor(2.)
     """
     if takes(input, target, reduction, size_average, reduce, weight) and _is_faster(input, target):
-        return run(regression.absolute, input, target, reduction)
+        return run(regression.l1_loss, input, target, reduction)
     return _L1(input, target, size_average, reduce, reduction, weight)
 
 
@@ -118,7 +118,7 @@ def smooth_l1_loss(
     """
     if takes(input, target, reduction, size_average, reduce):
         if is_positive(beta) and _is_faster(input, target):
-            return run(regression.smooth_absolute, input, target, reduction, beta=beta)
+            return run(regression.smooth_l1_loss, input, target, reduction, beta=beta)
     return _SMOOTH_L1(input, target, size_average, reduce, reduction, beta)
 
 
@@ -139,7 +139,7 @@ def huber_loss(
         tensor(2.2500)
     """
     if takes(input, target, reduction, weight) and is_positive(delta) and _is_faster(input, target):
-        return run(regression.huber, input, target, reduction, delta=delta)
+        return run(regression.huber_loss, input, target, reduction, delta=delta)
     return _HUBER(input, target, reduction, delta, weight)
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from dloss.core import engines
+from dloss.core.backends import choice
 from dloss.core.checks import work_dtype
 from dloss.core.errors import BadType, BadValue
 from dloss.core.operator import Arrays, Call, Operator
@@ -172,6 +173,19 @@ def engine_for(backend: str, call: Call) -> str:
     if backend == "cpu" and device.type != "cpu":
         raise RuntimeError(f"backend 'cpu' cannot run tensors on {device}; use 'auto' or 'formula'")
     return engines.choose(call.op, backend, backend)
+
+
+def has_kernels(x: Tensor) -> bool:
+    """Whether a loss of this tensor would not fall to the formula, unless that was asked for."""
+    if x.is_cpu or choice.name != "auto":
+        return True
+    return x.is_cuda and x.dtype != torch.float64 and runs_triton(x.device.index)
+
+
+def is_ordinary(a: Tensor) -> bool:
+    """Whether it is dense, and no subclass that has operators of its own."""
+    has_own = type(a).__torch_dispatch__ is not Tensor.__torch_dispatch__ and not is_fake(a)
+    return a.layout == torch.strided and not (has_own or a.is_nested)
 
 
 def choose(arrays: Arrays, engine: str) -> str:

@@ -10,10 +10,11 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
+from dloss.core import usage
 from dloss.torch import private
+from dloss.torch.deferred.modules import Outcome, mark, remove_hooks
 from dloss.torch.deferred.product import may_break_graph, obstacle
-from dloss.torch.deferred.sources import warn
-from dloss.transformers.hidden import Outcome, mark
+from dloss.torch.deferred.sources import note_fallback, warn
 
 Model = TypeVar("Model", bound=nn.Module)
 _NO_LABELS = "it is trained without labels; patch(model, always=True) fuses a loss of your own"
@@ -90,9 +91,7 @@ class _Patch:
             if not self.had_own_loss:
                 del model._loss_function
         for module in model.modules():  # An adapter may have wrapped or copied the head.
-            hooks = private.hooks_before(module)
-            for key in [key for key, hook in hooks.items() if hook is _before_head]:
-                del hooks[key]
+            remove_hooks(module, _before_head)
 
     def before(self, model: PreTrainedModel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         labels = args[self.labels_at] if len(args) > self.labels_at else kwargs.get("labels")
@@ -121,8 +120,8 @@ class _Patch:
         elif reason := obstacle():
             self._warn(reason)
         else:
-            outcome = _running.outcome = Outcome(head)
-            outcome.alone, _running.explained = labelled, False
+            outcome = _running.outcome = Outcome(head, self.name)
+            outcome.alone, outcome.listener, _running.explained = labelled, None, False
             for module in outcome.entrances:
                 if _before_head not in private.hooks_before(module).values():
                     module.register_forward_pre_hook(_before_head)
@@ -145,16 +144,17 @@ class _Patch:
         _running.outcome, labelled, outcome.alone = None, outcome.alone, False
         logits = _logits_in(output)
         if output is None or (outcome.tokens is None and logits is None):
+            outcome.counter.calls -= 1
             return  # It has failed, or needed no logits, as under TRL's trainers.
         outcome.inspect(logits)
-        outcome.listener = self._warn
+        outcome.listener = lambda reason: self._warn_once(f"it needs all its logits: {reason}")
         if outcome.reasons:
             for reason in outcome.reasons:
                 outcome.say(reason)
         elif not outcome.deferred:
-            self._warn("it saw no plain linear head")
+            self._warn("it saw no plain linear head", is_counted=True)
         elif labelled and not outcome.reduced:
-            self._warn("it saw no loss of the head's logits")
+            self._warn("it saw no loss of the head's logits", is_counted=True)
 
     def loss_function(self, *args: Any, **kwargs: Any) -> Any:
         """The model's own loss, which shifts the labels and counts the tokens as it always does."""
@@ -168,7 +168,13 @@ class _Patch:
     def _loss_outside_graph(self, *args: Any, **kwargs: Any) -> Any:
         return self.loss(*args, **kwargs)
 
-    def _warn(self, reason: str) -> None:
+    def _warn(self, reason: str, is_counted: bool = False) -> None:
+        if not (torch.compiler.is_dynamo_compiling() or self.removed):
+            usage.head(self.name).calls += not is_counted
+            note_fallback(usage.head(self.name), reason)
+        self._warn_once(reason)
+
+    def _warn_once(self, reason: str) -> None:
         if torch.compiler.is_dynamo_compiling():
             _say_while_tracing(self.name, reason)
         elif not self.removed and reason not in self.warned_of:
@@ -233,6 +239,15 @@ def patch(model: Model, *, always: bool = False) -> Model:
         if _head_of(inner) is None:
             vars(inner)["_dloss_patch"]._warn(_NO_HEAD)
     return model
+
+
+def patch_outermost(model: PreTrainedModel) -> None:
+    """For a model that has just been built, after any inside it."""
+    if _head_of(model) is not None:
+        for part in model.modules():
+            if isinstance(part, PreTrainedModel):
+                unpatch(part)
+        patch(model)
 
 
 def unpatch(model: Model) -> Model:

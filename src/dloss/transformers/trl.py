@@ -19,8 +19,9 @@ import torch
 from torch import Tensor
 
 from dloss import backend
+from dloss.core import usage
 from dloss.torch import linear_distillation_loss, linear_log_probs, linear_map
-from dloss.torch.deferred.sources import warn
+from dloss.torch.deferred.sources import note_fallback, warn
 from dloss.transformers.hooks import is_patched, patch, unpatch
 
 _TESTED = "trl>=1.20,<1.22"
@@ -339,6 +340,16 @@ def patch_trl() -> None:
             f"dloss leaves DistillationTrainer's head to TRL {trl.__version__}, where it differs "
             f"from that of '{_TESTED}': {error}"
         )
+
+
+@functools.cache
+def patch_trl_if_known() -> None:
+    """Otherwise the report says why not."""
+    try:
+        with usage.uncounted():
+            patch_trl()
+    except RuntimeError as error:
+        note_fallback(usage.head("TRL"), str(error))
 
 
 def unpatch_trl() -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from dloss.compiler import rowwise
-from dloss.compiler.calls import OPERANDS, Arguments, Bound, Front
+from dloss.compiler.calls import OPERANDS, Arguments, Bound, Front, name_after
 from dloss.compiler.expressions import Symbol, Unsupported
 from dloss.compiler.rowwise.graph import per_class_steps
 from dloss.compiler.rowwise.namespace import Namespace, Weighted
@@ -274,6 +274,7 @@ def _bind(
     text = tape.text([*[term.value for term in terms], condition, weight])
     tape.lines.clear()  # They point back at the tape, which would keep its arrays alive.
 
+    name_after(loss.function, text)
     operands = given.operands(text)
     options = Options(
         dtype, reduction, axis, " ".join([str(k) for k in keep]), ignore_index,

@@ -168,6 +168,7 @@ def run(call: Call) -> jax.Array:
     """A linear loss's value, under any transformation and on any mesh."""
     options, numbers = split_numbers(call.options)
     bridge.check_indices(call)
+    bridge.count(call, choice.name)
     return _run(
         _Loss(call.op, options, tuple(numbers), choice.name), *call.arrays, *numbers.values()
     )

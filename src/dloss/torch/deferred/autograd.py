@@ -81,6 +81,8 @@ class _Reduce(torch.autograd.Function):
             return (None,) * len(ctx.needs_input_grad)
         (reduction, program, counts), saved = ctx.how, iter(ctx.saved_tensors)
         tensors = {key: tuple(itertools.islice(saved, count)) for key, count in counts.items()}
+        if reduction.is_summed:
+            upstream = tuple(g if g is None else g.expand(program.rows, *g.shape) for g in upstream)
         job = Job(reduction, program, tensors, upstream)
         return None, None, *[_Jobs([job], device) for device in ctx.devices]
 

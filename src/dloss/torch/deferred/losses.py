@@ -15,7 +15,7 @@ from dloss.compiler.rowwise import columns
 from dloss.compiler.rowwise import formula as rowwise
 from dloss.compiler.rowwise.spec import CLASS, ELEMENT
 from dloss.compiler.rowwise.tracing import call_of_spec
-from dloss.core import checks
+from dloss.core import checks, usage
 from dloss.core.operator import Call, replaced
 from dloss.core.primitives import divide, reduce, times
 from dloss.losses import cross_entropy, nll
@@ -228,7 +228,10 @@ def _take(call: Call) -> Tensor | None:
         return loss
     fuse = _elementwise if by_element else _of_rows if call.op.formula is rowwise else None
     fuse = _of_classes if call.op in (cross_entropy.OP, nll.OP) else fuse
-    if fuse and all(map(tensor.has_rows, logits)) and (loss := fuse(call)) is not None:
+    with usage.uncounted():
+        loss = fuse(call) if fuse and all(map(tensor.has_rows, logits)) else None
+    if loss is not None:
+        usage.count(call, "deferred")
         return loss if isinstance(loss, Deferred) else history.fused(loss, logits)
     arrays = [tensor.real(a, call.op.name, copy=True) for a in call.arrays]
     return bridge.run(call._replace(arrays=tuple(arrays)))
@@ -273,9 +276,9 @@ tensor.TWINS |= {
     F.logsigmoid: lambda input: -torch.logaddexp(-input, input.new_zeros(())),
     F.nll_loss: functional.nll_loss,
     F.kl_div: _kl_div,
-    F.mse_loss: _of_errors(F.mse_loss, errors.squared),
-    F.l1_loss: _of_errors(F.l1_loss, errors.absolute),
-    F.smooth_l1_loss: _of_errors(F.smooth_l1_loss, errors.smooth_absolute, "beta"),
-    F.huber_loss: _of_errors(F.huber_loss, errors.huber, "delta"),
+    F.mse_loss: _of_errors(F.mse_loss, errors.mse_loss),
+    F.l1_loss: _of_errors(F.l1_loss, errors.l1_loss),
+    F.smooth_l1_loss: _of_errors(F.smooth_l1_loss, errors.smooth_l1_loss, "beta"),
+    F.huber_loss: _of_errors(F.huber_loss, errors.huber_loss, "delta"),
     F.binary_cross_entropy_with_logits: _binary_cross_entropy,
 }

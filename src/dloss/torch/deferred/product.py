@@ -10,7 +10,7 @@ from torch import Tensor
 
 from dloss.heads.linear import check_head, check_matrix
 from dloss.torch import private, routes
-from dloss.torch.deferred import losses, sources, steps, tensor  # noqa: F401  It has the losses.
+from dloss.torch.deferred import indexing, losses, sources, steps, tensor  # noqa: F401  They add twins.
 from dloss.torch.deferred.sources import Head, Report, own
 from dloss.torch.deferred.tensor import Deferred
 from dloss.torch.host import FLOATS
@@ -60,7 +60,7 @@ def may_break_graph() -> bool:
     return not (private.in_one_graph() if compiling else torch.compiler.is_exporting())
 
 
-def defer(x: Tensor, weight: Tensor, bias: Tensor | None, report: Report) -> Tensor:
+def deferred(x: Tensor, weight: Tensor, bias: Tensor | None, report: Report) -> Tensor:
     """`F.linear` of tensors that are `is_plain`, where there is no `obstacle`."""
     if x.ndim < 2 or len(weight) < 2 or not x.numel():
         return F.linear(x, weight, bias)
@@ -79,22 +79,23 @@ def defer(x: Tensor, weight: Tensor, bias: Tensor | None, report: Report) -> Ten
             pairs = zip(factors, given, strict=True)
             head = Head(report, *(own(a) if a is b is not None else a for a, b in pairs))
     node = steps.product(head, x.shape[:-1])
+    report.count(1, 0 if head.is_product else node.meta.nbytes)
     return tensor.trusted(_Linear.apply(partial(Deferred, node), *factors))
 
 
 @private.outside_graph
 def _deferred_linear(*given: Any) -> Tensor:
     input, weight, bias = (tensor.real(a, "deferred_linear") for a in given)
-    report = Report()
+    report = Report(f"deferred_linear {weight.shape[1]}→{len(weight)}")
     if reason := obstacle() or (not is_plain(input, weight, bias) and "its tensors are not plain"):
         report.blame(reason)
         return F.linear(input, weight, bias)
-    return defer(input, weight, bias, report)
+    return deferred(input, weight, bias, report)
 
 
 @private.while_tracing
 def _say_while_tracing() -> None:
-    Report().blame("it is exported, or compiled with fullgraph=True")
+    Report("deferred_linear").blame("it is exported, or compiled with fullgraph=True")
 
 
 def deferred_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -114,11 +114,7 @@ def _gather(op: Any, given: Node, dim: int, index: Any, sparse_grad: bool = Fals
 def _index(op: Any, node: Node, *args: Any) -> Any:
     """With an index of classes. Any other is a step."""
     indices = steps.as_indices(op, node, *args)
-    if indices is None:
-        return None
-    # A last axis of no length tells the size of the result without making it.
-    nothing = torch.empty(0, device="cpu").expand(*node.meta.shape, 0)
-    if math.prod(aten.index(nothing, indices).shape[:-1]) > _MOST_PICKED * node.meta.numel():
+    if indices is None or steps.selected(node, indices) > _MOST_PICKED * node.meta.numel():
         return None
     rows, classes, axis = _by_rows(*(aten.index(a, indices) for a in steps.coordinates(node)))
     if rows.numel() > _MOST_REPEATS * math.prod(node.tokens):
@@ -168,7 +164,8 @@ def _reduce(op: Any, given: Node, *args: Any, **kwargs: Any) -> Tensor | None:
     dims = [dim % rank for dim in ([dims] if isinstance(dims, int) else dims or range(rank))]
     node = given if given.axis in dims else steps.along(given, dims[0])
     if node is None or node.axis not in dims:
-        return None
+        is_total = kind in (aten.sum, aten.mean) and len(dims) == rank - 1
+        return _of_each_class(given, like, kind is aten.mean) if is_total else None
     if kind in (aten.sum, aten.mean):
         total = in_shape(node, _sums(node, like.dtype)).sum(dims)
         found = total if kind is aten.sum else total / math.prod(map(node.meta.size, dims))
@@ -181,6 +178,24 @@ def _reduce(op: Any, given: Node, *args: Any, **kwargs: Any) -> Tensor | None:
         extreme = torch.amax if kind in (aten.amax, aten.max) else torch.amin
         found = _best(node, extreme, dims)
     return found.reshape(like.shape).to(like.dtype)
+
+
+def _of_each_class(node: Node, like: Tensor, is_mean: bool) -> Tensor:
+    """A sum or a mean over all the tokens."""
+    rows, work = node.rows().flatten(), _work(like.dtype)
+    total = reduce_rows(Reduction(lambda y: [y.to(work)], is_summed=True), node, rows)[0]
+    return (total / len(rows) if is_mean else total).reshape(like.shape).to(like.dtype)
+
+
+def _spread(op: Any, given: Node, *args: Any, **kwargs: Any) -> Tensor | None:
+    """A norm, a variance or a standard deviation, over the classes alone."""
+    like, place = op(given.meta, *args, **kwargs), int(op is aten.linalg_vector_norm.default)
+    dims = args[place] if args[place:] else None
+    node = steps.along(given, dims[0] % given.meta.ndim) if dims and len(dims) == 1 else None
+    if node is None:
+        return None
+    each = each_row(lambda y: op(y, *args[:place], [1], *args[place + 1 :], **kwargs), node)
+    return in_shape(node, each).reshape(like.shape)
 
 
 def _best(node: Node, extreme: Any, dims: list[int]) -> Tensor:
@@ -247,9 +262,12 @@ OPERATORS: dict[Any, Callable[..., Any]] = {
         (aten.max.dim, aten.min.dim, aten.argmax.default, aten.argmin.default), _extreme
     ),
     **dict.fromkeys((aten.index.Tensor, aten.index_select.default), _index),
+    **dict.fromkeys(
+        (aten.linalg_vector_norm.default, aten.var.correction, aten.std.correction), _spread
+    ),
     aten.gather.default: _gather,
     aten.topk.default: _topk,
 }
 # The functions that end with one of those operators, and return its result.
 FUNCTIONS = {op.overloadpacket.__name__ for op in OPERATORS}
-FUNCTIONS |= {"special_logsumexp", "take_along_dim", "__getitem__"}
+FUNCTIONS |= {"special_logsumexp", "take_along_dim", "norm", "__getitem__"}

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import os
+import site
 import traceback
 import warnings
 from collections.abc import Iterable, Iterator
@@ -12,11 +13,13 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from dloss.core import usage
 from dloss.torch import routes
 from dloss.torch.host import on_huge_pages
 
 _DLOSS = os.path.dirname(os.path.dirname(routes.__file__))
 _LIBRARIES = _DLOSS, os.path.dirname(torch.__file__), contextlib.__file__
+_INSTALLED = *_LIBRARIES, *site.getsitepackages(), os.path.dirname(os.__file__), "<frozen"
 
 
 class NotFusedWarning(UserWarning):
@@ -39,10 +42,19 @@ def warn(message: str) -> None:
     warnings.warn(message, NotFusedWarning, stacklevel=inside + 2)
 
 
-class Report:
-    """What has become of a head's logits, and what their maker knows of their use."""
+def note_fallback(counter: usage.HeadCounter, reason: str) -> None:
+    """With the innermost line of the user's own code, or else of a package that they run."""
+    lines = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(None)]
+    ranked = min(lines, key=lambda at: (at[0].startswith(_LIBRARIES), at[0].startswith(_INSTALLED)))
+    counter.fallbacks[reason, "{}:{}".format(*ranked)] += 1
 
-    def __init__(self) -> None:
+
+class Report:
+    """What has become of a head's logits in one call, and what their maker knows of their use."""
+
+    def __init__(self, name: str) -> None:
+        self.counter, self.fused, self.saved = usage.head(name), 0, 0  # its shares of the counts
+        self.counter.calls += 1
         self.alone = False  # A cross entropy now is likely to be their only loss.
         self.reduced = self.bypassed = False  # without being made; and by a backward pass
         self.watched = False  # Somebody has asked autograd for their gradient.
@@ -52,8 +64,15 @@ class Report:
     def is_watched(self) -> bool:
         return self.watched or any(self.hooks.values())
 
+    def count(self, fused: int, saved: int) -> None:
+        self.counter.fused += fused - self.fused
+        self.counter.saved += saved - self.saved
+        self.fused, self.saved = fused, saved
+
     def blame(self, reason: str) -> None:
         if reason not in self.reasons:
+            self.count(0, 0)
+            note_fallback(self.counter, reason)
             self.reasons.append(reason)
             self.say(reason)
 

@@ -15,6 +15,8 @@ from dloss.torch.deferred.sources import Head, Source, outside_inference, own
 
 aten = torch.ops.aten
 COPY, CAST = "copy", "cast"  # names of the steps that change no more than layout and dtype
+ALONG_ROW = "along the row"  # the name of the other steps that are not elementwise
+_MOST_JOINED = 4  # different tensors whose rows are joined. Each is computed for all the rows.
 _STRIDED = {
     *(aten.t, aten.transpose, aten.permute, aten.slice, aten.select, aten.diagonal),
     *(aten.unsqueeze, aten.squeeze, aten.expand, aten.alias, aten.detach),
@@ -110,6 +112,12 @@ def as_indices(op: Any, node: Node, *args: Any) -> list[Any] | None:
     return [None if a is None else a.to("cpu", copy=True) for a in indices]
 
 
+def selected(node: Node, indices: Sequence[Any]) -> int:
+    """How many elements they select. A last axis of no length tells that without making them."""
+    nothing = torch.empty(0, device="cpu").expand(*node.meta.shape, 0)
+    return math.prod(aten.index(nothing, indices).shape[:-1])
+
+
 def indexed(parent: Node, indices: Sequence[Any], dense: bool = False) -> Node | None:
     """By tensors, on axes before that of the classes. Unless `dense`, it follows their strides."""
     masks = torch.bool, torch.uint8
@@ -150,14 +158,113 @@ def applied(
         if fitted[node] is None or node.device != nodes[0].device:
             return None
     args = [fitted[a] if isinstance(a, Node) else a for a in args]
+    return _with_operands(op, args, like, name, axis)
+
+
+def _with_operands(op: Any, args: Sequence[Any], like: Tensor, name: Any, axis: Any) -> Applied:
     args = [Operand(Source(own(a)), meta(a)) if isinstance(a, Tensor) else a for a in args]
     tracks = torch.is_grad_enabled() and like.is_floating_point() and any(map(_trains, args))
     return Applied(like, axis, tracks, op, args, name)
 
 
+def _meta_of(a: Node | Tensor) -> Tensor:
+    return a.meta if isinstance(a, Node) else meta(a)
+
+
+def _along_row(op: Callable[..., Tensor], args: Sequence[Any], like: Tensor, axis: int) -> Any:
+    """A step on the same rows of each of `args`, which may have any number of classes."""
+    args = [along(a, axis) if isinstance(a, Node) else a for a in args]
+    nodes = [a for a in args if isinstance(a, Node)]
+    if any(a is None for a in args) or any(node.device != nodes[0].device for node in nodes):
+        return None
+    if not all(_is_plain(a, nodes[0].device) and a.numel() for a in args if isinstance(a, Tensor)):
+        return None
+
+    def on_blocks(*blocks: Any) -> Tensor:  # One row stands for all, where there is only one.
+        rows = max(len(a) for a in blocks if isinstance(a, Tensor))
+        return op(*[a.expand(rows, -1) if isinstance(a, Tensor) else a for a in blocks])
+
+    return _with_operands(on_blocks, args, like, ALONG_ROW, axis)
+
+
+def _joined(op: Any, like: Tensor, parts: Sequence[Any], dim: int = 0) -> Node | None:
+    dim %= like.ndim
+    if op is aten.stack.default:
+        view = View(aten.unsqueeze.default, [dim], {})
+        with outside_inference():
+            parts = [strided(view, a) if isinstance(a, Node) else view(a) for a in parts]
+    axis = next(a for a in parts if isinstance(a, Node)).axis
+    if axis is None or any(_meta_of(a).ndim != like.ndim for a in parts):
+        return None
+    if dim == axis:
+        return _along_row(lambda *blocks: torch.cat(blocks, 1), parts, like, axis)
+    parts = [along(a, axis) if isinstance(a, Node) else None for a in parts]
+    if any(a is None or a.meta.dtype != like.dtype for a in parts):
+        return None
+    origins, rows = zip(*map(_origin, parts), strict=True)
+    distinct, every = list(dict.fromkeys(origins)), torch.cat(rows, dim)
+    places = [torch.full_like(a, distinct.index(b)) for a, b in zip(rows, origins, strict=True)]
+    place, result = torch.cat(places, dim), None  # type: Tensor, Any
+    for i, origin in enumerate(distinct if len(distinct) <= _MOST_JOINED else ()):
+        own = place == i  # Where another's row will be chosen, any of its own will do.
+        moved = _moved(like, axis, None, origin, every.where(own, every[own][0]), None)
+        chosen = [own.to(origin.device, non_blocking=True), moved, result]
+        if (result := applied(torch.where, chosen, like, aten.where) if i else moved) is None:
+            break
+    return result
+
+
+def _origin(node: Node) -> tuple[Node, Tensor]:
+    """The earliest node of which it only has some rows, and those in the shape of its tokens."""
+    rows = node.rows()
+    while isinstance(node, Moved) and node.cut is None and _tracks(node) == _tracks(node.args[0]):
+        node, rows = node.args[0], rows if node.taken is None else node.taken[rows]
+    return node, rows
+
+
+def _scattered(op: Any, like: Tensor, node: Node, dim: int, index: Any, source: Any) -> Any:
+    """Along the classes, with indices for every row."""
+    dim %= like.ndim
+    if not isinstance(index, Tensor) or not routes.is_concrete(index):
+        return None
+    shape = [*like.shape[:dim], *index.shape[dim : dim + 1], *like.shape[dim + 1 :]]
+    if any(list(_meta_of(a).shape) != shape for a in (index, source) if hasattr(a, "device")):
+        return None
+    if index.is_cpu and ((index < 0) | (index >= like.shape[dim])).any():  # PyTorch raises.
+        return None
+    return _along_row(lambda a, *rest: op(a, 1, *rest), [node, index, source], like, dim)
+
+
+def _assigned(node: Node, given: Sequence[Any], values: Any, accumulate: bool = False) -> Any:
+    """`z[rows, classes] = values`, for up to one class of each row."""
+    indices, count = as_indices(aten.index.Tensor, node, given), math.prod(node.tokens)
+    if indices is None or not isinstance(values, Tensor) or selected(node, indices) > count:
+        return None
+    rows, classes = (aten.index(a, indices) for a in coordinates(node))
+    if rows.unique().numel() < rows.numel() or not routes.is_concrete(values):
+        return None
+    aten.index_put(
+        node.meta, [a if a is None else meta(a) for a in indices], meta(values)
+    )  # checks
+    at = rows.to(node.device, non_blocking=True)
+
+    def by_row(a: Tensor) -> Tensor:
+        a = a.to(node.device, non_blocking=True)
+        return a.new_zeros(count).index_put((at,), a).view(node.tokens)
+
+    def assign(a: Tensor, is_given: Tensor, label: Tensor, value: Tensor) -> Tensor:
+        old = a.gather(1, label)
+        return a.scatter(1, label, torch.where(is_given, old + value if accumulate else value, old))
+
+    with outside_inference():
+        operands = list(map(by_row, (torch.ones_like(rows, dtype=torch.bool), classes, values)))
+    return _along_row(assign, [node, *operands], node.meta, node.axis)  # type: ignore[arg-type]
+
+
 def is_elementwise(op: Any) -> bool:
     others = {torch.Tag.nondeterministic_seeded, torch.Tag.data_dependent_output}  # as `equal` is
-    return torch.Tag.pointwise in op.tags and others.isdisjoint(op.tags)
+    is_tagged = torch.Tag.pointwise in op.tags or op is aten.masked_fill.Tensor
+    return is_tagged and others.isdisjoint(op.tags)
 
 
 def computed(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Node | None:
@@ -165,11 +272,17 @@ def computed(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Node | Non
     first, call = args[0], functools.partial(op, **kwargs)
 
     def like() -> Any:
-        return call(*[getattr(a, "meta", meta(a) if isinstance(a, Tensor) else a) for a in args])
+        return call(*private.tree_map_only((Node, Tensor), _meta_of, list(args)))
 
     if op in (aten.index.Tensor, aten.index_select.default) and isinstance(first, Node):
         indices = as_indices(op, *args)
         return None if indices is None else indexed(first, indices, op is not aten.index.Tensor)
+    if op in (aten.cat.default, aten.stack.default):
+        return _joined(op, like(), *args)
+    if op.overloadpacket in (aten.scatter, aten.scatter_add) and not kwargs:
+        return _scattered(op, like(), *args) if isinstance(first, Node) else None
+    if op is aten.index_put.default and isinstance(first, Node):
+        return _assigned(*args)
     if op is private.unsafe_view_op:
         return reshaped(first, like())
     if op in (private.softmax_op, private.log_softmax_op):
@@ -218,7 +331,11 @@ def _flip(node: Node) -> Node | None:
         return flipped if bias is None else applied(torch.add, [flipped, bias], node.meta)
     others = {parent: _flipped(parent) for parent in node.parents}
     args: list[Any] = [others[a] if isinstance(a, Node) else a for a in node.args]
-    if None in others.values() or getattr(node, "name", None) in ("softmax", "log_softmax"):
+    if None in others.values() or getattr(node, "name", None) in (
+        "softmax",
+        "log_softmax",
+        ALONG_ROW,
+    ):
         return None
     if isinstance(node, Applied):
         axes = {other.axis for other in others.values() if other is not None}

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dloss.core import usage
 from dloss.heads import chunks
 from dloss.heads.projection import loss_scale
 from dloss.torch import namespace as xp
@@ -23,9 +24,10 @@ Sums = dict[object, list[Any]]  # the gradients of each source's tensors
 
 class Reduction:
     in_place = False  # whether it makes nothing as large as its blocks
+    is_summed = False  # whether its results are the sums of its values over the rows
 
-    def __init__(self, function: Callable[..., Sequence[Tensor]]) -> None:
-        self.function = function
+    def __init__(self, function: Callable[..., Sequence[Tensor]], is_summed: bool = False) -> None:
+        self.function, self.is_summed = function, is_summed
 
     def prepare(self, program: Program) -> Program:
         """The program that it wants run."""
@@ -97,9 +99,13 @@ def _without_autocast(job: Job) -> torch.autocast:
 def forward(job: Job) -> list[Tensor]:
     inputs = [input_of(read, job.tensors[read.key]) for read in job.program.reads]
     count, results = job.program.rows, list[Tensor]()
-    with _without_autocast(job):
+    with _without_autocast(job), usage.uncounted():
         for cut in _walk(inputs, count, job.in_place):
             values = job.reduction.values(*job.program.run([each.block(cut) for each in inputs]))
+            if job.reduction.is_summed:
+                sums = [a.sum(0) for a in values]
+                results = list(map(torch.add, results, sums)) if results else sums
+                continue
             results = results or [a.new_empty((count, *a.shape[1:])) for a in values]
             for result, value in zip(results, values, strict=True):
                 result[cut] = value
@@ -109,7 +115,7 @@ def forward(job: Job) -> list[Tensor]:
 def _due(job: Job) -> Tensor:
     """The rows that have an upstream gradient. Finding them would wait for any other device."""
     count, given = job.program.rows, [g for g in job.upstream if g is not None]
-    if not (count and given[0].is_cpu):
+    if job.reduction.is_summed or not (count and given[0].is_cpu):
         return torch.arange(count, device="cpu")
     return torch.cat([g.reshape(count, -1) != 0 for g in given], 1).any(1).nonzero()[:, 0]
 
@@ -141,6 +147,11 @@ def _parts(jobs: Sequence[Job]) -> Iterator[dict[Job, Tensor]]:
                 yield part
 
 
+def _rows_of(g: Tensor, rows: Tensor) -> Tensor:
+    """A sum's upstream gradient is the same for every row, and stays one row in memory."""
+    return g[rows.to(g.device, non_blocking=True)] if g.stride(0) else g[: len(rows)]
+
+
 def _sweep(part: dict[Job, Tensor], sums: Sums) -> None:
     inputs: list[Input] = []
 
@@ -157,7 +168,7 @@ def _sweep(part: dict[Job, Tensor], sums: Sums) -> None:
         places[job] = [
             place(job, r, i in job.program.live) for i, r in enumerate(job.program.reads)
         ]
-        upstreams[job] = [g if g is None else g[rows.to(g.device)] for g in job.upstream]
+        upstreams[job] = [g if g is None else _rows_of(g, rows) for g in job.upstream]
     for job, other in itertools.permutations(part, 2):
         both = job in upstreams and other in upstreams and places[job][:-1] == places[other][:-1]
         if both and job.reduction.joins(other.reduction, upstreams[job]):
@@ -229,7 +240,7 @@ def backward(jobs: Sequence[Job]) -> Sums:
     for job in jobs:
         for key in {job.program.reads[i].key for i in job.program.live} - sums.keys():
             sums[key] = [_zeros(a) for a in job.tensors[key]]
-    with _without_autocast(jobs[0]):
+    with _without_autocast(jobs[0]), usage.uncounted():
         given = (g for job in jobs for g in job.upstream if g is not None)
         if torch.is_grad_enabled() or not all(map(routes.is_concrete, given)):
             warn(

@@ -210,6 +210,8 @@ def _function(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         args, kwargs = with_each(Deferred, lambda z: real(z, name, copy=True), (args, kwargs))
         if args and not kwargs:
             return args[0]
+    if func is torch.linalg.norm and isinstance(args[2] if args[2:] else kwargs.get("dim"), int):
+        name = "norm"  # A matrix's would not end with the vectors'.
     result = _call(TWINS.get(func, func), name, args, kwargs)
     if not isinstance(result, Deferred) or result.shares.memory is not None:
         return result
@@ -307,9 +309,9 @@ def _step(op: Any, args: Any, kwargs: dict[str, Any]) -> Node | None:
 
 
 def _write(op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
-    """Note an elementwise change in place. The tensor's other views then need the real elements."""
+    """Note a change in place. The tensor's other views then need the real elements."""
     z, plain = args[0], _out_of_place(op)
-    if not isinstance(z, Deferred) or plain is None or not steps.is_elementwise(plain):
+    if not isinstance(z, Deferred) or plain is None or plain.is_view:
         return False
     if 0 in z.stride() or (z.shares.checkpointed and not private.inside_checkpoint()):
         return False
