@@ -21,6 +21,8 @@ NAMES = (
     "paddle",
     "onnx",
     "speech",
+    "instructions",
+    "host",
 )
 
 parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)

@@ -58,7 +58,7 @@ def _check(work: Work) -> None:
             raise AssertionError(f"dropout dropped {dropped:.4f} of its input, not {P}")
         wanted = [a.detach().float() * kept / (1 - P) for a in (*work.tensors, work.upstream)]
     for ours, theirs in zip(got, wanted, strict=True):
-        if work.matmuls:  # Their operands are rounded, so single elements may lose every digit.
+        if work.matmuls or work.has_long_sums:  # Single elements may lose every digit.
             error = ((ours - theirs).norm() / theirs.norm()).item()
             if not error < 1e-2:
                 raise AssertionError(f"a result is not close: it errs by {error:.1e} of its norm")
@@ -114,7 +114,7 @@ def _steps(work: Work) -> dict[str, timing.Step]:
     compiled = torch.compile(lambda *a: work.theirs(*a), backend=backend, dynamic=False)
     functions = {OURS: work.ours, EAGER: work.theirs, "torch.compile": compiled}
     steps = {name: _step(f, work.tensors, work.upstream) for name, f in functions.items()}
-    for name, function in work.liger.items():  # It overwrites its logits.
+    for name, function in work.others.items():  # Liger overwrites its logits.
         step = _step(function, _copies(work.tensors), None)
         try:
             step()
@@ -152,7 +152,7 @@ def _measure(case: Case, card: str, bandwidth: float, tiny: bool) -> dict[str, A
     steps = _steps(work)
     ms = _times(steps | ({MATMULS: work.matmuls} if work.matmuls else {}), tiny)
     peer = min(list(steps)[1:], key=ms.__getitem__)
-    targets: dict[str, Any] = {f"times the speed of {peer}": (ms[peer] / ms[OURS], 1)}
+    targets: dict[str, Any] = {f"times the speed of {peer}": (ms[peer] / ms[OURS], case.over_peers)}
     if work.moved:
         targets["of the copy bandwidth"] = work.moved / ms[OURS] / bandwidth, case.bandwidth
     for name, most in case.most_ms.items():

@@ -11,6 +11,7 @@ from torch import Tensor
 
 import dloss.torch as L
 from dloss import Tree, pointwise
+from dloss.losses import softmax_focal_loss
 
 HALF = torch.bfloat16
 P = 0.1
@@ -21,9 +22,10 @@ class Work(NamedTuple):
     theirs: Callable[..., Tensor]
     tensors: tuple[Tensor, ...]
     moved: int | None  # bytes that the two passes must read and write, if the inputs are to survive
-    liger: Mapping[str, Callable[..., Tensor]] = {}
+    others: Mapping[str, Callable[..., Tensor]] = {}  # further peers
     upstream: Tensor | None = None
     matmuls: Callable[[], object] | None = None  # the floor, where that is not the bytes
+    has_long_sums: bool = False  # whether single elements of the peer's may lose their digits
 
 
 class Case(NamedTuple):
@@ -33,11 +35,13 @@ class Case(NamedTuple):
     tiny: tuple[int, ...]
     bandwidth: float | None = None  # the target, as a share of a copy's
     over_eager: float | None = None  # the target, as times the speed of torch eager
+    over_peers: float = 1  # the target, as times the speed of the fastest peer
     most_ms: Mapping[str, float] = {}  # the target, on a card with this in its name
 
 
 def _liger(name: str, label: str = "Liger-Kernel", **options: Any) -> dict[str, Any]:
     if not (torch.cuda.is_available() and importlib.util.find_spec("liger_kernel")):
+        print(f"{label} is left out: it needs a GPU and the package liger-kernel")
         return {}
     functions = importlib.import_module("liger_kernel.transformers.functional")
     return {label: partial(getattr(functions, f"liger_{name}"), **options)}
@@ -104,6 +108,49 @@ def distillation(*shape: int) -> Work:
     return Work(L.distillation_loss, theirs, (x, _logits(*shape).detach()), 5 * x.nbytes)
 
 
+def focal(rows: int, classes: int) -> Work:
+    def theirs(z: Tensor, labels: Tensor) -> Tensor:
+        loss = F.cross_entropy(z, labels, reduction="none")
+        return (torch.expm1(-loss) ** 2 * loss).mean()
+
+    x, labels = _logits(rows, classes), torch.randint(classes, (rows,))
+    return Work(softmax_focal_loss, theirs, (x, labels), 3 * x.nbytes + 2 * labels.nbytes)
+
+
+def ctc(frames: int, batch: int, classes: int, length: int) -> Work:
+    """With int32 targets on the CPU and no padding, PyTorch takes cuDNN's."""
+    x, targets = torch.randn(frames, batch, classes), torch.randint(1, classes, (batch, length))
+    lengths = [frames] * batch, [length] * batch
+
+    def loss(module: Any, labels: Tensor, x: Tensor) -> Tensor:
+        return module.ctc_loss(x.log_softmax(-1), labels, *lengths)
+
+    cudnn = {"cuDNN": partial(loss, F, targets.flatten().int().cpu())}
+    functions = partial(loss, L, targets), partial(loss, F, targets)
+    return Work(*functions, (x.requires_grad_(),), None, cudnn, has_long_sums=True)
+
+
+def transducer(batch: int, frames: int, length: int, classes: int) -> Work:
+    """The peer is the recursion in PyTorch's operations, with a scan along each frame."""
+    x = torch.randn(batch, frames, length + 1, classes).requires_grad_()
+    targets = torch.randint(classes - 1, (batch, length))
+    lengths = torch.full((batch,), frames), torch.full((batch,), length)
+
+    def theirs(x: Tensor) -> Tensor:
+        log_p, index = x.log_softmax(-1), targets[:, None, :, None].expand(-1, frames, -1, -1)
+        emitted = F.pad(log_p[:, :, :-1].gather(3, index)[..., 0].double().cumsum(2), (1, 0))
+        emitted, blanks = emitted.unbind(1), log_p[..., -1].unbind(1)
+        alpha = emitted[0]
+        for own, blank in zip(emitted[1:], blanks, strict=False):
+            alpha = own + (alpha + blank - own).logcumsumexp(1)
+        return -(alpha + blanks[-1])[:, -1].mean().float()
+
+    def ours(x: Tensor) -> Tensor:
+        return L.rnnt_loss(x, targets, *lengths)
+
+    return Work(ours, theirs, (x,), 3 * x.nbytes, has_long_sums=True)
+
+
 def head(tokens: int, width: int, classes: int) -> Work:
     x, w = torch.randn(tokens, width, dtype=HALF), torch.randn(classes, width, dtype=HALF)
     w, labels = w.div_(width**0.5), torch.randint(classes, (tokens,))
@@ -136,6 +183,10 @@ CASES = [
     Case("cross entropy, unaligned rows", cross_entropy, (8192, 50257), (3, 37)),
     Case("cross entropy, short rows", cross_entropy, (2**24, 2), (64, 2)),
     Case("cross entropy, small", cross_entropy, (256, 1000), (2, 10)),
+    Case("softmax focal, a user's row loss", focal, LARGE, TINY, bandwidth=0.9),
+    Case("CTC", ctc, (500, 32, 32, 120), (6, 2, 4, 2), over_peers=2),
+    Case("CTC, many classes", ctc, (250, 32, 5000, 30), (6, 2, 40, 2), over_peers=2),
+    Case("transducer", transducer, (16, 32, 60, 4096), (2, 3, 2, 5)),
     Case("distillation", distillation, (4096, 131072), TINY),
     Case("head", head, (8192, 4096, 131072), (4, 8, 32), most_ms={"H100": 42}),
     Case("head, Llama 3", head, (4096, 4096, 128256), (4, 8, 32), most_ms={"H200": 17}),

@@ -109,7 +109,8 @@ def test_signals_ranks_and_misuse(tmp_path):
     killed = run(tmp_path, "import signal; signal.raise_signal(signal.SIGTERM)")
     assert killed.returncode == -signal.SIGTERM
     assert run(tmp_path, "", RANK="1").stderr == ""
-    for args in ["-m"], ["-I", "train.py"]:
+    assert run(tmp_path, "", "--no-patch", "-u", "-c", "print('-I')").stdout == "-I\n"
+    for args in ["--no-patch"], ["-uI", "train.py"], ["--patch", "train.py"]:
         assert run(tmp_path, "", *args).returncode == 2
 
 

@@ -48,6 +48,7 @@ FITS = {
 SPECIAL = {
     "ASIN": ("asin(s) / s, of s² <= 1/4", _odd(mp.asin), (0, 0.25)),
     "ATAN": ("atan(s) / s, of s² <= 1", _odd(mp.atan), (0, 1)),
+    "TANH": ("tanh(s) / s, of s² <= 0.39", _odd(mp.tanh), (0, 0.39)),
     "ERF": ("erf(s) / s, of s² <= 1", _odd(mp.erf, lambda: 2 / mp.sqrt(mp.pi)), (0, 1)),
     "SIN_PI": ("sin(πs) / s, of s² <= 1/4", _odd(mp.sinpi, lambda: +mp.pi), (0, 0.25)),
     "HAZARD_GAP": (

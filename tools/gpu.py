@@ -33,7 +33,9 @@ class Stage(NamedTuple):
 def _stages(results: Path, interpreted: bool) -> list[Stage]:
     workers = min(len(os.sched_getaffinity(0)), _MOST_WORKERS)
     pytest = ["-m", "pytest", "-v", "--tb=short", f"-n{workers}", "--dist=worksteal", "tests/gpu"]
-    pytest += ["-k", "not test_compile.py and not test_kernels_compile and not test_benchmark.py"]
+    left_out = "test_compile.py", "test_kernels_compile", "test_benchmark.py", "test_gpu_code.py"
+    chosen = " and not ".join(["(triton or not speech)", *left_out])
+    pytest += ["tests/speech", "-k", chosen]
     benchmark = ["-m", "benchmarks.gpu", *["--tiny"] * interpreted]
     doctor = ["-m", "dloss", "doctor", "--framework=torch"]
     return [
@@ -77,6 +79,8 @@ def _run(stage: Stage, seconds: float, log: Path) -> str:
 def _check_setting(interpreted: bool) -> None:
     if missing := [name for name in _NEEDED if importlib.util.find_spec(name) is None]:
         sys.exit(f"{sys.executable} lacks {', '.join(missing)}; add them to PYTHONPATH")
+    if importlib.util.find_spec("liger_kernel") is None:
+        print("liger-kernel is not installed, so the benchmark leaves that peer out", flush=True)
     probe = [sys.executable, "-c", "import torch; raise SystemExit(not torch.cuda.is_available())"]
     if not interpreted and subprocess.run(probe).returncode:
         sys.exit("PyTorch finds no GPU. TRITON_INTERPRET=1 only shows that the stages run.")

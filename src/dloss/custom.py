@@ -124,7 +124,7 @@ def _derivative(function: Callable[..., Any], name: str) -> Callable[..., Any]:
         by = given[place] if place < len(given) else keywords.get(name)
         if not isinstance(by, Operand):
             raise BadType(f"a derivative by {name} needs an array or a number there, got {by!r}")
-        by = xp._tape.lift(by)  # Arithmetic among numbers would be done before the kernel.
+        by = by.tape.lift(by)  # Arithmetic among numbers would be done before the kernel.
         if place < len(given):
             given[place] = by
         else:

@@ -69,10 +69,12 @@ FUSED = {
         z.softmax(-1).mean((0, 1)),
         z.flatten(0, 1).softmax(1).sum(0, True),
     ),
+    "one sample's": lambda z, t: z[:1].softmax(-1).mean(1),
     "class counts": lambda z, t: ((z > 0).sum((0, 1)), z.sum((0, 1))),
     "regression": lambda z, t: (F.mse_loss(z, teacher(t)), F.huber_loss(z, t.dense, delta=0.5)),
 }
 WHOLE = {
+    "a list for a tuple": lambda z, t: assigned(z, [[0, 1], [0, 0]], -9.0) * 1,
     "two classes of a row": lambda z, t: assigned(z, ([0, 0], [1, 1], [2, 3]), t.b[:2]) * 1,
     "a block": lambda z, t: assigned(z, (slice(None), slice(1, 5), slice(9)), 0.0) * 1,
     "a vector": lambda z, t: assigned(z, (..., slice(3)), t.b[:3]) * 1,
@@ -88,7 +90,7 @@ def test_it_stays_fused(name):
     assert_fused(FUSED[name])
 
 
-@pytest.mark.filterwarnings("ignore::dloss.torch.NotFusedWarning")
+@pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("name", [*WHOLE, *FUSED])
 def test_it_is_right_on_few_tokens_or_unfused(name):
     assert_same((WHOLE | FUSED)[name], large=name in WHOLE)

@@ -87,7 +87,7 @@ ORDINARY = dict(
     straight_through=(straight_through, "logsumexp"),
     hooked=(hooked, "watched"),
     retained=(retained, "watched"),
-    assigned=(assigned, "__setitem__"),
+    assigned=(assigned, "fill_"),
 )
 
 

@@ -35,11 +35,16 @@ def _parse(ptx):
 class _Block:
     """An operand is a list: a vector's registers, an address's terms, or one name."""
 
-    def __init__(self, index, threads, parameters, arrays):
+    def __init__(self, index, blocks, threads, parameters, arrays):
         thread = np.arange(threads)
         self.lane, self.warp, self.arrays = thread % 32, thread // 32 * 32, arrays
         self.shared, self.on = np.full(2**16, 0xFF, np.uint8), None
-        known = parameters | {"%tid.x": thread, "%ctaid.x": index, "global_smem": 0}
+        known = parameters | {
+            "%tid.x": thread,
+            "%ctaid.x": index,
+            "%nctaid.x": blocks,
+            "global_smem": 0,
+        }
         self.registers = {name: np.full(threads, v, np.uint64) for name, v in known.items()}
 
     def read(self, name, kind="b64"):
@@ -124,18 +129,31 @@ class _Block:
             self.write(targets[0], compute(words, sources, self.read))
 
     def run(self, code, labels):
-        """The threads that are furthest behind go first, so they meet again after a branch."""
-        counters = np.zeros(len(self.lane), int)
-        while (at := counters.min()) < len(code):
-            (guard, words, operands), self.on = code[at], counters == at
+        """The threads that are furthest behind go first, so they meet again after a branch. But
+        the compiler may put a branch at the end, so a shuffle or a barrier waits for the others."""
+        counters, end = np.zeros(len(self.lane), int), len(code)
+
+        def can_go(at):
+            here, words = counters == at, code[at][1]
+            if words[0] == "bar" and "warp" not in words:
+                return here & here.all()
+            if words[0] in ("bar", "shfl", "redux", "ldmatrix", "stmatrix"):
+                return (here | (counters == end)).reshape(-1, 32).all(1).repeat(32) & here
+            return here
+
+        while (at := counters.min()) < end:
+            self.on = counters == at
+            if not self.on.all():
+                ready = ((at, can_go(at)) for at in np.unique(counters[counters < end]))
+                at, self.on = next(((at, on) for at, on in ready if on.any()), (None, None))
+                assert at is not None, "some threads miss a barrier or a shuffle"
+            guard, words, operands = code[at]
             counters[self.on] += 1
             if guard:
                 self.on &= self.read(guard, "pred") == 1
             if words[0] in ("bra", "ret"):
                 counters[self.on] = labels[operands[0][0]] if operands else len(code)
-            elif words[0] == "bar":
-                assert self.on.all() or "warp" in words, "some threads miss a barrier"
-            elif self.on.any():
+            elif words[0] != "bar" and self.on.any():
                 self.execute(words, operands)
 
 
@@ -151,4 +169,4 @@ def run(ptx, blocks, arguments, extents):
         for start, end in extents
     ]
     for index in reversed(range(blocks)):
-        _Block(index, threads, parameters, arrays).run(code, labels)
+        _Block(index, blocks, threads, parameters, arrays).run(code, labels)

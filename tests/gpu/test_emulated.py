@@ -23,6 +23,11 @@ CASES = {
         "distillation_loss-jensen_shannon_of_narrow_rows-float32",
         "linear_log_probs-capped-float32",
     ],
+    "test_running.py::test_a_repeat_reads_its_own_values_without_planning": [
+        "CTC",
+        "transducer",
+        "a user's row loss",
+    ],
     "test_rowwise.py::test_a_computed_logit_has_the_same_bits_at_its_label": ["9"],
     "test_rowwise.py::test_a_changed_row_has_a_nan_gradient": ["2048-dtype1"],
     "test_numbers.py::test_case": ["cross_entropy-smoothing_in_pieces-float32"],

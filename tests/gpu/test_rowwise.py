@@ -133,9 +133,8 @@ def passes(z, label):
 
     def backward(z, label, into=None):
         into = torch.empty_like(z) if into is None else into
-        gpu.backward(
-            torch.ones_like(value), (z, label, None), saved, (into, None, None), call.options
-        )
+        again = call._replace(arrays=(z, label, None))
+        gpu.backward(host.HOST, again, torch.ones_like(value), saved, (into, None, None))
         return into
 
     return backward

@@ -10,6 +10,10 @@ import torch
 
 import dloss
 import dloss.torch as L
+from dloss.gpu import recording
+from dloss.heads import chunks
+from dloss.losses import softmax_focal_loss
+from dloss.torch import host
 from tests.gpu.device import DEVICE
 
 needs_cuda = pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")
@@ -20,6 +24,13 @@ STEPS = {
     "NLL": lambda x, t, y: L.nll_loss(x, y, t[0]),
     "KL": lambda x, t, y: L.kl_div(x, t),
     "dropout": lambda x, t, y: (L.dropout(x, seed=3) * t).sum(),
+    "a user's row loss": lambda x, t, y: softmax_focal_loss(x, y, t[0]),
+    "CTC": lambda x, t, y: L.ctc_loss(
+        (x * t)[:48, None, :48], y[None, :4] % 47 + 1, y[:1] * 0 + 12, y[:1] * 0 + 4
+    ),
+    "transducer": lambda x, t, y: L.rnnt_loss(
+        (x * t)[:48, :48].reshape(1, 12, 4, 48), y[None, :3] % 47, y[:1] * 0 + 9, y[:1] * 0 + 3
+    ),
     "hsigmoid": lambda x, t, y: L.hsigmoid_loss(x, y, t, t[:, 0], tree=TREE),
 }
 
@@ -100,6 +111,43 @@ def test_a_repeat_reads_its_own_values_without_planning(name, monkeypatch):
     monkeypatch.delattr("dloss.gpu.recording._read")
     torch.testing.assert_close(step(STEPS[name], *given), wanted, rtol=1e-4, atol=1e-5)
     assert wanted[1].any()
+
+
+def test_the_joiner_reads_the_device_once_in_each_pass(monkeypatch):
+    """Each chunk's indices go by `sent`, which does not wait."""
+    reads, uploads = [], []
+
+    class Reads(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            reads.extend({func.__name__} & {"tolist", "item", "__bool__", "__int__", "nonzero"})
+            return func(*args, **kwargs or {})
+
+    monkeypatch.setattr(host, "sent", lambda a, device: uploads.append(a) or a.to(device))
+    monkeypatch.setattr(chunks, "most_tokens", lambda *_: 4)
+    x, t, y = tensors()
+    arrays = x[None, :6, :4], x[None, 6:9, :4], t[:5, :4], y[None, :2] % 4
+    lengths = y[:1] * 0 + 6, y[:1] * 0 + 2
+    L.linear_rnnt_loss(*arrays, *lengths)  # The first call is checked.
+    monkeypatch.setattr(recording.Launcher, "__call__", lambda *_: None)
+    with Reads():
+        L.linear_rnnt_loss(*arrays, *lengths)
+    assert reads == ["tolist"] and len(uploads) >= 12
+
+
+@needs_cuda
+@pytest.mark.parametrize("name", [*STEPS, "lengths on the host", "head"])
+def test_a_step_never_waits(name):
+    function = STEPS.get(name) or {
+        "lengths on the host": lambda x, t, y: L.ctc_loss((x * t)[:, None], y[None, :4], [9], [4]),
+        "head": lambda x, t, y: L.linear_cross_entropy(x, t, y),
+    }[name]  # fmt: skip
+    wanted = step(function, *(given := tensors()))
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        found = step(function, *given)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    torch.testing.assert_close(found, wanted, equal_nan=True)
 
 
 @needs_cuda

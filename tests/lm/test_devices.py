@@ -4,7 +4,6 @@ import collections
 import contextlib
 import math
 import weakref
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -191,10 +190,8 @@ def test_a_compiled_graph_sweeps_too():
     assert "dloss.linear_cross_entropy" in graphs[0].code
 
 
-def as_on_cuda(monkeypatch, capability=(9, 0), fp16_accumulation=False):
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
-    flags = SimpleNamespace(allow_fp16_accumulation=fp16_accumulation)
-    monkeypatch.setattr(torch.backends.cuda, "matmul", flags)
+def as_on_cuda(monkeypatch, widens=True):
+    monkeypatch.setattr(matmul, "_writes_float32", lambda *_: widens)
     best = matmul.best
     monkeypatch.setattr(matmul, "best", lambda dtype, _, *n: best(dtype, torch.device("cuda"), *n))
 
@@ -222,14 +219,37 @@ def test_a_chunk_launches_few_small_kernels_on_cuda(monkeypatch, function, dtype
     assert each.total() / 2 < 10, each
 
 
-@pytest.mark.parametrize(
-    ("dtype", "setting"),
-    [(BF16, dict(capability=(7, 5))), (F16, dict(fp16_accumulation=True))],
-    ids=["bfloat16 on a T4", "float16 that accumulates in float16"],
-)
+@pytest.mark.parametrize(("tokens", "most"), [(2048, 14), (16, 19)])
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="meta tensors lack mm's out_dtype")
+def test_a_whole_step_launches_few_of_pytorchs_kernels(monkeypatch, tokens, most):
+    pytest.importorskip("triton")
+    from dloss.gpu import recording
+
+    as_on_cuda(monkeypatch)
+    monkeypatch.setattr(recording, "on_device", contextlib.nullcontext)
+    monkeypatch.setattr(recording.Queue, "launch", lambda *_, **__: None)
+    x, w = (
+        torch.empty(n, 64, dtype=BF16, device="meta", requires_grad=True) for n in (tokens, 999)
+    )
+    labels, g = torch.empty(tokens, dtype=int, device="meta"), x.new_empty(())
+    with dloss.backend("triton"), Watch() as watch:
+        torch.autograd.grad(L.linear_cross_entropy(x, w, labels), (x, w), g)
+    assert watch.launched["mm"] == 3
+    assert watch.launched.total() <= most, watch.launched
+
+
+def test_widening_is_tried_and_not_assumed(monkeypatch):
+    """The CPU's `mm` refuses `out_dtype`, as some of ROCm's do."""
+    cpu = torch.device("cpu")
+    assert matmul._on_cuda("bfloat16", cpu) == matmul.Torch("float32")
+    monkeypatch.setattr(matmul.Widening, "multiply", lambda *_: None)
+    assert matmul._writes_float32.__wrapped__("bfloat16", cpu)
+
+
+@pytest.mark.parametrize("dtype", [BF16, F16], ids=str)
 @pytest.mark.parametrize("name", ["everything", "log_probs"])
 @pytest.mark.skipif(torch.__version__ < "2.9", reason="meta tensors lack mm's out_dtype")
-def test_where_a_matmul_cannot_widen(monkeypatch, name, dtype, setting):
+def test_where_a_matmul_cannot_widen(monkeypatch, name, dtype):
     def widens(func, args, results):
         return "mm" in func.__name__ and results[0].dtype != args[1].dtype
 
@@ -241,7 +261,7 @@ def test_where_a_matmul_cannot_widen(monkeypatch, name, dtype, setting):
     with monkeypatch.context() as usual, pytest.raises(AssertionError, match="dtype_out"):
         as_on_cuda(usual)
         on_meta()
-    as_on_cuda(monkeypatch, **setting)
+    as_on_cuda(monkeypatch, widens=False)
     on_meta()
     calls.check(name, dtype)
 

@@ -135,6 +135,10 @@ add(f(ZEROS, "float64"), BITS, differs="BCE with an input wider than its target"
 add(ZEROS, BITS > 0, differs=DTYPES, gives=LOG2)
 add(ZEROS, i(BITS), differs=DTYPES, gives=LOG2)
 
+for name in "mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss":
+    pairs(add := adder("torch", name))
+    reductions(add, X, T)
+
 add = adder("torch", "kl_div")
 layouts(add, reduction="none")
 layouts(add, reduction="none", log_target=True)

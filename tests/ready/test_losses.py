@@ -322,3 +322,24 @@ def test_equals_timm():
         theirs = module.AsymmetricLossMultiLabel(reduction=reduction)(z.requires_grad_(), y)
         ours = asymmetric_loss(z, y, reduction=reduction)
         assert_close(with_gradients(ours, z), with_gradients(theirs, z), rtol=5e-5, atol=1e-6)
+
+
+def test_a_learnt_gamma_has_its_gradient_at_2():
+    z, y, gamma = (
+        torch.tensor(IMAGES),
+        torch.zeros_like(torch.tensor(IMAGES)[:, 0]).long(),
+        torch.tensor(2.0, requires_grad=True),
+    )
+    each = torch.nn.functional.cross_entropy(z, y, reduction="none")
+    ours, plain = (
+        softmax_focal_loss(z, y, gamma=gamma),
+        ((-torch.expm1(-each)) ** gamma * each).mean(),
+    )
+    assert_close(with_gradients(ours, gamma), with_gradients(plain, gamma))
+
+
+def test_masks_refuse_to_ignore_their_own_values():
+    masks = SOFT < 0.3
+    with pytest.raises(ValueError, match="every 0 out of the masks"):
+        dice_loss(IMAGES, masks, ignore_index=0)
+    assert dice_loss(IMAGES, masks, ignore_index=None) == dice_loss(IMAGES, masks) > 0

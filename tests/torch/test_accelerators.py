@@ -43,17 +43,22 @@ def test_without_a_c_compiler(engine, monkeypatch, tmp_path):
 
 
 def test_when_a_launch_fails(engine, monkeypatch):
-    def fail(_):
+    def fail(_, enable_fp_fusion, **__):  # Triton 3.9 warns unless that is given.
         raise OSError("libcuda.so is missing")
 
     monkeypatch.setattr(triton.knobs.build, "impl", print)
-    monkeypatch.setattr("dloss.gpu.launch._nothing", {(1,): fail})
+    monkeypatch.setattr("dloss.gpu.launch._nothing", {(1, 1, 1): fail})
     assert_falls_back_and_says_once(engine, "libcuda.so is missing")
 
 
 def test_without_triton(engine, monkeypatch):
     monkeypatch.setattr(routes, "HAS_TRITON", False)
-    assert_falls_back_and_says_once(engine, r"dloss\[gpu\]")
+    assert_falls_back_and_says_once(engine, "Triton is not installed")
+
+
+def test_with_an_old_triton(engine, monkeypatch):
+    monkeypatch.setattr(triton, "__version__", "3.5.1+rocm7")
+    assert_falls_back_and_says_once(engine, "older than 3.6")
 
 
 @pytest.mark.parametrize("hip", [None, "7.0"], ids=["CUDA", "ROCm"])

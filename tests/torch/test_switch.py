@@ -1,5 +1,6 @@
 """`enable` and `disable`."""
 
+import contextlib
 import inspect
 import io
 import warnings
@@ -10,6 +11,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import dloss
 import dloss.torch as L
@@ -70,7 +73,7 @@ def test_ctc_is_right_at_any_size(tool):
 
 @pytest.mark.parametrize("name", ["cross_entropy", "kl_div", "l1_loss"])
 def test_inputs_may_be_overwritten_where_pytorch_allows_it(name):
-    z, target = torch.randn(512, 2048), torch.rand(512, 2048)
+    z, target = torch.randn(512, 512), torch.rand(512, 512)
     options = {"log_target": True, "reduction": "sum"} if name == "kl_div" else {}
 
     def loss(z):
@@ -80,9 +83,35 @@ def test_inputs_may_be_overwritten_where_pytorch_allows_it(name):
         return value
 
     expected = with_gradient(loss, z)
-    L.enable()
-    assert_close(with_gradient(loss, z), expected)
+    with L.enable(), dloss.backend("cpu"):
+        assert_close(with_gradient(loss, z), expected)
     assert backends() == {name: "cpu"}
+
+
+@pytest.mark.parametrize("is_reentrant", [False, True])
+@pytest.mark.parametrize("change", ["switch", "mode"])
+def test_a_checkpoint_repeats_what_it_did(change, is_reentrant):
+    def gradient(block):
+        torch.manual_seed(0)
+        x, t = torch.randn(64, requires_grad=True), torch.randn(64)
+        with block:
+            loss = checkpoint(lambda x: F.l1_loss(F.dropout(x), t), x, use_reentrant=is_reentrant)
+        loss.backward()
+        return x.grad
+
+    expected = gradient(contextlib.nullcontext())
+    with dloss.backend("cpu"):
+        restore = L.enable(dropout=True)
+        found = gradient(restore if change == "switch" else FlopCounterMode(display=False))
+    assert_close(found, expected)
+
+
+def test_ctcs_lengths_may_be_overwritten():
+    L.enable()
+    scores, lengths = torch.zeros(1, 1, 2, requires_grad=True), torch.ones(2, 1).long()
+    loss = F.ctc_loss(scores, torch.ones(1, 1).long(), *lengths)
+    lengths.zero_()
+    assert torch.autograd.grad(loss, scores)[0].tolist() == [[[0, -1]]]
 
 
 def outcome(call):

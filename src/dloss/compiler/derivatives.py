@@ -30,7 +30,7 @@ _PARTIALS: Table = {
     "log": lambda xp, u, a: (1 / a,),
     "log1p": lambda xp, u, a: (1 / (1 + a),),
     "xlogy": lambda xp, u, a, b: (xp.log(b), a / xp.where((a == 0) & (b == 0), 1, b)),
-    "tanh": lambda xp, u, a: (4 * xp.sigmoid(2 * a) * xp.sigmoid(-(2 * a)),),
+    "tanh": lambda xp, u, a: (4 * (xp.sigmoid(2 * a) * xp.sigmoid(-(2 * a))),),
     "softplus": lambda xp, u, a: (xp.sigmoid(a),),
     "sigmoid": lambda xp, u, a: (u * xp.sigmoid(-a),),
     "sin": lambda xp, u, a: (xp.cos(a),),

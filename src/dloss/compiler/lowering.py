@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dloss.compiler import polynomials
 from dloss.compiler.expressions import FLAGS, LEAVES, Folding, Symbol, is_finite, run, steps
 from dloss.compiler.namespace import Namespace
 from dloss.compiler.special import OPERATIONS, Special
@@ -124,6 +125,9 @@ class WithTails(Plain):
         return tail if t.near is None else tail + self.mul(t.near, t.a)
 
     def scale(self, factor: Any, t: Any) -> Any:
+        if _are_complements(factor, t):  # σ(x)·σ(−x) is e^−|x| / (1 + e^−|x|)² on either side.
+            square = self.mul(t.a, t.a)
+            return Tail(None, square, self.tape.lift(1), square, t.root)
         factor, t = (t, factor) if isinstance(factor, Tail) else (factor, t)
         if factor is t or not isinstance(t, Tail):
             return self.mul(self.whole(factor), self.whole(t))
@@ -176,6 +180,32 @@ class WithTails(Plain):
         e, low = self.exp(-abs(x)), _is_low(x)
         share = self.tape.apply("reciprocal", 1 + self.whole(e))
         return Tail(self.xp.where(low, 0, 1), share, self.xp.where(low, 1, 0), share, e.root)
+
+    def tanh(self, x: Symbol) -> Symbol:
+        """Far from 0 it has the exponential and the reciprocal of its derivative."""
+        square, series = self.product(x, x), self.tape.lift(0)
+        for i, coefficient in enumerate(polynomials.TANH[self.info.bits]):
+            series = self.product(series, square) + coefficient if i else series + coefficient
+        e = self.whole(self.exp(-abs(self.mul(x, self.tape.lift(2)))))
+        far = 1 - self.product(e + e, self.tape.apply("reciprocal", 1 + e))
+        return self.xp.where(
+            square < 0.39, self.product(x, series), self.xp.where(x < 0, -far, far)
+        )
+
+
+def _are_complements(s: Any, t: Any) -> bool:
+    """Whether they are the sigmoids of x and of −x."""
+    if not (isinstance(s, Tail) and isinstance(t, Tail) and _is_step(s.near) and _is_step(s.far)):
+        return False
+    (low, *near), (other, *far) = s.near.args, s.far.args
+    is_sigmoid = (
+        low is other
+        and {k.constant for k in near} == {0, 1}
+        and far[0] is near[1]
+        and far[1] is near[0]
+    )
+    is_swapped = s.near is t.far and s.far is t.near
+    return is_sigmoid and is_swapped and s.root is t.root and s.a is s.b is t.a is t.b
 
 
 def _is_low(x: Symbol) -> Symbol:

@@ -50,18 +50,21 @@ def _quick_log(x: Value) -> Value:
     return where(vector.is_normal(x), vector.normal_log(x), math.nan)
 
 
-def _power(a: Value, b: Value) -> Value:
+def _careful_power(a: Value, b: Value) -> Value:
     """In float64, since exp magnifies the rounding of its argument."""
     root = vector.full_root_exp(vector.times(b.to(F64), _log(a.to(F64))))
     return (root * root).to(a.dtype)
 
 
 def _quick_power(a: Value, b: Value) -> Value:
+    exponent = b * _quick_log(a)
+    return where(abs(exponent) < 32.0, vector.exp(exponent), math.nan)
+
+
+def _power(general: Callable[[Value, Value], Value], a: Value, b: Value) -> Value:
     """An exponent among 0, ½, 1, … 7½ takes a product for each bit of its double."""
     a, b = unify(a, b)
-    magic = 1.5 * 2.0 ** (
-        23 if b.bits == 32 else 52
-    )  # Adding it leaves an integer in the low bits.
+    magic = 1.5 * 2.0 ** (23 if b.bits == 32 else 52)  # Adding it puts an integer in the low bits.
     shifted = fma(b, 2.0, magic)
     is_simple = (shifted - magic == b + b) & (b >= 0.0) & (b < 8.0)
 
@@ -72,12 +75,8 @@ def _quick_power(a: Value, b: Value) -> Value:
             result = where(bits & bit != 0, result * factor, result)
         return result
 
-    def by_logarithm() -> Value:
-        exponent = b * _quick_log(a)
-        return where(abs(exponent) < 32.0, vector.exp(exponent), math.nan)
-
     simple = branch(any_lane(is_simple), by_products, lambda: a)
-    return where(is_simple, simple, branch(any_lane(~is_simple), by_logarithm, lambda: a))
+    return where(is_simple, simple, branch(any_lane(~is_simple), lambda: general(a, b), lambda: a))
 
 
 OPERATIONS: Table = {
@@ -90,7 +89,9 @@ OPERATIONS: Table = {
     "and": operator.and_, "or": operator.or_, "not": operator.invert, "where": where,
     "root_exp": vector.root_exp, "log1p_ratio": vector.log1p_ratio, "reciprocal": lambda x: 1.0 / x,
     "sin": vector.sin, "cos": functools.partial(vector.sin, is_cosine=True),
-    "log": _log, "quick_log": _quick_log, "power": _power, "quick_power": _quick_power,
+    "log": _log, "quick_log": _quick_log,
+    "power": functools.partial(_power, _careful_power),
+    "quick_power": functools.partial(_power, _quick_power),
 }  # fmt: skip
 
 

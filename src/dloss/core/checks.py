@@ -27,7 +27,8 @@ def dtype_name(dtype: Any) -> str:
 
 
 def dtype_of(array: Array) -> str:
-    return dtype_name(array.dtype)
+    dtype = array.dtype
+    return (not isinstance(dtype, np.dtype) and DTYPE_NAMES.get(dtype)) or dtype_name(dtype)
 
 
 def work_dtype(*arrays: Array) -> str:

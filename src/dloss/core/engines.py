@@ -101,7 +101,7 @@ def forward(
         wanted = (op.results if checked else op.unchecked_results)(arrays, options)
         results = framework.new_results(wanted, arrays[0])
     if engine == "triton":
-        op.gpu.forward(arrays, results, options)
+        op.gpu.forward(framework, call, results)
     elif repeat(framework, op.cpu.forward, options, arrays, results) and op.check_indices:
         op.check_indices(framework.xp, *arrays, options)
     return results
@@ -127,7 +127,7 @@ def backward(
             new = framework.new_gradient if engine == "cpu" else framework.empty_like
             gradients[i] = new(arrays[i])
     if engine == "triton":
-        op.gpu.backward(g, arrays, saved, gradients, options)
+        op.gpu.backward(framework, call, g, saved, gradients)
     elif op.sparse:
         op.cpu.backward(framework, g, arrays, saved, gradients, options)
     elif repeat(framework, op.cpu.backward, options, g, arrays, saved, gradients):

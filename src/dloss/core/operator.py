@@ -3,7 +3,7 @@
 import functools
 import importlib.util
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -69,7 +69,7 @@ class Operator:
     cpu.both(host, g, arrays, results, gradients, options), for a reduced loss, is the two in one
     reading and to the bit, where there is a cpu.has_both(arrays, wanted, options) that agrees.
     They must reach arrays only through kernels and the host, so that they can be recorded.
-    gpu.forward and gpu.backward do the same through a queue, and give NaN for a bad index.
+    gpu.forward and gpu.backward do the same through `gpu/passes.py`, and give NaN for a bad index.
     """
 
     name: str
@@ -221,6 +221,14 @@ class Framework(Host):
     def can_read(self, array: Array) -> bool:
         """Whether Python can look at its elements without waiting for a device."""
         return True
+
+    def beside(self, other: Array, array: Any) -> Array:
+        """An array from the host on the other's device, without waiting for that."""
+        return array
+
+    def unobserved(self, device: Any) -> AbstractContextManager:
+        """For work of dloss's own, which no tracer, mode or autodiff should see."""
+        return nullcontext()
 
     def checksum(self, array: Array) -> Any:
         """Numbers, or on a device an array. It depends on the layout too."""

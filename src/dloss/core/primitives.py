@@ -27,7 +27,7 @@ def as_flags(xp: Namespace, x: Array) -> Array:
 
 def as_index(xp: Namespace, x: Array) -> Array:
     """Labels in the widest integer type at hand, where comparing with -100 cannot wrap."""
-    return cast(xp, x, xp.arange(0).dtype)
+    return x if x.dtype == getattr(xp, "int64", None) else cast(xp, x, xp.arange(0).dtype)
 
 
 def arange(xp: Namespace, length: int, like: Array) -> Array:

@@ -31,6 +31,11 @@ def on_device(device: torch.device) -> AbstractContextManager:
     return _STAY if device.index == torch.cuda.current_device() else torch.cuda.device(device.index)
 
 
+def is_capturing(device: torch.device) -> bool:
+    with on_device(device) if device.type == "cuda" else _STAY:
+        return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
 class Launcher:
     """For arguments that differ only in their tensors' addresses, and not in their alignment.
 
@@ -63,4 +68,4 @@ def probe() -> None:
     compilers = [os.environ["CC"]] if os.environ.get("CC") else ["gcc", "clang"]
     if os.name == "posix" and not (triton.knobs.build.impl or any(map(shutil.which, compilers))):
         raise RuntimeError(f"it needs a C compiler, and found no {' or '.join(compilers)}")
-    _nothing[(1,)](2)
+    Launcher(_nothing, 1, 1, False)(2)

@@ -4,10 +4,10 @@ Working out the launches takes the host longer than all but the largest take the
 only ever runs on Buffers, which stand for its tensors, and puts its work in their Queue.
 """
 
-import functools
 import itertools
 import math
 import operator
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -81,6 +81,24 @@ def _step(function: Callable[..., Any], arguments: Sequence[Any]) -> _Step:
     return _Step(function, constants, holders, _picker(places))
 
 
+def _specialized(a: Any) -> Any:
+    if isinstance(a, tuple):
+        return tuple(map(_specialized, a))
+    if type(a) is int:
+        return a == 1, a % _ALIGNMENT == 0
+    return a.dtype if type(a) is Buffer else float if type(a) is float else repr(a)
+
+
+def _variant(kernel: Any, arguments: dict[str, Any]) -> Any:
+    """A generated kernel's file is named after its source. Constants' names are in capitals."""
+    options = getattr(kernel, "kwargs", None) or vars(kernel)  # The first are the interpreter's.
+    general = options.get("do_not_specialize") or ()
+    given = [(name, a) for name, a in sorted(arguments.items()) if name not in general]
+    file = kernel.fn.__code__.co_filename
+    own = [repr(a) if name.isupper() else _specialized(a) for name, a in given]
+    return os.path.basename(file), kernel.fn.__name__, *own
+
+
 class Queue:
     """The work of one pass, in order."""
 
@@ -88,10 +106,14 @@ class Queue:
         self.steps: list[_Step] = []
         self.scratch: list[Buffer] = []
         self.places = itertools.count()
+        self.kernels: set[Any] = set()  # what Triton compiles each launch's kernel for
+        self.alignments: list[bool] = []  # and also for which of the tensors are aligned
+        self.is_checked = False
 
     def stand_in(self, a: Any) -> Any:
         """`a` with a Buffer for each tensor, in the order that `_read` finds them."""
         if isinstance(a, torch.Tensor):
+            self.alignments.append(a.data_ptr() % _ALIGNMENT == 0)
             return Buffer(self, next(self.places), a.dtype, tuple(a.shape), a.stride())
         if isinstance(a, SparseRows):  # It has no memory yet, so only `call` can take it.
             return Buffer(self, next(self.places), torch.float32, tuple(a.shape), ())
@@ -113,6 +135,7 @@ class Queue:
         **arguments: Any,
     ) -> None:  # fmt: skip
         if programs:
+            self.kernels.add((_variant(kernel, arguments), num_warps, fuses))
             launcher = Launcher(kernel, programs, num_warps, fuses)
             self.call(launcher, *map(arguments.pop, kernel.arg_names))
             assert not arguments, f"{kernel} takes none of {list(arguments)}"
@@ -127,11 +150,16 @@ class Queue:
                     table[place] = tuple.__new__(kind, fields(table))
                 function(*arguments(table))
 
+    def run_on(self, arguments: Sequence[Any], device: torch.device) -> None:
+        """On those that it was planned for."""
+        _read(arguments, [], tensors := list[Any]())
+        self.run(tensors, device)
+
 
 def _read(arguments: Sequence[Any], signature: list[Any], tensors: list[Any]) -> None:
     """Add all that a pass can learn of its arguments to `signature`."""
     for a in arguments:
-        if type(a) in _CONSTANTS:
+        if type(a) in _CONSTANTS or hasattr(a, "_fields"):  # The options are a named tuple.
             signature.append(a)
         elif isinstance(a, (tuple, list)):
             signature.append(len(a))
@@ -144,26 +172,19 @@ def _read(arguments: Sequence[Any], signature: list[Any], tensors: list[Any]) ->
             tensors.append(a)
 
 
-def recorded(plan: Callable[..., None]) -> Callable[..., Queue]:
-    """A pass on tensors, from its `plan` on Buffers. The first tensor gives the device.
+def planned(plan: Callable[..., None], arguments: Sequence[Any]) -> Queue:
+    plan(*(queue := Queue()).stand_in(arguments))
+    return queue
 
-    It returns its queue, which can run on other tensors of the same layouts and alignment.
-    """
 
-    @functools.wraps(plan)
-    def run(*arguments: Any) -> Queue:
-        signature: list[Any] = []
-        tensors: list[Any] = []
-        _read(arguments, signature, tensors)
-        device = tensors[0].device
-        queue = _KNOWN.get(key := (plan, device, *signature))
-        if queue is None:
-            queue = Queue()
-            plan(*queue.stand_in(arguments))
-            if len(_KNOWN) >= _MOST_SIGNATURES:
-                _KNOWN.clear()
-            _KNOWN[key] = queue
-        queue.run(tensors, device)
-        return queue
-
-    return run
+def recorded(plan: Callable[..., None], arguments: Sequence[Any]) -> tuple[Queue, list[Any]]:
+    """The queue of a pass on these arguments, and their tensors. The first gives the device."""
+    signature: list[Any] = []
+    tensors: list[Any] = []
+    _read(arguments, signature, tensors)
+    queue = _KNOWN.get(key := (plan, tensors[0].device, *signature))
+    if queue is None:
+        if len(_KNOWN) >= _MOST_SIGNATURES:
+            _KNOWN.clear()
+        queue = _KNOWN[key] = planned(plan, arguments)
+    return queue, tensors

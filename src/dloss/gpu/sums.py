@@ -45,17 +45,20 @@ def outcome_of(
 @contextmanager
 def summing(outcome: Outcome | None, programs: int, queue: Queue) -> Iterator[Outcome | None]:
     """Give the Outcome for a kernel whose every program calls `report`, then add up their parts."""
+    outcome = outcome and Outcome(*(ABSENT if field is None else field for field in outcome))
     if outcome is None or programs == 1:
-        yield outcome and Outcome(*(ABSENT if field is None else field for field in outcome))
+        yield outcome
         return
     parts = queue.empty((programs, 2), torch.float64)
     yield Outcome(ABSENT, ABSENT, ABSENT, ABSENT, ABSENT, parts)
-    adders = triton.cdiv(programs, _PARTS)
-    with summing(outcome, adders, queue) as onward:
+    while programs > 1:
+        adders = triton.cdiv(programs, _PARTS)
+        onward = queue.empty((adders, 2), torch.float64) if adders > 1 else parts
         queue.launch(
-            _add, adders, parts=parts, length=programs, outcome=onward, PARTS=_PARTS,
-            num_warps=_WARPS,
+            _add, adders, parts=parts, length=programs, onward=onward, outcome=outcome,
+            PARTS=_PARTS, num_warps=_WARPS,
         )  # fmt: skip
+        parts, programs = onward, adders
 
 
 @triton.jit
@@ -67,11 +70,16 @@ def _total(terms: Value) -> Value:
 
 
 @triton.jit
+def _leave(parts: Value, total: Value, count: Value) -> None:
+    at = parts + 2 * tl.program_id(0).to(tl.int64)
+    tl.store(at, total)
+    tl.store(at + 1, count)
+
+
+@triton.jit
 def _conclude(outcome: Outcome, total: Value, count: Value) -> None:
     if outcome.parts is not ABSENT:
-        at = outcome.parts + 2 * tl.program_id(0).to(tl.int64)
-        tl.store(at, total)
-        tl.store(at + 1, count)
+        _leave(outcome.parts, total, count)
     else:
         if outcome.known is not ABSENT:
             count = tl.full((), 0, tl.float64) + outcome.known
@@ -96,11 +104,15 @@ def report(outcome: Outcome, inside: Value, losses: Value, counts: Value = None)
 
 
 @triton.jit(do_not_specialize=["length"])
-def _add(parts: Value, length: Value, outcome: Outcome, PARTS: tl.constexpr) -> None:
+def _add(parts: Value, length: Value, onward: Value, outcome: Outcome, PARTS: tl.constexpr) -> None:
+    """Several programs leave their sums for another launch."""
     i = tl.program_id(0).to(tl.int64) * PARTS + tl.arange(0, PARTS)
     pairs = tl.load(parts + 2 * i[:, None] + tl.arange(0, 2), i[:, None] < length, other=0.0)
     total, count = tl.split(tl.sum(pairs, 0))
-    _conclude(outcome, total, count)
+    if tl.num_programs(0) > 1:
+        _leave(onward, total, count)
+    else:
+        _conclude(outcome, total, count)
 
 
 @triton.jit

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from dloss.compiler.rowwise.spec import CLASS, ELEMENT
+from dloss.compiler.rowwise.spec import CLASS, ELEMENT, LABEL
 from dloss.core import checks
 from dloss.core.errors import BadValue
 from dloss.core.operator import Arrays, Call, Result
@@ -12,13 +12,14 @@ from dloss.core.primitives import (
     Array,
     Namespace,
     add_rows,
+    as_index,
     cast,
     divide,
     is_fixed_at,
     times,
     total,
 )
-from dloss.heads import ids
+from dloss.heads import ids, shards
 from dloss.heads import linear as heads
 from dloss.heads.objective import Objective, Operand, define, transformed
 from dloss.losses import cross_entropy
@@ -65,23 +66,42 @@ class CrossEntropy(Objective):
         self.add_transform(options.logit_scale, options.softcap, "scales")
 
     def _add_labels(self, target: Array) -> None:
-        xp, ignore_index = self.xp, self.options.ignore_index
-        self.labels, self.counted, bad = checks.classify(xp, target, self.classes, ignore_index)
-        self.kept = self.counted
+        """The function can tell ignored and bad labels itself. But a shard's are not all its own,
+        and without a reduction a bad one's NaN must wait for its upstream gradient."""
+        xp, options, exclude = self.xp, self.options, self.given["exclude"]
+        self.target = as_index(xp, target)
+        self.kept = self.counted = self.target != options.ignore_index
         for _ in self.places:
             self.kept = xp.any(self.kept, axis=1)
-        self.operands["label"] = self.local_labels(self.labels, self.counted)
-        if self.given["exclude"] is not None:  # A token cannot exclude its own label.
-            listed = ids.by_row(xp, self.given["exclude"])
-            listed = xp.where(listed == self.labels[:, None], -1, listed)
+        is_whole = type(self.shard) is shards.Whole
+        self.is_masked = is_whole and options.reduction != "none" and exclude is None
+        if self.is_masked:
+            self.operands["label"] = Operand(self.target, LABEL)
+            self.ignore_index = options.ignore_index
+            return
+        labels, _, bad = checks.classify(xp, target, self.classes, options.ignore_index)
+        self.operands["label"] = self.local_labels(labels, self.counted)
+        if exclude is not None:  # A token cannot exclude its own label.
+            listed = ids.by_row(xp, exclude)
+            listed = xp.where(listed == labels[:, None], -1, listed)
             bad = bad | self.add_ids("excluded", listed)
         self.valid = self.validity(bad)
 
+    def labels(self) -> Array:
+        """With 0 for those that name no class."""
+        return checks.classify(self.xp, self.target, self.classes, self.options.ignore_index)[0]
+
+    def prepare_passes(self) -> None:
+        if self.is_masked and self.options.reduction == "mean" and self.weight is None:
+            self.is_plain_mean, self.counts = True, self.xp.sum(self.counted, dtype=self.dtype)
+
     def count(self) -> Any:
         xp = self.xp
+        if self.is_plain_mean:
+            return self.counts
         if self.is_soft:
             return self.tokens * math.prod(self.places)
-        each = 1.0 if self.weight is None else cast(xp, self.weight[self.labels], self.dtype)
+        each = 1.0 if self.weight is None else cast(xp, self.weight[self.labels()], self.dtype)
         return total(xp, xp.where(self.counted, each, cast(xp, self.counted, self.dtype)))
 
     def reach(self) -> Any:
@@ -104,7 +124,7 @@ class CrossEntropy(Objective):
         xp = self.xp
         mean = divide(xp, total(xp, cast(xp, values(), self.dtype)), self.count())
         each = xp.reshape(xp.where(self.counted, times(xp, g, mean), 0.0), (-1,))
-        return summed - add_rows(xp, self.classes, xp.reshape(self.labels, (-1,)), each)
+        return summed - add_rows(xp, self.classes, xp.reshape(self.labels(), (-1,)), each)
 
 
 def divisor(xp: Namespace, target: Array, w: Array, classes: int, ignore_index: int) -> Array:

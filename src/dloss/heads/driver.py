@@ -47,7 +47,15 @@ def _finished(
     framework: Framework, engine: str, total: Array, g: Array, like: Array, owned: bool
 ) -> Array:
     """total·g, in the dtype and the layout of `like`."""
-    xp, g = framework.xp, None if g is None else cast(framework.xp, g, total.dtype)
+    xp, is_wide = framework.xp, g is None or g.dtype == total.dtype
+    if (
+        engine == "triton"
+        and total.ndim
+        and g is not None
+        and not (g.ndim or owned and total.dtype == like.dtype)
+    ):
+        return xp.multiply(total, g, out=framework.empty_like(like))  # It widens g as it reads.
+    g = g if is_wide else cast(xp, g, total.dtype)
     g = None if engine == "cpu" and g is not None and not g.ndim and g == 1 else g
     if owned and total.dtype == like.dtype and chunks.is_dense(like):
         return total if g is None else xp.multiply(total, g, out=total)
@@ -73,6 +81,9 @@ def _unit(objective: Objective, beside: Array) -> Array:
     """Each row's upstream gradient, if the loss's is 1. Without a reduction, a bad label's NaN
     waits for the true one, whose 0 would mask it."""
     xp = objective.xp
+    if objective.is_plain_mean:
+        shape = objective.tokens, *objective.columns
+        return xp.broadcast_to(xp.reciprocal(objective.count()), shape)
     one = xp.ones((), dtype=objective.dtype, device=device(beside))
     if objective.options.reduction != "none":
         return objective.spread(one)
@@ -109,7 +120,7 @@ def _new_state(call: Call) -> Saved:
 
 
 def finished_value(objective: Objective, values: Array, call: Call) -> Array:
-    xp, (shape, dtype, _) = objective.xp, call.op.results(call.arrays, call.options)[0]
+    xp, (shape, dtype, _) = objective.xp, call.op.value_of(call.arrays, call.options)
     # A view would keep callers from changing the loss in place.
     return xp.astype(xp.reshape(objective.value(values), shape), dtype_in(xp, dtype), copy=True)
 
@@ -155,7 +166,9 @@ class Driver:
             if engine == "cpu" or all(map(framework.can_read, indices)):
                 op.check_indices(xp, *arrays, options)
         dtype = "float64" if engine in KERNELS else checks.work_dtype(*arrays)
-        return self.formula.objective(xp, arrays, options, getattr(xp, dtype))
+        objective = self.formula.objective(xp, arrays, options, getattr(xp, dtype))
+        objective.prepare_passes()
+        return objective
 
     def forward(self, framework: Framework, call: Call, engine: str, tensors: bool) -> list[Any]:
         """The value; then what waits for backward, in a dict unless `tensors` are needed."""
@@ -239,6 +252,8 @@ def driven(op: Operator, driver: Driver, kind: type[Operator] = Operator, **chan
         return [*op.results(arrays, options), *logits, *sums]
 
     fields: Any = {f.name: getattr(op, f.name) for f in dataclasses.fields(op) if f.init}
-    complete = kind(**fields | {"results": results, "driver": driver} | changes)
+    complete = kind(
+        **fields | {"results": results, "driver": driver, "value": op.value_of} | changes
+    )
     complete.engines.add(BLOCKS)
     return complete

@@ -32,7 +32,7 @@ class Passes(NamedTuple):
             return engines.backward(self.framework, call, self.name, saved, g, wanted)
         gradients = self.buffers(call, out)
         if self.name == "triton":
-            op.gpu.backward(g, arrays, saved, gradients, options)
+            op.gpu.backward(self.framework, call, g, saved, gradients)
         else:
             op.cpu.backward(self.framework, g, arrays, saved, gradients, options)
         return gradients

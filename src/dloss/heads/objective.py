@@ -58,6 +58,11 @@ class Objective:
     kept: Array = None  # which tokens count, if not all
     valid: Array = None  # multiplies the losses: 1, or NaN for an id out of range
     columns: tuple[int, ...] = ()  # the shape of a token's losses
+    ignore_index = NO_LABEL  # as the function sees it
+    is_masked = False  # whether the function itself gives 0 for the tokens that are not kept
+    # Whether a mean divides by a count of tokens, and nothing will differentiate that. A count of 0
+    # then needs no guard, and each operation that is spared is a launch on a GPU.
+    is_plain_mean = False
 
     def __init__(self, xp: Namespace, arrays: Arrays, options: Any, dtype: Any) -> None:
         """For a call's arrays and options. What there is one of for each token has this `dtype`."""
@@ -78,6 +83,9 @@ class Objective:
     def count(self) -> Any:
         """A mean's divisor."""
         return self.tokens if self.kept is None else self.xp.count_nonzero(self.kept)
+
+    def prepare_passes(self) -> None:
+        """Before passes that no autodiff follows."""
 
     def losses(self, values: Array) -> Array:
         """Each token's, from all the tiles' values."""
@@ -141,7 +149,8 @@ class Objective:
         parts = {name: self._part(a, tile, width) for name, a in self.operands.items()}
         parts |= {name: (a.value, a.role) for name, a in others.items()}
         rows = [self._as_rows(z) for z in logits]
-        return call_of(type(self).function, self.work, rows, parts, self.constants)
+        function = type(self).function
+        return call_of(function, self.work, rows, parts, self.constants, self.ignore_index)
 
     def _engine(self, engine: Engine) -> Any:
         return engine if self.by_class else self.shard.engine(engine)
@@ -211,17 +220,23 @@ class Objective:
 
     def value(self, values: Array) -> Array:
         """The call's value, with one axis of tokens if it is not reduced."""
+        if self.is_plain_mean:
+            return self.xp.sum(values, dtype=self.dtype) / self.count()
         losses = self.losses(cast(self.xp, values, self.dtype))
-        losses = self.masked(losses if self.valid is None else losses * self.valid)
+        losses = losses if self.valid is None else losses * self.valid
+        losses = losses if self.is_masked else self.masked(losses)
         reduction = self.options.reduction
         return reduce(self.xp, losses, reduction, self.count() if reduction == "mean" else 1)
 
     def spread(self, g: Array) -> Array:
         """The upstream gradient of each token's losses, from that of the call's value."""
         xp, shape, reduction = self.xp, (self.tokens, *self.columns), self.options.reduction
+        if self.is_plain_mean:
+            return xp.broadcast_to(g / self.count(), shape)
         count = self.count() if reduction == "mean" else 1
         g = unreduce(xp, cast(xp, g, self.dtype), reduction, count)
-        g = self.masked(xp.reshape(g, shape) if g.ndim else xp.broadcast_to(g, shape))
+        g = xp.reshape(g, shape) if g.ndim else xp.broadcast_to(g, shape)
+        g = g if self.is_masked else self.masked(g)
         # An upstream gradient of 0 masks a bad label.
         return g if self.valid is None else xp.where(g == 0, g, g * self.valid)
 

@@ -89,7 +89,7 @@ class _Exchanging(NamedTuple):
             if wanted:
                 self.local.backward(Call(op, arrays, own), state, g, out)
             elif name == "triton":
-                op.gpu.forward(arrays, [value, *state], own)
+                op.gpu.forward(framework, Call(op, arrays, own), [value, *state])
             else:
                 op.cpu.forward(framework, arrays, [value, *state], own)
 

@@ -118,7 +118,8 @@ class Sweep:
 
     def values(self) -> Array:
         """Each row's, once it has run."""
-        xp, values = self.xp, self.xp.concat([block[0] for block in self.saved.blocks])
+        xp, parts = self.xp, [block[0] for block in self.saved.blocks]
+        values = xp.concat(parts) if parts[1:] else parts[0]
         if self.chosen is None:
             return values
         every = xp.zeros(

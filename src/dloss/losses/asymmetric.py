@@ -34,8 +34,8 @@ def _asymmetric_loss(
 
 
 def asymmetric_loss(
-    logits: Any, target: Any, *, gamma_neg: float = 4.0, gamma_pos: float = 1.0, clip: float = 0.05,
-    reduction: str = "sum",
+    logits: Any, target: Any, *, gamma_neg: float = 4.0, gamma_pos: float = 1.0,
+    clip: float | None = 0.05, reduction: str = "sum",
 ) -> Any:  # fmt: skip
     """Binary cross entropy that focuses on positives, and drops the negatives that are easy.
 
@@ -64,6 +64,7 @@ def asymmetric_loss(
     shapes = [tuple(a.shape) if hasattr(a, "shape") else np.shape(a) for a in (logits, target)]
     if shapes[0] != shapes[1]:
         raise BadValue(f"target has shape {shapes[1]}; expected {shapes[0]}, the shape of logits")
+    clip = 0.0 if clip is None else clip
     numbers = {"gamma_neg": gamma_neg, "gamma_pos": gamma_pos, "clip": clip}
     is_clipped = isinstance(clip, (int, float)) and clip > 0
     return _asymmetric_loss(logits, target, **numbers, is_clipped=is_clipped, reduction=reduction)

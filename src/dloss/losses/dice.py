@@ -1,5 +1,6 @@
 """Dice's and Tversky's losses, with a cross entropy from the same passes."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -60,7 +61,7 @@ def _labels_or_mask(target: Any, shape: tuple[int, ...], axis: int) -> Any:
 
 def dice_loss(
     logits: Any, target: Any, *, axis: int = 1, activation: str = "softmax",
-    ignore_index: int = -100, include_background: bool = True, batch: bool = False,
+    ignore_index: int | None = -100, include_background: bool = True, batch: bool = False,
     alpha: float = 0.5, beta: float = 0.5, smooth: float = 1e-5, cross_entropy: float = 0.0,
     reduction: str = "mean",
 ) -> Any:  # fmt: skip
@@ -77,6 +78,7 @@ def dice_loss(
         axis: That of the classes. The samples come first.
         activation: `"softmax"`, or `"sigmoid"` for classes that may overlap.
         ignore_index: A label that leaves out its pixel, or a mask's value that leaves out its own.
+            For masks it may not be 0 or 1.
         include_background: Whether class 0 counts. It always does in the cross entropy.
         batch: Whether the sums run over the samples too.
         alpha: The weight of false positives.
@@ -109,10 +111,18 @@ def dice_loss(
     if shape[axis] == 1 and (softmax or not include_background):
         raise BadValue("logits has one class, which takes activation='sigmoid' and its background")
     target = _labels_or_mask(target, shape, axis)
+    ignored: Any = None
+    if len(target.shape) == len(shape):
+        ignored = math.nan if ignore_index is None else ignore_index
+        if ignored in (0, 1):
+            raise BadValue(
+                f"ignore_index is {ignored}, which would leave every {ignored} out of the masks; "
+                "pass labels, or include_background=False"
+            )
     with_entropy = not (isinstance(cross_entropy, (int, float)) and cross_entropy == 0)
     sums = _dice_sums(
         logits, target, alpha=alpha, beta=beta, softmax=softmax, with_entropy=with_entropy,
-        ignored=ignore_index if len(target.shape) == len(shape) else None, axis=axis,
+        ignored=ignored, axis=axis,
         keep=axis if batch else (0, axis), reduction="sum", ignore_index=ignore_index,
         dtype=checks.promote("float32", dtype),
     )  # fmt: skip

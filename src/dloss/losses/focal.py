@@ -23,7 +23,7 @@ def sigmoid_focal_loss(
             lost, xp.exp(xp.negative(gamma * abs(x))), xp.where(lost, 1, miss) ** gamma
         )
         rate = gamma * xp.where(lost, 1, entropy / miss)
-        by_x = focus * (rate * ((1 - 2 * y) * p * q) + ((1 - y) * p - y * q))
+        by_x = focus * (rate * ((1 - 2 * y) * (p * q)) + ((1 - y) * p - y * q))
         each = xp.with_slope(focus * entropy, x, by_x)
         each = xp.with_slope(each, y, focus * (rate * (q - p) - x))
     each = (xp.where(alpha < 0, 1, alpha) * y + xp.where(alpha < 0, 1, 1 - alpha) * (1 - y)) * each

@@ -17,7 +17,7 @@ def softmax_focal_loss(
         logits: Scores, such as `[N, C]` or `[N, C, H, W]`.
         target: Integer labels, in the logits' shape without the classes.
         weight: One for each class. A mean divides by the sum of the labels' weights.
-        gamma: At least 0, which gives `cross_entropy`.
+        gamma: The focusing exponent. With 0, the loss is `cross_entropy`.
         reduction: `"mean"`, `"sum"` or `"none"`.
         axis: That of the classes.
         keep: The logits' axes that a mean or a sum leaves.
@@ -33,7 +33,7 @@ def softmax_focal_loss(
     """
     log_p = xp.pick(xp.log_softmax(logits), target)
     miss = xp.negative(xp.expm1(log_p))
-    focus = xp.where(gamma == 2, miss * miss, miss**gamma)
+    focus = miss**gamma
     # Derived, the gradient would have miss^(γ−1), which overflows where this ratio is 1.
     ratio = xp.where(miss == 0, -1, log_p / miss)
     loss = xp.with_slope(0 - focus * log_p, log_p, focus * (gamma * (xp.exp(log_p) * ratio) - 1))

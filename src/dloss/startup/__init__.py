@@ -1,7 +1,9 @@
 """`dloss run`: start Python with this folder's `sitecustomize` on its path."""
 
 import argparse
+import itertools
 import os
+import re
 import sys
 from collections.abc import Sequence
 
@@ -12,14 +14,18 @@ models patched as they are built, and TRL's trainers too. At exit it reports to 
 
 
 def main(argv: Sequence[str]) -> int:
-    parser = argparse.ArgumentParser(
-        "dloss run", "dloss run (script.py | -m module) [arguments ...]", _ABOUT
-    )
-    program = argv[argv[:1] == ["-m"] :][:1]
-    if not program or program[0].startswith("-"):
-        parser.parse_args(argv[:1] if program else ())  # It prints any help.
+    usage = "dloss run [--no-patch] (script.py | -m module) [arguments ...]"
+    parser = argparse.ArgumentParser("dloss run", usage, _ABOUT)
+    parser.add_argument("--no-patch", action="store_true", help="leave models and TRL as they are")
+    own = argv[:1] if argv and argv[0].startswith(("--", "-h")) else []
+    patches, argv = not parser.parse_args(own).no_patch, argv[len(own) :]
+    if not argv:
         parser.error("name a script, or a module after -m")
+    for option in itertools.takewhile(lambda word: re.match("-[^mcWX]", word), argv):
+        if set(option) & set("IES"):
+            parser.error(f"with {option}, Python would not load dloss")
     paths = [os.path.dirname(__file__), *filter(None, [os.environ.get("PYTHONPATH")])]
     added = {"PYTHONPATH": os.pathsep.join(paths), "DLOSS_RUN_PID": str(os.getpid())}
+    added["DLOSS_RUN_PATCHES"] = str(int(patches))
     # In place of this process, so the program has its own signals, streams and exit status.
     os.execve(sys.executable, [sys.executable, *argv], os.environ | added)

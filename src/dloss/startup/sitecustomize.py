@@ -67,8 +67,9 @@ def _start() -> None:
     # If the program imports dloss.torch itself, that is unfinished when PyTorch has been imported.
     imports.once_imported("torch", lambda: importlib.import_module("dloss.torch"))
     imports.once_imported("dloss.torch", _enable)
-    imports.once_imported("transformers.modeling_utils", _on_models)
-    imports.once_imported("transformers.trainer", _on_trainers)
+    if os.environ.get("DLOSS_RUN_PATCHES") == "1":
+        imports.once_imported("transformers.modeling_utils", _on_models)
+        imports.once_imported("transformers.trainer", _on_trainers)
     atexit.register(_report)
 
 

@@ -257,8 +257,11 @@ def register(*operators: Operator) -> None:
             call_cache.CONSTANTS.add(op.options)
 
 
-def _repeat(kind: Any, args: Sequence[Any], call: Callable[[], Call], backend: str) -> Any:
-    """The value from the call cache, or None. `kind` and `args` must determine the call."""
+def _repeat(
+    kind: Any, args: Sequence[Any], call: Callable[[], Any], backend: str, is_last: bool = False
+) -> Any:
+    """The value from the call cache, or None. `kind` and `args` must determine the call. Unless
+    this `is_last` of the caches that it could use, the first such call is not entered."""
     if backend == "formula" or routes.watched():
         return None
     signature, tensors, addresses = call_cache.read(args)
@@ -266,10 +269,11 @@ def _repeat(kind: Any, args: Sequence[Any], call: Callable[[], Call], backend: s
         return None
     key = kind, backend, signature
     cached: Any = call_cache.KNOWN.get(key, False)
-    if cached is False:
+    if cached is False and (is_last or call_cache.is_repeated(key)):
         cached = call_cache.learn(key, call(), tensors, backend)
-    if cached is None:
+    if not cached:
         return None
+    addresses += cached.constant_addresses
     if not (cached.differentiable and torch.is_grad_enabled()):
         usage.add(cached.counter, cached.shape)
         return cached.forward(tensors, addresses)[0]
@@ -284,7 +288,7 @@ def _run(call: Call, backend: str, inplace: bool = False, strict: bool = True) -
     """Unless `strict`, a named back end gives way to the formula where it cannot run."""
     arrays, watched = call.arrays, routes.watched()
     if not (watched or inplace or schedules.has_tensors(call)):
-        value = _repeat(call.op, (call.options, *arrays), lambda: call, backend)
+        value = _repeat(call.op, (call.options, *arrays), lambda: call, backend, is_last=True)
         if value is not None:
             return value
     if not watched and routes.are_ready(arrays):
@@ -338,8 +342,13 @@ def run_loss(call: Call) -> torch.Tensor:
     return run(_as_loss(call))
 
 
+def repeat_loss(kind: Any, args: Sequence[Any], bind: Callable[[], Call | None]) -> Any:
+    """`run_loss(bind())` from the call cache, or None."""
+    kind = kind, torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda")
+    return _repeat(kind, args, lambda: (call := bind()) and _as_loss(call), choice.name)
+
+
 def bind_and_run_loss(bind: Callable[..., Call], *args: Any) -> torch.Tensor:
     """`run_loss(bind(*args))`, without the checks if they have passed for this signature."""
-    kind = bind, torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda")
-    value = _repeat(kind, args, lambda: _as_loss(bind(*args)), choice.name)
+    value = repeat_loss(bind, args, lambda: bind(*args))
     return run_loss(bind(*args)) if value is None else value

@@ -31,6 +31,7 @@ CONSTANTS: set[type] = {type(None), bool, int, float, str}
 
 Signature = tuple[Any, ...]
 KNOWN: dict[Any, "CachedCall | None"] = {}
+_SEEN: dict[Any, bool] = {}
 
 
 def read(args: Sequence[Any]) -> tuple[Signature | None, list[Tensor], list[int]]:
@@ -46,7 +47,7 @@ def read(args: Sequence[Any]) -> tuple[Signature | None, list[Tensor], list[int]
                 if not a.is_cpu:
                     if not a.is_cuda:
                         break
-                    key.append(a.device)
+                    key += a.device, address % 16  # Triton compiles apart for aligned tensors.
                 if not address or a.is_neg():
                     break
                 # A storage's size is checked once, as its signature is learnt. A dataset's slices
@@ -95,6 +96,10 @@ def _gradient_maker(like: Tensor) -> Callable[[], Tensor]:
 class CachedCall:
     """The two passes of one signature, which has passed its checks."""
 
+    # The call's last tensors, which were made of its numbers. Autograd never sees them.
+    constants: Sequence[Tensor] = ()
+    constant_addresses: Sequence[int] = ()
+
     def __init__(self, call: Call, saved: Sequence[Result]) -> None:
         self.op, arrays, self.options = call
         tensors = [a for a in arrays if a is not None]
@@ -118,8 +123,8 @@ class CachedCall:
         raise NotImplementedError
 
     def arrays(self, tensors: Sequence[Any]) -> tuple[Any, ...]:
-        """With None for each that was left out."""
-        given = iter(tensors)
+        """With None for each that was left out. The constants need not be given."""
+        given = itertools.chain(tensors, self.constants)
         return tuple([next(given) if present else None for present in self.present])
 
     def can_repeat_backward(self, tensors: Arrays, given: list[Tensor]) -> bool:
@@ -169,7 +174,7 @@ class OnCpu(CachedCall):
         if forward.upstream is None:
             return *self.forward(tensors, addresses), self.guess.end(forward, None)
         saved, value, g = self.new_saved(), self.new_value(), self.new_value()
-        self.both = program, makers = self.both or self._record_both([*tensors, g])
+        self.both = program, makers = self.both or self._record_both([*tensors, *self.constants, g])
         addresses += g.fill_(forward.upstream).data_ptr(), _address(saved), value.data_ptr()
         gradients = _made(makers, len(tensors), addresses)
         faults = program.run(HOST, addresses, (tensors, g, saved, value, gradients))
@@ -186,6 +191,7 @@ class OnCpu(CachedCall):
         key, given, addresses = read((*tensors, g))
         if key is None:
             return None
+        given[-1:-1], addresses[-1:-1] = self.constants, self.constant_addresses
         known = self.backwards.get(key)
         program, makers = known or _add(self.backwards, key, self._record(tensors, given))
         if program is None:
@@ -251,7 +257,7 @@ class OnGpu(CachedCall):
     def __init__(self, call: Call, value: Result, saved: Sequence[Result]) -> None:
         super().__init__(call, saved)
         self.device = device = call.arrays[0].device
-        self.forwards: dict[Signature, Any] = {}
+        self.queue: Any = None
         self.makers = [
             partial(torch.empty_strided, tuple(a.shape), a.stride(), dtype=a.dtype, device=device)
             for a in (allocate(*result, "meta") for result in (value, *saved))
@@ -261,17 +267,20 @@ class OnGpu(CachedCall):
         return saved
 
     def forward(self, tensors: Arrays, addresses: list[int]) -> tuple[Tensor, Any]:
-        key, results = _alignments(addresses), [make() for make in self.makers]
-        if queue := self.forwards.get(key):
-            queue.run([*tensors, *results], self.device)
+        results = [make() for make in self.makers]
+        if self.queue:
+            self.queue.run([*tensors, *results], self.device)
         else:
-            self.forwards[key] = self.op.gpu.forward(self.arrays(tensors), results, self.options)
+            self.queue = self.op.gpu.forward(HOST, self._call(tensors), results)
         return results[0], results[1:]
 
+    def _call(self, tensors: Arrays) -> Call:
+        return Call(self.op, self.arrays(tensors), self.options)
+
     def backward(self, tensors: Arrays, saved: Arrays, g: Tensor, _: Any) -> list[Any] | None:
-        signature, given, addresses = read((*tensors, g))
-        queue = self.backwards.get(key := (signature, _alignments(addresses)))
-        if not queue and (signature is None or not self.can_repeat_backward(tensors, given)):
+        key, given, _ = read((*tensors, g))
+        queue = self.backwards.get(key)  # type: ignore[arg-type]
+        if not queue and (key is None or not self.can_repeat_backward(tensors, given)):
             return None
         if self.op.linear:  # Its input was not saved, and backward is forward.
             tensors = g, *tensors[1:]
@@ -281,16 +290,11 @@ class OnGpu(CachedCall):
         if queue:
             queue.run([g, *given[:-1], *saved, *made], self.device)
         elif self.op.linear:
-            _add(self.backwards, key, self.op.gpu.forward(self.arrays(tensors), made, self.options))
+            _add(self.backwards, key, self.op.gpu.forward(HOST, self._call(tensors), made))
         else:
-            arguments = g, self.arrays(tensors), saved, self.arrays(gradients), self.options
-            _add(self.backwards, key, self.op.gpu.backward(*arguments))
+            arguments = self._call(tensors), g, saved, self.arrays(gradients)
+            _add(self.backwards, key, self.op.gpu.backward(HOST, *arguments))
         return gradients
-
-
-def _alignments(addresses: list[int]) -> Signature:
-    """Triton compiles apart for addresses that are multiples of 16. New tensors' always are."""
-    return tuple([address % 16 == 0 for address in addresses])
 
 
 def _shortcut(call: Call, tensors: Sequence[Tensor], backend: str) -> CachedCall | None:
@@ -298,17 +302,27 @@ def _shortcut(call: Call, tensors: Sequence[Tensor], backend: str) -> CachedCall
     checked = changes.is_checked(call) and any(a.requires_grad for a in arrays)
     results = call.op.results if checked else call.op.unchecked_results
     value, *saved = results(call.arrays, call.options)
-    as_given = list(map(id, arrays)) == list(map(id, tensors))
-    if not as_given or not routes.plain(arrays):
+    as_given = list(map(id, arrays[: len(tensors)])) == list(map(id, tensors))
+    constants = arrays[len(tensors) :]  # They could come from a tensor only if it has no axes.
+    if not (as_given and routes.plain(arrays)) or (constants and not all(a.ndim for a in tensors)):
         return None
     engine = routes.engine_for(backend, call)
     if engine == "cpu":
         cached = OnCpu(call, value, saved)
+        cached.constants, cached.constant_addresses = constants, [a.data_ptr() for a in constants]
         return cached if cached.program else None
-    is_small = packed_size(saved) <= _SMALL
-    return OnGpu(call, value, saved) if engine == "triton" and is_small else None
+    # On a GPU, another stream or a graph may not have filled a constant yet.
+    is_ready = engine == "triton" and packed_size(saved) <= _SMALL and not constants
+    return OnGpu(call, value, saved) if is_ready else None
 
 
-def learn(key: Any, call: Call, tensors: Sequence[Tensor], backend: str) -> CachedCall | None:
+def is_repeated(key: Any) -> bool:
+    """Whether a signature has come before. One with a scheduled number never comes again."""
+    return key in _SEEN or _add(_SEEN, key, False)
+
+
+def learn(
+    key: Any, call: Call | None, tensors: Sequence[Tensor], backend: str
+) -> CachedCall | None:
     """Enter a signature in KNOWN, given its call and the tensors that were passed."""
-    return _add(KNOWN, key, _shortcut(call, tensors, backend))
+    return _add(KNOWN, key, call and _shortcut(call, tensors, backend))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from dloss.compiler import calls
+from dloss.compiler import calls, purity
 from dloss.compiler.arrays import DIFFERENTIABLE, compute, is_linear
 from dloss.compiler.derivatives import by_array, gradient
 from dloss.compiler.rowwise import calls as rowwise
@@ -19,7 +19,7 @@ from dloss.core.errors import BadType
 from dloss.core.operator import Call, replaced
 from dloss.torch import distributed, private, routes, schedules
 from dloss.torch import namespace as xp
-from dloss.torch.bridge import register, run_loss
+from dloss.torch.bridge import register, repeat_loss, run_loss
 
 register(calls.OP, rowwise.OP)
 private.while_tracing(segments)
@@ -43,6 +43,7 @@ def _as_scalar(number: Any, dtype: str, beside: Tensor) -> Tensor:
     return torch.full((), float(number), dtype=work, device=beside.device)
 
 
+_PLAIN = {type(None), bool, int, str, tuple, torch.dtype}  # as options that can be a key
 _FRONT = calls.Front(xp, _as_array, _as_scalar)
 
 
@@ -67,7 +68,23 @@ def results(call: Call, outputs: Any, parts: Sequence[Tensor]) -> Any:
     return parts[0] if outputs is None else outputs.results(xp, parts, dtype)
 
 
+def _repeated(loss: Any) -> Tensor | None:
+    """The value of a call that has one result, without tracing its function again."""
+
+    def bind() -> Call | None:
+        call, _, outputs = bound(loss)
+        return None if outputs else call
+
+    function, names, arrays, keywords, *how = loss
+    if not {*map(type, how)} <= _PLAIN or not (known := purity.snapshot(function)):
+        return None
+    kind = known, *names, len(arrays), *keywords, *how
+    return repeat_loss(kind, (*arrays, *keywords.values()), bind)
+
+
 def run_loss_function(loss: Any) -> Any:
+    if not torch.compiler.is_compiling() and (value := _repeated(loss)) is not None:
+        return value
     call, _, outputs = bound(loss)
     if outputs is None:
         return run_loss(call)

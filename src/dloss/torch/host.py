@@ -6,8 +6,8 @@ Kernels get a tensor's address, because `Tensor.numpy()` would freeze the size o
 import itertools
 import math
 import weakref
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -55,6 +55,20 @@ class TorchHost(operator.Framework):
     def can_read(self, array: torch.Tensor) -> bool:
         return routes.has_values(array)
 
+    def beside(self, other: torch.Tensor, array: Any) -> torch.Tensor:
+        return sent(torch.as_tensor(array, device=_CPU), other.device)
+
+    @contextmanager
+    def unobserved(self, device: torch.device) -> Iterator[None]:
+        with ExitStack() as stack:
+            if device.type == "cuda" and (mode := torch.cuda.get_sync_debug_mode()):
+                stack.callback(torch.cuda.set_sync_debug_mode, mode)
+                torch.cuda.set_sync_debug_mode(0)
+            for kind in {"cpu", device.type}:
+                stack.enter_context(torch.autocast(kind, enabled=False))
+            with private.unobserved(), torch.no_grad():
+                yield
+
     def checksum(self, array: torch.Tensor) -> Any:
         a = array.detach()
         if a.is_cpu:
@@ -66,6 +80,16 @@ class TorchHost(operator.Framework):
 
     def for_formula(self) -> AbstractContextManager:
         return nullcontext()
+
+
+def sent(a: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """`a.to(device)`. A copy from the host's ordinary memory would wait for a GPU, so it goes by
+    pinned memory of its own. A graph's replay could not read that again."""
+    is_upload = device.type == "cuda" and type(a) is torch.Tensor and a.is_cpu
+    if not is_upload or routes.watched() or torch.cuda.is_current_stream_capturing():
+        return a.to(device)
+    pinned = torch.empty(a.shape, dtype=a.dtype, device=_CPU, pin_memory=True)
+    return pinned.copy_(a).to(device, non_blocking=True)
 
 
 def on_huge_pages(tensor: torch.Tensor) -> torch.Tensor:

@@ -6,7 +6,7 @@ from array_api_compat.torch import *  # noqa: F403
 from dloss.core.checks import common_shape
 
 sign, moveaxis, broadcast_to = torch.sign, torch.movedim, torch.Tensor.expand
-unstack = torch.unbind
+unstack, multiply, reciprocal = torch.unbind, torch.mul, torch.reciprocal
 
 
 def broadcast_arrays(*arrays: torch.Tensor) -> list[torch.Tensor]:

@@ -16,7 +16,6 @@ from dloss.core.backends import choice
 from dloss.core.checks import work_dtype
 from dloss.core.errors import BadType, BadValue
 from dloss.core.operator import Arrays, Call, Operator
-from dloss.extras import require
 from dloss.torch.private import (
     dispatch_modes,
     is_fake,
@@ -167,7 +166,7 @@ def engine_for(backend: str, call: Call) -> str:
         kernels = fits and "triton" in call.op.engines and runs_triton(device.index)
         return engines.choose(call.op, backend, "triton" if kernels else "formula")
     if backend == "triton" and not HAS_TRITON:
-        require("gpu", "triton")
+        raise ModuleNotFoundError(f"backend 'triton' cannot run. {why_no_triton(None)}")
     if backend == "triton" and work_dtype(*arrays) == "float64":
         raise RuntimeError("backend 'triton' cannot run float64; use 'auto' or 'formula'")
     if backend == "cpu" and device.type != "cpu":
@@ -227,9 +226,10 @@ _said: set[str] = set()
 def why_no_triton(index: int | None) -> str | None:
     """What keeps the kernels from the GPU with this index, if anything does."""
     if not HAS_TRITON:
-        return "Triton is not installed; the extra dloss[gpu] has it"
-    if torch.__version__ < "2.10":
-        return "PyTorch before 2.10 comes with a Triton that is too old"
+        return "Triton is not installed; PyTorch's builds for CUDA and ROCm bring it on Linux"
+    release = importlib.import_module("triton").__version__
+    if tuple(map(int, release.split(".")[:2])) < (3, 6):
+        return f"Triton {release} is older than 3.6, which comes with PyTorch 2.10"
     if not torch.cuda.is_available():  # A model is being traced for another machine.
         return None
     try:

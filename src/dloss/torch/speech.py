@@ -39,7 +39,8 @@ def _beside(scores: Any, targets: Any, frames: Any, lengths: Any) -> tuple[Any, 
     """Labels and lengths may lie on any device."""
 
     def moved(a: Any) -> Any:
-        return a.to(scores.device) if isinstance(scores, Tensor) and isinstance(a, Tensor) else a
+        are_tensors = isinstance(scores, Tensor) and isinstance(a, Tensor)
+        return host.sent(a, scores.device) if are_tensors else a
 
     return moved(targets), moved(_tensor(frames)), moved(_tensor(lengths))
 

@@ -21,7 +21,7 @@ from torch.overrides import has_torch_function
 from dloss.core import usage
 from dloss.core.backends import choice
 from dloss.core.errors import BadIndex, BadType, BadValue
-from dloss.torch import functional, regression, routes, speech
+from dloss.torch import functional, private, regression, routes, speech
 from dloss.torch.host import FLOATS, HOST
 from dloss.torch.linear.functional import linear_cross_entropy
 
@@ -38,7 +38,7 @@ class _Rule(NamedTuple):
 
 
 _RULES = {
-    "cross_entropy": _Rule(functional.cross_entropy, 2**18, ("input",)),
+    "cross_entropy": _Rule(functional.cross_entropy, 2**18, ("input", "target")),
     "nll_loss": _Rule(functional.nll_loss, 2**23),
     "binary_cross_entropy_with_logits": _Rule(
         functional.binary_cross_entropy_with_logits, 2**15, (), True
@@ -49,7 +49,7 @@ _RULES = {
     "smooth_l1_loss": _Rule(regression.smooth_l1_loss, 2**18, (), True),
     "huber_loss": _Rule(regression.huber_loss, 2**18, (), True),
     "linear_cross_entropy": _Rule(linear_cross_entropy, 2**21),
-    "ctc_loss": _Rule(speech.ctc_loss, 0),
+    "ctc_loss": _Rule(speech.ctc_loss, 0, ("input_lengths", "target_lengths")),
     "dropout": _Rule(functional.dropout, 2**14),
 }
 
@@ -76,21 +76,23 @@ class _Switch:
         del self.stock.__wrapped__  # type: ignore[attr-defined]
         self.stock.__kwdefaults__ = f.__kwdefaults__
         self.names = list(inspect.signature(f).parameters)
+        self.disguise = {
+            "__wrapped__": self.stock,
+            "__signature__": inspect.signature(f),
+            "__prepare_scriptable__": lambda: self.stock,
+        }
         self.counter = usage.counter(name, "pytorch")
-        source = f"lambda *args, **kwargs: _dloss_{name}(*args, **kwargs)"
+        source = f"lambda *args, **kwargs: {name}_by_dloss(*args, **kwargs)"
         self.code = eval(compile(source, __file__, "eval")).__code__.replace(co_name=name)
 
     def set(self, on: bool) -> None:
-        vars(F)[f"_dloss_{self.name}"] = self  # It stays, for a thread that is in the new code.
+        vars(F)[f"{self.name}_by_dloss"] = self  # It stays, for a thread that is in the new code.
         self.function.__code__ = self.code if on else self.stock.__code__
-        for name, value in ("__wrapped__", self.stock), ("__prepare_scriptable__", self._scripted):
+        for name, value in self.disguise.items():
             if on:
                 vars(self.function)[name] = value
             else:
                 vars(self.function).pop(name, None)
-
-    def _scripted(self) -> Any:
-        return self.stock
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling() or _thread.is_inside:
@@ -106,7 +108,7 @@ class _Switch:
                         return self.rule.ours(**self._with_copies(x, given))
                 finally:
                     _thread.is_inside = False
-        if type(x) is Tensor and not (has_torch_function((x,)) or x.is_nested):
+        if type(x) is Tensor and not (has_torch_function((x,)) or x.is_nested or routes.watched()):
             usage.add(self.counter, x.shape)
         return self.stock(*args, **kwargs)
 
@@ -116,11 +118,16 @@ class _Switch:
             return False
         if self.name == "ctc_loss":  # PyTorch's gradient is wrong.
             return not (torch.compiler.is_exporting() or torch.jit.is_tracing() or x.is_meta)
-        size = x.numel()
+        size = 0 if torch.jit.is_tracing() else x.numel()
         if self.name == "linear_cross_entropy" and size and x.ndim:
             head = args[1] if args[1:] else kwargs.get(self.names[1])
             size = size * head.numel() // x.shape[-1] ** 2 if isinstance(head, Tensor) else 0
         if choice.name == "auto" and size < (self.rule.fewest if x.is_cpu else _FEWEST_ON_GPU):
+            return False
+        # A checkpoint runs a call again, when the switch or a dispatch mode may have changed. A
+        # reentrant one runs it inside a Function and then in backward, and needs the same mask.
+        is_reentrant = private.inside_function() or private.inside_backward()
+        if private.inside_checkpoint() or (self.name == "dropout" and is_reentrant):
             return False
         return not routes.watched() and routes.has_kernels(x)
 
@@ -144,14 +151,14 @@ class _Switch:
 
     def _with_copies(self, x: Tensor, given: dict[str, Any]) -> dict[str, Any]:
         """Under autocast, PyTorch saves copies of the tensors that it casts."""
-        floats = {k: a for k, a in given.items() if isinstance(a, Tensor) and a.dtype in FLOATS}
-        if not (torch.is_grad_enabled() and any(a.requires_grad for a in floats.values())):
+        tensors = {name: a for name, a in given.items() if isinstance(a, Tensor)}
+        if not (torch.is_grad_enabled() and any(a.requires_grad for a in tensors.values())):
             return given
         names = [*self.rule.copied]
         if routes.autocasts(x.device.type) and self.name not in ("dropout", "linear_cross_entropy"):
-            names += [name for name, a in floats.items() if a.itemsize < 4]
+            names += [name for name, a in tensors.items() if a.dtype in FLOATS and a.itemsize < 4]
         copy = Tensor.clone if routes.watched() or type(x) is not Tensor else _copy
-        return given | {name: copy(a) for name, a in floats.items() if name in names}
+        return given | {name: copy(a) for name, a in tensors.items() if name in names}
 
 
 _SWITCHES = {name: _Switch(name) for name in _RULES if hasattr(F, name)}

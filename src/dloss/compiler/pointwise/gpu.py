@@ -19,7 +19,8 @@ from dloss.core.operator import Arrays
 from dloss.core.primitives import share
 from dloss.gpu import sums, views
 from dloss.gpu.math import is_half
-from dloss.gpu.recording import Buffer, recorded
+from dloss.gpu.passes import backward_pass, forward_pass
+from dloss.gpu.recording import Buffer
 from dloss.gpu.sums import Outcome, outcome_of, summing
 from dloss.gpu.tiles import Tiles
 from dloss.gpu.views import Value
@@ -50,7 +51,7 @@ def _share(arrays: Arrays, saved: Arrays, options: Any) -> dict[str, Any]:
     return {"scale": 1.0, "count": saved[0]} if count is None else {"scale": share("mean", count)}
 
 
-@recorded
+@forward_pass
 def forward(arrays: Arrays, results: Arrays, options: Any) -> None:
     (loss, *saved), text = results, options.text(arrays)
     unreduced, normalized = options.reduction == "none", normalizes(options)
@@ -66,7 +67,7 @@ def forward(arrays: Arrays, results: Arrays, options: Any) -> None:
         _launch(text, arrays, [loss], **_share(arrays, saved, options))
 
 
-@recorded
+@backward_pass
 def backward(g: Buffer, arrays: Arrays, saved: Arrays, gradients: Arrays, options: Any) -> None:
     wanted = tuple(i for i, gradient in enumerate(gradients) if gradient is not None)
     text = derivatives.scaled(options.text(arrays), len(arrays), wanted)

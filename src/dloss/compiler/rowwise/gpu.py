@@ -5,16 +5,18 @@ import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
 import triton
 
 from dloss.compiler.rowwise import split_saved
 from dloss.compiler.rowwise.schedule import Schedule
-from dloss.compiler.rowwise.spec import ROW, Spec
+from dloss.compiler.rowwise.spec import LABEL, ROW, Spec
 from dloss.compiler.rowwise.triton_source import Job, kernel_for
-from dloss.core.operator import Arrays
+from dloss.core.operator import Arrays, Call
 from dloss.gpu.launch import warp_size
 from dloss.gpu.math import is_half
-from dloss.gpu.recording import Buffer, recorded
+from dloss.gpu.passes import backward_pass, forward_pass
+from dloss.gpu.recording import Buffer
 from dloss.gpu.sums import Outcome, outcome_of, summing
 from dloss.gpu.tiles import HEIGHT, Classes, Strided, Tiles
 
@@ -134,7 +136,7 @@ class _Call:
             )  # fmt: skip
 
 
-@recorded
+@forward_pass
 def forward(arrays: Arrays, results: Arrays, options: Any) -> None:
     """A mean saves its divisor, and then its value."""
     value, *saved = results
@@ -145,9 +147,20 @@ def forward(arrays: Arrays, results: Arrays, options: Any) -> None:
         call.launch((), outcome=outcome_of(options.reduction, value, call.of_mean))
 
 
-@recorded
+@backward_pass
 def backward(g: Buffer, arrays: Arrays, saved: Arrays, gradients: Arrays, options: Any) -> None:
     call = _Call(arrays, saved, options)
     wanted = tuple(i for i, gradient in enumerate(gradients) if gradient is not None)
     written = [call.operand(gradients[i], call.spec.roles[i]) for i in wanted]
     call.launch(written, call.results(g), wanted)
+
+
+def fill_indices(call: Call, draw: Any) -> None:
+    """For `gpu/trial.py`: labels, with one ignored where there are several."""
+    spec = call.options.spec(call.arrays)
+    for a, role in zip(call.arrays, spec.roles, strict=False):
+        if role == LABEL:
+            limits = torch.iinfo(a.dtype)
+            draw(a, 0, min(call.arrays[0].shape[spec.axis], limits.max))
+            if a.numel() > 1 and limits.min <= spec.ignore_index <= limits.max:
+                a[(-1,) * a.ndim] = spec.ignore_index

@@ -79,6 +79,7 @@ def call_of_spec(
 def call_of(
     function: Callable[..., Any], dtype: str, logits: Arrays,
     operands: Mapping[str, tuple[Any, str]], constants: Sequence[tuple[str, Any]] = (),
+    ignore_index: int = NO_LABEL,
 ) -> Call:  # fmt: skip
     """An unreduced call of `function(xp, *logits, **operands, **constants)`, with the classes on
     axis 1. Each operand is an array and its role, or a number."""
@@ -87,6 +88,6 @@ def call_of(
     roles = ELEMENT * len(logits) + "".join([operands[name][1] for name in arrays])
     roles += NUMBER * len(numbers)
     text, results = traced(function, roles, (*arrays, *numbers), constants)
-    spec, given = Spec(text, roles, results, 1, (), NO_LABEL), [operands[k][0] for k in numbers]
+    spec, given = Spec(text, roles, results, 1, (), ignore_index), [operands[k][0] for k in numbers]
     others = [operands[name][0] for name in arrays]
     return call_of_spec(spec, dtype, (*logits, *others), tuple(arrays), given)

@@ -17,7 +17,7 @@ from dloss.compiler.rowwise.tracing import call_of
 from dloss.compiler.tracing import Recording, trace
 from dloss.core import checks
 from dloss.core.operator import Call, Framework
-from dloss.core.primitives import Array, cast, device, reduce, unreduce
+from dloss.core.primitives import Array, as_index, cast, device, reduce, unreduce
 from dloss.heads import chunks, engines
 from dloss.heads.driver import BLOCKS
 from dloss.heads.linear import dtype_in
@@ -100,9 +100,12 @@ class _Sweep:
         (encoder, predictor, weight, bias, *indices), options = call.arrays, call.options
         self.framework, self.xp, self.options = framework, framework.xp, options
         self.engine = engines.Passes(framework, "formula" if engine == BLOCKS else engine)
-        targets, frames, lengths = (
-            np.array(a.tolist(), np.int64).reshape(a.shape) for a in indices
+        # In one array, since each reading waits for a device.
+        table = self.xp.concat(
+            [as_index(self.xp, a) for a in (indices[0].T, *[a[None] for a in indices[1:]])]
         )
+        table = np.array(table.tolist(), np.int64).reshape(table.shape)
+        targets, (frames, lengths) = table[:-2].T, table[-2:]
         call.op.check_indices(np, *call.arrays[:4], targets, frames, lengths, options)  # type: ignore[misc]
         self.frames, self.lengths = frames.tolist(), lengths.tolist()
         self.shape = shape = *encoder.shape[:2], predictor.shape[1]
@@ -157,7 +160,7 @@ class _Chunk:
 
         places = _places(parts)
         indices = np.stack([*places, np.arange(count), sweep.labels[places[0], places[2]]])
-        *self.places, self.rows, self.label = xp.asarray(indices, device=device(z))
+        *self.places, self.rows, self.label = sweep.framework.beside(z, indices)
         pair = sweep.widened(xp.stack([z[:, blank], z[self.rows, self.label]], axis=1))
         # From the likelier of the two, the other's log-probability follows with no cancelling.
         second = pair[:, 1] > pair[:, 0]

@@ -9,7 +9,7 @@ import triton.language as tl
 from dloss.core.operator import Arrays
 from dloss.cpu.arguments import row_major
 from dloss.gpu.math import times
-from dloss.gpu.recording import recorded
+from dloss.gpu.passes import forward_pass
 from dloss.gpu.tiles import Strided, Tiles
 from dloss.gpu.views import ABSENT, Span, Tile, Value, View, load, locate, places, row_starts, store
 from dloss.ops.dropout import Options
@@ -68,7 +68,7 @@ def _in_fours(tiles: Tiles) -> bool:
     return positions.column == 1 and columns >= 4 and aligned
 
 
-@recorded
+@forward_pass
 def forward(arrays: Arrays, results: Arrays, options: Options) -> None:
     x, key = arrays
     positions = None if key is None else _positions(mask_shape(x, options.shared))

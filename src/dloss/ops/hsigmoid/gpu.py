@@ -10,13 +10,15 @@ written at once. Any other leaves a carry in each of its chunks, for a second ke
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 
-from dloss.core.operator import Arrays, SparseRows
+from dloss.core.operator import Arrays, Call, SparseRows
 from dloss.gpu.math import clamp, log1p_ratio, nan_where, root_exp, times
+from dloss.gpu.passes import backward_pass, forward_pass
 from dloss.gpu.recording import Buffer, recorded
 from dloss.gpu.sums import Outcome, outcome_of, report, shared, summing
 from dloss.gpu.views import Value, View, read, write
@@ -247,7 +249,9 @@ def _sum_sparse(
     for gradient, of in zip(gradients, parameters, strict=True):
         if gradient is not None:
             gradient.rows, gradient.values = rows, of.new_empty((len(rows), *of.shape[1:]))
-    _sum_now(ranks - (len(distinct) - len(rows)), steps, [d and d.values for d in gradients])
+    numbers = ranks - (len(distinct) - len(rows))
+    queue, tensors = recorded(_sum, (numbers, steps, [d and d.values for d in gradients]))
+    queue.run(tensors, nodes.device)
 
 
 def _sum(nodes: Buffer, steps: Arrays, gradients: Arrays) -> None:
@@ -268,9 +272,6 @@ def _sum(nodes: Buffer, steps: Arrays, gradients: Arrays) -> None:
     queue.launch(_sum_carries, max(chunks - 1, 0) * blocks, CARRIES=_CARRIES, **given)
 
 
-_sum_now = recorded(_sum)
-
-
 def _sum_by_node(
     keys: Buffer, dz: Buffer, x: Buffer, parameters: Arrays, gradients: Arrays, sparse: bool
 ) -> None:
@@ -289,7 +290,7 @@ def _sum_dtype(terms: int) -> tl.dtype:
     return tl.float32 if terms <= _SHORT else tl.float64
 
 
-@recorded
+@forward_pass
 def forward(arrays: Arrays, results: Arrays, options: Options) -> None:
     (x, _, weight, _, links, _, _), (loss, steps, derivatives, count) = arrays, results
     names = "x", "target", "weight", "bias", "links", "table", "code"
@@ -309,7 +310,7 @@ def forward(arrays: Arrays, results: Arrays, options: Options) -> None:
         )  # fmt: skip
 
 
-@recorded
+@backward_pass
 def backward(g: Buffer, arrays: Arrays, saved: Arrays, gradients: Arrays, options: Options) -> None:
     (x, _, weight, bias, *_), (dx, _, dweight, dbias, *_) = arrays, gradients
     (steps, derivatives, count), (samples, width), keys, dz = saved, x.shape, None, None
@@ -327,3 +328,28 @@ def backward(g: Buffer, arrays: Arrays, saved: Arrays, gradients: Arrays, option
     )  # fmt: skip
     if keys is not None and dz is not None:
         _sum_by_node(keys, dz, x, (weight, bias), (dweight, dbias), options.sparse)
+
+
+def resized(call: Call, shapes: list[Any]) -> tuple[list[Any], Options] | None:
+    """For `gpu/trial.py`: the tree loses as many nodes and classes as the weight has lost rows."""
+    (_, _, weight, _, links, table, _), options = call.arrays, call.options
+    if table is not None:
+        return shapes, options
+    lost = len(weight) - shapes[2][0]
+    shapes[4] = None if links is None else [len(links) - 2 * lost]
+    nodes = options.classes - 1 if links is None else len(links) - options.classes
+    if lost and min(options.classes - 1, nodes) <= lost:
+        return None
+    return shapes, options._replace(classes=options.classes - lost)
+
+
+def fill_indices(call: Call, draw: Any) -> None:
+    (_, target, weight, _, links, table, _), options = call.arrays, call.options
+    if table is not None:
+        draw(table, -table.dtype.is_signed, min(len(weight), 127))
+        return
+    draw(target, 0, min(options.classes, 127))
+    if links is not None:  # The nodes form a heap, and the classes hang on its upper levels.
+        nodes = len(links) - options.classes
+        draw(links, 0, min(2 * nodes, 2 ** min(options.depth + 1, 32) - 2))
+        links[:nodes] = torch.arange(nodes) - 1

@@ -7,10 +7,11 @@ import triton
 import triton.language as tl
 
 from dloss.core.errors import BadValue
-from dloss.core.operator import Arrays
+from dloss.core.operator import Arrays, Call
 from dloss.core.primitives import share
 from dloss.gpu.math import INF, clamp, nan_where, polynomial, root_exp
-from dloss.gpu.recording import Buffer, recorded
+from dloss.gpu.passes import backward_pass, forward_pass
+from dloss.gpu.recording import Buffer
 from dloss.gpu.softmax import below, log1p_rest, root_of, summarise
 from dloss.gpu.sums import Outcome, outcome_of, report, summing
 from dloss.gpu.views import Value, read, write
@@ -387,7 +388,7 @@ class _Launches:
         self.queue.launch(kernel, programs, num_warps, **{k: known[k] for k in kernel.arg_names})
 
 
-@recorded
+@forward_pass
 def forward(arrays: Arrays, results: Arrays, options: Options) -> None:
     (x, targets, frames, lengths, skipped), saved = arrays, Saved(*results[1:])
     size, is_ctc = sizes_of(x, targets, options), options.layout != TRANSDUCER
@@ -418,7 +419,7 @@ def forward(arrays: Arrays, results: Arrays, options: Options) -> None:
         )  # fmt: skip
 
 
-@recorded
+@backward_pass
 def backward(g: Buffer, arrays: Arrays, saved: Arrays, gradients: Arrays, options: Options) -> None:
     size = sizes_of(arrays[0], arrays[1], options)
     launch = _Launches(arrays, Saved(*saved), size, options)
@@ -426,3 +427,23 @@ def backward(g: Buffer, arrays: Arrays, saved: Arrays, gradients: Arrays, option
     launch(_write_rows, launch.row_programs, bound=options.clamp)
     if options.layout != TRANSDUCER:
         launch(_scatter, size.batch * triton.cdiv(size.frames, _FRAMES), 1, FRAMES=_FRAMES)
+
+
+def resized(call: Call, shapes: list[Any]) -> tuple[list[Any], Options]:
+    """For `gpu/trial.py`. The blank keeps its remainder by 16."""
+    options, classes = call.options, shapes[0][-1]
+    blank = options.blank if options.blank < classes else options.blank % 16
+    longest = options.longest and min(options.longest, shapes[1][-1])
+    return shapes, options._replace(blank=blank, longest=longest)
+
+
+def fill_indices(call: Call, draw: Any) -> None:
+    """Short targets, so that every sample has a path."""
+    (x, targets, frames, lengths, _), options = call.arrays, call.options
+    size = sizes_of(x, targets, options)
+    draw(targets, 0, min(size.classes - 1, 126))
+    targets.masked_fill_(targets == options.blank, min(size.classes - 1, 126))
+    most = most_labels(size, targets, options) // (size.batch if targets.ndim == 1 else 1)
+    most_frames = min(size.frames, 127)
+    draw(frames, most_frames - most_frames // 4, most_frames + 1)
+    draw(lengths, 0, min(most, size.positions - 1, most_frames // 3) + 1)

@@ -10,7 +10,8 @@ from dloss.torch.deferred.sources import Report
 
 _BYPASSED = (
     "a result that dloss has fused has no gradient with respect to its logits; ask for that "
-    "gradient before you use them, or take logits.clone() first"
+    "gradient before you use them, or take logits.clone() first. For a model's own loss, leave "
+    "the model unpatched, as `dloss run --no-patch` does"
 )
 
 

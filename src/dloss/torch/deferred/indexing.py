@@ -15,7 +15,9 @@ def _mask(z: Tensor, index: Any) -> Tensor | None:
     """What an index selects, with a length of 1 along each axis that it takes whole. None if
     that is larger than both a row and a column."""
     entries = index if isinstance(index, tuple) else (index,)
-    if any(a is None or isinstance(a, bool | Deferred) for a in entries):
+    if isinstance(index, list) and not all(type(a) is int for a in index):
+        return None  # PyTorch takes it for a tuple.
+    if any(a is not ... and type(a) not in (int, slice, list, Tensor, np.ndarray) for a in entries):
         return None
     is_whole = list[Any]()
     for a in (torch.as_tensor(a) if isinstance(a, list | np.ndarray) else a for a in entries):

@@ -10,7 +10,7 @@ from dloss.core import checks
 from dloss.heads import chunks
 from dloss.heads.projection import Projection
 from dloss.torch.deferred.programs import Read
-from dloss.torch.host import HOST
+from dloss.torch.host import HOST, sent
 from dloss.torch.linear import matmul
 
 # A matmul rounds the rows that do not fill its register tile otherwise. A chunk is padded to a
@@ -26,7 +26,7 @@ class Input:
         self.read, self.tensors, self.sums = read, tensors, sums
         self.a = read.arranged(tensors[0])
         if read.rows is not None:
-            self.rows = read.rows.to(self.a.device, non_blocking=True)
+            self.rows = sent(read.rows, self.a.device)
             # Flattening the tensor might copy it.
             lead = self.a.shape[:-1]
             self.index = (self.rows,) if len(lead) == 1 else torch.unravel_index(self.rows, lead)

@@ -26,6 +26,7 @@ from dloss.torch.deferred import history, patterns, reductions, statistics, step
 from dloss.torch.deferred.nodes import Node, Product
 from dloss.torch.deferred.sources import outside_inference
 from dloss.torch.deferred.tensor import Deferred
+from dloss.torch.host import sent
 from dloss.torch.linear.functional import linear_cross_entropy
 
 
@@ -96,7 +97,7 @@ def _of_labels(call: Call, node: Node) -> Tensor:
     rows, work = node.rows().flatten(), getattr(torch, checks.work_dtype(*call.arrays))
     # On any other device, finding the ignored rows would wait for it.
     rows = rows[kept] if kept.is_cpu and kept.any() else rows
-    own = rows.to(label.device)
+    own = sent(rows, label.device)
     factors = kept.to(work) if weight is None else weight.to(work)[label].where(kept, 0.0)
     if call.op is nll.OP:
         picked = reductions.picks(node, rows, label[own, None], loss=True)[:, 0]
@@ -124,7 +125,7 @@ def _by_operator(call: Call, node: Node) -> Tensor | None:
     if head.is_product or not head.report.alone:
         return None
     x, w, bias = head.tensors
-    x = x if torch.equal(rows, every) else x[rows.to(x.device)]
+    x = x if torch.equal(rows, every) else x[sent(rows, x.device)]
     with torch.autocast(x.device.type, enabled=False):  # Its casts have been made.
         loss = linear_cross_entropy(
             x, w, target.flatten(), linear_bias=bias, weight=weight, reduction=options.reduction,

@@ -13,6 +13,7 @@ from dloss.torch.deferred.inputs import input_of
 from dloss.torch.deferred.nodes import Applied, Node, Picked, Product
 from dloss.torch.deferred.programs import lower
 from dloss.torch.deferred.sweep import Reduction
+from dloss.torch.host import sent
 
 aten = torch.ops.aten
 _MOST_PICKED = 1 / 8  # of the elements, above which their coordinates would outweigh them
@@ -66,7 +67,7 @@ def _by_rows(rows: Tensor, classes: Tensor) -> tuple[Tensor, Tensor, int]:
 
 
 def _picked(node: Node, rows: Tensor, classes: Tensor, axis: int) -> Tensor:
-    found = picks(node, rows.flatten(), classes.reshape(-1, classes.shape[-1]).to(node.device))
+    found = picks(node, rows.flatten(), sent(classes.reshape(-1, classes.shape[-1]), node.device))
     return found.reshape(classes.shape).movedim(-1, axis)[..., 0].to(node.meta.dtype)
 
 
@@ -164,7 +165,7 @@ def _reduce(op: Any, given: Node, *args: Any, **kwargs: Any) -> Tensor | None:
     dims = [dim % rank for dim in ([dims] if isinstance(dims, int) else dims or range(rank))]
     node = given if given.axis in dims else steps.along(given, dims[0])
     if node is None or node.axis not in dims:
-        is_total = kind in (aten.sum, aten.mean) and len(dims) == rank - 1
+        is_total = kind in (aten.sum, aten.mean) and like.numel() == given.classes
         return _of_each_class(given, like, kind is aten.mean) if is_total else None
     if kind in (aten.sum, aten.mean):
         total = in_shape(node, _sums(node, like.dtype)).sum(dims)

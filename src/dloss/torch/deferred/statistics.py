@@ -15,6 +15,7 @@ from dloss.torch.deferred.autograd import reduce_rows
 from dloss.torch.deferred.fusion import Fused
 from dloss.torch.deferred.nodes import Node, Product
 from dloss.torch.deferred.patterns import steps_between, stripped, untransformed
+from dloss.torch.host import sent
 
 
 class Statistics(NamedTuple):
@@ -97,7 +98,7 @@ def cached(node: Node, rows: Tensor) -> Statistics | None:
     found, table = node.cache.get("statistics", (None, None))
     if found is None or not found[rows].all():
         return None
-    return Statistics(*(a[rows.to(node.device)] for a in table))
+    return Statistics(*(a[sent(rows, node.device)] for a in table))
 
 
 @torch.inference_mode(False)
@@ -106,7 +107,7 @@ def _cache(node: Node, rows: Tensor, new: Statistics) -> None:
     blank = torch.zeros(count, dtype=torch.bool, device="cpu"), [a.new_zeros(count) for a in new]
     found, table = node.cache.setdefault("statistics", blank)
     for column, a in zip(table, new, strict=True):
-        column[rows.to(node.device)] = a.detach()
+        column[sent(rows, node.device)] = a.detach()
     found[rows] = True
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from dloss.torch import private, routes
 from dloss.torch.deferred.nodes import Applied, Moved, Node, Operand, Picked, Product
 from dloss.torch.deferred.sources import Head, Source, outside_inference, own
+from dloss.torch.host import sent
 
 aten = torch.ops.aten
 COPY, CAST = "copy", "cast"  # names of the steps that change no more than layout and dtype
@@ -208,7 +209,7 @@ def _joined(op: Any, like: Tensor, parts: Sequence[Any], dim: int = 0) -> Node |
     for i, origin in enumerate(distinct if len(distinct) <= _MOST_JOINED else ()):
         own = place == i  # Where another's row will be chosen, any of its own will do.
         moved = _moved(like, axis, None, origin, every.where(own, every[own][0]), None)
-        chosen = [own.to(origin.device, non_blocking=True), moved, result]
+        chosen = [sent(own, origin.device), moved, result]
         if (result := applied(torch.where, chosen, like, aten.where) if i else moved) is None:
             break
     return result
@@ -241,15 +242,19 @@ def _assigned(node: Node, given: Sequence[Any], values: Any, accumulate: bool = 
     if indices is None or not isinstance(values, Tensor) or selected(node, indices) > count:
         return None
     rows, classes = (aten.index(a, indices) for a in coordinates(node))
-    if rows.unique().numel() < rows.numel() or not routes.is_concrete(values):
+    if (
+        rows.unique().numel() < rows.numel()
+        or not routes.is_concrete(values)
+        or values.dtype != node.meta.dtype
+    ):
         return None
     aten.index_put(
         node.meta, [a if a is None else meta(a) for a in indices], meta(values)
     )  # checks
-    at = rows.to(node.device, non_blocking=True)
+    at = sent(rows, node.device)
 
     def by_row(a: Tensor) -> Tensor:
-        a = a.to(node.device, non_blocking=True)
+        a = sent(a, node.device)
         return a.new_zeros(count).index_put((at,), a).view(node.tokens)
 
     def assign(a: Tensor, is_given: Tensor, label: Tensor, value: Tensor) -> Tensor:

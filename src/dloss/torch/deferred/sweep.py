@@ -16,7 +16,7 @@ from dloss.torch import routes
 from dloss.torch.deferred.inputs import TILE, Input, Logits, input_of
 from dloss.torch.deferred.programs import Program, Read
 from dloss.torch.deferred.sources import outside_inference, warn
-from dloss.torch.host import on_huge_pages
+from dloss.torch.host import on_huge_pages, sent
 
 _CPU_ROWS = 1024  # in a chunk. Its matmuls are no faster with more.
 Sums = dict[object, list[Any]]  # the gradients of each source's tensors
@@ -149,7 +149,7 @@ def _parts(jobs: Sequence[Job]) -> Iterator[dict[Job, Tensor]]:
 
 def _rows_of(g: Tensor, rows: Tensor) -> Tensor:
     """A sum's upstream gradient is the same for every row, and stays one row in memory."""
-    return g[rows.to(g.device, non_blocking=True)] if g.stride(0) else g[: len(rows)]
+    return g[sent(rows, g.device)] if g.stride(0) else g[: len(rows)]
 
 
 def _sweep(part: dict[Job, Tensor], sums: Sums) -> None:

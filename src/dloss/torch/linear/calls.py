@@ -40,7 +40,7 @@ def as_scale(value: Any, head: Any) -> Any:
 
 
 def prepare(op: Operator, call: Call, settings: Any, dtype: torch.dtype | None) -> Call:
-    call = routes.admit(call)
+    call = routes.admit(call) if routes.watched() or not routes.are_ready(call.arrays) else call
     options = call.options
     changes: dict[str, Any] = {}
     kind = call.arrays[0].device.type

@@ -1,5 +1,6 @@
 """A head's matmuls on tensors: PyTorch's, or dloss's kernel on a CPU where that is faster."""
 
+import functools
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -10,7 +11,7 @@ from dloss.core import backends, checks
 from dloss.cpu import target
 from dloss.heads.chunks import Head
 from dloss.heads.matmul import LARGE, Matmul, kernel_is_faster
-from dloss.torch import namespace, routes
+from dloss.torch import namespace, private, routes
 from dloss.torch.host import HOST, on_huge_pages
 
 
@@ -51,13 +52,28 @@ def _torch(dtype: str, widen: bool = False) -> Matmul:
     return Torch("float32" if widen or dtype == "float16" else dtype)
 
 
+@functools.cache
+def _writes_float32(dtype: str, device: torch.device, *settings: Any) -> bool:
+    """PyTorch refuses `out_dtype` on some cards, releases and `settings`."""
+    with private.unobserved():
+        a = torch.zeros(16, 16, dtype=getattr(torch, dtype), device=device)
+        out = torch.zeros_like(a, dtype=torch.float32)
+        try:
+            for start in None, out:
+                Widening(dtype).multiply(a, a, out, start)
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError:
+            return False
+    return True
+
+
 def _on_cuda(dtype: str, device: torch.device) -> Matmul:
-    """PyTorch refuses `out_dtype` in these two cases."""
-    if dtype == "float16":
-        refused = torch.backends.cuda.matmul.allow_fp16_accumulation
-    else:
-        refused = dtype == "bfloat16" and torch.cuda.get_device_capability(device) < (8, 0)
-    return _torch(dtype, widen=True) if refused else Widening(dtype)
+    cuda = torch.backends.cuda
+    is_wide = dtype in ("float32", "float64")
+    settings = cuda.matmul.allow_fp16_accumulation, cuda.preferred_blas_library()
+    widens = is_wide or _writes_float32(dtype, device, *settings)
+    return Widening(dtype) if widens else _torch(dtype, widen=True)
 
 
 def _on_cpu(dtype: str, multiplications: int, kernels: bool) -> Matmul:
