@@ -9,6 +9,7 @@ _TURN = 0.08  # seconds: in half of it, another framework's idle threads stop sp
 # A virtual machine may take back memory that lay free during the others' turns, and the first steps
 # that touch it again are several times slower. So steps with large results need long turns.
 LONG_TURN = 0.7
+_SLOW = 0.5  # seconds
 
 
 def _turn(step: Step, seconds: float) -> list[float]:
@@ -24,8 +25,8 @@ def _turn(step: Step, seconds: float) -> list[float]:
 def medians(steps: Mapping[str, Step], rounds: int = 9, turn: float = _TURN) -> dict[str, float]:
     """Each step's median time in milliseconds, after calls that let it compile."""
     for step in steps.values():
-        step()
-        step()
+        if min(_turn(step, 0)) < _SLOW:  # A training loop's fused kernel compiles at step 4.
+            _turn(step, 0), _turn(step, 0)
     turns: dict[str, list[float]] = {name: [] for name in steps}
     for _ in range(rounds):
         for name, step in steps.items():

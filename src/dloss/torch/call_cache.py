@@ -155,6 +155,8 @@ class OnCpu(CachedCall):
         """A large buffer is a tensor, so that autograd can free it after the backward pass."""
         if self.size <= _SMALL:
             return _BYTE * self.size
+        if pool.serves(self.size):  # With few classes it is larger than the gradient.
+            return pooled((self.size,), (1,), torch.uint8)
         return private.empty_strided_cpu((self.size,), (1,), torch.uint8)
 
     def forward(self, tensors: Arrays, addresses: list[int]) -> tuple[Tensor, Any]:

@@ -20,7 +20,7 @@ from dloss.torch.host import FLOATS
 from dloss.torch.overrides import as_leaf, is_leaf
 
 # The elements from which the kernels repay a call's cost in Python, on a CPU and on a GPU.
-_FEWEST, _FEWEST_ON_GPU = 2**18, 2**23
+_FEWEST, _FEWEST_ON_GPU = 2**20, 2**23
 # By name now, since a program may later put dloss's functions in their places.
 _MSE, _L1, _SMOOTH_L1, _HUBER = [vars(F)[f"{k}_loss"] for k in ("mse", "l1", "smooth_l1", "huber")]
 

@@ -44,10 +44,10 @@ _RULES = {
         functional.binary_cross_entropy_with_logits, 2**15, (), True
     ),
     "kl_div": _Rule(functional.kl_div, 2**17, ("input", "target"), True),
-    "mse_loss": _Rule(regression.mse_loss, 2**18, (), True),
+    "mse_loss": _Rule(regression.mse_loss, 2**20, (), True),
     "l1_loss": _Rule(regression.l1_loss, 2**23, ("input", "target"), True),
-    "smooth_l1_loss": _Rule(regression.smooth_l1_loss, 2**18, (), True),
-    "huber_loss": _Rule(regression.huber_loss, 2**18, (), True),
+    "smooth_l1_loss": _Rule(regression.smooth_l1_loss, 2**20, (), True),
+    "huber_loss": _Rule(regression.huber_loss, 2**20, (), True),
     "linear_cross_entropy": _Rule(linear_cross_entropy, 2**21),
     "ctc_loss": _Rule(speech.ctc_loss, 0, ("input_lengths", "target_lengths")),
     "dropout": _Rule(functional.dropout, 2**14),
