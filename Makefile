@@ -42,6 +42,7 @@ plots: .venv/bench
 	$(BIN)/python -m benchmarks.plots
 
 docs: .venv/docs
+	$(BIN)/python tools/reference.py
 	$(BIN)/sphinx-build --fail-on-warning --fresh-env --quiet --conf-dir docs \
 		--doctree-dir build/doctrees . build/site
 	@echo "Open build/site/index.html"

@@ -123,7 +123,7 @@ def main() -> None:
         kernels.clear()
         with dloss.backend("triton"), torch.device("meta"):
             call().backward()
-        passes = [k for k in dict.fromkeys(kernels) if k.name != "_add"]
+        passes = [k for k in dict.fromkeys(kernels) if k.name not in ("_add", "_spoil")]
         counts = [count(kernel, arrays) for kernel in passes]
         bounds = [2 * PER_BYTE * (arrays + writes) for writes in (0, 1)]
         rows = zip(("forward", "backward"), counts, bounds, strict=True)

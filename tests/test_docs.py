@@ -5,6 +5,7 @@ import re
 import pytest
 
 from tests.processes import ROOT, run
+from tools import reference
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -33,3 +34,10 @@ def test_every_page_is_in_the_contents():
 def test_links_lead_to_files(page):
     targets = re.findall(r"\]\((?!https?:)([^)#]+)[^)]*\)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pytest.mark.parametrize("stem", reference.PAGES)
+def test_the_reference_has_the_docstrings_of_today(stem):
+    """`make docs` writes it again."""
+    pytest.importorskip(reference.PAGES[stem][0])
+    assert (reference.FOLDER / f"{stem}.md").read_text("utf-8") == reference.page(stem)

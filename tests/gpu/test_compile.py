@@ -78,7 +78,7 @@ CALLS = STREAMING | HEAVY | {
     ),
 }  # fmt: skip
 KERNELS = {
-    "compiler.pointwise.gpu.elementwise",
+    "compiler.pointwise.gpu.elementwise", "compiler.pointwise.gpu._spoil",
     "gpu.sums._add", "ops.dropout.gpu._drop",
     "ops.hsigmoid.gpu._sum_chunks", "ops.hsigmoid.gpu._sum_carries",
     "ops.hsigmoid.gpu._forward", "ops.hsigmoid.gpu._backward",
@@ -130,7 +130,7 @@ def test_no_sum_depends_on_the_order_of_atomics(built):
 
 @pytest.mark.parametrize("name", STREAMING)
 def test_memory_moves_128_bits_at_a_time(built, name):
-    passes = [kernel for kernel in built[name] if "sums" not in kernel.name]
+    passes = [kernel for kernel in built[name] if not re.search("sums|spoil", kernel.name)]
     backward = next((k for k in passes if k.name.endswith("_backward")), passes[-1])
     assert re.search(WIDE_STORE, code(backward))
     for kernel in [] if name == "NLL" else [passes[0], backward]:  # It reads one element a row.

@@ -176,6 +176,19 @@ def test_a_bad_label_without_upstream_gradient_adds_none_to_a_head():
     assert all(gradient.any() for gradient in found[0])
 
 
+@pytest.mark.parametrize("shape", [(), (7,), (3, 2051)])
+@pytest.mark.parametrize("changed", [0, 1])
+def test_an_elementwise_loss_of_a_changed_input_has_a_nan_gradient(changed, shape):
+    loss = dloss.pointwise(lambda xp, x, y: xp.exp(x) * y)
+    given = [torch.rand(s, device=DEVICE).add(1).requires_grad_() for s in (shape, shape[-1:])]
+    for _ in range(3):  # The last is a cached call.
+        value = loss(*given, reduction="sum")
+        dx, _ = torch.autograd.grad(value, given, retain_graph=True)
+        torch.testing.assert_close(dx, given[0].exp() * given[1])
+        given[changed].data.view(-1)[-1] *= -1
+        assert all(d.isnan().all() for d in torch.autograd.grad(value, given))
+
+
 def test_second_derivative():
     x = torch.zeros(3, device=DEVICE, requires_grad=True)
     loss = L.binary_cross_entropy_with_logits(x, torch.ones_like(x), reduction="sum")

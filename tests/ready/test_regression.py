@@ -26,7 +26,7 @@ def _is_ours(loss):
 
 
 def test_large_tensors_take_the_kernels(name):
-    (kind, options), (x, y) = LOSSES[name], torch.randn(2, 512, 513).unbind()
+    (kind, options), (x, y) = LOSSES[name], torch.randn(2, 1024, 1025).unbind()
     x[0, :3] = y[0, :3] + torch.tensor([0, 0.5, -2])  # at the kinks
     leaves = x.requires_grad_(), y.requires_grad_()
     module = pickle.loads(pickle.dumps(getattr(L, kind)(**options)))
@@ -38,7 +38,7 @@ def test_large_tensors_take_the_kernels(name):
 
 @pytest.mark.filterwarnings("ignore:Using a target size")
 def test_the_rest_is_pytorchs(name):
-    x = torch.randn(512, 513, requires_grad=True)
+    x = torch.randn(1024, 1025, requires_grad=True)
     for args, options in (
         ((x[:4], x[4:8]), {}),
         ((x, x[0]), {}),

@@ -13,6 +13,7 @@ from dloss.gpu.math import INF
 from dloss.gpu.recording import Buffer, Queue
 from dloss.gpu.views import ABSENT, Value, write
 
+_CHECKSUM = tl.constexpr(2**24 - 1)  # Any number of parts this small add up exactly in float64.
 _PARTS, _WARPS = 8192, 16  # that one program adds, and has
 
 
@@ -25,6 +26,7 @@ class Outcome(NamedTuple):
     count: Value  # where to save it
     mean: Value  # after which to save the unrounded loss, or 0 if the count is 0
     parts: Value = None  # where each of several programs leaves its total and count instead
+    checksum: Value = None  # where to save the count's last 24 bits, as an integer
 
 
 def outcome_of(
@@ -50,7 +52,7 @@ def summing(outcome: Outcome | None, programs: int, queue: Queue) -> Iterator[Ou
         yield outcome
         return
     parts = queue.empty((programs, 2), torch.float64)
-    yield Outcome(ABSENT, ABSENT, ABSENT, ABSENT, ABSENT, parts)
+    yield Outcome(ABSENT, ABSENT, ABSENT, ABSENT, ABSENT, parts, ABSENT)
     while programs > 1:
         adders = triton.cdiv(programs, _PARTS)
         onward = queue.empty((adders, 2), torch.float64) if adders > 1 else parts
@@ -89,6 +91,8 @@ def _conclude(outcome: Outcome, total: Value, count: Value) -> None:
             write(outcome.loss, total.to(tl.float32), None)
         if outcome.count is not ABSENT:
             tl.store(outcome.count, count)
+        if outcome.checksum is not ABSENT:
+            tl.store(outcome.checksum, (count.to(tl.int64) & _CHECKSUM).to(tl.int32))
         if outcome.mean is not ABSENT:
             tl.store(outcome.mean + 1, tl.where(count == 0, 0.0, total))
 
@@ -101,6 +105,12 @@ def report(outcome: Outcome, inside: Value, losses: Value, counts: Value = None)
         if counts is not None:
             count = tl.sum(tl.where(inside, counts, 0.0)).to(tl.float64)
         _conclude(outcome, _total(tl.where(inside, losses, 0.0)), count)
+
+
+@triton.jit
+def report_checksum(outcome: Outcome, inside: Value, hashes: Value) -> None:
+    own = tl.sum(tl.where(inside, hashes, 0)) & _CHECKSUM
+    _conclude(outcome, tl.full((), 0, tl.float64), own.to(tl.float64))
 
 
 @triton.jit(do_not_specialize=["length"])

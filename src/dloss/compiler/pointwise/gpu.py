@@ -1,11 +1,13 @@
 """Both passes of an elementwise loss on a GPU, each as one Triton kernel of its expression.
 
-Neither makes a checksum: comparing one for a whole array would take two more launches.
+Each may also add up a hash of every element, which depends on no layout. If the two sums differ,
+another kernel overwrites the gradients with NaN.
 """
 
 import functools
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 
@@ -26,11 +28,13 @@ from dloss.gpu.tiles import Tiles
 from dloss.gpu.views import Value
 
 _TILE = 2048
+_SPOILERS = 64  # programs, which nearly always have nothing to do
 
 
 def _launch(
     text: str, arrays: Arrays, outputs: Arrays, outcome: Outcome | None = None,
     g: Buffer | None = None, scale: float | None = None, count: Buffer | None = None,
+    checksum: Buffer | None = None,
 ) -> None:  # fmt: skip
     """The expression's last array is g·scale/count, of which any may be absent."""
     inputs = {f"in{i}": a for i, a in enumerate(arrays) if a is not None}
@@ -40,9 +44,21 @@ def _launch(
     first = max(inputs, key=lambda name: inputs[name].size)  # The tiles follow its layout.
     size = _TILE if len(outputs) < 2 else _TILE // 2  # to spare registers
     tiles = Tiles(shape, {first: inputs[first], **inputs, "g": g, **written}, size, sums=sums)
-    kernel = kernel_for(text, tuple(inputs), tuple((name, name in sums) for name in written))
-    with summing(outcome, tiles.programs, tiles.queue) as outcome:
-        tiles.launch(kernel, outcome=outcome, scale=scale, count=count, QUICK=is_half(arrays[0]))
+    summed = tuple((name, name in sums) for name in written)
+    kernel = kernel_for(text, tuple(inputs), summed, checksum is not None)
+    seen = Outcome(None, None, None, None, None, checksum=checksum) if checksum else None
+    with (
+        summing(outcome, tiles.programs, tiles.queue) as outcome,
+        summing(seen, tiles.programs, tiles.queue) as seen,
+    ):
+        tiles.launch(
+            kernel, outcome=outcome, seen=seen, scale=scale, count=count, QUICK=is_half(arrays[0])
+        )
+
+
+def _checksum(arrays: Arrays, saved: Arrays, options: Any) -> Buffer | None:
+    is_saved = len(saved) > options.counts() and 0 not in common_shape(arrays)
+    return saved[-1] if is_saved else None
 
 
 def _share(arrays: Arrays, saved: Arrays, options: Any) -> dict[str, Any]:
@@ -60,8 +76,9 @@ def forward(arrays: Arrays, results: Arrays, options: Any) -> None:
     if normalized and outcome and not unreduced:
         outcome = outcome._replace(if_none=0.0)
     outputs = [loss] * (unreduced and not normalized)
-    if outcome or outputs:
-        _launch(derivatives.counted(text), arrays, outputs, outcome)
+    checksum = _checksum(arrays, saved, options)
+    if outcome or outputs or checksum:
+        _launch(derivatives.counted(text), arrays, outputs, outcome, checksum=checksum)
     if unreduced and normalized:  # Only now is the divisor known.
         text = derivatives.scaled(text, len(arrays), (None,))
         _launch(text, arrays, [loss], **_share(arrays, saved, options))
@@ -71,11 +88,33 @@ def forward(arrays: Arrays, results: Arrays, options: Any) -> None:
 def backward(g: Buffer, arrays: Arrays, saved: Arrays, gradients: Arrays, options: Any) -> None:
     wanted = tuple(i for i, gradient in enumerate(gradients) if gradient is not None)
     text = derivatives.scaled(options.text(arrays), len(arrays), wanted)
-    _launch(text, arrays, [gradients[i] for i in wanted], g=g, **_share(arrays, saved, options))
+    written, before = [gradients[i] for i in wanted], _checksum(arrays, saved, options)
+    now = before and g.queue.empty((), torch.int32)
+    _launch(text, arrays, written, g=g, checksum=now, **_share(arrays, saved, options))
+    for out in written if before else ():  # A gradient's memory has no gaps.
+        programs = min(triton.cdiv(out.size, _TILE), _SPOILERS)
+        g.queue.launch(_spoil, programs, out=out, size=out.size, before=before, now=now, TILE=_TILE)
+
+
+@triton.jit(do_not_specialize=["size"])
+def _spoil(out: Value, size: Value, before: Value, now: Value, TILE: tl.constexpr) -> None:
+    first = tl.program_id(0).to(tl.int64) * TILE
+    if tl.load(before) != tl.load(now):
+        while first < size:
+            at = first + tl.arange(0, TILE)
+            views.write(out + at, tl.full((TILE,), float("nan"), tl.float32), at < size)
+            first += tl.num_programs(0) * TILE
+
+
+@triton.jit
+def _hash(x: Value, SALT: tl.constexpr) -> Value:
+    """Not linear in the bits, where two changes would often cancel."""
+    bits = x.to(tl.uint32, bitcast=True)
+    return tl.umulhi(bits, bits + SALT)
 
 
 _KERNEL = """
-def elementwise(span, {views}, outcome, scale, count,
+def elementwise(span, {views}, outcome, seen, scale, count,
                 QUICK: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
     tile = locate(span, ROWS, COLUMNS)
     inside = tile.rows & tile.columns
@@ -124,10 +163,14 @@ def _body(text: str, inputs: tuple[str, ...], outputs: tuple[tuple[str, bool], .
 
 
 @functools.lru_cache(1024)
-def kernel_for(text: str, inputs: tuple[str, ...], outputs: tuple[tuple[str, bool], ...]) -> Any:
+def kernel_for(
+    text: str, inputs: tuple[str, ...], outputs: tuple[tuple[str, bool], ...], checks: bool
+) -> Any:
     """`outputs` has each one's name, and whether it is summed."""
+    hashes = [f"_hash(load({name}, tile), {0x61C88647 // k})" for k, name in enumerate(inputs, 1)]
+    check = [f"report_checksum(seen, inside, {' + '.join(hashes)})"] * checks
     source = _KERNEL.format(
         views=", ".join([*inputs, "g", *(name for name, _ in outputs)]),
-        body="\n    ".join(_body(text, inputs, outputs)),
+        body="\n    ".join([*check, *_body(text, inputs, outputs)]),
     )
     return jitted(source, "elementwise", globals())
