@@ -157,8 +157,8 @@ def _distil(xp: Namespace, nn: Namespace, student: Array, teacher: Array) -> Arr
     return xp.sum(xp.exp(log_p) * (log_p - log_q)) / len(student)
 
 
-def _linear(xp: Namespace, nn: Namespace, x: Array, w: Array, labels: Array) -> Array:
-    return _cross_entropy(xp, nn, x @ w.T, labels)
+def _linear(xp: Namespace, nn: Namespace, x: Array, head: Array, labels: Array) -> Array:
+    return _cross_entropy(xp, nn, x @ head.T, labels)
 
 
 def _log_probs(xp: Namespace, nn: Namespace, x: Array, w: Array, labels: Array) -> Array:

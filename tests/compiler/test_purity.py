@@ -87,3 +87,19 @@ def test_a_function_with_effects_has_no_snapshot():
         return random.random() * x
 
     assert purity.snapshot(counts) is purity.snapshot(imports) is None
+
+
+def test_a_tensors_value_may_choose_the_formula():
+    loss = dloss.pointwise(lambda xp, x, *, by: by * x if by else 5 * x)
+    for by, expected in [(0.0, 5)] * 4 + [(2.0, 2)] * 4:
+        assert value_and_gradient(lambda x, by=by: loss(x, by=torch.tensor(by))) == (expected,) * 2
+
+
+def test_one_tensor_for_two_keywords_and_the_sign_of_zero():
+    loss, one = (
+        dloss.pointwise(lambda xp, x, *, a, b: b * x * x + xp.atan(x / a)),
+        torch.tensor(1.0),
+    )
+    for a, b in [(one, one)] * 4 + [(one * 0, one)] + [(0.0, 1.0)] * 4 + [(-0.0, 1.0)]:
+        true = b + math.atan(math.copysign(math.inf, a) if not a else 1)
+        assert loss(torch.ones(4), a=a, b=b).item() == pytest.approx(float(true))

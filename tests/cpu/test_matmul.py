@@ -136,8 +136,12 @@ def check_neons_tile():
     cache.entry = lambda *args: used.add(args) or entry(*args)
     for sizes in SIZES:
         test_every_layout_and_start("float32", sizes)
-    ((body, _, variant),) = used
-    code = str(compiler.compile_kernel(body, variant))
+    assert used
+    for body, _, variant in used:
+        assert_in_arms_registers(str(compiler.compile_kernel(body, variant)))
+
+
+def assert_in_arms_registers(code):
     target.llvm.initialize_all_targets()
     target.llvm.initialize_all_asmprinters()
     arm = target.llvm.Target.from_triple("aarch64-unknown-linux-gnu").create_target_machine(opt=3)

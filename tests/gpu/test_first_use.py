@@ -157,3 +157,41 @@ def test_a_loss_of_probabilities_is_checked_on_those(classes, monkeypatch):
     break_kernels(monkeypatch, _off)
     with pytest.raises(RuntimeError, match="differ from the formula"):
         loss(torch.rand(2, classes, device=DEVICE))
+
+
+def _random(*shape):
+    return (0.1 * torch.randn(shape, device=DEVICE)).requires_grad_()
+
+
+def _ints(*values):
+    return torch.tensor(values, device=DEVICE)
+
+
+SHIFTED = dloss.rowwise(lambda xp, z, y, *, s, b: -xp.pick(xp.log_softmax(s * z + b), y))
+AWKWARD = {
+    "joined targets": lambda: L.ctc_loss(_random(6, 2, 4), _ints(1, 2, 3), [6, 5], [2, 1]),
+    "a blank in the middle": lambda: L.ctc_loss(_random(4, 1, 20), _ints([1]), [4], [1], blank=10),
+    "a gradient of 0": lambda: SHIFTED(_random(4, 5), _ints(0, 1, 2, 1), s=_random(), b=_random()),
+    "one row's weights": lambda: L.cross_entropy(_random(2, 5), _ints(2, 1), _random(5).exp()),
+    "overflow": lambda: dloss.pointwise(lambda xp, x: xp.log(1 + xp.exp(30 * x)))(_random(9)),
+    "cancelling": lambda: dloss.pointwise(lambda xp, x: -xp.log(1 - xp.sigmoid(10 * x)))(
+        _random(9)
+    ),
+}
+
+
+@pytest.mark.parametrize("name", AWKWARD)
+def test_a_right_kernel_passes_and_a_wrong_one_fails_on_awkward_losses(name, monkeypatch, tmp_path):
+    AWKWARD[name]().backward()
+    for record in tmp_path.glob("*.passed"):
+        record.unlink()
+    passes._passed.clear(), recording._KNOWN.clear(), call_cache.KNOWN.clear()
+    break_kernels(monkeypatch, _off)
+    with pytest.raises(RuntimeError, match="differ from the formula"):
+        AWKWARD[name]()
+
+
+def test_a_loss_with_a_domain_of_its_own_is_checked_on_the_callers_values(monkeypatch):
+    break_kernels(monkeypatch, _off)
+    with pytest.raises(RuntimeError, match="differ from the formula"):
+        dloss.pointwise(lambda xp, x: xp.sqrt(x - 7))(_random(40) + 9)

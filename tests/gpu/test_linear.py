@@ -122,5 +122,5 @@ def test_kernels_compile_without_spilling(capability, tmp_path):
         assert len(kernels) >= (1 if name == "binary" else 2), name  # Its one does both passes.
         assert [kernel.name for kernel in kernels if kernel.spilled] == [], name
     for name in "plain", "unaligned":
-        passes = [k for k in found[name] if k.name.endswith(("_pieces", "_slopes"))]
+        passes = [k for k in found[name] if k.name.endswith(("forward", "backward"))]
         assert [("ld.global.v4" in k.ptx) for k in passes] == [True, True], name

@@ -15,7 +15,7 @@ def tiny_tiles(monkeypatch):
     for name in "ops.dropout", "compiler.pointwise":
         monkeypatch.setattr(f"dloss.{name}.gpu._TILE", 64)
     monkeypatch.setattr("dloss.compiler.rowwise.gpu._SHARE", 16)
-    monkeypatch.setattr("dloss.compiler.rowwise.gpu._WARP", 8)
+    monkeypatch.setattr("dloss.compiler.rowwise.gpu.warp_size", lambda: 8)
     monkeypatch.setattr("dloss.gpu.sums._PARTS", 4)
     for name, value in dict(_CHUNK=4, _CARRIES=2, _MOST_COLUMNS=16).items():
         monkeypatch.setattr(f"dloss.ops.hsigmoid.gpu.{name}", value)

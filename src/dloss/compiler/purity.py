@@ -9,7 +9,7 @@ from typing import Any
 
 _IMMUTABLE = {type(None), bool, int, float, str}
 _BUILTINS = "abs all any bool enumerate float int isinstance len max min range sum tuple zip"
-_PURE = {id(a) for a in (math, Any, *map(vars(builtins).get, _BUILTINS.split()))}
+_PURE = {id(a) for a in (Any, *map(vars(builtins).get, _BUILTINS.split()))}
 _EFFECTS = {"IMPORT_NAME", "STORE_GLOBAL", "STORE_ATTR", "DELETE_GLOBAL", "LOAD_NAME"}
 _DEEPEST = 4  # helpers that call helpers
 
@@ -46,6 +46,8 @@ def snapshot(function: Any, depth: int = 0) -> tuple[Any, ...] | None:
     for a in values:
         if type(a) in _IMMUTABLE or id(a) in _PURE:
             found += type(a), a, a == 0 and str(a)  # 0 has two signs.
+        elif a is math:
+            found += [each for name, each in vars(math).items() if name[0] != "_"]
         elif helper := snapshot(a, depth + 1):
             found.append(helper)
         else:

@@ -127,7 +127,8 @@ class Special:
     def _digamma(self, x: Symbol) -> Symbol:
         where, product, inverse = self.xp.where, self.rules.product, 1 / x
         y, high = where(x < 1, x + 1, x), float(self.rules.info.dtype.type(_DIGAMMA_ROOT))
-        from_root = abs(y) - high - float(_DIGAMMA_ROOT - Fraction(high))
+        # The maximum keeps XLA from adding the two parts of the root first.
+        from_root = self.xp.maximum(y - high, -1) - float(_DIGAMMA_ROOT - Fraction(high))
         near = product(from_root, self._fit("DIGAMMA_NEAR", y - 1.5)) - where(x < 1, inverse, 0)
         far = self.xp.log(x) - product(inverse, 0.5 + self._odd("DIGAMMA_FAR", inverse))
         return where(x <= 2, near, far)

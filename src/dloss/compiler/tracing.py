@@ -1,4 +1,4 @@
-"""Run a loss's function on symbols. That happens at every call, so no edit can be missed."""
+"""Run a loss's function on symbols, to find its expression."""
 
 from __future__ import annotations
 

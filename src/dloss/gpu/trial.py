@@ -115,9 +115,10 @@ def _copy(a: Tensor, device: Any) -> Tensor:
     return _whole(a).to(device, copy=True).as_strided(a.shape, a.stride(), a.storage_offset())
 
 
-def _filled(case: Case, spread: float) -> Case:
-    """Floats lie between 0 and 1, or in the first array up to `spread` beyond. The outputs are
-    random too, so that a kernel which writes nothing cannot pass."""
+def _filled(case: Case, real: Case, spread: float | None) -> Case:
+    """Floats lie between 0 and 1, or in the first array up to `spread` beyond. With None, and in
+    an array with no axes, they are the real call's. The outputs are random, so that a kernel which
+    writes nothing cannot pass."""
     generator = torch.Generator().manual_seed(0)
 
     def draw(a: Tensor, low: float, high: float) -> Tensor:
@@ -132,47 +133,83 @@ def _filled(case: Case, spread: float) -> Case:
         return draw(a, 0.05, 0.95 if a.is_floating_point() else 2)
 
     case = case.map(new)
-    draw(case.call.arrays[0], 0.05 - spread, 0.95 + spread)
+    draw(case.call.arrays[0], 0.05 - (spread or 0), 0.95 + (spread or 0))
+    for a, own in zip(case.call.arrays, real.call.arrays, strict=True):
+        if a is not None and (not a.ndim or (spread is None and a.is_floating_point())):
+            corner = tuple(
+                slice(n if step else 1) for n, step in zip(a.shape, a.stride(), strict=True)
+            )
+            a[corner] = own[corner].cpu()
     getattr(case.call.op.gpu, "fill_indices", lambda *_: None)(case.call, draw)
     return case
 
 
-def _by_formula(framework: Framework, case: Case) -> list[Any]:
-    """The value, or else the gradients, in float64."""
-    wide = case.map(lambda a: a.double() if a.is_floating_point() else a)
-    call = wide.call._replace(options=replaced(wide.call.options, dtype="float64"))
+def _by_formula(framework: Framework, case: Case, dtype: str) -> list[Tensor]:
+    """The value, and then any gradients."""
+    wide = case.map(lambda a: a.to(getattr(torch, dtype)) if a.is_floating_point() else a)
+    call = wide.call._replace(options=replaced(wide.call.options, dtype=dtype))
     value, *saved = engines.forward(framework, call, "formula")
     if case.g is None:
         return [value]
     wanted = [a is not None for a in case.gradients]
-    return engines.backward(framework, call, "formula", saved, wide.g, wanted)
+    return _dense([value, *engines.backward(framework, call, "formula", saved, wide.g, wanted)])
 
 
 def _by_cpu_kernels(framework: Framework, case: Case) -> list[Any]:
     case, kernels = case.map(functools.partial(_copy, device="cpu")), case.call.op.cpu
     (kernels.forward if case.g is None else kernels.backward)(framework, *case.arguments())
-    return [*case.results, *case.gradients]
+    return _dense([*case.results, *case.gradients])
 
 
-def _dense(a: Any) -> Tensor:
-    if isinstance(a, SparseRows):
-        return a.values.new_zeros(a.shape).index_copy_(0, a.rows, a.values).cpu()
-    return a.cpu()
+def _dense(arrays: Arrays) -> list[Tensor]:
+    """Those that are present, on the CPU."""
+
+    def dense(a: Any) -> Tensor:
+        is_sparse = isinstance(a, SparseRows)
+        return a.values.new_zeros(a.shape).index_copy_(0, a.rows, a.values) if is_sparse else a
+
+    return [dense(a).cpu() for a in arrays if a is not None]
 
 
-def _compare(got: Tensor, want: Tensor) -> None:
+def _difference(got: Tensor, want: Tensor, tolerance: float, floor: float) -> str | None:
     """At a kink, a rounding may choose the other side. So one element in 1,000 may be far off."""
     info, want = torch.finfo(got.dtype), want.double()
     is_equal = (got == want.to(got.dtype)) | (got.isnan() & want.isnan())
     gap = (got - want).abs().nan_to_num(math.inf, math.inf).masked_fill(is_equal, 0)
-    gap, size = (gap - info.tiny * info.eps).clamp(min=0), want.abs().nan_to_num(0, 0)
-    outliers = (gap > (info.eps / 2 + _TOLERANCE) * size + _TOLERANCE * size.mean()).sum()
-    if outliers > got.numel() // 1000 or gap.norm() > 0.02 * size.norm():
-        worst = gap.argmax()
-        raise AssertionError(
-            f"{outliers} of {got.numel()} results differ from the formula's, such as "
-            f"{got.flatten()[worst]:.7g} for {want.flatten()[worst]:.7g}"
-        )
+    gap, size = (gap - info.tiny * info.eps - floor).clamp(min=0), want.abs().nan_to_num(0, 0)
+    outliers = (gap > (info.eps / 2 + tolerance) * size + tolerance * size.mean()).sum()
+    if outliers <= got.numel() // 1000 and gap.norm() <= 0.02 * size.norm():
+        return None
+    worst = gap.argmax()
+    return (
+        f"{outliers} of {got.numel()} results differ from the formula's, such as "
+        f"{got.flatten()[worst]:.7g} for {want.flatten()[worst]:.7g}"
+    )
+
+
+def _first_difference(case: Case, found: Arrays, wanted: Arrays, tolerance: float) -> str | None:
+    """`wanted` may begin with a value that was not found. A gradient that is a sum may cancel to
+    0, so it is allowed the rounding of terms that are as large as that value's."""
+    x, terms = case.call.arrays[0], 1 + float(wanted[0].abs().nan_to_num(0, 0).sum())
+    for got, want in zip(found, wanted[-len(found) :], strict=True):
+        is_sum = case.g is not None and 0 < got.numel() < x.numel()
+        if said := _difference(got, want, tolerance, 1e-5 * terms / got.numel() if is_sum else 0):
+            return said
+    return None
+
+
+def _with_reference(framework: Framework, small: Case, real: Case) -> tuple[Case, Arrays]:
+    """The case with values, and its true results. A user's loss may be undefined or unstable on
+    some values, which float32's formula shows. If it is so on all, there are no results."""
+    if real.is_partial():
+        return (case := _filled(small, real, 3)), _by_cpu_kernels(framework, case)
+    for spread in 3, 0, None:
+        case = _filled(small, real, spread)
+        narrow, wide = (_by_formula(framework, case, dtype) for dtype in ("float32", "float64"))
+        is_finite = all(a.isfinite().all() for a in wide)
+        if is_finite and not _first_difference(case, narrow, wide, _TOLERANCE / 10):
+            return case, wide
+    return case, ()
 
 
 def _launch(case: Case, device: torch.device) -> None:
@@ -180,20 +217,15 @@ def _launch(case: Case, device: torch.device) -> None:
 
 
 def check(framework: Framework, real: Case, kernels: set[Any]) -> None:
-    """Raise unless the small case's results are right."""
-    small, device = _smallest(real, kernels), real.call.arrays[0].device
-    reference = _by_cpu_kernels if real.is_partial() else _by_formula
-    for spread in 3, 0:  # A user's loss may take only probabilities.
-        wanted = reference(framework, case := _filled(small, spread))
-        wanted = [_dense(a) for a in wanted if a is not None]
-        if all(a.isfinite().all() for a in wanted):
-            break
+    """Raise unless the kernels run on the small case, and their results are right."""
+    case, wanted = _with_reference(framework, _smallest(real, kernels), real)
+    device = real.call.arrays[0].device
     case = case.map(functools.partial(_copy, device=device))
     if case.g is not None and not real.is_partial():
         value = framework.new_value(case.call)
         _launch(Case(case.call, (value, *case.results[1:])), device)
     _launch(case, device)
     found = case.results[:1] if case.g is None else case.gradients
-    found = (*case.results, *case.gradients) if real.is_partial() else found
-    for got, want in zip([_dense(a) for a in found if a is not None], wanted, strict=True):
-        _compare(got, want)
+    found = _dense((*case.results, *case.gradients) if real.is_partial() else found)
+    if wanted and (said := _first_difference(case, found, wanted, _TOLERANCE)):
+        raise AssertionError(said)

@@ -305,8 +305,8 @@ def _shortcut(call: Call, tensors: Sequence[Tensor], backend: str) -> CachedCall
     results = call.op.results if checked else call.op.unchecked_results
     value, *saved = results(call.arrays, call.options)
     as_given = list(map(id, arrays[: len(tensors)])) == list(map(id, tensors))
-    constants = arrays[len(tensors) :]  # They could come from a tensor only if it has no axes.
-    if not (as_given and routes.plain(arrays)) or (constants and not all(a.ndim for a in tensors)):
+    constants = arrays[len(tensors) :]
+    if not (as_given and routes.plain(arrays)) or any(a.ndim for a in constants):
         return None
     engine = routes.engine_for(backend, call)
     if engine == "cpu":

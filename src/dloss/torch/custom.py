@@ -78,8 +78,13 @@ def _repeated(loss: Any) -> Tensor | None:
     function, names, arrays, keywords, *how = loss
     if not {*map(type, how)} <= _PLAIN or not (known := purity.snapshot(function)):
         return None
-    kind = known, *names, len(arrays), *keywords, *how
-    return repeat_loss(kind, (*arrays, *keywords.values()), bind)
+    args, zeros = (*arrays, *keywords.values()), []
+    for a in args:
+        if type(a) is float and not a:  # Its two signs are equal as keys.
+            zeros.append(str(a))
+        elif isinstance(a, Tensor) and not a.ndim:  # The function may test its value with `if`.
+            return None
+    return repeat_loss((known, *names, len(arrays), *keywords, *how, *zeros), args, bind)
 
 
 def run_loss_function(loss: Any) -> Any:

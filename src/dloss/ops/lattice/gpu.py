@@ -3,6 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 
@@ -429,12 +430,19 @@ def backward(g: Buffer, arrays: Arrays, saved: Arrays, gradients: Arrays, option
         launch(_scatter, size.batch * triton.cdiv(size.frames, _FRAMES), 1, FRAMES=_FRAMES)
 
 
-def resized(call: Call, shapes: list[Any]) -> tuple[list[Any], Options]:
-    """For `gpu/trial.py`. The blank keeps its remainder by 16."""
-    options, classes = call.options, shapes[0][-1]
+def resized(call: Call, shapes: list[Any]) -> tuple[list[Any], Options] | None:
+    """For `gpu/trial.py`. The blank keeps its remainder by 16. Labels that lie end to end must
+    still fit their samples, and have a path."""
+    (x, targets, *_), options, classes = call.arrays, call.options, shapes[0][-1]
     blank = options.blank if options.blank < classes else options.blank % 16
     longest = options.longest and min(options.longest, shapes[1][-1])
-    return shapes, options._replace(blank=blank, longest=longest)
+    batch, frames, *_ = spread(options.layout, shapes[0], 1)
+    if targets.ndim == 1 and batch:
+        real, each = sizes_of(x, targets, options), triton.cdiv(shapes[1][0], batch)
+        density = max(1 / 3, triton.cdiv(len(targets), real.batch) / max(real.frames, 1))
+        if each > min(density * frames + 0.5, longest or each):
+            return None
+    return (shapes, options._replace(blank=blank, longest=longest)) if blank < classes else None
 
 
 def fill_indices(call: Call, draw: Any) -> None:
@@ -443,7 +451,10 @@ def fill_indices(call: Call, draw: Any) -> None:
     size = sizes_of(x, targets, options)
     draw(targets, 0, min(size.classes - 1, 126))
     targets.masked_fill_(targets == options.blank, min(size.classes - 1, 126))
-    most = most_labels(size, targets, options) // (size.batch if targets.ndim == 1 else 1)
-    most_frames = min(size.frames, 127)
-    draw(frames, most_frames - most_frames // 4, most_frames + 1)
-    draw(lengths, 0, min(most, size.positions - 1, most_frames // 3) + 1)
+    most = min(size.frames, torch.iinfo(frames.dtype).max)
+    draw(frames, most - most // 4 * (targets.ndim > 1), most + 1)
+    if targets.ndim == 1:
+        share, rest = divmod(len(targets), size.batch)
+        lengths.copy_(share + (torch.arange(size.batch) < rest))
+    else:
+        draw(lengths, 0, min(most_labels(size, targets, options), most // 3, 126) + 1)
