@@ -34,8 +34,11 @@ def test_case(case, dtype, backend, request):
 
 @pytest.mark.exhaustive
 @every_backend
-@pytest.mark.parametrize("dtype", ["float64", "bfloat16"])
-@pytest.mark.parametrize("case", FIRST_CASES, ids=str)
+@pytest.mark.parametrize(
+    ("case", "dtype"),
+    [(c, dtype) for c in FIRST_CASES for dtype in ("float64", "bfloat16") if dtype in c.dtypes],
+    ids=str,
+)
 def test_other_dtypes(case, dtype, backend):
     with dloss.backend(backend):
         contract.check(front, case, dtype)
