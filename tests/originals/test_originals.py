@@ -24,9 +24,8 @@ def is_close(got, wanted, share, floor):
 
 def agree(ours, theirs, share, floor):
     if isinstance(ours, Exception) or isinstance(theirs, Exception):
-        return isinstance(ours, (ValueError, TypeError, IndexError)) and isinstance(
-            theirs, Exception
-        )
+        is_clear = isinstance(ours, (ValueError, TypeError, IndexError))
+        return repr(ours) == repr(theirs) or (is_clear and isinstance(theirs, Exception))
     return (
         (ours.dtype, ours.strides) == (theirs.dtype, theirs.strides)
         and is_close(ours.value, theirs.value, share, floor)

@@ -13,7 +13,7 @@ import dloss.torch as L
 from tests.released import uses
 from tests.released.uses import DATA
 
-SECOND = DATA / "second"
+SECOND, THIRD = DATA / "second", DATA / "third"
 every_head = pytest.mark.parametrize("name", ["complete", "huffman"])
 
 
@@ -94,7 +94,7 @@ def test_exported_programs(name, operators):
     assert_as_stored(name, uses.run(program.module()))
 
 
-@pytest.mark.parametrize("folder", [DATA, SECOND], ids=["first", "second"])
+@pytest.mark.parametrize("folder", [DATA, SECOND, THIRD], ids=["first", "second", "third"])
 def test_a_pickled_patched_model(folder):
     pytest.importorskip("transformers")
     from dloss.transformers import NotFusedWarning, unpatch
@@ -149,3 +149,16 @@ def test_the_second_releases_exported_program():
     assert_as_stored("custom", uses.run(module), SECOND)
     module.load_state_dict(torch.load(SECOND / "state.pt", weights_only=True))
     assert_as_stored("custom", uses.run(module), SECOND)
+
+
+def test_the_third_releases_pickle_with_a_deferred_layer():
+    module, fresh = torch.load(THIRD / "module.pickle", weights_only=False), uses.Rows()
+    fresh.load_state_dict(module.state_dict())
+    assert type(module.head(uses.X)) is not torch.Tensor
+    for each in module, fresh:
+        assert_as_stored("rows", uses.run(each), THIRD)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="PyTorch 2.13 wrote it")
+def test_the_third_releases_exported_program():
+    assert_as_stored("rows", uses.run(torch.export.load(THIRD / "program.pt2").module()), THIRD)

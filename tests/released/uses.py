@@ -12,6 +12,7 @@ import torch
 
 import dloss
 import dloss.torch as L
+from dloss import losses
 
 DATA = Path(__file__).parent / "data"
 COUNTS = [40, 1, 9, 2, 17]
@@ -126,6 +127,36 @@ class AllLayers(Layers):
         return *super().forward(x, y), *speech, self.head(x, y), own
 
 
+@dloss.rowwise(per_class=["prior"])
+def _adjusted(xp, z, label, prior, *, tau=0.5):
+    log_p = xp.log_softmax(z + tau * xp.lgamma(1 + xp.exp(prior)))
+    return xp.sum(xp.exp(log_p) * xp.erf(z)) - xp.pick(log_p, label)
+
+
+class Rows(torch.nn.Module):
+    """The third release's losses, on a linear layer that may be deferred."""
+
+    def __init__(self):
+        super().__init__()
+        self.head, self.own = torch.nn.Linear(5, 5), _adjusted
+        self.dice, self.focal = losses.dice_loss, losses.softmax_focal_loss
+        self.margin, self.asymmetric = losses.margin_cross_entropy, losses.asymmetric_loss
+        self.regression = torch.nn.ModuleList(
+            [L.MSELoss(), L.L1Loss(), L.SmoothL1Loss(beta=0.5), L.HuberLoss(delta=2.0)]
+        )
+
+    def forward(self, x, y):
+        z, (w, b) = self.head(x), self.head.parameters()
+        return (
+            self.own(z, y, b, tau=0.25),
+            self.focal(z, y, gamma=1.5),
+            self.margin.linear(x / 5, w / 2, y),
+            self.dice(x.t()[None], y[None], cross_entropy=1.0),
+            self.asymmetric(x, X > 1),
+            *(f(x, X.flip(0)) for f in self.regression),
+        )
+
+
 def _with_gradients(values, leaves):
     total = sum(
         (v * torch.cos(i + torch.arange(v.numel())).view(v.shape)).sum()
@@ -173,11 +204,11 @@ def run_onnx(path):
     return onnxruntime.InferenceSession(path).run(None, feeds)
 
 
-def run_named(losses, *inputs):
-    """For each name that `losses` returns: the value, then the gradient of each input it uses."""
+def run_named(function, *inputs):
+    """For each name that `function` returns: the value, then the gradient of each input it uses."""
     leaves = [a.detach().requires_grad_() for a in inputs[:4]]
     results = {}
-    for name, value in losses(*leaves, *inputs[4:]).items():
+    for name, value in function(*leaves, *inputs[4:]).items():
         upstream = torch.cos(2.0 + torch.arange(value.numel())).view(value.shape)
         found = torch.autograd.grad(value, leaves, upstream, retain_graph=True, allow_unused=True)
         results[name] = [value.detach(), *(a for a in found if a is not None)]
