@@ -30,7 +30,8 @@ def test_each_repeat_reads_its_own_values(call):
 
 
 def test_a_repeat_neither_checks_nor_plans(monkeypatch):
-    results(lambda x: L.cross_entropy(x, LABELS), [logits()])
+    for _ in range(2):
+        results(lambda x: L.cross_entropy(x, LABELS), [logits()])
     monkeypatch.delattr(Kernel, "__call__")
     monkeypatch.delattr(checks, "check_array")
     got, wanted = (results(lambda x, m=m: m.cross_entropy(x, LABELS), [logits(1)]) for m in (L, F))

@@ -71,4 +71,6 @@ def test_derivatives_of_every_float_input(name):
             continue
         options = dict(fast_mode=True, atol=1e-7, rtol=1e-5)
         assert gradcheck(ours, leaves, check_forward_ad=True, **options)
-        assert gradgradcheck(ours, leaves, check_fwd_over_rev=True, **options)
+        # In forward mode these two are PyTorch's own, which raise on their backward passes.
+        mixed = name not in ("mse_loss", "huber_loss")
+        assert gradgradcheck(ours, leaves, check_fwd_over_rev=mixed, **options)

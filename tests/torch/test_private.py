@@ -14,6 +14,7 @@ from tests.test_imports import IMPORTS, MODULES
 OTHERS = {name: path for name, path in MODULES.items() if name != private.__name__}
 PRIVATE = re.compile(r"(?<![^.:])_(?:C\b|[A-Za-z]\w+)")
 NOT_PYTORCHS = {
+    "_by_dloss",
     "_fields",
     "_field_defaults",
     "_asdict",

@@ -20,6 +20,7 @@ def _patient(monkeypatch):
     monkeypatch.setattr(speculation, "_PAUSE", 60)
     monkeypatch.setattr(speculation, "_waiting", weakref.WeakSet())
     call_cache.KNOWN.clear()
+    call_cache._SEEN.clear()
 
 
 def random(*shape, scale=1.0):
@@ -74,16 +75,16 @@ def step(function, x, y, g=1.0):
 
 def warmed(g=1.0):
     x, y = labelled(70, 1001)
-    return x, y, [step(L.cross_entropy, x, y, g) for _ in range(2)][0][1]
+    return x, y, [step(L.cross_entropy, x, y, g) for _ in range(3)][0][1]
 
 
 @pytest.mark.parametrize("function, inputs", CASES.values(), ids=CASES)
 def test_the_bits_are_those_of_two_passes(function, inputs):
     x, y = inputs()
-    steps = [step(function, x, y, -777.0) for _ in range(4)]
-    assert [early for *_, early in steps] == [False, False, True, True]
+    steps = [step(function, x, y, -777.0) for _ in range(5)]
+    assert [early for *_, early in steps] == [False, False, False, True, True]
     assert steps[0][1].isfinite().all() and steps[0][1].count_nonzero()
-    torch.testing.assert_close(steps[3][:2], steps[0][:2], rtol=0, atol=0)
+    torch.testing.assert_close(steps[4][:2], steps[0][:2], rtol=0, atol=0)
 
 
 def test_each_step_reads_its_own_values_and_labels():

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import io
 
 import pytest
@@ -12,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import dloss.torch as L
+from dloss.torch import call_cache
 from tests.processes import run
 from tests.torch.calls import assert_same, labels, results, upstream
 from tests.torch.test_modules import SHARED, T, X
@@ -218,6 +220,19 @@ def test_flops_are_counted_whichever_is_imported_first():
         print(counter.get_total_flops())
     """
     assert int(run(code)) == 4 * 2 * 9 * 2 * 3  # An entropy's gradient takes two more matmuls.
+
+
+@every_loss
+def test_a_checkpoint_may_hold_a_first_call_and_its_repeats(call):
+    def block(*inputs):
+        return call.function(*inputs).sin()
+
+    call_cache.KNOWN.clear()
+    call_cache._SEEN.clear()
+    checkpointed = functools.partial(checkpoint, block, use_reentrant=False)
+    found = [results(checkpointed, call.inputs()) for _ in range(3)]
+    for each in found:
+        assert_same(each, results(block, call.inputs()))
 
 
 @every_loss

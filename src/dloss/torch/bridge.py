@@ -278,7 +278,7 @@ def _repeat(
         usage.add(cached.counter, cached.shape)
         return cached.forward(tensors, addresses)[0]
     # A checkpoint may run again on another route, which gives its hooks what a cached call hides.
-    if (cached.saved and private.saving_hooks(False)) or any(map(_is_inference, tensors)):
+    if private.saving_hooks(False) or any(map(_is_inference, tensors)):
         return None
     usage.add(cached.counter, cached.shape)
     return _apply_repeated((cached, addresses, backend), *tensors)

@@ -13,7 +13,6 @@ from typing import Any
 from torch import Tensor
 
 from dloss.core.operator import Call
-from dloss.torch import private
 
 _FEWEST = 2**16  # elements, below which it saves nothing
 _PAUSE = 1e-3  # seconds between the passes that are always allowed
@@ -62,9 +61,9 @@ class Guess:
 
     def begin(self, addresses: list[int]) -> Forward:
         """Each backward pass allows one guess, so a loop without any makes none. Only one call's
-        gradients wait at a time, and none where hooks decide what is held."""
+        gradients wait at a time."""
         upstream = None
-        if not (_waiting or private.saving_hooks(False)):
+        if not _waiting:
             upstream, self.next = self.next, None
         return Forward(upstream, addresses[:], time.perf_counter())
 
