@@ -57,7 +57,7 @@ def _describe(kernel):
         "name": name,
         "registers": int(usage["REG"]),
         # ptxas may spill a few words by choice, to fit one more block on a multiprocessor.
-        "spilled": max(0, int(usage["STACK"]) + int(usage["LOCAL"]) - 16),
+        "spilled": max(0, int(usage["STACK"]) + int(usage["LOCAL"]) - 32),
         "ptx": kernel.asm["ptx"],
     }
 

@@ -65,7 +65,7 @@ def _log_probs(**options):
         found = m.linear_log_probs(
             x, w, TARGET.to(x.device), linear_bias=b, options=CHUNKS, **options
         )
-        return torch.stack(tuple(found)[:3])
+        return torch.cat([found[i][None] for i in range(3)])  # 2.8 cannot stack DTensors.
 
     return call, head
 
@@ -119,7 +119,7 @@ def _excluded(m, x, w, b, weight=None, logit_scale=2.0, **options):
 
 def joined(found):
     """The results of `linear_log_probs` that have gradients, as one tensor."""
-    return torch.cat([found[0].reshape(*found[1].shape, -1), torch.stack(found[1:3], -1)], -1)
+    return torch.cat([found[i].reshape(*found[1].shape, -1) for i in range(3)], -1)
 
 
 def _several(m, x, w, b, logit_scale=1.0, **options):

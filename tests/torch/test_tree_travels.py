@@ -265,7 +265,7 @@ def test_on_a_device_no_step_waits_though_the_buffer_is_written_before_each(monk
 @pytest.mark.usefixtures("_as_on_a_device")
 @pytest.mark.parametrize("backend", ["formula", "triton"])
 def test_on_a_device_a_path_that_has_outgrown_its_room_is_nan(backend):
-    pytest.importorskip("triton")
+    pytest.importorskip("triton", minversion="3.6")
     deeper = Tree.huffman(1.1 ** np.arange(CLASSES))
     fits = torch.from_numpy((deeper.paths()[0] >= 0).sum(1) <= Tree.complete(CLASSES).depth)
     labels = torch.tensor([0, CLASSES - 1, CLASSES - 2, int(fits.nonzero()[0]), 200])

@@ -38,6 +38,11 @@ def spec_of_columns(spec: Spec, reduction: str) -> Spec:
     return Spec(text, spec.roles, results, 1, (), spec.ignore_index)
 
 
+def column(columns: Array, axis: int, k: int) -> Array:
+    """By a slice, since in PyTorch 2.8 an index corrupts the shape of a replicated DTensor."""
+    return columns[(*[slice(None)] * axis, slice(k, k + 1 or None))].squeeze(axis)
+
+
 def results(xp: Namespace, columns: Array, spec: Spec, reduction: str) -> list[Array]:
     """`columns` has the scores' shape, with its own length for the classes; or one axis, if the
     rows are added up already."""
@@ -45,7 +50,7 @@ def results(xp: Namespace, columns: Array, spec: Spec, reduction: str) -> list[A
     others = tuple([k for k in range(columns.ndim) if k != axis and k not in spec.keep])
     if reduction != "none" and others:
         columns, axis = total(xp, columns, others), len([k for k in spec.keep if k < axis])
-    found = [columns[(*[slice(None)] * axis, k)] for k in range(columns.shape[axis])]
+    found = [column(columns, axis, k) for k in range(columns.shape[axis])]
     return [divide(xp, found[0], found[1], math.nan)] if reduction == "mean" else found
 
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.fx import Proxy
 
+from dloss.compiler.rowwise.columns import column
 from dloss.core.docstrings import described
 from dloss.core.operator import Call, replaced
 from dloss.heads import binary_cross_entropy as _binary
@@ -128,8 +129,8 @@ def linear_log_probs(
         # which has nothing to do unless a gradient reaches it.
         first = _run(Call(call.op, call.arrays, replaced(call.options, only_log_prob=True)))
         value = _run(Call(call.op, (*call.arrays[:-1], first.detach()), call.options))
-    log_prob = first[..., :-3] if several else first[..., 0]
-    entropy, logsumexp, argmax = value[..., -3], value[..., -2], value[..., -1]
+    log_prob = first[..., :-3] if several else column(first, first.ndim - 1, 0)
+    entropy, logsumexp, argmax = [column(value, value.ndim - 1, k) for k in (-3, -2, -1)]
     return LogProbs(log_prob.clone(), entropy.clone(), logsumexp.clone(), argmax.long() - 1)
 
 
