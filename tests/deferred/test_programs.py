@@ -18,7 +18,7 @@ from torch.utils.checkpoint import CheckpointError, checkpoint
 import dloss.torch as L
 from tests.deferred.test_chains import OTHER_STEPS, QUESTIONS, STEPS, ids, noise
 from tests.deferred.test_tensor import Reversed
-from tests.deferred.twins import in_small_chunks, tensors
+from tests.deferred.twins import in_small_chunks, projected_rows, tensors
 
 OPERANDS = "x", "w", "b", "scale", "by_class", "x2", "w2"
 
@@ -239,3 +239,19 @@ def test_any_program_is_right(large, program):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         check(program, large)
+
+
+@pytest.mark.parametrize("tokens", [1, 13])
+def test_a_chunk_of_one_token_in_a_buffer_with_padded_rows(tokens):
+    x = torch.randn(tokens, 8, dtype=torch.float64, requires_grad=True)
+    w = torch.randn(5001, 8, dtype=torch.float64, requires_grad=True)
+    y = torch.randint(5001, (tokens,))
+
+    def gradients(linear):
+        z = linear(x, w)
+        return torch.autograd.grad((z.logsumexp(-1) - z.gather(1, y[:, None])[:, 0]).sum(), (x, w))
+
+    with in_small_chunks(), projected_rows() as rows:
+        found = gradients(L.deferred_linear)
+    assert rows[-1] == 1
+    torch.testing.assert_close(found, gradients(F.linear))

@@ -93,7 +93,9 @@ class Logits(Input):
         if gradient is None:
             self.block(cut).zero_()
         else:
-            self.block(cut).copy_(gradient)  # That moves nothing if it was written there.
+            # That moves nothing if it was written there. Squeezed, because a single row may come
+            # back with another stride, which PyTorch takes for a partial overlap.
+            self.block(cut).squeeze().copy_(gradient.squeeze())
 
     def end(self) -> None:
         if self.sums:
