@@ -104,7 +104,8 @@ def test_a_recorded_pass_follows_its_tensors():
 
 @pytest.mark.parametrize("name", STEPS)
 def test_a_repeat_reads_its_own_values_without_planning(name, monkeypatch):
-    step(STEPS[name], *tensors())
+    for _ in range(2):  # The front end remembers a call from its second time.
+        step(STEPS[name], *tensors())
     given = tensors()
     with dloss.backend("formula"):
         wanted = step(STEPS[name], *given)

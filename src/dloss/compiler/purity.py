@@ -34,7 +34,7 @@ def snapshot(function: Any, depth: int = 0) -> tuple[Any, ...] | None:
         return None
     if (names := _globals_read(function.__code__)) is None:
         return None
-    scope, others = function.__globals__, function.__builtins__  # type: ignore[attr-defined]
+    scope, others = function.__globals__, function.__builtins__
     values = [scope[name] if name in scope else others.get(name, ...) for name in names]
     values += function.__defaults__ or ()
     values += (function.__kwdefaults__ or {}).values()
