@@ -91,9 +91,10 @@ class Sweep:
         xp, heads, kept = self.xp, self.projections, self.kept
         width, features = len(heads[0].weight), [matrix(xp, head.x) for head in self.heads]
         widens = any(h.matmul.dtype != h.head.dtype and not h.matmul.host for h in heads)
+        allocates = widens or self.by_formula or self.objective.by_blocks
         for cut in chunks.cuts(self.count, self.saved.size):
-            if widens and cut.start and chunks.on_cpu(features[0]):
-                return_free_memory()  # The last chunk's widened blocks have been freed.
+            if allocates and cut.start and chunks.on_cpu(features[0]):
+                return_free_memory()  # The last chunk's blocks have been freed.
             tokens = cut if self.chosen is None else self.chosen[cut]
             for head, x in zip(heads, features, strict=True):  # An ignored token may hold anything.
                 head.begin(

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from dloss.core import usage
+from dloss.cpu.memory import return_free_memory
 from dloss.heads import chunks
 from dloss.heads.projection import loss_scale
 from dloss.torch import namespace as xp
@@ -16,7 +17,7 @@ from dloss.torch import routes
 from dloss.torch.deferred.inputs import TILE, Input, Logits, input_of
 from dloss.torch.deferred.programs import Program, Read
 from dloss.torch.deferred.sources import outside_inference, warn
-from dloss.torch.host import on_huge_pages, sent
+from dloss.torch.host import HOST, sent
 
 _CPU_ROWS = 1024  # in a chunk. Its matmuls are no faster with more.
 Sums = dict[object, list[Any]]  # the gradients of each source's tensors
@@ -82,6 +83,8 @@ def _walk(inputs: Sequence[Input], count: int, in_place: bool) -> Iterator[slice
     size = max(1, -(-count // max(1, -(-count // most))))
     step = size if in_place and isinstance(projected[0], Logits) else chunks.block(heads[0], size)
     for chunk in chunks.cuts(count, size):
+        if cpu and chunk.start and not in_place:
+            return_free_memory()  # The last chunk's blocks have been freed.
         for each in inputs:
             each.begin(chunk)
         for cut in chunks.cuts(chunk.stop - chunk.start, step):
@@ -221,9 +224,8 @@ def _add_whole(job: Job, sums: Sums, create_graph: bool) -> None:
 def _zeros(a: Tensor | None) -> Tensor | None:
     if a is None or not a.requires_grad:
         return None
-    return on_huge_pages(
-        a.new_empty(a.shape, dtype=torch.promote_types(a.dtype, torch.float32))
-    ).zero_()
+    new = a.new_empty(a.shape, dtype=torch.promote_types(a.dtype, torch.float32))
+    return (HOST.new_gradient(new) if a.is_cpu else new).zero_()
 
 
 def _loss_scale(jobs: Sequence[Job]) -> Tensor | None:
