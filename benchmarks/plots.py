@@ -26,7 +26,7 @@ def speed(rows: list[dict[str, Any]]) -> Figure:
         axes.bar_label(bars, fmt="%.1f", padding=2, fontsize=8)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set_yticks(range(len(cases)), cases)
-    axes.set(ylim=(len(cases) - 0.4, -0.6), xlabel="times the peer's speed, forward plus backward")
+    axes.set(ylim=(len(cases) - 0.4, -0.6), xlabel="speedup over the peer, forward plus backward")
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(loc="center right", frameon=False)
     return figure
@@ -44,7 +44,7 @@ def sweep(results: dict[str, Any]) -> Figure:
     shapes = ["{}×{}".format(*results["shapes"][i]) for i in order]
     axes.set_xticks(range(len(shapes)), shapes, rotation=45, ha="right")
     axes.set_yticks(range(len(speedups)), results["speedups"])
-    axes.set_title("Times torch eager's speed, forward plus backward")
+    axes.set_title("Speedup over torch eager, forward plus backward")
     return figure
 
 

@@ -17,13 +17,13 @@ from typing import Any
 
 import torch
 
-STEPS = 4
+STEPS, QUICK_STEPS = 4, 30  # A quick step's time varies with the pages that it meets.
 Log = list[tuple[float, float]]  # each step's loss, and when it ended
 
 
-def _train(model: torch.nn.Module, loss: Callable[[], torch.Tensor]) -> Log:
+def _train(model: torch.nn.Module, loss: Callable[[], torch.Tensor], steps: int = STEPS) -> Log:
     optimizer, log = torch.optim.SGD(model.parameters(), 1e-3), []
-    for _ in range(STEPS):
+    for _ in range(steps):
         optimizer.zero_grad()
         (value := loss()).backward()
         optimizer.step()
@@ -85,7 +85,7 @@ def monai() -> Log:
 
     model, loss = UNet(3, 1, 14, (8, 16, 32), (2, 2)), DiceCELoss(to_onehot_y=True, softmax=True)
     volumes, labels = torch.randn(2, 1, 64, 64, 64), torch.randint(14, (2, 1, 64, 64, 64))
-    return _train(model, lambda: loss(model(volumes), labels))
+    return _train(model, lambda: loss(model(volumes), labels), QUICK_STEPS)
 
 
 def timm() -> Log:
@@ -95,7 +95,7 @@ def timm() -> Log:
 
     model, loss = create_model("resnet10t", num_classes=21843), BinaryCrossEntropy()
     images, labels = torch.randn(256, 3, 32, 32), torch.randint(21843, (256,))
-    return _train(model, lambda: loss(model(images), labels))
+    return _train(model, lambda: loss(model(images), labels), QUICK_STEPS)
 
 
 PROGRAMS = {f.__name__: f for f in (ctc, causal, trl, monai, timm)}
