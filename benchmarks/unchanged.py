@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 
-STEPS, QUICK_STEPS = 4, 30  # A quick step's time varies with the pages that it meets.
+STEPS, QUICK_STEPS = 4, 30  # Page faults make a short step's time noisy, so it takes more.
 Log = list[tuple[float, float]]  # each step's loss, and when it ended
 
 

@@ -245,11 +245,12 @@ def test_any_program_is_right(large, program):
 def test_a_chunk_of_one_token_in_a_buffer_with_padded_rows(tokens):
     x = torch.randn(tokens, 8, dtype=torch.float64, requires_grad=True)
     w = torch.randn(5001, 8, dtype=torch.float64, requires_grad=True)
-    y = torch.randint(5001, (tokens,))
+    y, upstream = torch.randint(5001, (tokens,)), torch.rand(tokens, dtype=torch.float64) + 2
 
     def gradients(linear):
         z = linear(x, w)
-        return torch.autograd.grad((z.logsumexp(-1) - z.gather(1, y[:, None])[:, 0]).sum(), (x, w))
+        losses = z.logsumexp(-1) - z.gather(1, y[:, None])[:, 0]
+        return torch.autograd.grad(losses, (x, w), upstream)
 
     with in_small_chunks(), projected_rows() as rows:
         found = gradients(L.deferred_linear)
